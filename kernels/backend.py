@@ -1,0 +1,97 @@
+"""What the compiler asks of a back end: memory, and a way to run a list of kernels."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from twinfer.kernels.expr import Expr
+from twinfer.kernels.kernel import Kernel
+
+Memory = Any
+"""A back end's handle to some bytes. They are freed when it is dropped."""
+
+
+class BackendError(Exception):
+    """The driver or the compiler failed."""
+
+
+class MissingFeatureError(BackendError):
+    """The hardware lacks something that the kernel needs, such as 64-bit floats."""
+
+
+class Relayout(NamedTuple):
+    """A constant that a routine wants rearranged. The kernel writes buffer 0 from buffer 1, and has no symbols."""
+
+    source: int
+    """The id of the constant among the routine's buffers."""
+    kernel: Kernel
+    size: int
+    """Of the result, in bytes."""
+
+
+@dataclass(eq=False)
+class Routine:
+    """A kernel as a back end has scheduled it."""
+
+    relayouts: tuple[Relayout, ...]
+    """Their results follow the kernel's own buffers in a launch."""
+    unused: frozenset[int]
+    """The ids of the kernel's buffers that it no longer touches. They get some small memory."""
+    source: str
+    """The generated code, for people to read."""
+
+
+class Launch(NamedTuple):
+    routine: Routine
+    memories: tuple[int, ...]
+    """For each buffer id, a position in the batch's list of memories."""
+    arguments: tuple[int, ...]
+    """For each symbol id, a position in the batch's list of arguments."""
+
+
+class Batch(ABC):
+    """Launches that run in order, again and again. It keeps whatever makes the next run cheap."""
+
+    @abstractmethod
+    def run(self, memories: Sequence[Memory], arguments: tuple[int, ...]) -> None:
+        """May return before the work is done; `download` waits for it."""
+
+    @abstractmethod
+    def profile(self, memories: Sequence[Memory], arguments: tuple[int, ...]) -> list[float]:
+        """Run, and give the seconds that each launch took."""
+
+
+class Backend(ABC):
+    source_suffix: str
+    builds = 0
+    """How many kernels it has compiled or fetched from the disk cache."""
+
+    @abstractmethod
+    def allocate(self, size: int) -> Memory:
+        """`size` bytes, which may be none, holding anything. Raises MemoryError."""
+
+    @abstractmethod
+    def upload(self, data: np.ndarray) -> Memory:
+        """From a contiguous array of bytes. Kernels never write to the result, so it may share them."""
+
+    @abstractmethod
+    def download(self, memory: Memory, size: int) -> np.ndarray:
+        """Its first bytes. The result may share them."""
+
+    @abstractmethod
+    def schedule(self, kernel: Kernel) -> Routine:
+        """Choose loops and generate code, for a kernel from `abstracted`. Equal kernels share a routine."""
+
+    @abstractmethod
+    def prepare(self, launches: Sequence[Launch], progress: Callable[[int, int], None] | None = None) -> Batch:
+        """Compile whichever routines are new, reporting (done, total)."""
+
+
+def argument_values(kernel_symbols: Sequence[Expr], values: Sequence[int]) -> dict[Expr, Any]:
+    """A launch's arguments by symbol, ready for `evaluate`."""
+    return {symbol: values[symbol.value[0]] for symbol in kernel_symbols}

@@ -1,0 +1,1 @@
+"""Models, ops, the compiler and the devices. Knows no HTTP."""

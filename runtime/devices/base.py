@@ -1,0 +1,60 @@
+"""What every device offers, whoever wrote it."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from twinfer.runtime.graph import Graph
+
+Progress = Callable[[str, int, int], None]
+"""Told what is being compiled, how many steps are done, and how many there are."""
+
+State = dict[str, Any]
+"""The variables of one sequence of calls, by id. The values mean something only to the executable that stored them."""
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    id: str
+    name: str
+    driver: str
+    emulated: bool = False
+    details: Mapping[str, str | int | bool] = field(default_factory=dict)
+    """Whatever else a bug report should say: instruction set, threads, memory, library versions."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    outputs: list[np.ndarray]
+    """In the model's order. The caller owns them."""
+    fallback_layers: int = 0
+    """How many layers the reference computed in the device's place."""
+
+
+class Executable(ABC):
+    """A model on a device. It takes one call at a time, and dropping it frees what it holds."""
+
+    @abstractmethod
+    def run(self, inputs: Sequence[np.ndarray], state: State | None = None, deadline: float | None = None) -> Outcome:
+        """Run on arrays in the model's order, each already checked against its input's type and shape.
+
+        Kernels may be compiled here, the first time that a kind of shape is seen. `state` is read and
+        updated; without one, variables start fresh. `deadline` is a `time.monotonic()` reading.
+        """
+
+    def sources(self) -> dict[str, str]:
+        """The kernel source generated so far, by file name."""
+        return {}
+
+
+class Device(ABC):
+    info: DeviceInfo
+
+    @abstractmethod
+    def compile(self, graph: Graph, precision: str | None = None, progress: Progress | None = None) -> Executable:
+        """`precision` is the suffix of a device id, such as "f16". None keeps the declared types."""

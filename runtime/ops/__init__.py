@@ -1,0 +1,1 @@
+"""Op definitions, one family a module."""

@@ -1,0 +1,262 @@
+"""Sizes that may be symbolic, so that one shape rule serves real arrays, compilation and metadata.
+
+A `Dim` is an int or a `Size`. Arithmetic on a Size builds an expression. Branching on one asks its
+`Scope`, which answers for the sizes of the call being compiled and notes the answer as a guard: the
+compiled program is reused for any call that passes every guard. When a model is only being read
+there are no sizes to go by, and a branch raises `UndecidedError`.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from twinfer.kernels import functions as fn
+from twinfer.kernels.evaluate import evaluate
+from twinfer.kernels.expr import BOOL, Expr, symbol
+from twinfer.runtime.errors import OperandError
+
+
+class UndecidedError(Exception):
+    """The answer depends on sizes or values that are not known yet."""
+
+
+class Scope:
+    """The symbols of one trace, their values in the call being traced, and what was assumed of them."""
+
+    def __init__(self) -> None:
+        self.known: dict[Expr, Any] = {}
+        self.guards: dict[Expr, Any] = {}
+        """The value that each expression must have, in the order in which they are safe to check."""
+        self.assumed: list[Expr] = []
+        """Conditions that the model needs, and that could not be checked for want of sizes."""
+        self.linked: list[tuple[Expr, Expr]] = []
+        """Pairs of unknown sizes that broadcast together, so are equal unless one is 1."""
+        self._numbers = itertools.count()
+
+    def symbol(self, value: int | None = None, low: float = 0) -> Size:
+        made = symbol(next(self._numbers), low)
+        if value is not None:
+            self.known[made] = value
+        return Size(made, self)
+
+    def dim(self, e: Expr) -> Dim:
+        """A closed INDEX expression as a Dim."""
+        return e.value if e.is_const else Size(e, self)
+
+    def peek(self, e: Expr) -> Any:
+        """Its value in this call, or None. Nothing is guarded, so no result may depend on it."""
+        try:
+            return evaluate(e, self.known)
+        except KeyError:
+            return None
+
+    def decide(self, e: Expr) -> Any:
+        """Its value in this call, which every call that reuses the program must share."""
+        if (value := self.peek(e)) is None:
+            raise UndecidedError
+        if not e.is_const:
+            self.guards[e] = value
+        return value
+
+
+class _Symbolic:
+    __slots__ = ("expr", "scope")
+    __array_ufunc__ = None
+
+    def __init__(self, expr: Expr, scope: Scope) -> None:
+        self.expr, self.scope = expr, scope
+
+    def __repr__(self) -> str:
+        value = self.scope.peek(self.expr)
+        return "?" if value is None else str(value)
+
+    def _binary(self, op: str, left: Any, right: Any) -> Any:
+        if not all(isinstance(side, _Symbolic) or hasattr(side, "__index__") for side in (left, right)):
+            return NotImplemented
+        e = fn.binary(op, left, right)
+        return e.value if e.is_const else (Condition if e.type is BOOL else Size)(e, self.scope)
+
+
+class Condition(_Symbolic):
+    """A comparison of sizes. `&`, `|` and `negation` combine these without deciding them."""
+
+    def __bool__(self) -> bool:
+        return bool(self.scope.decide(self.expr))
+
+    def __and__(self, other: Truth) -> Truth:
+        return self._binary("and", self, other)
+
+    def __or__(self, other: Truth) -> Truth:
+        return self._binary("or", self, other)
+
+    __rand__, __ror__ = __and__, __or__
+
+
+class Size(_Symbolic):
+    """An integer that depends on the call. `int()` fixes it, at the price of a compile for each value."""
+
+    def __hash__(self) -> int:
+        return hash(self.expr)
+
+    def __index__(self) -> int:
+        return int(self.scope.decide(self.expr))
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __add__(self, other: Dim) -> Dim:
+        return self._binary("add", self, other)
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self._binary("sub", self, other)
+
+    def __rsub__(self, other: Dim) -> Dim:
+        return self._binary("sub", other, self)
+
+    def __mul__(self, other: Dim) -> Dim:
+        return self._binary("mul", self, other)
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        """The divisor must be positive, unless it is an int."""
+        return self._binary("floordiv", self, other)
+
+    def __rfloordiv__(self, other: Dim) -> Dim:
+        return self._binary("floordiv", other, self)
+
+    def __mod__(self, other: Dim) -> Dim:
+        return self._binary("mod", self, other)
+
+    def __rmod__(self, other: Dim) -> Dim:
+        return self._binary("mod", other, self)
+
+    def __neg__(self) -> Dim:
+        return 0 - self
+
+    def __lt__(self, other: Dim) -> Truth:
+        return self._binary("lt", self, other)
+
+    def __le__(self, other: Dim) -> Truth:
+        return self._binary("le", self, other)
+
+    def __gt__(self, other: Dim) -> Truth:
+        return self._binary("lt", other, self)
+
+    def __ge__(self, other: Dim) -> Truth:
+        return self._binary("le", other, self)
+
+    def __eq__(self, other: object) -> Truth:  # type: ignore[override]
+        return self._binary("eq", self, other)
+
+    def __ne__(self, other: object) -> Truth:  # type: ignore[override]
+        equal = self._binary("eq", self, other)
+        return equal if equal is NotImplemented else negation(equal)
+
+    __radd__, __rmul__ = __add__, __mul__
+
+
+Dim = int | Size
+Shape = tuple[Dim, ...]
+Truth = bool | Condition
+
+
+def negation(condition: Truth) -> Truth:
+    return Condition(~condition.expr, condition.scope) if isinstance(condition, Condition) else not condition
+
+
+def require(condition: object, message: str) -> None:
+    """Refuse operands for which this is false. A condition on unknown sizes is assumed to hold."""
+    if isinstance(condition, Condition) and condition.scope.peek(condition.expr) is None:
+        condition.scope.assumed.append(condition.expr)
+    elif not condition:
+        raise OperandError(message)
+
+
+def identical(a: Dim, b: Dim) -> bool:
+    """Whether they are equal in every call. Decides nothing."""
+    return (a == b) is True
+
+
+def choose(condition: Truth, if_true: Dim, if_false: Dim) -> Dim:
+    """One of two sizes, without deciding which."""
+    if not isinstance(condition, Condition):
+        return if_true if condition else if_false
+    return condition.scope.dim(fn.where(condition, if_true, if_false))
+
+
+def least(a: Dim, b: Dim) -> Dim:
+    """min(), without deciding which."""
+    size = a if isinstance(a, Size) else b
+    return size.scope.dim(fn.minimum(a, b)) if isinstance(size, Size) else min(int(a), int(b))
+
+
+def greatest(a: Dim, b: Dim) -> Dim:
+    """max(), without deciding which."""
+    size = a if isinstance(a, Size) else b
+    return size.scope.dim(fn.maximum(a, b)) if isinstance(size, Size) else max(int(a), int(b))
+
+
+def ceil_div(a: Dim, b: Dim) -> Dim:
+    return (a + b - 1) // b
+
+
+def volume(shape: Iterable[Dim]) -> Dim:
+    return math.prod(shape)  # type: ignore[arg-type]
+
+
+def same(a: Dim, b: Dim, what: str) -> Dim:
+    """Require two sizes to be equal, and give the plainer one."""
+    require(a == b, f"{what} differ: {a} and {b}")
+    return a if isinstance(b, Size) else b
+
+
+def same_shape(a: Sequence[Dim], b: Sequence[Dim], what: str = "the operands' shapes") -> Shape:
+    message = f"{what} differ: {list(a)} and {list(b)}"
+    require(len(a) == len(b), message)
+    for x, y in zip(a, b, strict=True):
+        require(x == y, message)
+    return tuple(x if isinstance(y, Size) else y for x, y in zip(a, b, strict=True))
+
+
+def broadcast(*shapes: Sequence[Dim]) -> Shape:
+    """The shape that these broadcast to, by NumPy's rule."""
+    result: list[Dim] = [1] * max(map(len, shapes))
+    for shape in shapes:
+        for axis, dim in enumerate(shape, len(result) - len(shape)):
+            joint = _broadcast_pair(result[axis], dim)
+            if joint is None:
+                raise OperandError(f"shapes {' and '.join(str(list(s)) for s in shapes)} do not broadcast together")
+            result[axis] = joint
+    return tuple(result)
+
+
+def _broadcast_pair(a: Dim, b: Dim) -> Dim | None:
+    if identical(a, 1) or identical(a, b):
+        return b
+    if identical(b, 1):
+        return a
+    plainer = a if isinstance(b, Size) else b
+    equal = a == b
+    if isinstance(equal, Condition) and equal.scope.peek(equal.expr) is None:
+        equal.scope.linked.append((fn.as_expr(a), fn.as_expr(b)))
+        if isinstance(plainer, Size):
+            plainer = equal.scope.symbol()
+            equal.scope.linked.append((fn.as_expr(a), plainer.expr))
+        return plainer
+    return plainer if equal else b if a == 1 else a if b == 1 else None
+
+
+def axis_of(axis: Dim, rank: int) -> int:
+    """An axis that may count from the end, as one that counts from the start."""
+    axis = int(axis)
+    require(-rank <= axis < rank, f"axis {axis} is outside rank {rank}")
+    return axis % rank
+
+
+def axes_of(axes: Iterable[Dim], rank: int) -> tuple[int, ...]:
+    """Several of them, none twice."""
+    found = tuple(axis_of(axis, rank) for axis in axes)
+    require(len(set(found)) == len(found), f"axes {list(found)} name one axis twice")
+    return found
