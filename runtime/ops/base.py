@@ -135,7 +135,10 @@ class Op:
     def checked_dtypes(self, inputs: Sequence[DType]) -> tuple[DType, ...]:
         fewest, most = _arity(type(self))
         expected = str(fewest) if fewest == most else f"{fewest} or more" if most is None else f"{fewest} to {most}"
-        require(fewest <= len(inputs) <= (len(inputs) if most is None else most), f"takes {expected} inputs, not {len(inputs)}")
+        require(
+            fewest <= len(inputs) <= (len(inputs) if most is None else most),
+            f"takes {expected} inputs, not {len(inputs)}",
+        )
         return tuple(as_list(self.dtypes(*inputs)))
 
 

@@ -69,7 +69,9 @@ def wide(*shape: int) -> Feed:
 
 def uniform(low: float, high: float, *shape: int) -> Feed:
     """From low up to, but not including, high."""
-    return Feed(lambda rng, dtype: rng.uniform(low, high, shape) if dtype.is_float else rng.integers(int(low), int(high), shape))
+    return Feed(
+        lambda rng, dtype: rng.uniform(low, high, shape) if dtype.is_float else rng.integers(int(low), int(high), shape)
+    )
 
 
 def integers(low: int, high: int, *shape: int, dtype: DType = DType.i64) -> Feed:

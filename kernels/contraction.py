@@ -1,0 +1,130 @@
+"""Sees a kernel as a matrix product with a fused prologue and epilogue, for the back ends' templates.
+
+Convolutions and attention are the same thing with more counters and a mask on the left operand.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from twinfer.kernels import indices
+from twinfer.kernels.backend import Relayout
+from twinfer.kernels.expr import DOT, F32, ONE, SYMBOL, TRUE, U8, Expr, var
+from twinfer.kernels.kernel import Buffer, Kernel, Store, abstracted
+from twinfer.kernels.rewrite import Rewriter, accesses, load, masked, substituter, walk
+
+FEWEST_COLUMNS = 4
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """At each (batch, row, column) the kernel's stores use `dot`: the sum of left * right over `depth`."""
+
+    kernel: Kernel
+    dot: Expr
+    batch: Expr
+    row: Expr
+    column: Expr
+    depth: tuple[Expr, ...]
+    """One or more counters, the one along which `left` is contiguous last."""
+    left: Expr
+    """Does not depend on the column."""
+    right: Expr
+    """Does not depend on the row."""
+
+    @property
+    def can_pack(self) -> bool:
+        """Whether `packed` applies: the right operand is made of constants, none indexed by another."""
+        return _is_constant(self.right) and all(len(accesses(e)) == 1 for e in accesses(self.right))
+
+
+def sides(dot: Expr) -> tuple[Expr, Expr]:
+    """Its operands, with weights on the right."""
+    a, b = dot.args[:2]
+    return (b, a) if _is_constant(a) and not _is_constant(b) else (a, b)
+
+
+def contraction(kernel: Kernel) -> Contraction | None:
+    """None unless it has one F32 dot with enough columns to tile; `loops.loop_nest` handles those."""
+    dots = _dots(kernel)
+    if len(dots) != 1 or kernel.serial or dots[0].type is not F32 or not dots[0].free <= set(kernel.axes):
+        return None
+    left, right = sides(dots[0])
+    columns = [axis for axis in kernel.axes if axis in right.free and axis not in left.free]
+    width = indices.product(axis.extent for axis in columns)
+    if width.high < FEWEST_COLUMNS:
+        return None
+    batches = [axis for axis in kernel.axes if axis in right.free and axis in left.free]
+    rows = [axis for axis in kernel.axes if axis not in right.free]
+    kernel, column = kernel.merged(columns)
+    kernel, row = kernel.merged(rows)
+    kernel, batch = kernel.merged(batches)
+    (dot,) = _dots(kernel)
+    left, right = sides(dot)
+    return Contraction(kernel, dot, batch, row, column, *_depth(kernel, dot.args[2:], left, right))
+
+
+def packed(product: Contraction, lane: Expr, panel: Expr) -> tuple[Expr, tuple[Relayout, ...]]:
+    """The right operand at column `panel * width + lane`, reading constants rearranged into panels.
+
+    `lane` is a counter whose extent is the width, and `panel` is any index expression. Each constant that
+    moves with the column is laid out as [batch][panel][depth...][lane], less the counters that it does not
+    depend on, in its stored type, and padded with zero bits to a whole panel. 4-bit codes pair along the last
+    depth counter, so that lanes are still neighbouring bytes. The new buffers' ids follow the kernel's own.
+    """
+    width, column = lane.extent, product.column
+    first_id, relayouts = len(product.kernel.buffers), []
+    replacements = {}
+    for access in accesses(product.right):
+        if column not in access.free:
+            continue
+        panels = var(-1, (column.extent + width - 1) // width)
+        position = panels * width + lane
+        value = masked(substituter({column: position})(access), position < column.extent)
+        depth = [counter for counter in product.depth if counter in access.free]
+        axes = [*([product.batch] if product.batch in access.free else []), panels, *depth]
+        index = [panel if axis is panels else axis for axis in axes]
+        paired = access.value.nibbles and bool(depth) and depth[-1].extent.value % 2 == 0
+        if paired:
+            pair = var(-2, depth[-1].extent // 2)
+            low, high = (substituter({depth[-1]: pair * 2 + half})(value) for half in (0, 1))
+            value, axes[-1], index[-1] = low | high << 4, pair, depth[-1] // 2
+        extents = [axis.extent for axis in (*axes, lane)]
+        target = Buffer(first_id + len(relayouts), access.type, constant=True)
+        store = Store(target, indices.flatten([*axes, lane], extents), value)
+        size = indices.product(extents).value * access.type.numpy.itemsize
+        relayouts.append(Relayout(access.value.id, abstracted(Kernel((*axes, lane), (store,))).kernel, size))
+        fetched = load(target, indices.flatten([*index, lane], extents), TRUE)
+        replacements[access] = fetched >> (depth[-1] % 2 * 4).to(U8) & 15 if paired else fetched
+    right = substituter({column: panel * width + lane})(Rewriter(replacements)(product.right))
+    return right, tuple(relayouts)
+
+
+def _is_constant(e: Expr) -> bool:
+    return not e.holds & SYMBOL and all(part.value.constant for part in accesses(e))
+
+
+def _dots(kernel: Kernel) -> list[Expr]:
+    return [e for e in walk(kernel.roots, lambda e: e.holds & DOT) if e.op == "dot"]
+
+
+def _depth(kernel: Kernel, counters: tuple[Expr, ...], left: Expr, right: Expr) -> tuple[tuple[Expr, ...], Expr, Expr]:
+    """Order the depth counters for the left operand's layout, and merge those that run on."""
+
+    def is_contiguous(counter: Expr) -> bool:
+        found = [indices.linear(e.args[0], counter) for e in accesses(left)]
+        return bool(found) and all(f is not None and f[0] is ONE for f in found)
+
+    def is_masked(counter: Expr) -> bool:
+        return any(counter in e.args[1].free for e in accesses(left))
+
+    depth = sorted(counters, key=lambda c: (not is_masked(c), is_contiguous(c)))
+    number = kernel.fresh_counter(ONE).value
+    while len(depth) > 1:
+        extents = [counter.extent for counter in depth[-2:]]
+        joint = var(number + len(depth), indices.product(extents))
+        merge = substituter(dict(zip(depth[-2:], indices.unflatten(joint, extents), strict=True)))
+        if any(e.op in ("floordiv", "mod") and joint in e.free for e in walk([merge(left), merge(right)])):
+            break
+        depth[-2:], left, right = [joint], merge(left), merge(right)
+    return tuple(depth), left, right
