@@ -1,0 +1,25 @@
+"""Devices in supervised processes, so that a driver's crash or hang is a result and not an outage."""
+
+from twinfer.runtime.workers.host import ModelFiles, ModelSource, Run, SequenceStep
+from twinfer.runtime.workers.pools import DisposableWorkers, Listing, ServingWorkers, list_devices
+from twinfer.runtime.workers.process import ProcessTransport
+from twinfer.runtime.workers.transport import Connect, CrashError, LocalTransport, Transport
+from twinfer.runtime.workers.worker import DEFAULT_TIMEOUT, Worker
+
+__all__ = [
+    "DEFAULT_TIMEOUT",
+    "Connect",
+    "CrashError",
+    "DisposableWorkers",
+    "Listing",
+    "LocalTransport",
+    "ModelFiles",
+    "ModelSource",
+    "ProcessTransport",
+    "Run",
+    "SequenceStep",
+    "ServingWorkers",
+    "Transport",
+    "Worker",
+    "list_devices",
+]

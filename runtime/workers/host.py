@@ -1,0 +1,166 @@
+"""What lives inside a worker: executables and the state of sequences. It does not know how calls reach it."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import logging
+import os
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from twinfer.runtime.devices import catalog
+from twinfer.runtime.devices.base import DeviceInfo, Executable, Progress, State
+from twinfer.runtime.devices.catalog import DeviceId
+from twinfer.runtime.errors import DeadlineError, DeviceError, InputError, LimitError, TwinferError, UnsupportedError
+from twinfer.runtime.graph import Graph
+
+MAX_SEQUENCES = 1000
+SEQUENCE_IDLE_SECONDS = 3600.0
+
+logger = logging.getLogger(__name__)
+
+
+class ModelSource(Protocol):
+    """Where a worker gets a graph. It is small, picklable and hashable, and equal sources give the same graph."""
+
+    def read(self) -> Graph: ...
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    xml: str | os.PathLike[str]
+    weights: str | os.PathLike[str] | None = None
+    """None looks beside the XML."""
+    revision: str = ""
+    """Tells apart different models that have been stored under one path."""
+
+    def __post_init__(self) -> None:
+        # Absolute, as a worker has its own working directory; plain strings, as they cross to it on every call.
+        object.__setattr__(self, "xml", os.path.abspath(self.xml))
+        object.__setattr__(self, "weights", self.weights and os.path.abspath(self.weights))
+
+    def read(self) -> Graph:
+        from twinfer.runtime.ir.reader import read_model
+
+        return read_model(Path(self.xml), Path(self.weights) if self.weights else None)
+
+
+class SequenceStep(NamedTuple):
+    """A call's place in a sequence of calls that share the model's variables."""
+
+    id: int | str
+    start: bool = False
+    end: bool = False
+
+
+class Run(NamedTuple):
+    device: str
+    """The full id of the device that answered, such as "GPU.0@f16"."""
+    outputs: list[np.ndarray]
+    fallback_layers: int
+    seconds: float
+    """Inside the executable. A first call with a new kind of shape may include compiling kernels."""
+
+
+@dataclass
+class _Loaded:
+    executable: Executable
+    sequences: dict[int | str, tuple[State, float]] = field(default_factory=dict)
+    """Each with the time of its last call."""
+
+    def state_before(self, step: SequenceStep) -> State:
+        if not step.start:
+            if step.id not in self.sequences:
+                raise InputError(f"sequence {step.id!r} is not open: it never started, has ended, or was lost")
+            return dict(self.sequences[step.id][0])  # a copy, so that a call that fails changes nothing
+        if step.id not in self.sequences and len(self.sequences) >= MAX_SEQUENCES:
+            oldest = time.monotonic() - SEQUENCE_IDLE_SECONDS
+            self.sequences = {key: kept for key, kept in self.sequences.items() if kept[1] > oldest}
+            if len(self.sequences) >= MAX_SEQUENCES:
+                raise LimitError(f"the model already has {MAX_SEQUENCES} open sequences; end one first")
+        return {}
+
+    def keep(self, step: SequenceStep, state: State) -> None:
+        if step.end:
+            self.sequences.pop(step.id, None)
+        else:
+            self.sequences[step.id] = state, time.monotonic()
+
+
+class Host:
+    """Takes one call at a time, through `handle`."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[tuple[DeviceId, ModelSource], _Loaded] = {}
+        self._deadline = 0.0
+        self._progress: Progress | None = None
+
+    def handle(self, method: str, arguments: Sequence[Any], timeout: float, progress: Progress | None) -> Any:
+        """Call one of the methods below. Whatever goes wrong is raised as a TwinferError."""
+        self._deadline, self._progress = time.monotonic() + timeout, progress
+        try:
+            return getattr(self, method)(*arguments)
+        except TwinferError:
+            raise
+        except Exception as error:
+            logger.info("a device failed", exc_info=True)
+            raise DeviceError(f"{type(error).__name__}: {error}") from error
+        finally:
+            self._progress = None
+
+    def survey(self, family: str) -> list[DeviceInfo]:
+        return [device.info for device in catalog.devices_of(family)]
+
+    def describe(self, device: DeviceId) -> DeviceInfo:
+        return catalog.find(device).info
+
+    def load(self, device: DeviceId, model: ModelSource) -> None:
+        self._get(device, model)
+
+    def run(self, device: DeviceId, model: ModelSource, inputs: list[np.ndarray], step: SequenceStep | None) -> Run:
+        loaded = self._get(device, model)
+        state = loaded.state_before(step) if step else None
+        started = time.perf_counter()
+        outcome = loaded.executable.run(inputs, state, self._deadline)
+        seconds = time.perf_counter() - started
+        if step and state is not None:
+            loaded.keep(step, state)
+        return Run(catalog.find(device).info.id + device.suffix, outcome.outputs, outcome.fallback_layers, seconds)
+
+    def profile(self, device: DeviceId, model: ModelSource, inputs: list[np.ndarray]) -> list[Any]:
+        profile = getattr(self._get(device, model).executable, "profile", None)
+        if profile is None:
+            raise UnsupportedError(f"{device} cannot time its kernels one by one")
+        return list(profile(inputs))
+
+    def sources(self, device: DeviceId, model: ModelSource) -> dict[str, str]:
+        return self._get(device, model).executable.sources()
+
+    def unload(self, model: ModelSource, thorough: bool) -> None:
+        self._loaded = {key: loaded for key, loaded in self._loaded.items() if key[1] != model}
+        if thorough:
+            _return_memory()
+
+    def _get(self, device: DeviceId, model: ModelSource) -> _Loaded:
+        if (loaded := self._loaded.get((device, model))) is None:
+            executable = catalog.find(device).compile(model.read(), device.precision, self._report)
+            loaded = self._loaded[device, model] = _Loaded(executable)
+        return loaded
+
+    def _report(self, what: str, done: int, total: int) -> None:
+        if time.monotonic() > self._deadline:
+            raise DeadlineError(f"the deadline passed while compiling (step {done} of {total})")
+        if self._progress:
+            self._progress(what, done, total)
+
+
+def _return_memory() -> None:
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps freed pages unless asked
+        trim(0)

@@ -1,0 +1,106 @@
+"""A Host in a child process."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from typing import IO, Any
+
+from twinfer.runtime.devices.base import Progress
+from twinfer.runtime.errors import DeadlineError
+from twinfer.runtime.workers.channel import Channel, shared_memory
+from twinfer.runtime.workers.transport import CrashError
+
+logger = logging.getLogger(__name__)
+
+
+class ProcessTransport:
+    def __init__(self, grace: float = 5.0) -> None:
+        """`grace` is how many seconds past its timeout a call gets to stop by itself before the process is killed."""
+        self._grace = grace
+        ours, theirs = socket.socketpair()
+        with ours, theirs:
+            self._channel = Channel(ours.detach(), memory := shared_memory())
+            shared = theirs.fileno(), memory
+            # A fresh interpreter: drivers do not survive a fork, and multiprocessing would import the caller's script.
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "twinfer.runtime.workers.child", *map(str, shared)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                pass_fds=shared,
+                process_group=0,  # Ctrl-C is for the parent, which may want to finish its calls
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            )
+        self.pid = self._process.pid
+        self._output: collections.deque[str] = collections.deque(maxlen=8)
+        self._relay = threading.Thread(target=self._relay_output, args=[self._process.stdout], daemon=True)
+        self._relay.start()
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def call(self, method: str, arguments: Sequence[Any], timeout: float, progress: Progress | None) -> Any:
+        self._output.clear()
+        try:
+            self._channel.send((method, arguments, timeout, progress is not None))
+            failed, answer = self._await_answer(timeout, progress)
+        except (EOFError, ConnectionError):
+            raise self._crash() from None
+        except BaseException:
+            self._end()  # or its late answer would be taken for the next call's
+            raise
+        if failed:
+            raise answer
+        return answer
+
+    def kill(self) -> None:
+        self._process.kill()
+
+    def close(self) -> None:
+        self._end()
+        self._channel.close()
+        if self._process.stdin:
+            self._process.stdin.close()
+
+    def _await_answer(self, timeout: float, progress: Progress | None) -> tuple[bool, Any]:
+        limit = time.monotonic() + timeout + self._grace
+        while self._channel.wait(limit - time.monotonic()):
+            kind, content = self._channel.receive()
+            if kind != "progress":
+                return kind == "error", content
+            if progress:
+                progress(*content)
+        raise DeadlineError(f"the device gave no answer in {timeout:.3g} s, so its worker was killed")
+
+    def _end(self) -> None:
+        self.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # a process inside a stuck driver may linger
+            self._process.wait(10)
+
+    def _crash(self) -> CrashError:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(2)
+        self._end()
+        self._relay.join(1)
+        code = self._process.returncode
+        name = next((known.name for known in signal.Signals if -known == code), None)
+        cause = f"died of {name} ({signal.strsignal(-code)})" if name else f"exited with status {code}"
+        last_words = "; it last printed:\n" + "\n".join(self._output) if self._output else ""
+        return CrashError(f"the device's worker {cause}{last_words}", name)
+
+    def _relay_output(self, stream: IO[bytes]) -> None:
+        with stream:
+            for line in stream:
+                self._output.append(text := line.decode(errors="replace").rstrip()[:500])
+                logger.info("worker %d: %s", self.pid, text)
