@@ -1,0 +1,122 @@
+"""Reads an IR of version 10 or 11. Types are checked here, and shapes by `inference`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from xml.etree.ElementTree import Element
+
+from twinfer.runtime import limits
+from twinfer.runtime.errors import ModelError
+from twinfer.runtime.graph import DeclaredShape, Extent, Graph, Node, Value
+from twinfer.runtime.ir import attributes, document, opsets, rt_info
+from twinfer.runtime.ir.layers import Layer, Source, blaming, build_order, read_layers
+from twinfer.runtime.ir.means import subtract_means
+from twinfer.runtime.ir.names import Claim, settle, split_names
+from twinfer.runtime.ir.weights import Weights
+from twinfer.runtime.ops.base import Op
+from twinfer.runtime.ops.boundary import Constant, Parameter
+from twinfer.runtime.shapes import require
+
+
+def read_model(xml: Path, weights: Path | None = None) -> Graph:
+    """The graph in an XML file. Its constants are mapped from the bin, which by default lies beside it."""
+    net = document.parse(xml)
+    is_v10 = _version(net) == 10
+    metadata = rt_info.read_metadata(net)
+    reader = _Reader(Weights(xml, weights, rt_info.release(metadata)), is_v10)
+    graph = replace(reader.graph(net), name=net.get("name") or "model", metadata=metadata)
+    if not graph.outputs:
+        raise ModelError("the model has no Result layer, so it has no output")
+    for block in net.findall("pre-process")[:1]:
+        graph = subtract_means(graph, block, reader.weights)
+    return graph
+
+
+def _version(net: Element) -> int:
+    if net.tag.lower() != "net":
+        raise ModelError(f"the XML is not an OpenVINO IR: its root is <{net.tag}>, not <net>")
+    with blaming("<net>"):
+        version = attributes.required(net.attrib, "version", attributes.integer)
+    if version not in (10, 11):
+        advice = "; convert the original model again with a current OpenVINO" if version < 10 else ""
+        raise ModelError(f"IR version {version} is not supported, only 10 and 11 are{advice}")
+    return version
+
+
+@dataclass(frozen=True)
+class _Reader:
+    weights: Weights
+    is_v10: bool
+
+    def graph(self, element: Element) -> Graph:
+        layers = read_layers(element).values()
+        parameters, results, sinks = (
+            [layer for layer in layers if layer.is_a(kind)] for kind in ("Parameter", "Result", "Assign")
+        )
+        order = build_order([*parameters, *results, *sinks])
+        nodes: dict[Layer, Node] = {}
+        for layer, sources in order.items():
+            if not layer.is_a("Result"):
+                nodes[layer] = self._node(layer, tuple(_value(nodes, source, layer) for source in sources))
+        return Graph(
+            settle([self._input(layer, nodes[layer]) for layer in parameters]),
+            settle([self._output(layer, order[layer], nodes) for layer in results]),
+            tuple(nodes[layer] for layer in sinks),
+        )
+
+    def _node(self, layer: Layer, inputs: tuple[Value, ...]) -> Node:
+        with blaming(layer):
+            op = self._op(layer)
+        precise = not self.is_v10 and rt_info.is_precise(layer.element)
+        node = Node(layer.name, op, inputs, precise, tuple(map(_hint, layer.ports("output"))))
+        count = len(node.dtypes)
+        return node if len(node.hints) == count else replace(node, hints=(node.hints + (None,) * count)[:count])
+
+    def _op(self, layer: Layer) -> Op:
+        definition, version = opsets.resolve(layer.type, attributes.required(layer.element.attrib, "version", str))
+        if definition is Constant:
+            return self.weights.constant(layer.data)
+        if definition is Parameter:
+            return self._parameter(layer)
+        values = attributes.read_attributes(definition, layer.data)
+        if any(field.name == "output_count" for field in fields(definition)):
+            values["output_count"] = len(layer.ports("output"))
+        return definition(version=version, **values)
+
+    def _parameter(self, layer: Layer) -> Parameter:
+        dtype = attributes.required(layer.data, "element_type", attributes.element_type)
+        shape = attributes.required(layer.data, "shape", attributes.declared_shape)
+        limits.check_shape([dim.low if isinstance(dim, Extent) else dim for dim in shape or ()])
+        ports = [] if self.is_v10 else layer.ports("output")
+        return Parameter(element_type=dtype, shape=shape, layout=rt_info.layout(ports[0]) if ports else None)
+
+    def _input(self, layer: Layer, node: Node) -> Claim:
+        names = [name for port in layer.ports("output")[:1] for name in split_names(port.get("names", ""))]
+        return Claim(Value(node), [*names, layer.name] if self.is_v10 else names, layer.name)
+
+    def _output(self, result: Layer, sources: list[Source], nodes: dict[Layer, Node]) -> Claim:
+        with blaming(result):
+            require(len(sources) == 1, f"takes 1 input, not {len(sources)}")
+        producer, position = sources[0]
+        value = _value(nodes, sources[0], result)
+        by_layer = f"{producer.name}.{position}" if len(value.node.dtypes) > 1 else producer.name
+        names = split_names(producer.ports("output")[position].get("names", ""))
+        if self.is_v10:
+            return Claim(value, [*names, by_layer], by_layer)
+        return Claim(value, split_names(result.element.get("output_names", "")) or names, by_layer)
+
+
+def _value(nodes: dict[Layer, Node], source: Source, consumer: Layer) -> Value:
+    node = nodes.get(source.layer)
+    if node is None or source.position >= len(node.dtypes):
+        raise ModelError(f"{consumer} reads output {source.position} of {source.layer}, which gives no such output")
+    return Value(node, source.position)
+
+
+def _hint(port: Element) -> DeclaredShape:
+    """A port without dimensions may be a scalar or of unknown rank, so it tells nothing."""
+    texts = [(dim.text or "").strip() for dim in port.findall("dim")]
+    if not 0 < len(texts) <= limits.RANK:
+        return None
+    return tuple(int(text) if text.isdecimal() and len(text) < 19 else Extent() for text in texts)
