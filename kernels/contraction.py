@@ -5,7 +5,7 @@ Convolutions and attention are the same thing with more counters and a mask on t
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from twinfer.kernels import indices
 from twinfer.kernels.backend import Relayout

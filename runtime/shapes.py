@@ -26,7 +26,8 @@ class UndecidedError(Exception):
 class Scope:
     """The symbols of one trace, their values in the call being traced, and what was assumed of them."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_call: bool = True) -> None:
+        self.has_call = has_call
         self.known: dict[Expr, Any] = {}
         self.guards: dict[Expr, Any] = {}
         """The value that each expression must have, in the order in which they are safe to check."""

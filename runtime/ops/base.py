@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
@@ -131,6 +131,14 @@ class Op:
 
     def validate(self) -> None:
         """Refuse attributes that no operands could suit, with `require`."""
+
+    @property
+    def bodies(self) -> Sequence[Graph]:
+        """The graphs inside a control-flow op."""
+        return ()
+
+    def with_bodies(self, change: Callable[[Graph], Graph]) -> Op:
+        return self
 
     def checked_dtypes(self, inputs: Sequence[DType]) -> tuple[DType, ...]:
         fewest, most = _arity(type(self))

@@ -1,0 +1,80 @@
+"""REF: each op's NumPy reference, one layer at a time."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from twinfer.runtime.compiler.passes import with_precision
+from twinfer.runtime.devices.base import Device, DeviceInfo, Executable, Outcome, Progress, State
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.graph import Graph, Node, Value
+from twinfer.runtime.ops.base import Held, Op, as_list
+from twinfer.runtime.ops.boundary import Parameter
+from twinfer.runtime.stepping import HostTensor, blaming, check_deadline, owned, run_reference
+
+
+@dataclass
+class ReferenceMachine:
+    state: State
+    deadline: float | None = None
+
+    def hold(self, array: np.ndarray, dtype: DType) -> Held:
+        check_deadline(self.deadline)
+        return HostTensor(dtype.cast(array), dtype)
+
+    def apply(self, op: Op, *inputs: Held, fixed: Sequence[int] = ()) -> list[Held]:
+        check_deadline(self.deadline)
+        return as_list(op.drive(self, *inputs)) if op.reference is None else [*run_reference(op, inputs)]
+
+    def call(self, graph: Graph, *inputs: Held, seen: Callable[[Value, Held], None] | None = None) -> list[Held]:
+        check_deadline(self.deadline)
+        values = {port.value: held for port, held in zip(graph.inputs, inputs, strict=True)}
+        last_user: dict[Value, Node | None] = {value: node for node in graph.nodes for value in node.inputs}
+        last_user.update((port.value, None) for port in graph.outputs)
+        for node in graph.nodes:
+            if not isinstance(node.op, Parameter):
+                with blaming(node):
+                    results = self.apply(node.op, *(values[value] for value in node.inputs))
+                values.update(zip(node.outputs, results, strict=True))
+            for value in node.outputs if seen else ():
+                seen(value, values[value])  # type: ignore[misc]
+            for value in node.inputs:
+                if last_user[value] is node:
+                    values.pop(value, None)
+        return [values[port.value] for port in graph.outputs]
+
+    def inputs_of(self, graph: Graph, arrays: Sequence[np.ndarray]) -> list[Held]:
+        return [self.hold(array, port.value.dtype) for port, array in zip(graph.inputs, arrays, strict=True)]
+
+
+@dataclass
+class ReferenceExecutable(Executable):
+    graph: Graph
+
+    def run(self, inputs: Sequence[np.ndarray], state: State | None = None, deadline: float | None = None) -> Outcome:
+        machine = ReferenceMachine({} if state is None else state, deadline)
+        arrays = inputs if state is None else [owned(array) for array in inputs]  # the state may keep one
+        return Outcome(
+            [owned(held.array()) for held in machine.call(self.graph, *machine.inputs_of(self.graph, arrays))]
+        )
+
+
+class ReferenceDevice(Device):
+    info = DeviceInfo("REF", "NumPy reference", f"NumPy {np.__version__}", details={"machine": platform.machine()})
+
+    def compile(self, graph: Graph, precision: str | None = None, progress: Progress | None = None) -> Executable:
+        return ReferenceExecutable(with_precision(graph, precision))
+
+
+def evaluate(graph: Graph, inputs: Sequence[np.ndarray], deadline: float | None = None) -> dict[Value, np.ndarray]:
+    """Every value in the graph, its inputs and constants included."""
+    arrays: dict[Value, np.ndarray] = {}
+    machine = ReferenceMachine({}, deadline)
+    machine.call(
+        graph, *machine.inputs_of(graph, inputs), seen=lambda value, held: arrays.update({value: held.array()})
+    )
+    return arrays
