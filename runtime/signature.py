@@ -82,10 +82,7 @@ class TensorSpec:
         if given.dtype.kind == "c":
             given = np.stack([given.real, given.imag], axis=-1)
         converted = self.dtype.cast(given)
-        if self.dtype.is_float:
-            lost = np.isfinite(given) & ~np.isfinite(converted)
-        else:
-            lost = converted != given
+        lost = np.isfinite(given) & ~np.isfinite(converted) if self.dtype.is_float else converted != given
         if lost.any():
             raise ValueError(f"that type cannot hold {given[lost].flat[0]}")
         return converted

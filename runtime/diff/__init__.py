@@ -1,0 +1,18 @@
+"""Runs one model on several devices, and says where their outputs disagree."""
+
+from twinfer.runtime.diff.compare import Comparison, Element, Noise, Tolerance, compare
+from twinfer.runtime.diff.report import EXPECTED, DeviceResult, DiffReport
+from twinfer.runtime.diff.run import DiffRequest, diff
+
+__all__ = [
+    "EXPECTED",
+    "Comparison",
+    "DeviceResult",
+    "DiffReport",
+    "DiffRequest",
+    "Element",
+    "Noise",
+    "Tolerance",
+    "compare",
+    "diff",
+]

@@ -1,0 +1,74 @@
+"""Makes up the inputs that a caller left out, so that they are valid for the model and test it well."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from twinfer.runtime.diff import sizes
+from twinfer.runtime.diff.values import Drawer, Style
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.errors import InputError, LimitError, ModelError
+from twinfer.runtime.graph import Graph
+from twinfer.runtime.inference import infer
+
+MAX_ELEMENTS = 1 << 28
+_SHAPES_TRIED = 3
+
+Trial = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
+"""Runs the reference, and raises InputError if the model refuses the inputs."""
+
+
+def generate(
+    graph: Graph,
+    given: Mapping[int, np.ndarray],
+    shapes: Mapping[int, tuple[int, ...]],
+    seed: int,
+    trial: Trial | None = None,
+) -> list[np.ndarray]:
+    """All of the model's inputs. `given` and `shapes` go by position, and are already checked against the model."""
+    if len(given) == len(graph.inputs):
+        return [given[n] for n in range(len(given))]
+    if seed < 0:
+        raise InputError(f"the seed is {seed}; it cannot be negative")
+    fixed = {**shapes, **{n: array.shape for n, array in given.items()}}
+    refusals: list[Exception] = []
+    for chosen, drawer in itertools.islice(_accepted(graph, fixed, refusals), _SHAPES_TRIED):
+        runnable = []
+        for style in Style:
+            inputs = [
+                given[n] if n in given else drawer.draw(port, shape, style, np.random.default_rng([seed, n]))
+                for n, (port, shape) in enumerate(zip(graph.inputs, chosen, strict=True))
+            ]
+            try:
+                if trial is None or all(map(_is_telling, trial(inputs))):
+                    return inputs
+                runnable.append(inputs)
+            except InputError as error:
+                refusals.append(error)
+            if len(runnable) == 2:  # constant inputs would prove even less
+                break
+        if runnable:
+            return runnable[0]
+    raise InputError(f"found no inputs that the model accepts; give inputs, or generate.shapes ({refusals[0]})")
+
+
+def _accepted(
+    graph: Graph, fixed: Mapping[int, tuple[int, ...]], refusals: list[Exception]
+) -> Iterator[tuple[sizes.Shapes, Drawer]]:
+    for shapes in sizes.candidates(graph, fixed):
+        if (count := sum(math.prod(max(size, 1) for size in shape) for shape in shapes)) > MAX_ELEMENTS:
+            raise LimitError(f"inputs of {count} elements would be generated; the limit is {MAX_ELEMENTS}")
+        try:
+            inferred = infer(graph, shapes)
+        except (ModelError, InputError) as error:
+            refusals.append(error)
+        else:
+            yield shapes, Drawer(graph, inferred)
+
+
+def _is_telling(output: np.ndarray) -> bool:
+    return not DType.of(output).is_float or bool(np.isfinite(output).all())

@@ -1,0 +1,131 @@
+"""Finds input shapes that a model accepts, from the conditions that shape inference had to assume."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+
+from twinfer.kernels.evaluate import evaluate
+from twinfer.kernels.expr import Expr
+from twinfer.kernels.functions import binary
+from twinfer.kernels.rewrite import substituter, walk
+from twinfer.runtime.graph import DeclaredShape, Extent, Graph
+from twinfer.runtime.inference import Inferred, infer
+from twinfer.runtime.shapes import Size
+from twinfer.runtime.signature import admits
+
+Shapes = list[tuple[int, ...]]
+
+_STARTS = ((16, 32), (8, 224), (4, 64), (3, 3), (2, 2), (1, 1))
+"""A length and an image side to begin each attempt from."""
+_RANKS = (2, 4, 1, 3, 0, 5)
+_SIZES = tuple(dict.fromkeys([*range(32, 513, 32), *range(8, 4097, 8), *range(1, 1025)]))
+"""Round sizes come first: of the lengths that a strided layer maps alike, the model was made for the round one."""
+_SMALLEST_MAP = 3
+
+
+def candidates(graph: Graph, fixed: Mapping[int, tuple[int, ...]]) -> Iterator[Shapes]:
+    """Shapes for all inputs, likeliest first. Those at the positions in `fixed` are kept."""
+    inferred = infer(graph)
+    declared = [inferred.declared(port.value) for port in graph.inputs]
+    solver = _Solver(graph, inferred, declared, fixed)
+    seen: list[Shapes] = []
+    for (length, side), rank in itertools.product(_STARTS, _RANKS if None in declared else _RANKS[:1]):
+        guess = _guess([(Extent(),) * rank if shape is None else shape for shape in declared], fixed, length, side)
+        for shapes in (solver.mend(guess), guess):
+            if shapes not in seen:
+                seen.append(shapes)
+                yield shapes
+
+
+def _guess(
+    declared: Sequence[tuple[int | Extent, ...]], fixed: Mapping[int, tuple[int, ...]], length: int, side: int
+) -> Shapes:
+    batch = 1 if any(len(shape) > 2 for shape in declared) else min(2, length)
+
+    def size(dim: int | Extent, axis: int, rank: int) -> int:
+        if not isinstance(dim, Extent):
+            return dim
+        alike = (shape[axis] for shape in fixed.values() if len(shape) == rank or (axis == 0 and shape))
+        wanted = next(alike, batch if axis == 0 and rank > 1 else side if rank == 4 and axis > 1 else length)
+        return max(dim.low, wanted if dim.high is None else min(wanted, dim.high))
+
+    return [
+        fixed[n] if n in fixed else tuple(size(dim, axis, len(shape)) for axis, dim in enumerate(shape))
+        for n, shape in enumerate(declared)
+    ]
+
+
+class _Solver:
+    def __init__(
+        self, graph: Graph, inferred: Inferred, declared: Sequence[DeclaredShape], fixed: Mapping[int, object]
+    ) -> None:
+        self._places: dict[Expr, tuple[int, int]] = {}
+        self._free: dict[Expr, int | Extent] = {}
+        for n, (port, bounds) in enumerate(zip(graph.inputs, declared, strict=True)):
+            for axis, dim in enumerate(inferred.shape(port.value) or ()):
+                if isinstance(dim, Size) and bounds:
+                    self._places[dim.expr] = n, axis
+                    if n not in fixed:
+                        self._free[dim.expr] = bounds[axis]
+        self._conditions: dict[Expr, list[Expr]] = {}
+        """Each with its symbols, in the order of the inputs."""
+        for condition in _conditions(graph, inferred, set(self._places)) if self._free else ():
+            symbols = {e for e in walk([condition]) if e.op == "symbol"}
+            if symbols and symbols <= self._places.keys():
+                self._conditions[condition] = [symbol for symbol in self._places if symbol in symbols]
+
+    def mend(self, shapes: Shapes) -> Shapes:
+        """Meets each condition in turn, where that breaks none that has been met."""
+        sizes = {symbol: shapes[n][axis] for symbol, (n, axis) in self._places.items()}
+        met: list[Expr] = []
+        hopeless = 0
+        for condition, symbols in self._conditions.items():
+            found = next((trial for trial in self._trials(sizes, symbols) if _hold([condition, *met], trial)), None)
+            if found is not None:
+                sizes = found
+                met.append(condition)
+            elif (hopeless := hopeless + 1) > 8:
+                break
+        mended = [list(shape) for shape in shapes]
+        for symbol, (n, axis) in self._places.items():
+            mended[n][axis] = sizes[symbol]
+        return [tuple(shape) for shape in mended]
+
+    def _trials(self, sizes: dict[Expr, int], symbols: Sequence[Expr]) -> Iterator[dict[Expr, int]]:
+        yield sizes
+        free = [symbol for symbol in symbols if symbol in self._free]
+        # Sizes that are equal now are probably meant to be, as an image's sides are.
+        peers = [[other for other in self._free if sizes[other] == sizes[symbol]] for symbol in reversed(free)]
+        groups = list(dict.fromkeys(map(tuple, [*peers, *([symbol] for symbol in reversed(free))])))
+        for values in ([sizes[symbol] for symbol in symbols], _SIZES):
+            for group, value in itertools.product(groups, values):
+                if all(admits(self._free[symbol], value) for symbol in group):
+                    yield sizes | dict.fromkeys(group, value)
+
+
+def _conditions(graph: Graph, inferred: Inferred, inputs: set[Expr]) -> Iterator[Expr]:
+    """What the model needs, then what makes a better test: no broadcasting by accident, and no 1×1 feature map."""
+    meanings: dict[Expr, Expr] = {}
+    links = []
+    for a, b in inferred.scope.linked:
+        if b.op == "symbol" and b not in inputs and b not in meanings:
+            meanings[b] = substituter(meanings)(a)
+        else:
+            links.append(binary("eq", a, b))
+    roomy = [
+        binary("le", _SMALLEST_MAP, dim.expr)
+        for node in graph.nodes
+        if node.op.type_name.endswith("Convolution")
+        for dim in (inferred.shape(node.outputs[0]) or ())[2:]
+        if isinstance(dim, Size)
+    ]
+    return map(substituter(meanings), [*inferred.scope.assumed, *links, *roomy])
+
+
+def _hold(conditions: Sequence[Expr], sizes: Mapping[Expr, int]) -> bool:
+    known = dict(sizes)
+    with contextlib.suppress(ArithmeticError):
+        return all(evaluate(condition, known) for condition in conditions)
+    return False
