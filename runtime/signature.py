@@ -12,6 +12,7 @@ import numpy as np
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError
 from twinfer.runtime.graph import DeclaredShape, Extent, Graph, Port
+from twinfer.runtime.ops.boundary import Parameter
 
 
 def shape_text(shape: DeclaredShape) -> str:
@@ -23,6 +24,13 @@ def _dim_text(dim: int | Extent) -> str:
     if not isinstance(dim, Extent):
         return str(dim)
     return "?" if dim == Extent() else f"{dim.low}..{'' if dim.high is None else dim.high}"
+
+
+def input_shape(port: Port) -> DeclaredShape:
+    """What an input declares, with its bounds."""
+    parameter = port.value.node.op
+    assert isinstance(parameter, Parameter)
+    return parameter.shape
 
 
 def admits(dim: int | Extent, size: int) -> bool:
@@ -113,17 +121,22 @@ class Signature:
         from twinfer.runtime.inference import infer
 
         inferred = infer(graph)
-
-        def specs(ports: Iterable[Port]) -> tuple[TensorSpec, ...]:
-            return tuple(TensorSpec(p.name, p.value.dtype, inferred.declared(p.value), p.aliases) for p in ports)
-
-        return Signature(specs(graph.inputs), specs(graph.outputs), bool(graph.sinks))
+        inputs = (TensorSpec(p.name, p.value.dtype, input_shape(p), p.aliases) for p in graph.inputs)
+        outputs = (TensorSpec(p.name, p.value.dtype, inferred.declared(p.value), p.aliases) for p in graph.outputs)
+        return Signature(tuple(inputs), tuple(outputs), bool(graph.sinks))
 
     def input_index(self, name: str) -> int:
         return _index(self.inputs, name, "input")
 
     def output_index(self, name: str) -> int:
         return _index(self.outputs, name, "output")
+
+    def convert_inputs(self, tensors: Iterable[tuple[str, Any]]) -> list[tuple[str, np.ndarray]]:
+        """For callers who state no types: see `TensorSpec.convert`."""
+        return [(name, self.inputs[self.input_index(name)].convert(values)) for name, values in tensors]
+
+    def convert_outputs(self, tensors: Iterable[tuple[str, Any]]) -> list[tuple[str, np.ndarray]]:
+        return [(name, self.outputs[self.output_index(name)].convert(values)) for name, values in tensors]
 
     def given(self, tensors: Iterable[tuple[str, np.ndarray]]) -> dict[int, np.ndarray]:
         """Named inputs, checked, by their position in the model. Some may be left out."""

@@ -27,6 +27,11 @@ class Tolerance:
         if not (0 <= self.rtol < math.inf and 0 <= self.atol < math.inf):
             raise InputError(f"a tolerance is finite and not negative; got rtol {self.rtol} and atol {self.atol}")
 
+    @staticmethod
+    def of(rtol: float | None, atol: float | None) -> Tolerance | None:
+        """None, for the default, if neither is given. With one given, the other is zero."""
+        return None if rtol is None and atol is None else Tolerance(rtol or 0.0, atol or 0.0)
+
     def __str__(self) -> str:
         return f"rtol {self.rtol:g}, atol {self.atol:g}"
 
@@ -113,7 +118,8 @@ def compare(name: str, actual: np.ndarray, expected: np.ndarray, bound: Toleranc
     places = np.flatnonzero(wrong)
     worst = places[np.argsort(-error[places].astype(np.float64), kind="stable")[:_WORST_SHOWN]]
     elements = tuple(
-        Element(tuple(map(int, np.unravel_index(n, expected.shape))), _plain(want[n]), _plain(got[n])) for n in worst
+        Element(tuple(map(int, np.unravel_index(n, expected.shape))), plain_value(want[n]), plain_value(got[n]))
+        for n in worst
     )
     return replace(figures, output=name, match=not places.size, mismatched=places.size, total=want.size, worst=elements)
 
@@ -188,7 +194,7 @@ def _ordinal(values: np.ndarray) -> np.ndarray:
     return np.where(bits >> np.uint64(dtype.bits - 1), -magnitude, magnitude)
 
 
-def _plain(value: np.generic | bytes) -> bool | int | float | str:
+def plain_value(value: np.generic | bytes) -> bool | int | float | str:
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     return value.item() if value.dtype.kind in "biu" else float(value.astype(np.float64))

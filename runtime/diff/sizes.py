@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from twinfer.kernels.evaluate import evaluate
 from twinfer.kernels.expr import Expr
 from twinfer.kernels.functions import binary
-from twinfer.kernels.rewrite import substituter, walk
+from twinfer.kernels.rewrite import Rewriter, walk
 from twinfer.runtime.graph import DeclaredShape, Extent, Graph
 from twinfer.runtime.inference import Inferred, infer
 from twinfer.runtime.shapes import Size
-from twinfer.runtime.signature import admits
+from twinfer.runtime.signature import admits, input_shape
 
 Shapes = list[tuple[int, ...]]
 
@@ -28,7 +28,7 @@ _SMALLEST_MAP = 3
 def candidates(graph: Graph, fixed: Mapping[int, tuple[int, ...]]) -> Iterator[Shapes]:
     """Shapes for all inputs, likeliest first. Those at the positions in `fixed` are kept."""
     inferred = infer(graph)
-    declared = [inferred.declared(port.value) for port in graph.inputs]
+    declared = [input_shape(port) for port in graph.inputs]
     solver = _Solver(graph, inferred, declared, fixed)
     seen: list[Shapes] = []
     for (length, side), rank in itertools.product(_STARTS, _RANKS if None in declared else _RANKS[:1]):
@@ -111,7 +111,7 @@ def _conditions(graph: Graph, inferred: Inferred, inputs: set[Expr]) -> Iterator
     links = []
     for a, b in inferred.scope.linked:
         if b.op == "symbol" and b not in inputs and b not in meanings:
-            meanings[b] = substituter(meanings)(a)
+            meanings[b] = Rewriter(meanings)(a)
         else:
             links.append(binary("eq", a, b))
     roomy = [
@@ -121,7 +121,7 @@ def _conditions(graph: Graph, inferred: Inferred, inputs: set[Expr]) -> Iterator
         for dim in (inferred.shape(node.outputs[0]) or ())[2:]
         if isinstance(dim, Size)
     ]
-    return map(substituter(meanings), [*inferred.scope.assumed, *links, *roomy])
+    return map(Rewriter(meanings), [*inferred.scope.assumed, *links, *roomy])
 
 
 def _hold(conditions: Sequence[Expr], sizes: Mapping[Expr, int]) -> bool:

@@ -1,0 +1,20 @@
+"""`twinfer devices`"""
+
+from dataclasses import asdict
+
+from twinfer.service.cli import options
+from twinfer.service.cli.terminal import complain, print_json, print_table
+
+
+def devices(as_json: options.Json = False) -> None:
+    """List the devices of this machine."""
+    from twinfer.runtime.workers import list_devices
+
+    listing = list_devices()
+    if as_json:
+        print_json({"devices": [asdict(device) for device in listing.devices], "unavailable": listing.unavailable})
+        return
+    rows = ((d.id, d.name, d.driver, "emulated" if d.emulated else "") for d in listing.devices)
+    print_table(["id", "name", "driver", ""], rows)
+    for family, reason in listing.unavailable.items():
+        complain(f"no {family} devices", reason)

@@ -1,0 +1,99 @@
+"""Turns the command line's tensors and shapes into a request."""
+
+from __future__ import annotations
+
+import zipfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from twinfer.runtime.diff import DiffRequest
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.errors import InputError
+from twinfer.runtime.signature import Signature, TensorSpec
+from twinfer.runtime.workers import ModelFiles
+
+
+class OpenModel:
+    def __init__(self, xml: Path, weights: Path | None) -> None:
+        self.files = ModelFiles(xml, weights)
+        self.graph = self.files.read()
+        self.signature = Signature.of(self.graph)
+
+    def request(
+        self,
+        inputs: Sequence[str] | None,
+        shapes: Sequence[str] | None,
+        seed: int,
+        expected: Sequence[str] | None = None,
+    ) -> DiffRequest:
+        signature = self.signature
+        return DiffRequest(
+            inputs=signature.convert_inputs(_tensors(inputs or (), signature.inputs)),
+            expected=signature.convert_outputs(_tensors(expected or (), signature.outputs)),
+            shapes=dict(_shape(text, position, signature.inputs) for position, text in enumerate(shapes or ())),
+            seed=seed,
+        )
+
+    def inputs(self, inputs: Sequence[str] | None, shapes: Sequence[str] | None, seed: int) -> list[np.ndarray]:
+        """In the model's order, with those left out generated."""
+        from twinfer.runtime.diff.generate import generate
+
+        return generate(self.graph, *self.request(inputs, shapes, seed).given(self.signature), seed)
+
+
+def _default_name(position: int, specs: Sequence[TensorSpec], text: str) -> str:
+    if position >= len(specs):
+        raise InputError(f"{text!r} has no name, and the model has only {len(specs)} such tensors")
+    return specs[position].name
+
+
+def _tensors(arguments: Sequence[str], specs: Sequence[TensorSpec]) -> Iterator[tuple[str, np.ndarray]]:
+    for position, text in enumerate(arguments):
+        name, _, path = ("", "", text) if Path(text).is_file() or "=" not in text else text.partition("=")
+        loaded = _load(path)
+        if isinstance(loaded, np.ndarray):
+            yield name or _default_name(position, specs, text), loaded
+        elif not name:
+            yield from loaded.items()
+        elif name in loaded or len(loaded) == 1:
+            yield name, loaded.get(name, next(iter(loaded.values())))
+        else:
+            raise InputError(f"{path} holds no {name!r}; it holds {', '.join(loaded)}")
+
+
+def _load(path: str) -> np.ndarray | dict[str, np.ndarray]:
+    try:
+        with open(path, "rb") as file:
+            loaded = np.load(file, allow_pickle=False)
+            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        raise InputError(f"{path} is not a whole .npy or .npz file of numbers or strings") from None
+
+
+def _shape(text: str, position: int, specs: Sequence[TensorSpec]) -> tuple[str, list[int]]:
+    name, _, sizes = text.rpartition("=")
+    try:
+        shape = [int(size) for size in sizes.strip("[]() ").replace("x", ",").split(",") if size.strip()]
+    except ValueError:
+        raise InputError(f"{text!r} is not a shape; write one like x=1,3,224,224") from None
+    return name or _default_name(position, specs, text), shape
+
+
+def save(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
+    """As an .npz. Written by hand, since `np.savez` takes names as keywords and reserves some."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in tensors.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, _storable(array), allow_pickle=False)
+
+
+def _storable(array: np.ndarray) -> np.ndarray:
+    """NumPy's files have no bf16 or f8, and f32 holds those exactly."""
+    dtype = DType.of(array)
+    if dtype is DType.string:
+        return array.astype(bytes)
+    return array.astype(np.float32) if dtype.is_float and dtype not in (DType.f16, DType.f64) else array

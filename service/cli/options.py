@@ -1,0 +1,27 @@
+"""The arguments that several subcommands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Xml = Annotated[Path, Argument(metavar="MODEL.xml", help="An OpenVINO IR.", exists=True, dir_okay=False)]
+Weights = Annotated[Path | None, Option(help="The bin, if it is not beside the XML.", exists=True, dir_okay=False)]
+Device = Annotated[str, Option("--device", "-d", help="A device id, such as CPU, GPU@f16 or OV:CPU.")]
+Inputs = Annotated[
+    list[str] | None,
+    Option("--input", "-i", metavar="[NAME=]FILE", help="A .npy, or a .npz of named inputs. The rest are generated."),
+]
+Expected = Annotated[
+    list[str] | None,
+    Option("--expected", "-e", metavar="[NAME=]FILE", help="Outputs from elsewhere, to be the baseline."),
+]
+Shapes = Annotated[list[str] | None, Option("--shape", metavar="[NAME=]1,3,224,224", help="Of a generated input.")]
+Seed = Annotated[int, Option(min=0, help="For generated inputs.")]
+Baseline = Annotated[str, Option(help="The device that the others are compared with.")]
+Rtol = Annotated[float | None, Option(min=0, help="With --atol, replaces the default tolerance.")]
+Atol = Annotated[float | None, Option(min=0, help="With --rtol, replaces the default tolerance.")]
+Timeout = Annotated[float, Option(min=0, help="Seconds that a device gets, compiling included.")]
+Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
+
+TIMEOUT = 600.0
