@@ -39,13 +39,14 @@ class Legaliser:
         if e not in self._done:
             if e.op == "var" or not e.args:
                 return e
-            if (spelled := self._spelled(e)) is not None:
+            if (spelled := self.spelled(e)) is not None:
                 self._done[e] = self(spelled)
             else:
                 self._done[e] = node(e.op, e.type, tuple(map(self, e.args)), e.value, e.low, e.high)
         return self._done[e]
 
-    def _spelled(self, e: Expr) -> Expr | None:
+    def spelled(self, e: Expr) -> Expr | None:
+        """One step: this op in simpler ones, on the same args. None if it is a primitive already."""
         op, first = e.op, e.args[0]
         if op in ("encode", "decode"):
             return None if e.value in self._native else formats.expand(e)
