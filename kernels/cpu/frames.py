@@ -1,0 +1,152 @@
+"""Turns expressions into instructions, on one value or on a vector of lanes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import reduce
+from typing import NamedTuple
+
+from twinfer.kernels import functions as fn
+from twinfer.kernels import indices
+from twinfer.kernels.cpu import access, elementary, operations, reductions
+from twinfer.kernels.cpu.code import Code, Value
+from twinfer.kernels.cpu.module import Module
+from twinfer.kernels.expr import Expr, Like, Scalar, node
+
+
+class Lanes(NamedTuple):
+    """A counter that takes several neighbouring values at once."""
+
+    counter: Expr
+    width: int
+    first: Value
+    """Its value in the first lane, which is always in use. A multiple of the width."""
+    active: Value | None
+    """Which lanes are in use, unless all are."""
+
+
+class Frame:
+    """Values for some counters and carries, on top of its parent's."""
+
+    _numbers = itertools.count()
+
+    def __init__(
+        self,
+        module: Module,
+        parent: Frame | None = None,
+        bound: Mapping[Expr, Value] | None = None,
+        lanes: Lanes | None = None,
+    ) -> None:
+        self.module, self.lanes, self._parent = module, lanes, parent
+        self.code: Code = module.code
+        self._values = dict(bound or {})
+        self._bound = frozenset(self._values)
+        self._folds: dict[Expr, list[Value]] = {}
+
+    def bind(self, values: Mapping[Expr, Value | Like]) -> Frame:
+        bound = {name: v if isinstance(v, Value) else self.value(v) for name, v in values.items()}
+        return Frame(self.module, self, bound, self.lanes)
+
+    def spread(self, counter: Expr, width: int, first: Value, stop: Like | None = None) -> Frame:
+        """With the counter running across the lanes, of which only those below `stop` are in use."""
+        if width == 1:
+            return self.bind({counter: first})
+        code, active = self.code, None
+        if stop is not None:
+            left = code.intrinsic("smin", code.binary("sub", self.value(stop), first), code.index(width))
+            active = code.binary("icmp slt", code.sequence(range(width), "i32"), code.convert("trunc", left, "i32"))
+        each = code.binary("add", first, code.sequence(range(width), "i64"))
+        return Frame(self.module, self, {counter: each}, Lanes(counter, width, first, active))
+
+    @contextmanager
+    def loop(self, counter: Expr, start: Like = 0, stop: Like | None = None, step: int = 1) -> Iterator[Frame]:
+        with self.code.loop(self.value(start), self.value(counter.extent if stop is None else stop), step) as loop:
+            yield self.bind({counter: loop.counter})
+
+    def sweep(
+        self,
+        counter: Expr,
+        span: tuple[Like, Like],
+        width: int,
+        body: Callable[[Frame, list[Value]], Sequence[Value] | None],
+        carried: Sequence[Value] = (),
+    ) -> list[Value]:
+        """Loop over part of a counter's range, `width` lanes at a time. Only its last vector may be ragged.
+
+        The body takes the carried values and gives the next trip's.
+        """
+        start, stop = map(fn.as_expr, span)
+        if width == 1 or indices.is_multiple(counter.extent, width):
+            stretches = [(start, stop, False)]
+        elif self.module.target.has_masks or counter.extent.high < width:
+            stretches = [(start, stop, True)]
+        else:
+            whole = stop // width * width
+            stretches = [(start, whole, False), (whole, stop, True)]
+        for low, high, ragged in stretches:
+            with self.code.loop(self.value(low), self.value(high), width, carried) as loop:
+                inner = self.spread(counter, width, loop.counter, high if ragged else None)
+                loop.carried = list(body(inner, loop.carried) or ())
+            carried = loop.carried
+        return list(carried)
+
+    def named(self, value: Value, scalar: Scalar) -> tuple[Frame, Expr]:
+        """An expression that stands for a value, and the frame in which it does."""
+        name = node("carry", scalar, (), -1 - next(self._numbers))
+        return self.bind({name: value}), name
+
+    def value(self, e: Like) -> Value:
+        e = fn.as_expr(e)
+        home = self._home(e)
+        value = home._values.get(e)
+        if value is None:
+            value = home._values[e] = home._computed(e)
+        return value
+
+    def needs(self, e: Expr) -> list[Value]:
+        """The values of the counters and carries that it depends on."""
+        return [self.value(name) for name in e.free]
+
+    def terms(self, e: Expr) -> list[tuple[Value, Expr]]:
+        """The parts of an index that add up to it, those that change least often first, and the literal last."""
+        parts = indices.terms(e)
+        literal = fn.as_expr(parts.pop((), 0))
+        found = []
+        for atoms, scale in parts.items():
+            factors = sorted(map(self.value, (*atoms, scale)), key=_steadiness)
+            found.append((reduce(self.code.mul, factors), indices.from_terms({atoms: scale})))
+        return [*sorted(found, key=lambda term: _steadiness(term[0])), (self.value(literal), literal)]
+
+    def _home(self, e: Expr) -> Frame:
+        """The outermost frame in which it has the same value, so that inner ones share the work."""
+        frame = self
+        while frame._parent is not None and frame._bound.isdisjoint(e.free):
+            frame = frame._parent
+        return frame
+
+    def _computed(self, e: Expr) -> Value:
+        op = e.op
+        if op == "const":
+            return self.code.literal(e.value, e.type)
+        if op == "symbol":
+            return self.module.argument(e.value[0])
+        if op in ("poly", "product"):
+            return reduce(self.code.add, [value for value, _ in self.terms(e)])
+        if op == "reduce":
+            return reductions.reduced(self, e)
+        if op == "item":
+            if e.args[0] not in self._folds:
+                self._folds[e.args[0]] = reductions.folded(self, e.args[0])
+            return self._folds[e.args[0]][e.value]
+        for spell in (elementary.expansion, self.module.legaliser.spelled):
+            if (simpler := spell(e)) is not None:
+                return self.value(simpler)
+        if op == "load":
+            return access.loaded(self, e)
+        return operations.apply(self.code, e, [self.value(arg) for arg in e.args])
+
+
+def _steadiness(value: Value) -> tuple[int, int]:
+    return value.width, value.scope.depth

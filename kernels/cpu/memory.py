@@ -1,0 +1,29 @@
+"""The CPU back end's handle to some bytes."""
+
+from __future__ import annotations
+
+import struct
+
+import numpy as np
+
+_CACHE_LINE = 64
+
+
+class Block:
+    __slots__ = ("address", "bytes", "entry", "size")
+
+    def __init__(self, data: np.ndarray) -> None:
+        self.bytes = data
+        self.address: int = data.ctypes.data
+        self.size: int = data.nbytes
+        self.entry = struct.pack("Pq", self.address, self.size)
+        """Its row in a launch's table of memories."""
+
+    @classmethod
+    def allocated(cls, size: int) -> Block:
+        try:
+            padded = np.empty(size + _CACHE_LINE, np.uint8)
+        except ValueError as error:
+            raise MemoryError(f"cannot allocate {size} bytes") from error
+        start = -padded.ctypes.data % _CACHE_LINE
+        return cls(padded[start : start + size])

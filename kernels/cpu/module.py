@@ -1,0 +1,91 @@
+"""A kernel's LLVM module, and how its function is called.
+
+    void kernel(table, slots, arguments, begin, end, scratch)
+
+does the units of work from `begin` up to `end`. `table` holds an address and a size for each of the batch's
+memories, and `slots` the position there of each of the kernel's buffers. `arguments` holds its symbols.
+Just before it is the number of threads; just before `table`, a flag for an access out of bounds.
+`scratch` belongs to the calling thread.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from twinfer.kernels.backend import Relayout
+from twinfer.kernels.cpu.code import Code, Value
+from twinfer.kernels.cpu.jit import ENTRY
+from twinfer.kernels.cpu.target import Target
+from twinfer.kernels.expr import F32, ZERO, Expr, symbol
+from twinfer.kernels.kernel import Buffer
+from twinfer.kernels.legalise import Legaliser
+
+THREADS = symbol(-1, 1)
+SCRATCH = Buffer(-1, F32)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """What the host must know about a kernel's loops. The expressions are of its symbols and THREADS."""
+
+    units: Expr
+    work: Expr
+    """Roughly how many values it loads or multiplies."""
+    scratch: Expr = ZERO
+    """How many elements of SCRATCH it uses."""
+    relayouts: tuple[Relayout, ...] = ()
+
+
+class Module:
+    def __init__(self, target: Target, checked: bool) -> None:
+        self.target, self.checked = target, checked
+        self.code = Code()
+        self.legaliser = Legaliser(target.native_formats)
+        self.begin, self.end = self.code.given("%begin", "i64"), self.code.given("%end", "i64")
+        self.touched: set[int] = set()
+        self._zero_bytes = 0
+
+    def argument(self, number: int) -> Value:
+        return self._entry("%arguments", self.code.index(number), "i64")
+
+    def address(self, buffer: Buffer) -> Value:
+        if buffer == SCRATCH:
+            return self.code.given("%scratch", "ptr")
+        self.touched.add(buffer.id)
+        return self._table_entry(buffer, 0, "ptr")
+
+    def size(self, buffer: Buffer) -> Value:
+        """In bytes. That of the scratch memory is kept just before it."""
+        if buffer == SCRATCH:
+            return self._entry("%scratch", self.code.index(-1), "i64")
+        return self._table_entry(buffer, 1, "i64")
+
+    def fault_flag(self) -> Value:
+        return self.code.advanced(self.code.given("%table", "ptr"), "i64", self.code.index(-1))
+
+    def zeros(self, size: int) -> Value:
+        """The address of at least this many zero bytes."""
+        self._zero_bytes = max(self._zero_bytes, size)
+        return self.code.given("@zeros", "ptr")
+
+    def source(self) -> str:
+        bits = self.target.lanes * 32
+        lines = [
+            f"define void @{ENTRY}(ptr %table, ptr %slots, ptr %arguments, i64 %begin, i64 %end, ptr %scratch) #0 {{",
+            *[f"  {line}" for line in (*self.code.top.lines, "ret void")],
+            "}",
+            *self.code.declarations,
+            f'attributes #0 = {{ nounwind "min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}" }}',
+        ]
+        if self._zero_bytes:
+            lines.append(f"@zeros = internal global [{self._zero_bytes} x i8] zeroinitializer, align 64")
+        return "\n".join([*lines, ""])
+
+    def _table_entry(self, buffer: Buffer, column: int, element: str) -> Value:
+        code = self.code
+        slot = self._entry("%slots", code.index(buffer.id), "i64")
+        return self._entry("%table", code.add(code.mul(slot, code.index(2)), code.index(column)), element)
+
+    def _entry(self, parameter: str, position: Value, element: str) -> Value:
+        address = self.code.advanced(self.code.given(parameter, "ptr"), "i64", position)
+        return self.code.pure(f"load {element}, {address}", element, 1)

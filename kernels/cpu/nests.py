@@ -1,0 +1,112 @@
+"""The schedule of every kernel that is not a matrix product: nested loops, one of them across the lanes."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from twinfer.kernels import functions as fn
+from twinfer.kernels import indices
+from twinfer.kernels.cpu import access, reductions
+from twinfer.kernels.cpu.frames import Frame
+from twinfer.kernels.cpu.module import Module, Schedule
+from twinfer.kernels.expr import LOOP, MEMORY, ONE, Expr, Like, var
+from twinfer.kernels.kernel import Kernel
+from twinfer.kernels.loops import Nest, loop_nest
+from twinfer.kernels.rewrite import Rewriter, load, walk
+
+UNIT_WORK = 8192
+"""Enough loads for a unit of work to outweigh handing it to a thread."""
+_USUAL_SIZE = 64
+"""Stands in for a size that is not known until the launch."""
+
+
+def write_nest(module: Module, kernel: Kernel) -> Schedule:
+    nest = loop_nest(kernel)
+    kernel, axes = _anchored(nest.kernel), nest.kernel.axes
+    lane, width = _lanes(nest, module.target.lanes)
+    inner_work = _point_work(kernel)
+    split, chunk = _split(nest, inner_work)
+    if axes[split] is lane:
+        chunk = -(-chunk // width) * width
+    counts = [*(axis.extent for axis in axes[:split]), (axes[split].extent + chunk - 1) // chunk]
+    unit = var(-6, indices.product(counts))
+    *outer, piece = indices.unflatten(unit, counts)
+
+    def write_loops(frame: Frame, remaining: Sequence[Expr], span: tuple[Like, Like] | None = None) -> None:
+        if not remaining:
+            return write_stores(frame, kernel)
+        axis, *rest = remaining
+        frame.sweep(axis, span or (0, axis.extent), width if axis is lane else 1, lambda f, _: write_loops(f, rest))
+        return None
+
+    with module.code.loop(module.begin, module.end) as loop:
+        frame = Frame(module).bind({unit: loop.counter})
+        frame = frame.bind(dict(zip(axes[:split], outer, strict=True)))
+        write_loops(frame, axes[split:], (piece * chunk, fn.minimum((piece + 1) * chunk, axes[split].extent)))
+    return Schedule(unit.extent, indices.product(axis.extent for axis in axes) * inner_work)
+
+
+def write_stores(frame: Frame, kernel: Kernel) -> None:
+    with ExitStack() as loops:
+        for counter in kernel.serial:
+            frame = loops.enter_context(frame.loop(counter))
+        # An offset or a mask may load what another store is about to change.
+        for e in walk(kernel.roots if kernel.serial else (), lambda e: e.holds & MEMORY):
+            if e.op in ("load", "reduce", "item") and e.free <= {*kernel.axes, *kernel.serial}:
+                frame.value(e)
+        values = [frame.value(store.value) for store in kernel.stores]
+        for store, value in zip(kernel.stores, values, strict=True):
+            access.store(frame, store.buffer, store.offset, value, store.mask)
+
+
+def _anchored(kernel: Kernel) -> Kernel:
+    """Keep loads of what the kernel stores inside all its loops."""
+    written = {store.buffer for store in kernel.stores}
+
+    def anchor(e: Expr) -> Expr:
+        return load(e.value, *e.args, *kernel.axes, *kernel.serial) if e.op == "load" and e.value in written else e
+
+    return kernel.mapped(Rewriter(rule=anchor, enter=lambda e: e.holds & MEMORY))
+
+
+def _lanes(nest: Nest, most: int) -> tuple[Expr | None, int]:
+    """The axis along which the output is contiguous, unless the reductions are better off with the lanes."""
+    kernel = nest.kernel
+    for axis in reversed(kernel.axes):
+        width = reductions.lane_width(axis, kernel.roots, most)
+        if width > 1 and access.lane_stride(kernel.stores[0].offset, axis, width) is ONE:
+            for e in nest.reductions:
+                gathers = any(stride is not ONE for stride in reductions.strides(e, axis, width))
+                own = reductions.contiguous_counter(e, most)
+                if gathers and own is not None and 2 * own[1] >= width:
+                    return None, 1
+            return axis, width
+    return None, 1
+
+
+def _point_work(kernel: Kernel) -> Expr:
+    """Roughly the loads for one point of the axes, leaving out reductions that a whole row shares."""
+    loops = [e for e in walk(kernel.roots, lambda e: e.holds & LOOP) if e.op in ("reduce", "fold")]
+    work = ONE + sum(e.op == "load" for e in walk(kernel.roots)) + len(loops)
+    for e in loops:
+        if kernel.axes[-1] in e.free:
+            extents = [counter.extent for counter in e.args[1:]] if e.op == "reduce" else e.args[:1]
+            work += indices.product(n if n.is_closed else ONE * _USUAL_SIZE for n in extents)
+    return work * indices.product(counter.extent for counter in kernel.serial)
+
+
+def _split(nest: Nest, point_work: Expr) -> tuple[int, int]:
+    """The axis that is cut into units of work, and the length of a piece. A row stays whole."""
+    axes, work = nest.kernel.axes, _usual(point_work)
+    for position in reversed(range(len(axes))):
+        extent = axes[position].extent
+        can_cut = not nest.rows or position < len(nest.rows)
+        if position == 0 or (can_cut and (not extent.is_const or work * extent.value > UNIT_WORK)):
+            break
+        work *= _usual(extent)
+    return position, max(1, UNIT_WORK // work)
+
+
+def _usual(size: Expr) -> int:
+    return max(1, sum(abs(c) * _USUAL_SIZE ** len(atoms) for atoms, c in indices.terms(size).items()))

@@ -1,0 +1,53 @@
+"""The processor that code is generated for. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES choose another."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+
+import llvmlite.binding as llvm
+from numba.core import codegen, config
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    cpu: str
+    features: str
+
+    def has(self, feature: str) -> bool:
+        return f"+{feature}" in self.features.split(",")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether a masked load or store costs about as much as a plain one."""
+        return all(map(self.has, ("avx512f", "avx512bw", "avx512vl")))
+
+    @property
+    def lanes(self) -> int:
+        """How many F32 values a register holds."""
+        return 16 if self.has_masks else 8 if self.has("avx2") else 4
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.has_masks or self.is_arm else 16
+
+    @property
+    def native_formats(self) -> tuple[str, ...]:
+        return ("f16",) if self.has("f16c") or self.is_arm else ()
+
+    @property
+    def instruction_set(self) -> str:
+        return {16: "AVX-512", 8: "AVX2"}.get(self.lanes, "NEON" if self.is_arm else "128-bit vectors")
+
+
+@cache
+def host() -> Target:
+    codegen.initialize_llvm()
+    cpu = llvm.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
+    features = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+    return Target(llvm.get_process_triple(), cpu, features)
