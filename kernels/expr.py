@@ -13,6 +13,7 @@
 | dot | left, right, counters | a sum of products that deserves a tuned template |
 | fold | extent, counter, n carries, n first values, n next values | n |
 | item | a fold | which of its results |
+| pair | two expressions, to be rewritten as one; none is left in a kernel | |
 | encode, decode | a float, or its bits | the name of a narrow float format |
 
 Every other op is a function of its args, made by `functions`.

@@ -9,7 +9,7 @@ from twinfer.kernels import formats, indices
 from twinfer.kernels import functions as fn
 from twinfer.kernels.expr import FALSE, MEMORY, TRUE, Expr, Scalar, const, node, var
 
-_STRUCTURAL = ("reduce", "dot", "fold", "item")
+_STRUCTURAL = ("reduce", "dot", "fold", "item", "pair")
 
 
 def walk(roots: Iterable[Expr], enter: Callable[[Expr], object] | None = None) -> Iterator[Expr]:

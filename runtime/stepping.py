@@ -50,11 +50,8 @@ def run_reference(op: Op, inputs: Sequence[Held]) -> list[HostTensor]:
 def check_size(shape: Sequence[int], dtype: DType) -> int:
     """The bytes in an array of this shape, if there may be one."""
     require(all(dim >= 0 for dim in shape), f"the output would have the shape {list(shape)}")
-    # NumPy refuses an empty array too, if its other axes overflow.
-    nominal, most = math.prod(int(dim) for dim in shape if dim) * dtype.numpy.itemsize, limits.tensor_bytes()
-    if nominal > (2**62 if 0 in shape else most):
-        raise LimitError(f"a {dtype} tensor of shape {list(shape)} needs {nominal} bytes; the limit is {most}")
-    return 0 if 0 in shape else nominal
+    limits.check_tensor([int(dim) for dim in shape], dtype)
+    return math.prod(shape) * dtype.numpy.itemsize
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,6 +34,12 @@ class Outcome:
     """In the model's order. The caller owns them."""
     fallback_layers: int = 0
     """How many layers the reference computed in the device's place."""
+
+
+class KernelTime(NamedTuple):
+    layers: tuple[str, ...]
+    """The IR layers that the kernel computes."""
+    seconds: float
 
 
 class Executable(ABC):

@@ -1,0 +1,50 @@
+"""CPU and GPU: the compiler on each of its back ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cached_property
+
+from twinfer.kernels.backend import Backend, BackendError
+from twinfer.kernels.opencl import discovery
+from twinfer.runtime.compiler.executable import CompiledExecutable
+from twinfer.runtime.compiler.passes import with_precision
+from twinfer.runtime.devices.base import Device, DeviceInfo, Progress
+from twinfer.runtime.errors import DeviceError
+from twinfer.runtime.graph import Graph
+
+GPU_ADVICE = discovery.ADVICE
+
+
+class NativeDevice(Device):
+    def __init__(self, info: DeviceInfo, open_backend: Callable[[], Backend]) -> None:
+        self.info, self._open = info, open_backend
+
+    @cached_property
+    def backend(self) -> Backend:
+        try:
+            return self._open()
+        except BackendError as error:
+            raise DeviceError(f"{self.info.id} could not be opened: {error}") from error
+
+    def compile(
+        self, graph: Graph, precision: str | None = None, progress: Progress | None = None
+    ) -> CompiledExecutable:
+        return CompiledExecutable(with_precision(graph, precision), self.backend, progress)
+
+
+def cpu_device(threads: int | None = None) -> NativeDevice:
+    from twinfer.kernels.cpu.backend import CpuBackend  # Numba is slow to import, and a GPU worker has no use for it
+
+    backend = CpuBackend(threads)
+    details = dict(backend.describe())
+    return NativeDevice(
+        DeviceInfo("CPU", str(details.pop("name")), str(details.pop("driver")), False, details), lambda: backend
+    )
+
+
+def gpu_devices() -> list[NativeDevice]:
+    return [
+        NativeDevice(DeviceInfo(f"GPU.{n}", found.name, found.driver, found.emulated, found.details), found.open)
+        for n, found in enumerate(discovery.find_devices())
+    ]
