@@ -108,7 +108,7 @@ def _checked(frame: Frame, buffer: Buffer, offset: Expr, place: _Place) -> _Plac
 
 
 def _store_if(frame: Frame, test: Value, value: Value, address: Value) -> None:
-    with frame.code.loop(frame.code.index(0), frame.code.convert("zext", test, "i64")):
+    with frame.code.only_if(test):
         frame.code.effect(f"store {value}, {address}, align 1")
 
 

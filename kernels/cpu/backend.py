@@ -12,12 +12,14 @@ import numba
 import numpy as np
 
 from twinfer.kernels.backend import Backend, BackendError, Batch, Launch, Routine
+from twinfer.kernels.contraction import contraction
 from twinfer.kernels.cpu.driver import STEP_FIELDS, Crew
 from twinfer.kernels.cpu.jit import Function
 from twinfer.kernels.cpu.memory import Block
 from twinfer.kernels.cpu.module import SCRATCH, THREADS, Module
 from twinfer.kernels.cpu.nests import write_nest
 from twinfer.kernels.cpu.target import Target, host
+from twinfer.kernels.cpu.tiles import write_product
 from twinfer.kernels.evaluate import evaluate_at
 from twinfer.kernels.kernel import Kernel
 
@@ -30,7 +32,8 @@ _WORK_FOR_A_THREAD = 1 << 18
 class CpuRoutine(Routine):
     def __init__(self, kernel: Kernel, target: Target, checked: bool) -> None:
         module = Module(target, checked)
-        schedule = write_nest(module, kernel)
+        product = contraction(kernel)
+        schedule = write_nest(module, kernel) if product is None else write_product(module, product)
         unused = frozenset(buffer.id for buffer in kernel.buffers) - module.touched
         super().__init__(schedule.relayouts, unused, module.source())
         self._target = target

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import struct
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -170,6 +170,9 @@ class Code:
         outer, self.here = self.here, scope
         yield
         self.here = outer
+
+    def only_if(self, test: Value) -> AbstractContextManager[Loop]:
+        return self.loop(self.index(0), self.convert("zext", test, "i64"))
 
     @contextmanager
     def loop(self, start: Value, stop: Value, step: int = 1, carried: Sequence[Value] = ()) -> Iterator[Loop]:

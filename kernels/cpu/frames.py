@@ -13,7 +13,7 @@ from twinfer.kernels import indices
 from twinfer.kernels.cpu import access, elementary, operations, reductions
 from twinfer.kernels.cpu.code import Code, Value
 from twinfer.kernels.cpu.module import Module
-from twinfer.kernels.expr import Expr, Like, Scalar, node
+from twinfer.kernels.expr import FALSE, TRUE, Expr, Like, Scalar, node
 
 
 class Lanes(NamedTuple):
@@ -64,6 +64,13 @@ class Frame:
     def loop(self, counter: Expr, start: Like = 0, stop: Like | None = None, step: int = 1) -> Iterator[Frame]:
         with self.code.loop(self.value(start), self.value(counter.extent if stop is None else stop), step) as loop:
             yield self.bind({counter: loop.counter})
+
+    def when(self, test: Expr, body: Callable[[Frame], None]) -> None:
+        if test is TRUE:
+            body(self)
+        elif test is not FALSE:
+            with self.code.only_if(self.value(test)):
+                body(self)
 
     def sweep(
         self,

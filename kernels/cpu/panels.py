@@ -1,0 +1,205 @@
+"""The right operand of a product, a panel of columns and a slab of depth at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from twinfer.kernels import functions as fn
+from twinfer.kernels import indices
+from twinfer.kernels.backend import Relayout
+from twinfer.kernels.contraction import Contraction, packed
+from twinfer.kernels.cpu import access, reductions
+from twinfer.kernels.cpu.code import Code, Value
+from twinfer.kernels.cpu.frames import Frame
+from twinfer.kernels.cpu.module import SCRATCH
+from twinfer.kernels.expr import ONE, U8, ZERO, Expr, var
+from twinfer.kernels.rewrite import accesses, substituter, walk
+
+_SLAB_VALUES = 1 << 16
+_CACHE_LINE = 64
+_LONGEST_UNROLLED = 4
+
+Step = Callable[[Frame, Sequence[Value]], Sequence[Value]]
+
+
+def planned(product: Contraction, width: int, lanes: int) -> Panel:
+    lane, number = var(-10, ONE * width), var(-11, (product.column.extent + width - 1) // width)
+    if not product.can_pack:
+        return Panel(product, number, lane, lanes, product.right, ())
+    product = _with_groups_apart(product)
+    return Panel(product, number, lane, lanes, *packed(product, lane, number))
+
+
+def _with_groups_apart(product: Contraction) -> Contraction:
+    """Give the groups of quantised weights their own counter, so that a group's scale is stored and read once."""
+    *outer, inner = product.depth
+    sizes = {e.args[1].value for e in walk([product.right]) if e.op == "floordiv" and e.args[0] is inner}
+    size = math.gcd(*sizes)
+    if size <= _LONGEST_UNROLLED or not indices.is_multiple(inner.extent, size):
+        return product
+    group, member = var(-12, inner.extent // size), var(-13, ONE * size)
+    split = substituter({inner: group * size + member})
+    return replace(product, depth=(*outer, group, member), left=split(product.left), right=split(product.right))
+
+
+@dataclass(frozen=True)
+class Panel:
+    product: Contraction
+    number: Expr
+    """Counts the panels."""
+    lane: Expr
+    """Counts the columns in one."""
+    lanes: int
+    right: Expr
+    """In terms of `number` and `lane` if there are relayouts, and else of the column."""
+    relayouts: tuple[Relayout, ...]
+
+    @property
+    def count(self) -> Expr:
+        return self.number.extent
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the packed weights can be multiplied as they are."""
+        return bool(self.relayouts) and self.right.op == "load"
+
+    @property
+    def columns(self) -> tuple[Expr, Expr]:
+        first = self.number * self.lane.extent
+        return first, fn.minimum(first + self.lane.extent, self.product.column.extent)
+
+    @cached_property
+    def slab(self) -> Expr:
+        """Counts the slabs. There is one even if there is no depth."""
+        return var(-14, fn.maximum((self.product.depth[0].extent + self._thickness - 1) // self._thickness, 1))
+
+    @property
+    def staging_size(self) -> Expr:
+        return self._inner_steps * self._thickness * self.lane.extent
+
+    def staged_offset(self, lane: Expr) -> Expr:
+        return self._step * self.lane.extent + lane
+
+    def vectors(self, frame: Frame) -> list[Frame]:
+        """A frame for each register's worth of the panel's columns."""
+        firsts = range(0, self.lane.extent.value, self.lanes)
+        return [frame.spread(self.lane, self.lanes, frame.value(first)) for first in firsts]
+
+    def over_slab(
+        self, frame: Frame, step: Step, carried: Sequence[Value], turn: tuple[Expr, Expr] | None = None
+    ) -> Sequence[Value]:
+        """Take each step of the slab's depth. On turn i of n, also prefetch that share of the next slab."""
+
+        def nested(frame: Frame, counters: Sequence[Expr], carried: Sequence[Value]) -> Sequence[Value]:
+            if not counters:
+                if turn is not None and self.relayouts:
+                    self._prefetch(frame, *turn)
+                return step(frame, carried)
+            counter, *rest = counters
+            start, stop = self._span(counter)
+            if not rest and counter.extent.is_const and counter.extent.value <= _LONGEST_UNROLLED:
+                for position in range(counter.extent.value):
+                    carried = nested(frame.bind({counter: position}), rest, carried)
+                return carried
+            return frame.sweep(counter, (start, stop), 1, lambda inner, values: nested(inner, rest, values), carried)
+
+        return nested(frame, self.product.depth, carried)
+
+    def stage(self, frame: Frame) -> None:
+        """Work out the slab into scratch memory."""
+        column, right = self.product.column, self.right
+
+        def copy_packed(step: Frame, _: Sequence[Value]) -> Sequence[Value]:
+            for vector in self.vectors(step):
+                access.store(vector, SCRATCH, self.staged_offset(self.lane), vector.value(right))
+            return ()
+
+        def copy_columns(step: Frame, _: Sequence[Value]) -> Sequence[Value]:
+            offset = self.staged_offset(column - self.columns[0])
+            width = reductions.lane_width(column, [right], self.lanes)
+            return step.sweep(
+                column, self.columns, width, lambda f, _: access.store(f, SCRATCH, offset, f.value(right))
+            )
+
+        if self._runs_along_depth:
+            self._stage_transposed(frame)
+        else:
+            self.over_slab(frame, copy_packed if self.relayouts else copy_columns, ())
+
+    @property
+    def _runs_along_depth(self) -> bool:
+        """As the keys of attention do."""
+        depth, lanes = self.product.depth, self.lanes
+        if self.relayouts or len(depth) > 1 or not indices.is_multiple(depth[0].extent, lanes):
+            return False
+        along = reductions.strides(self.right, depth[0], lanes)
+        return set(along) == {ONE} and reductions.lane_width(depth[0], [self.right], lanes) == lanes
+
+    def _stage_transposed(self, frame: Frame) -> None:
+        """Turn squares of the operand in registers, which is several times faster than gathering."""
+        (counter,), column, lanes = self.product.depth, self.product.column, self.lanes
+        left_edge, top = var(-15, None), var(-16, None)
+        with (
+            frame.loop(left_edge, *self.columns, lanes) as strip,
+            strip.loop(top, *self._span(counter), lanes) as square,
+        ):
+            along = square.spread(counter, lanes, square.value(top))
+            sources = [fn.minimum(left_edge + n, column.extent - 1) for n in range(lanes)]
+            rows = _transposed(frame.code, [along.bind({column: n}).value(self.right) for n in sources])
+            across = square.spread(self.lane, lanes, square.value(left_edge - self.columns[0]))
+            for n, row in enumerate(rows):
+                access.store(across.bind({counter: top + n}), SCRATCH, self.staged_offset(self.lane), row)
+
+    @cached_property
+    def _inner_steps(self) -> Expr:
+        return indices.product(counter.extent for counter in self.product.depth[1:])
+
+    @cached_property
+    def _thickness(self) -> int:
+        """How many values of the first depth counter a slab takes."""
+        extent, inner = self.product.depth[0].extent, self._inner_steps
+        most = max(1, _SLAB_VALUES // (self.lane.extent.value * max(inner.value, 1))) if inner.is_const else 1
+        if not extent.is_const or extent.value <= most:
+            return max(1, int(min(extent.high, most)))
+        even = math.ceil(extent.value / math.ceil(extent.value / most))
+        return even if len(self.product.depth) > 1 else -(-even // self.lanes) * self.lanes
+
+    def _span(self, counter: Expr) -> tuple[Expr | int, Expr]:
+        if counter is not self.product.depth[0] or self.slab.extent is ONE:
+            return 0, counter.extent
+        return self.slab * self._thickness, fn.minimum((self.slab + 1) * self._thickness, counter.extent)
+
+    @cached_property
+    def _step(self) -> Expr:
+        """Counts the steps of a slab."""
+        depth = self.product.depth
+        return indices.flatten([depth[0] - self._span(depth[0])[0], *depth[1:]], [c.extent for c in depth])
+
+    def _prefetch(self, frame: Frame, turn: Expr, turns: Expr) -> None:
+        """Weights come from main memory. Spread over a whole slab's work, fetching the next costs nothing."""
+        depth, first_id = self.product.depth, len(self.product.kernel.buffers)
+        weights = [e for e in accesses(self.right) if e.value.id >= first_id and depth[-1] in e.free]
+        if not weights:
+            return
+        largest = max(weights, key=lambda e: self.relayouts[e.value.id - first_id].size)
+        start, stop = (
+            substituter({self.lane: ZERO, **dict.fromkeys(depth, ZERO), depth[0]: fn.as_expr(edge)})(largest.args[0])
+            * largest.type.numpy.itemsize
+            for edge in self._span(depth[0])
+        )
+        steps = self._inner_steps * self._thickness
+        stride = fn.minimum((stop - start - 1) // (steps * turns) + 1, _CACHE_LINE)
+        access.prefetch(frame, replace(largest.value, type=U8), stop + (turn * steps + self._step) * stride, 2)
+
+
+def _transposed(code: Code, rows: list[Value]) -> list[Value]:
+    """Interleaving the first half of the rows with the second, log n times over, turns a square."""
+    size, half = len(rows), len(rows) // 2
+    orders = [[start + n // 2 + n % 2 * size for n in range(size)] for start in (0, half)]
+    rows = [code.spread(row, size) for row in rows]
+    for _ in range(size.bit_length() - 1):
+        rows = [code.shuffled(rows[n], rows[n + half], order) for n in range(half) for order in orders]
+    return rows

@@ -1,0 +1,288 @@
+"""The CPU back end on hand-made kernels, against NumPy, with every access bounds-checked."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import scipy.special
+
+from twinfer.kernels import formats, indices
+from twinfer.kernels import functions as fn
+from twinfer.kernels.backend import BackendError, Launch
+from twinfer.kernels.cpu.backend import CpuBackend
+from twinfer.kernels.cpu.target import host
+from twinfer.kernels.evaluate import apply, evaluate
+from twinfer.kernels.expr import BOOL, F32, F64, I8, I32, I64, INDEX, U8, U16, U64, const, node, symbol, var
+from twinfer.kernels.kernel import Buffer, Kernel, Store, abstracted
+from twinfer.kernels.rewrite import load
+
+SIZE = symbol(0, 1)
+OUT, A, B, C = (Buffer(n, F32) for n in range(4))
+WEIGHTS = replace(B, constant=True)
+NARROWER = {"avx2": ("haswell", "+avx2,+fma,+f16c"), "portable": ("x86-64", "")}
+
+
+@pytest.fixture(params=["host", *NARROWER])
+def backend(request):
+    target = host()
+    if request.param in NARROWER:
+        if not target.has("avx2"):
+            pytest.skip("this processor cannot run AVX2 code")
+        target = replace(target, cpu=NARROWER[request.param][0], features=NARROWER[request.param][1])
+    return CpuBackend(threads=3, checked=True, target=target)
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def counters(*extents):
+    return [var(n, fn.as_expr(extent)) for n, extent in enumerate(extents)]
+
+
+def at(*axes):
+    return indices.flatten(axes, [axis.extent for axis in axes])
+
+
+def reduced(kind, body, *over):
+    return node("reduce", body.type, (body, *over), kind)
+
+
+def launch(backend, kernel, memories, arguments=()):
+    routine = backend.schedule(kernel)
+    memories = list(memories)
+    for relayout in routine.relayouts:
+        memories.append(backend.allocate(relayout.size))
+        launch(backend, relayout.kernel, [memories[-1], memories[relayout.source]])
+    memories = [backend.allocate(0) if n in routine.unused else memory for n, memory in enumerate(memories)]
+    batch = backend.prepare([Launch(routine, tuple(range(len(memories))), tuple(range(len(arguments))))])
+    batch.run(memories, tuple(arguments))
+    return batch, memories
+
+
+def run(backend, kernel, out, inputs, size=None):
+    """Gives the first store's buffer, which starts as `out`."""
+    call, first = abstracted(kernel), kernel.stores[0].buffer
+    arrays = {first: out, **inputs}
+    memories = [backend.upload(np.array(arrays[buffer], order="C").reshape(-1).view("u1")) for buffer in call.buffers]
+    launch(backend, call.kernel, memories, [evaluate(e, {SIZE: size}) for e in call.arguments])
+    return backend.download(memories[0], out.nbytes).view(out.dtype).reshape(out.shape)
+
+
+def computed(backend, axes, value, inputs, size=None):
+    shape = [evaluate(axis.extent, {SIZE: size}) for axis in axes]
+    kernel = Kernel(tuple(axes), (Store(Buffer(0, value.type), at(*axes), value),))
+    return run(backend, kernel, np.full(shape, 77, value.type.numpy), inputs, size)
+
+
+def mapped(backend, function, scalar, *arrays):
+    (i,) = counters(SIZE)
+    inputs = {Buffer(n, scalar): array for n, array in enumerate(arrays, 1)}
+    return computed(backend, [i], function(*[load(buffer, i) for buffer in inputs]), inputs, len(arrays[0]))
+
+
+def assert_close(actual, expected):
+    np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-6 * np.abs(expected).max())
+
+
+@pytest.mark.parametrize("scalar", [I8, U16, I64, U64])
+@pytest.mark.parametrize("op", ["div", "mod", "shl", "shr", "max", "lt"])
+def test_integer_edges_match_the_host(scalar, op):
+    edges = sorted({0, 1, 7, scalar.bits, scalar.least, scalar.greatest, -1 * scalar.is_signed})
+    a, b = (grid.ravel() for grid in np.meshgrid(*[np.array(edges, scalar.numpy)] * 2))
+    actual = mapped(CpuBackend(checked=True), lambda x, y: fn.binary(op, x, y), scalar, a, b)
+    result = BOOL if op == "lt" else scalar
+    assert actual.tolist() == [apply(op, result, scalar, x, y) for x, y in zip(a.tolist(), b.tolist(), strict=True)]
+
+
+@pytest.mark.parametrize("target", [I8, U8, I32, U64, F64, BOOL])
+def test_casts_saturate(backend, target):
+    x = np.array([0, -0.9, 1.9, -300, 300, 3e9, 1e19, 1e30, -np.inf, np.inf], np.float32)
+    expected = x != 0 if target is BOOL else [apply("cast", target, F32, value) for value in x.tolist()]
+    assert mapped(backend, lambda value: value.to(target), F32, x).tolist() == list(expected)
+
+
+def test_every_f16_survives_a_round_trip(backend):
+    bits = np.arange(1 << 16).astype(np.uint16)
+    values = mapped(backend, lambda x: formats.decode(x, "f16"), U16, bits)
+    np.testing.assert_array_equal(values, bits.view(np.float16).astype(np.float32))
+    np.testing.assert_array_equal(mapped(backend, lambda x: formats.encode(x, "f16"), F32, values).view("f2"), values)
+
+
+@pytest.mark.parametrize("name", ["exp", "log", "tanh", "erf", "sin"])
+def test_functions_are_within_two_ulp(backend, name):
+    spread = np.arange(0, 1 << 32, 9973).astype(np.uint32).view(np.float32)
+    x = np.concatenate([spread, normal(50_000) * 2, np.float32([0, -0.0, np.inf, -np.inf, 88.72, -103.9, 1])])
+    actual = mapped(backend, getattr(fn, name), F32, x)
+    with np.errstate(all="ignore"):
+        exact = (scipy.special.erf if name == "erf" else getattr(np, name))(x.astype(np.float64))
+        nearest = exact.astype(np.float32)
+    finite = np.isfinite(nearest)
+    np.testing.assert_array_equal(actual[~finite], nearest[~finite])
+    assert (np.abs(actual[finite] - exact[finite]) / np.spacing(np.abs(nearest[finite]))).max() <= 2
+    np.testing.assert_array_equal(np.signbit(actual[finite]), np.signbit(nearest[finite]))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_softmax_of_any_length_is_compiled_once(backend, axis):
+    def softmax(size):
+        i, j, peak_at, sum_at = counters(SIZE, 37, *[(SIZE, 37)[axis]] * 2)
+        x = normal(size, 37)
+
+        def along(k):
+            return load(A, at(i, k) if axis else at(k, j))
+
+        peak = reduced("max", along(peak_at), peak_at)
+        value = fn.exp(load(A, at(i, j)) - peak) / reduced("sum", fn.exp(along(sum_at) - peak), sum_at)
+        assert_close(computed(backend, [i, j], value, {A: x}, size), scipy.special.softmax(x, axis))
+
+    softmax(1)
+    builds = backend.builds
+    for size in (3, 16, 5000):
+        softmax(size)
+    assert backend.builds == builds
+
+
+def test_a_long_sum_stays_accurate(backend):
+    (k,) = counters(SIZE)
+    total = computed(backend, [], reduced("sum", load(A, k), k), {A: np.full(3_000_001, 0.1, np.float32)}, 3_000_001)
+    assert total == pytest.approx(300_000.1, rel=2e-5)
+
+
+def test_an_empty_reduction_touches_nothing(backend):
+    i, k = var(0, const(5)), var(1, symbol(0, 0))
+    value = reduced("max", load(A, i, fn.as_expr(True), k), k)
+    kernel = Kernel((i,), (Store(OUT, i, value),))
+    _, (out, _) = launch(backend, kernel, [backend.allocate(20), backend.allocate(0)], [0])
+    assert backend.download(out, 20).view(np.float32).tolist() == [-math.inf] * 5
+
+
+def test_a_padded_window(backend):
+    x = normal(9, 21)
+    row, channel, dy, dx = counters(9, 21, 3, 2)
+    source = row + dy + dx - 1
+    value = reduced("sum", load(A, source * 21 + channel, fn.inside(source, 9)), dy, dx)
+    padded = np.pad(x, [(1, 2), (0, 0)])
+    assert_close(computed(backend, [row, channel], value, {A: x}), sum(padded[s : s + 9] for s in (0, 1, 1, 2, 2, 3)))
+
+
+def test_gathers_with_a_mask(backend):
+    table, where = np.arange(100, 110, dtype=np.uint8), np.array([9, -1, 0, 1 << 62, 4, 10, 3])
+    (i,) = counters(7)
+    position = load(Buffer(2, I64), i).to(INDEX)
+    value = load(Buffer(1, U8), position, fn.inside(position, 10))
+    actual = computed(backend, [i], value, {Buffer(1, U8): table, Buffer(2, I64): where})
+    assert actual.tolist() == [109, 0, 100, 0, 104, 0, 103]
+
+
+@pytest.mark.parametrize("ragged", [False, True])
+def test_a_fold(backend, ragged):
+    x = normal(6, 19)
+    (i,) = counters(19)
+    extent = i % 7 if ragged else const(6)
+    k, total = var(1, extent), node("carry", F32, (), 2)
+    fold = node("fold", F32, (extent, k, total, const(1, F32), total * 0.5 + load(A, k * 19 + i)), 1)
+    expected = np.ones(19, np.float32)
+    for step, row in enumerate(x):
+        expected = np.where(step < np.arange(19) % 7 if ragged else True, expected * 0.5 + row, expected)
+    assert_close(computed(backend, [i], node("item", F32, (fold,), 0), {A: x}), expected)
+
+
+def test_a_serial_axis_sees_its_own_stores(backend):
+    x = normal(40, 19)
+    k, i = counters(40, 19)
+    for offset, expected in ((k % 3 * 19 + i, [x[n::3].sum(0) for n in range(3)]), (i, [x.sum(0)])):
+        kernel = Kernel((i,), (Store(OUT, offset, load(OUT, offset) + load(A, at(k, i))),), (k,))
+        assert_close(run(backend, kernel, np.zeros((len(expected), 19), np.float32), {A: x}), np.array(expected))
+
+
+@pytest.mark.parametrize(("stored", "loaded"), [(1, 0), (0, 1), (0, -1)])
+def test_checking_catches_a_stray_access(backend, stored, loaded):
+    (i,) = counters(20)
+    with pytest.raises(BackendError, match="outside"):
+        run(backend, Kernel((i,), (Store(OUT, i + stored, load(A, i + loaded)),)), normal(20), {A: normal(20)})
+
+
+def test_concurrent_runs_share_the_threads():
+    backend, x = CpuBackend(threads=4), normal(400_000)
+
+    def shifted(amount):
+        return [
+            np.array_equal(mapped(backend, fn.Expr.__add__, F32, x, x + amount), x + (x + amount)) for _ in range(5)
+        ]
+
+    with ThreadPoolExecutor(3) as pool:
+        assert np.all(list(pool.map(shifted, range(6))))
+
+
+def test_a_profile_has_a_time_for_each_launch():
+    (i,) = counters(100)
+    backend = CpuBackend()
+    batch, memories = launch(backend, Kernel((i,), (Store(OUT, i, i.to(F32)),)), [backend.allocate(400)])
+    (seconds,) = batch.profile(memories, ())
+    assert seconds > 0
+
+
+@pytest.mark.parametrize("threads", ["0", "many"])
+def test_a_bad_thread_count_is_refused(monkeypatch, threads):
+    monkeypatch.setenv("TWINFER_THREADS", threads)
+    with pytest.raises(BackendError, match=threads):
+        CpuBackend()
+
+
+def dot(left, right, *over):
+    return node("dot", F32, (left, right, *over))
+
+
+@pytest.mark.parametrize(("columns", "depth"), [(5, 1), (70, 33), (96, 2500)])
+def test_a_product_with_weights(backend, columns, depth):
+    m, n, k = counters(SIZE, columns, depth)
+    value = fn.maximum(dot(load(A, at(m, k)), load(WEIGHTS, at(n, k)), k) + load(C, n), 0.0)
+    for rows in (1, 11, 301):
+        a, w, bias = normal(rows, depth), normal(columns, depth), normal(columns)
+        actual = computed(backend, [m, n], value, {A: a, WEIGHTS: w, C: bias}, rows)
+        assert_close(actual, np.maximum(a.astype(float) @ w.T + bias, 0))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_batched_product_of_activations(backend, transposed):
+    h, m, n, k = counters(3, SIZE, *((SIZE, 32) if transposed else (32, SIZE)))
+    value = dot(load(A, at(m, h, k)), load(B, at(n, h, k) if transposed else at(k, h, n)), k)
+    for size in (1, 7, 83):
+        a, b = normal(size, 3, 32 if transposed else size), normal(size, 3, 32) + 1
+        expected = np.einsum("mhk,nhk->hmn" if transposed else "mhk,khn->hmn", a.astype(float), b)
+        assert_close(computed(backend, [h, m, n], value, {A: a, B: b}, size), expected)
+
+
+def test_a_product_of_no_depth_is_zero(backend):
+    m, n, k = counters(7, 20, symbol(0, 0))
+    kernel = Kernel((m, n), (Store(OUT, at(m, n), dot(load(A, at(m, k)), load(B, at(k, n)), k)),))
+    _, (out, *_) = launch(backend, kernel, [backend.upload(normal(140).view("u1")), *[backend.allocate(0)] * 2], [0])
+    assert not backend.download(out, 560).any()
+
+
+@pytest.mark.parametrize(("channels", "stride"), [(3, 2), (40, 1)])
+def test_a_convolution(backend, channels, stride):
+    x, w = normal(9, 9, channels), normal(24, channels, 3, 3)
+    y, z, o, c, dy, dz = counters(8 // stride + 1, 8 // stride + 1, 24, channels, 3, 3)
+    iy, iz = y * stride + dy - 1, z * stride + dz - 1
+    pixel = load(A, (iy * 9 + iz) * channels + c, fn.inside(iy, 9) & fn.inside(iz, 9))
+    value = dot(pixel, load(WEIGHTS, at(o, c, dy, dz)), c, dy, dz)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(1, 1), (1, 1), (0, 0)]), (3, 3), (0, 1))
+    expected = np.einsum("yzcij,ocij->yzo", windows[::stride, ::stride].astype(float), w)
+    assert_close(computed(backend, [y, z, o], value, {A: x, WEIGHTS: w}), expected)
+
+
+def test_four_bit_weights_stay_compressed(backend):
+    codes, scales = np.random.default_rng(0).integers(0, 16, (80, 96), np.uint8), normal(80, 3)
+    m, n, k = counters(SIZE, 80, 96)
+    stored, scale = Buffer(2, U8, constant=True, nibbles=True), Buffer(3, F32, constant=True)
+    value = dot(load(A, at(m, k)), (load(stored, at(n, k)).to(F32) - 8.0) * load(scale, n * 3 + k // 32), k)
+    for rows in (1, 2, 15):
+        inputs = {A: normal(rows, 96), stored: codes[:, ::2] | codes[:, 1::2] << 4, scale: scales}
+        expected = inputs[A] @ ((codes - 8.0) * scales.repeat(32, 1)).T
+        assert_close(computed(backend, [m, n], value, inputs, rows), expected)
+    routine = backend.schedule(abstracted(Kernel((m, n), (Store(OUT, at(m, n), value),))).kernel)
+    assert 0 < sum(relayout.size for relayout in routine.relayouts) < codes.size
