@@ -1,0 +1,75 @@
+"""The OpenCL back end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import numpy as np
+import pyopencl as cl
+
+from twinfer.kernels.backend import Backend, Batch, Launch, Memory, MissingFeatureError, Routine, argument_values
+from twinfer.kernels.expr import F64
+from twinfer.kernels.kernel import Kernel
+from twinfer.kernels.opencl import magnitude
+from twinfer.kernels.opencl.batch import OpenCLBatch, OpenCLRoutine
+from twinfer.kernels.opencl.general import General
+from twinfer.kernels.opencl.memory import Heap, driver_errors
+from twinfer.kernels.opencl.programs import Programs
+from twinfer.kernels.opencl.schedule import Plan
+from twinfer.kernels.opencl.spelling import NARROW_LIMIT, prelude
+from twinfer.kernels.opencl.target import Target
+from twinfer.kernels.opencl.tiled import tiled
+
+_REMEMBERED_ROUTINES = 4096
+_REMEMBERED_PLANS = 256
+
+
+class OpenCLBackend(Backend):
+    source_suffix = ".cl"
+
+    def __init__(self, device: cl.Device, target: Target) -> None:
+        self.target = target
+        with driver_errors():
+            context = cl.Context([device])
+            self._queue = cl.CommandQueue(context)
+        # A pool rounds sizes up, which would hide an overrun from a simulator, and saves a CPU nothing.
+        self._heap = Heap(self._queue, pooled=not target.emulated)
+        self._programs = Programs(context, target.emulated)
+        self._routine = lru_cache(_REMEMBERED_ROUTINES)(self._new_routine)
+
+    def allocate(self, size: int) -> Memory:
+        return self._heap.allocate(size)
+
+    def upload(self, data: np.ndarray) -> Memory:
+        return self._heap.upload(data)
+
+    def download(self, memory: Memory, size: int) -> np.ndarray:
+        return self._heap.download(memory, size)
+
+    def schedule(self, kernel: Kernel) -> Routine:
+        return self._routine(kernel)
+
+    def prepare(self, launches: Sequence[Launch], progress: Callable[[int, int], None] | None = None) -> Batch:
+        routines = [launch.routine for launch in launches if isinstance(launch.routine, OpenCLRoutine)]
+        self._programs.build([function for routine in routines for function in routine.functions], False, progress)
+        self.builds = self._programs.count
+        return OpenCLBatch(launches, self._queue, self._programs, self._heap)
+
+    def _new_routine(self, kernel: Kernel) -> OpenCLRoutine:
+        if not self.target.has_f64 and any(e.type is F64 for e in kernel.walk()):
+            raise MissingFeatureError(f"{self._queue.device.name} has no 64-bit floats")
+        schedule = tiled(kernel, self.target) or General(kernel)
+        symbols, positions = kernel.symbols, magnitude.positions(kernel)
+
+        @lru_cache(_REMEMBERED_PLANS)
+        def plan(arguments: tuple[int, ...]) -> tuple[Plan, bool]:
+            sizes = argument_values(symbols, arguments)
+            made = schedule.plan(sizes)
+            items = [step.groups * step.function.group for step in made.steps]
+            return made, max(magnitude.largest(positions, sizes), made.scratch_bytes, *items) >= NARROW_LIMIT
+
+        touched = {number for function in schedule.functions for number in function.buffers}
+        unused = frozenset(buffer.id for buffer in kernel.buffers) - touched
+        source = "\n".join([prelude(wide=False), *(function.source for function in schedule.functions)])
+        return OpenCLRoutine(schedule.relayouts, unused, source, schedule.functions, plan)

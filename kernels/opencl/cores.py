@@ -1,0 +1,212 @@
+"""The innermost part of the matrix product template: multiplying two blocks that are in local memory."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from itertools import product
+from typing import ClassVar, NamedTuple
+
+from twinfer.kernels import functions as fn
+from twinfer.kernels.expr import F32, U16, Expr, Scalar, const
+from twinfer.kernels.opencl.tiles import WARP, Tile
+from twinfer.kernels.opencl.writer import Writer
+
+BLOCKS = "blocks"
+"""The C name of the local memory that holds both operands' blocks, twice over."""
+
+
+class Block(NamedTuple):
+    """Where one operand's part of a step lies. `across` is its row or its column."""
+
+    start: int
+    size: int
+    across_stride: int
+    depth_stride: int
+
+    def place(self, across: Expr | int, depth: Expr | int) -> Expr:
+        return fn.as_expr(across) * self.across_stride + depth * self.depth_stride + self.start
+
+
+class Result(NamedTuple):
+    """One of a work item's sums."""
+
+    row: Expr
+    column: Expr
+    value: Expr
+
+
+class Core(ABC):
+    scalar: ClassVar[Scalar]
+    """The type in local memory."""
+    owner_items: ClassVar[int]
+
+    def __init__(self, tile: Tile, along_depth: tuple[bool, bool]) -> None:
+        """`along_depth` says of each operand whether neighbours in global memory differ in depth."""
+        self.tile = tile
+        self.items = tile.owners * tile.slices * self.owner_items
+        self.width = 16 // self.scalar.numpy.itemsize
+        self.left = self._block(0, tile.rows, along_depth[0])
+        self.right = self._block(self.left.size, tile.columns, along_depth[1])
+        self.step_size = self.left.size + self.right.size
+
+    def _block(self, start: int, extent: int, along_depth: bool) -> Block:
+        """Lines are padded by one vector, which spreads them over the banks."""
+        return Block(start, self.tile.depth * (extent + self.width), 1, extent + self.width)
+
+    def slice(self, item: Expr) -> Expr:
+        return item // (self.items // self.tile.slices)
+
+    def _first_depth(self, item: Expr) -> Expr:
+        return self.slice(item) * (self.tile.depth // self.tile.slices)
+
+    @abstractmethod
+    def stored(self, operand: Expr) -> Expr:
+        """What local memory holds for an operand."""
+
+    @abstractmethod
+    def clear(self, writer: Writer) -> None:
+        """Declare the sums."""
+
+    @abstractmethod
+    def multiply(self, writer: Writer, item: Expr, base: Expr) -> None:
+        """Add the product of the blocks that start at `base`."""
+
+    @abstractmethod
+    def results(self, writer: Writer, item: Expr) -> Iterator[Result]: ...
+
+
+class PlainCore(Core):
+    """Each work item keeps its share in registers, as 4×4 patches that are spread over the tile."""
+
+    scalar = F32
+    owner_items = 1
+
+    def stored(self, operand: Expr) -> Expr:
+        return operand
+
+    def clear(self, writer: Writer) -> None:
+        writer.line(f"float4 {', '.join(f'sum{i}_{j} = 0' for i, j in self._sums())};")
+
+    def multiply(self, writer: Writer, item: Expr, base: Expr) -> None:
+        tile, first = self.tile, self._first_depth(item)
+        k = writer.new_counter(tile.depth // tile.slices)
+        sides = {
+            "left": (self.left, [self._row(item, i) for i in range(0, tile.own_rows, 4)]),
+            "right": (self.right, [self._column(item, j) for j in range(0, tile.own_columns, 4)]),
+        }
+        starts = {side: writer(base + block.place(across[0], first)) for side, (block, across) in sides.items()}
+        writer.line("#pragma unroll")
+        with writer.loop(k):
+            for side, (block, across) in sides.items():
+                for n, position in enumerate(across):
+                    offset = writer(k * block.depth_stride + position - across[0])
+                    writer.line(f"const float4 {side}{n} = *(__local float4 *)({BLOCKS} + {starts[side]} + {offset});")
+            for i, j in self._sums():
+                writer.line(f"sum{i}_{j} = fma((float4)left{i // 4}.s{i % 4}, right{j}, sum{i}_{j});")
+
+    def results(self, writer: Writer, item: Expr) -> Iterator[Result]:
+        for (i, j), part in product(self._sums(), range(4)):
+            yield Result(
+                self._row(item, i), self._column(item, j * 4 + part), writer.opaque(F32, f"sum{i}_{j}.s{part}")
+            )
+
+    def _sums(self) -> Iterator[tuple[int, int]]:
+        return product(range(self.tile.own_rows), range(self.tile.own_columns // 4))
+
+    def _seat(self, item: Expr) -> tuple[Expr, Expr]:
+        """A warp sits 4 down and 8 across, so that each of its reads takes one pass over the banks."""
+        owner, across = item % self.tile.owners, self.tile.columns // self.tile.own_columns
+        if across <= 8:
+            return owner // across, owner % across
+        return owner // 8 % 4 + owner // (4 * across) * 4, owner % 8 + owner // WARP % (across // 8) * 8
+
+    def _row(self, item: Expr, i: int) -> Expr:
+        return self._seat(item)[0] * 4 + i // 4 * (self.tile.rows * 4 // self.tile.own_rows) + i % 4
+
+    def _column(self, item: Expr, j: int) -> Expr:
+        return self._seat(item)[1] * 4 + j // 4 * (self.tile.columns * 4 // self.tile.own_columns) + j % 4
+
+
+def half_bits(operand: Expr) -> Expr | None:
+    """The f16 that an operand is a widening of, if it is one."""
+    if operand.op == "decode" and operand.value == "f16":
+        return operand.args[0]
+    if operand is const(0, F32):
+        return const(0, U16)
+    if operand.op == "select":
+        first, second = map(half_bits, operand.args[1:])
+        return None if first is None or second is None else fn.where(operand.args[0], first, second)
+    return None
+
+
+class TensorCore(Core):
+    """NVIDIA's 16×8×16 product of f16 fragments, summed in f32. The PTX manual fixes which lane holds what."""
+
+    scalar = U16
+    owner_items = WARP
+
+    def _block(self, start: int, extent: int, along_depth: bool) -> Block:
+        if not along_depth:
+            return super()._block(start, extent, along_depth)
+        return Block(start, extent * (self.tile.depth + self.width), self.tile.depth + self.width, 1)
+
+    def stored(self, operand: Expr) -> Expr:
+        bits = half_bits(operand)
+        assert bits is not None
+        return bits
+
+    def clear(self, writer: Writer) -> None:
+        for i, j in self._sums():
+            writer.line(f"float {', '.join(f'sum{i}_{j}_{part} = 0' for part in range(4))};")
+
+    def multiply(self, writer: Writer, item: Expr, base: Expr) -> None:
+        tile, (row, column) = self.tile, self._corner(item)
+        low, high, first = item // 8 % 2 * 8, item // 16 % 2 * 8, self._first_depth(item)
+        left = self._address(writer, self.left, base + self.left.place(row + low, first + high), item)
+        right = self._address(writer, self.right, base + self.right.place(column + high, first + low), item)
+        k = writer.new_counter(tile.depth // tile.slices)
+        writer.line("#pragma unroll")
+        with writer.loop(k, step=16):
+            for i in range(tile.own_rows // 16):
+                self._fragments(writer, f"left{i}", self.left, left, i * 16, k)
+            for j in range(tile.own_columns // 16):
+                self._fragments(writer, f"right{j}", self.right, right, j * 16, k)
+            for i, j in self._sums():
+                sums = ", ".join(f'"+f"(sum{i}_{j}_{part})' for part in range(4))
+                words = [f"left{i}_{n}" for n in range(4)] + [f"right{j // 2}_{j % 2 * 2 + n}" for n in range(2)]
+                factors = ", ".join(f'"r"({word})' for word in words)
+                writer.line(
+                    'asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 '
+                    f'{{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, {{%0,%1,%2,%3}};"\n    : {sums} : {factors});'
+                )
+
+    def results(self, writer: Writer, item: Expr) -> Iterator[Result]:
+        row, column = self._corner(item)
+        for (i, j), part in product(self._sums(), range(4)):
+            down, across = item // 4 % 8 + (i * 16 + part // 2 * 8), item % 4 * 2 + (j * 8 + part % 2)
+            yield Result(row + down, column + across, writer.opaque(F32, f"sum{i}_{j}_{part}"))
+
+    def _sums(self) -> Iterator[tuple[int, int]]:
+        return product(range(self.tile.own_rows // 16), range(self.tile.own_columns // 8))
+
+    def _corner(self, item: Expr) -> tuple[Expr, Expr]:
+        warp, across = item // WARP % self.tile.owners, self.tile.columns // self.tile.own_columns
+        return warp // across * self.tile.own_rows, warp % across * self.tile.own_columns
+
+    @staticmethod
+    def _address(writer: Writer, block: Block, corner: Expr, item: Expr) -> str:
+        """Each eight lanes point to the eight lines of one 8×8 matrix."""
+        offset = writer(corner + item % 8 * max(block.across_stride, block.depth_stride))
+        return writer.declare("const uint", f"(uint)(size_t)({BLOCKS} + {offset})", "address")
+
+    @staticmethod
+    def _fragments(writer: Writer, name: str, block: Block, address: str, across: int, k: Expr) -> None:
+        words = [f"{name}_{n}" for n in range(4)]
+        outputs = ", ".join(f'"=r"({word})' for word in words)
+        offset = writer((block.place(across, k) - block.start) * 2)
+        writer.line(
+            f"uint {', '.join(words)};\n"
+            f'asm volatile("ldmatrix.sync.aligned.m8n8.x4{".trans" * (block.depth_stride > 1)}.shared.b16 '
+            f'{{%0,%1,%2,%3}}, [%4];"\n    : {outputs} : "r"({address} + (uint){offset}) : "memory");'
+        )

@@ -1,0 +1,122 @@
+"""The schedule that runs any kernel: a work item a point, or a team of them a row."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from twinfer.kernels import functions as fn
+from twinfer.kernels import indices
+from twinfer.kernels.evaluate import evaluate
+from twinfer.kernels.expr import ONE, Expr
+from twinfer.kernels.kernel import Kernel
+from twinfer.kernels.loops import Nest, hoistable, loop_nest
+from twinfer.kernels.opencl.schedule import Plan, Schedule, Step, finished
+from twinfer.kernels.opencl.spelling import stored_name, type_name
+from twinfer.kernels.opencl.writer import BARRIER, Writer
+from twinfer.kernels.rewrite import accesses, load
+
+GROUP = 128
+"""The one work-group size used here: PoCL compiles again for each."""
+_SMALL_TEAM = 32
+_LONG_ROW = 512
+_FEW_ROWS = 2048
+_FAN = 8
+"""How many partial results are left after the first of a team's two combining rounds."""
+
+
+class General(Schedule):
+    def __init__(self, kernel: Kernel, teams: bool = True) -> None:
+        nest = loop_nest(kernel)
+        is_long = any(_length(e).high >= _SMALL_TEAM for e in nest.reductions)
+        self._team = _team_size(nest) if is_long and teams else 1
+        outer, inner = (nest.rows, nest.inner) if is_long else (nest.kernel.axes, ())
+        self._count = _points(outer)
+        writer = Writer()
+        if self._team == 1:
+            _write_solo(writer, nest.kernel, outer, inner)
+        else:
+            _write_teams(writer, nest, self._team)
+        stored = {store.buffer.id for store in kernel.stores}
+        self.functions = [finished("rows" if is_long else "map", writer, GROUP, kernel.buffers, stored)]
+
+    def plan(self, sizes: dict[Expr, Any]) -> Plan:
+        return Plan((Step(self.functions[0], -(-evaluate(self._count, sizes) * self._team // GROUP)),))
+
+
+def _points(counters: Sequence[Expr]) -> Expr:
+    return indices.product(counter.extent for counter in counters)
+
+
+def _length(reduce: Expr) -> Expr:
+    return _points(reduce.args[1:])
+
+
+def _team_size(nest: Nest) -> int:
+    """One where there are many rows and neighbouring rows, not neighbouring terms, lie side by side."""
+    if _points(nest.rows).high > _FEW_ROWS and all(map(_is_strided, nest.reductions)):
+        return 1
+    lengths = [_length(e) for e in nest.reductions]
+    is_long = _points(nest.rows).high < _SMALL_TEAM or any(length.low >= _LONG_ROW for length in lengths)
+    return GROUP if is_long else _SMALL_TEAM
+
+
+def _is_strided(reduce: Expr) -> bool:
+    strides = [indices.linear(e.args[0], counter) for e in accesses(reduce) for counter in reduce.args[1:]]
+    return all(stride is None or stride[0] is not ONE for stride in strides)
+
+
+def _write_solo(writer: Writer, kernel: Kernel, outer: Sequence[Expr], inner: Sequence[Expr]) -> None:
+    point = writer.counter("point", "get_global_id(0)", _points(outer))
+    writer.line(f"if ({writer(point)} >= {writer(point.extent)}) return;")
+    writer.spread(point, outer)
+    with writer.loops([*inner, *kernel.serial], kernel.roots):
+        writer.store(kernel.stores)
+
+
+def _write_teams(writer: Writer, nest: Nest, team: int) -> None:
+    count = _points(nest.rows)
+    lane = writer.counter("lane", f"get_local_id(0) % {team}", team)
+    wanted = writer.counter("wanted", f"get_global_id(0) / {team}", None)
+    # A team past the end repeats the last row, because every work item must reach every barrier.
+    writer.spread(writer.counter("row", fn.minimum(wanted, count - 1), count), nest.rows)
+    for loop in hoistable(nest.kernel.roots, nest.rows):
+        if loop.op == "reduce":
+            writer.define(loop, _combined(writer, loop, _partial(writer, loop, lane), lane))
+        else:
+            writer(loop)
+    point = writer.new_counter(_points(nest.inner))
+    with writer.block(f"if ({writer(wanted < count)})"), writer.loop(point, writer(lane), team):
+        writer.spread(point, nest.inner)
+        writer.store(nest.kernel.stores)
+
+
+def _partial(writer: Writer, reduce: Expr, lane: Expr) -> str:
+    """Reduce this lane's share of the terms."""
+    body, *counters = reduce.args
+    total = writer.declare(type_name(reduce.type), writer(fn.identity(reduce.value, reduce.type)), "total")
+    term = writer.new_counter(_points(counters))
+    with writer.loop(term, writer(lane), lane.extent.value):
+        writer.spread(term, counters)
+        writer.accumulate(reduce.value, total, body)
+    return total
+
+
+def _combined(writer: Writer, reduce: Expr, total: str, lane: Expr) -> str:
+    """Give every lane the whole team's result. The order is fixed, so equal inputs give equal bits."""
+    kind, team = reduce.value, lane.extent.value
+    name = f"{total}_parts"
+    writer.line(f"__local {stored_name(reduce.type)} {name}[{GROUP}];")
+    parts = writer.local(reduce.type, name)
+    item = writer.counter("item", "get_local_id(0)", GROUP)
+    writer.line(f"{name}[{writer(item)}] = {total};\n{BARRIER}")
+    with writer.block(f"if ({writer(lane < _FAN)})"):
+        other = writer.new_counter(team)
+        with writer.loop(other, str(_FAN), _FAN):
+            writer.accumulate(kind, total, load(parts, item + other))
+        writer.line(f"{name}[{writer(item)}] = {total};")
+    writer.line(f"{BARRIER}\n{total} = {writer(load(parts, item - lane))};")
+    other = writer.new_counter(_FAN)
+    with writer.loop(other, "1"):
+        writer.accumulate(kind, total, load(parts, item - lane + other))
+    return total

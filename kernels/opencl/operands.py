@@ -1,0 +1,65 @@
+"""A contraction as the template reads it: two operands, each a function of one position across and one in depth."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from twinfer.kernels import indices
+from twinfer.kernels.backend import Relayout
+from twinfer.kernels.contraction import Contraction, packed
+from twinfer.kernels.expr import DOT, F32, ONE, Expr, const, node, var
+from twinfer.kernels.kernel import Buffer, Kernel
+from twinfer.kernels.rewrite import Rewriter, accesses, substituter
+
+PANEL = 32
+"""Weights are stored in panels this many columns wide, which every tile's width is a multiple of."""
+SUM = node("carry", F32, (), -1)
+"""Stands for the dot in the epilogue."""
+
+
+@dataclass(frozen=True)
+class Operand:
+    value: Expr
+    across: Expr
+    """Its row or column counter."""
+    depth: Sequence[Expr]
+
+    @cached_property
+    def along_depth(self) -> bool:
+        """Whether work items should follow the depth, and not go across, to read neighbouring elements."""
+        return bool(self.depth) and self._runs_along(self.depth[-1]) and not self._runs_along(self.across)
+
+    def _runs_along(self, counter: Expr) -> bool:
+        """Judged by the loads that move both ways, so not by a scale or a bias."""
+        moving = [e.args[0] for e in accesses(self.value) if not e.free.isdisjoint(self.depth)]
+        offsets = [offset for offset in moving if self.across in offset.free] or moving
+        step = var(-5, const(2))
+        pairs = substituter({counter: var(-6, None) * 2 + step})
+        return any((found := indices.linear(pairs(offset), step)) and found[0] is ONE for offset in offsets)
+
+    def at(self, across: Expr, depth: Expr) -> Expr:
+        index = indices.unflatten(depth, [counter.extent for counter in self.depth])
+        return substituter({self.across: across, **dict(zip(self.depth, index, strict=True))})(self.value)
+
+
+class Product:
+    def __init__(self, found: Contraction) -> None:
+        self.batch, self.row, self.column = found.batch, found.row, found.column
+        self.depth = indices.product(counter.extent for counter in found.depth)
+        self.left = Operand(found.left, found.row, found.depth)
+        self.right = Operand(found.right, found.column, found.depth)
+        self.relayouts: tuple[Relayout, ...] = ()
+        if found.can_pack:
+            column = var(-3, (found.column.extent + PANEL - 1) // PANEL * PANEL)
+            lane = var(-4, const(PANEL))
+            value, self.relayouts = packed(found, lane, column // PANEL)
+            self.right = Operand(substituter({lane: column % PANEL})(value), column, found.depth)
+        self.epilogue: Kernel = found.kernel.mapped(Rewriter({found.dot: SUM}, enter=lambda e: e.holds & DOT))
+        loaded = {e.value for e in accesses(self.right.value)}
+        self.buffers: list[Buffer] = sorted({*found.kernel.buffers, *loaded}, key=lambda buffer: buffer.id)
+
+    @property
+    def extents(self) -> tuple[Expr, Expr, Expr, Expr]:
+        return self.batch.extent, self.row.extent, self.column.extent, self.depth

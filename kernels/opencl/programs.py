@@ -1,0 +1,83 @@
+"""Builds functions into programs, and keeps their binaries on disk."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import pyopencl as cl
+
+from twinfer.kernels import cache
+from twinfer.kernels.backend import BackendError
+from twinfer.kernels.opencl.schedule import Function
+from twinfer.kernels.opencl.spelling import prelude
+
+_EMULATED_BUNDLE = 8
+"""Functions a program on PoCL, where starting a build costs as much as compiling four small ones."""
+_MOST_THREADS = 16
+
+
+class Programs:
+    def __init__(self, context: cl.Context, emulated: bool) -> None:
+        self.count = 0
+        self._context, self._emulated = context, emulated
+        self._device = device = context.devices[0]
+        self._options = ["-cl-std=CL1.2"]
+        if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
+            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        self._identity = (device.platform.version, device.name, device.driver_version, *self._options)
+        self._by_function: dict[tuple[str, bool], cl.Program] = {}
+        self._by_key: dict[str, cl.Program] = {}
+
+    def kernel(self, function: Function, wide: bool) -> cl.Kernel:
+        """A new one, with arguments of its own."""
+        self.build([function], wide)
+        return cl.Kernel(self._by_function[function.name, wide], function.name)
+
+    def build(
+        self, functions: Iterable[Function], wide: bool, progress: Callable[[int, int], None] | None = None
+    ) -> None:
+        new = list({f.name: f for f in functions if (f.name, wide) not in self._by_function}.values())
+        missing = [function for function in new if not self._restore(function, wide)]
+        self.count += len(new)
+        if not missing:
+            return
+        size, threads = (_EMULATED_BUNDLE, 1) if self._emulated else (1, min(os.cpu_count() or 1, _MOST_THREADS))
+        bundles = [missing[first : first + size] for first in range(0, len(missing), size)]
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning), ThreadPoolExecutor(threads) as pool:
+            for done, _ in enumerate(pool.map(lambda bundle: self._compile(bundle, wide), bundles), 1):
+                if progress:
+                    progress(min(done * size, len(missing)), len(missing))
+
+    def _key(self, functions: Sequence[Function], wide: bool) -> str:
+        return cache.key(*self._identity, _source(functions, wide))
+
+    def _restore(self, function: Function, wide: bool) -> bool:
+        """Each function's entry on disk names the binary that holds it."""
+        key = (cache.fetch("opencl-index", self._key([function], wide)) or b"").decode()
+        if key not in self._by_key:
+            if not key or (binary := cache.fetch("opencl", key)) is None:
+                return False
+            try:
+                self._by_key[key] = cl.Program(self._context, [self._device], [binary]).build(self._options)
+            except cl.Error:
+                return False
+        self._by_function[function.name, wide] = self._by_key[key]
+        return True
+
+    def _compile(self, bundle: Sequence[Function], wide: bool) -> None:
+        try:
+            program = cl.Program(self._context, _source(bundle, wide)).build(self._options, cache_dir=False)
+        except cl.Error as error:
+            raise BackendError(f"{self._device.name} could not build a kernel: {error}") from error
+        key = self._key(bundle, wide)
+        cache.keep("opencl", key, bytes(program.binaries[0]))
+        for function in bundle:
+            cache.keep("opencl-index", self._key([function], wide), key.encode())
+            self._by_function[function.name, wide] = program
+
+
+def _source(functions: Sequence[Function], wide: bool) -> str:
+    return "\n".join([prelude(wide), *(function.source for function in functions)])

@@ -1,0 +1,90 @@
+"""The schedule for matrix products and convolutions: a few prebuilt tile shapes, and one chosen for each size."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from twinfer.kernels.contraction import contraction
+from twinfer.kernels.evaluate import evaluate
+from twinfer.kernels.expr import F32, Expr, node
+from twinfer.kernels.kernel import Kernel
+from twinfer.kernels.opencl import tiles
+from twinfer.kernels.opencl.cores import Core, PlainCore, TensorCore, half_bits
+from twinfer.kernels.opencl.general import General
+from twinfer.kernels.opencl.operands import SUM, Product
+from twinfer.kernels.opencl.schedule import Plan, Schedule, Step
+from twinfer.kernels.opencl.target import Target
+from twinfer.kernels.opencl.template import PARTIAL_SUMS, SPLITS, local_bytes, partial_sum_offset, tile_function
+from twinfer.kernels.rewrite import load, substituter
+
+_LEAST_DEPTH = 8
+_LEAST_SPLIT_DEPTH = 256
+_LEAST_EMULATED_WORK = 1 << 16
+"""Multiply-adds below which a CPU takes far longer to build the template than to run plain loops."""
+
+
+def tiled(kernel: Kernel, target: Target) -> Schedule | None:
+    """None if the kernel is no product that tiles would help."""
+    if (found := contraction(kernel)) is None:
+        return None
+    product = Product(found)
+    work = product.batch.extent * product.row.extent * product.column.extent * product.depth
+    if product.depth.high < _LEAST_DEPTH or (target.emulated and work.high < _LEAST_EMULATED_WORK):
+        return None
+    cores = _cores(product, target)
+    return Tiled(product, cores, target) if cores else None
+
+
+def _cores(product: Product, target: Target) -> list[Core]:
+    along_depth = (product.left.along_depth, product.right.along_depth)
+    cores: list[Core]
+    if target.has_tensor_cores and all(half_bits(side.value) is not None for side in (product.left, product.right)):
+        cores = [TensorCore(tile, along_depth) for tile in tiles.TENSOR]
+    else:
+        cores = [PlainCore(tile, along_depth) for tile in (tiles.EMULATED if target.emulated else tiles.PLAIN)]
+    fitting = [core for core in cores if core.items <= target.largest_group and local_bytes(core) <= target.local_bytes]
+    rows, columns = product.row.extent.high, product.column.extent.high
+    return [core for core in fitting if core.tile.rows < 2 * rows and core.tile.columns < 2 * columns] or fitting[:1]
+
+
+class Tiled(Schedule):
+    def __init__(self, product: Product, cores: Sequence[Core], target: Target) -> None:
+        self.relayouts = product.relayouts
+        self._extents, self._compute_units = product.extents, target.compute_units
+        self._tiles = [core.tile for core in cores]
+        self._may_split = not target.emulated and product.depth.high >= _LEAST_SPLIT_DEPTH
+        if all(extent.is_const for extent in self._extents):
+            only = self._choice(self._size({}))
+            self._tiles, self._may_split = [only.tile], only.splits > 1
+        self._variants = {
+            core.tile: tile_function(product, core, self._may_split, unrolls=not target.emulated)
+            for core in cores
+            if core.tile in self._tiles
+        }
+        self._finish = General(_finishing(product), teams=False) if self._may_split else None
+        self.functions = [*self._variants.values(), *(self._finish.functions if self._finish else ())]
+
+    def plan(self, sizes: dict[Expr, Any]) -> Plan:
+        size = self._size(sizes)
+        _, tile, splits = self._choice(size)
+        step = Step(self._variants[tile], tiles.group_count(tile, size) * splits)
+        if self._finish is None or splits == 1:
+            return Plan((step,))
+        scratch_bytes = splits * size.batches * size.rows * size.columns * 4
+        return Plan((step, *self._finish.plan(sizes).steps), splits, scratch_bytes)
+
+    def _size(self, sizes: dict[Expr, Any]) -> tiles.Size:
+        return tiles.Size(*(evaluate(extent, sizes) for extent in self._extents))
+
+    def _choice(self, size: tiles.Size) -> tiles.Choice:
+        return tiles.cheapest(self._tiles, size, self._compute_units, self._may_split)
+
+
+def _finishing(product: Product) -> Kernel:
+    """Adds up the splits' sums in a fixed order, and applies the epilogue."""
+    kernel = replace(product.epilogue, axes=(product.batch, product.row, product.column))
+    split = kernel.fresh_counter(SPLITS)
+    total = node("reduce", F32, (load(PARTIAL_SUMS, partial_sum_offset(product, split)), split), "sum")
+    return kernel.mapped(substituter({SUM: total}))

@@ -1,0 +1,73 @@
+"""Finds loads or stores of neighbouring elements that one aligned vector access can serve."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from twinfer.kernels import indices
+from twinfer.kernels.expr import Expr, Scalar
+from twinfer.kernels.kernel import Buffer
+from twinfer.kernels.opencl.spelling import stored_name
+
+_WIDEST_BYTES = 16
+
+
+class Access(NamedTuple):
+    buffer: Buffer
+    offset: Expr
+    mask: Expr
+
+
+def runs(accesses: Sequence[Access]) -> Iterator[list[int]]:
+    """Every position in the list once, in groups whose offsets are consecutive and start at a multiple of the count."""
+    families: dict[tuple[Buffer, Expr, Expr], dict[int, int]] = defaultdict(dict)
+    for position, (buffer, offset, mask) in enumerate(accesses):
+        terms = indices.terms(offset)
+        shift = terms.pop((), 0)
+        if families[buffer, indices.from_terms(terms), mask].setdefault(shift, position) != position:
+            yield [position]
+    for (buffer, base, _), members in families.items():
+        while members:
+            first = min(members)
+            count = _longest_run(buffer.type, base + first, [shift - first for shift in members])
+            yield [members.pop(first + step) for step in range(count)]
+
+
+def _longest_run(scalar: Scalar, start: Expr, steps: Sequence[int]) -> int:
+    size = scalar.numpy.itemsize
+    count = _WIDEST_BYTES // size
+    while count > 1 and count * size >= 4:
+        if indices.is_multiple(start, count) and set(range(count)) <= set(steps):
+            return count
+        count //= 2
+    return 1
+
+
+class Vector(NamedTuple):
+    """Narrow elements travel in 32-bit words, which compilers keep whole where they would split a `ushort8`."""
+
+    scalar: Scalar
+    count: int
+
+    @property
+    def _per_word(self) -> int:
+        return max(4 // self.scalar.numpy.itemsize, 1)
+
+    @property
+    def name(self) -> str:
+        words = self.count // self._per_word
+        return f"{stored_name(self.scalar) if self._per_word == 1 else 'uint'}{words if words > 1 else ''}"
+
+    def element(self, vector: str, position: int) -> str:
+        word, part = divmod(position, self._per_word)
+        text = f"{vector}.s{word}" if self.count > self._per_word else vector
+        return text if self._per_word == 1 else f"({stored_name(self.scalar)})({text} >> {part * 32 // self._per_word})"
+
+    def joined(self, elements: Sequence[str]) -> str:
+        if (step := self._per_word) > 1:
+            unsigned = "ushort" if step == 2 else "uchar"
+            parts = [f"(uint)({unsigned}){text} << {n % step * 32 // step}" for n, text in enumerate(elements)]
+            elements = [" | ".join(parts[n : n + step]) for n in range(0, len(parts), step)]
+        return f"({self.name})({', '.join(elements)})"

@@ -1,0 +1,209 @@
+"""Writes the body of one OpenCL function, naming each expression once in the scope that first needs it."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from twinfer.kernels import functions as fn
+from twinfer.kernels import indices
+from twinfer.kernels.expr import MEMORY, TRUE, Expr, Scalar, bound_by, node, var
+from twinfer.kernels.kernel import Buffer, Store
+from twinfer.kernels.legalise import Legaliser
+from twinfer.kernels.loops import hoistable
+from twinfer.kernels.opencl import spelling
+from twinfer.kernels.opencl.vectors import Access, Vector, runs
+from twinfer.kernels.rewrite import walk
+
+BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
+_FIRST_OWN_ID = 1 << 20  # past those of any kernel's counters and buffers
+
+
+class Writer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.buffer_ids: set[int] = set()
+        self.symbol_ids: set[int] = set()
+        self.legal = Legaliser(spelling.NATIVE_FORMATS)
+        self._depth = 1
+        self._names: dict[Expr, str] = {}
+        self._locals: dict[int, str] = {}
+        self._ids = itertools.count(_FIRST_OWN_ID)
+        self._numbers = itertools.count()
+
+    def line(self, text: str) -> None:
+        self.lines.extend("    " * self._depth + line for line in text.splitlines())
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        outer = dict(self._names)
+        self.line(f"{header} {{")
+        self._depth += 1
+        yield
+        self._depth -= 1
+        self.line("}")
+        self._names = outer
+
+    def declare(self, type_name: str, text: str, stem: str = "v") -> str:
+        name = f"{stem}{next(self._numbers)}"
+        self.line(f"{type_name} {name} = {text};")
+        return name
+
+    def bind(self, variable: Expr, name: str) -> None:
+        """Give a counter or a carry its C text, forgetting whatever was worked out from an earlier one."""
+        if variable in self._names:
+            self._names = {e: text for e, text in self._names.items() if variable not in e.free}
+        self._names[variable] = name
+
+    def new_counter(self, extent: Expr | int | None) -> Expr:
+        return var(next(self._ids), None if extent is None else fn.as_expr(extent))
+
+    def counter(self, stem: str, position: Expr | str, extent: Expr | int | None) -> Expr:
+        """A new counter that holds this position, which is known to lie below the extent."""
+        made = self.new_counter(extent)
+        self.bind(made, self.declare("const idx", position if isinstance(position, str) else self(position), stem))
+        return made
+
+    def opaque(self, scalar: Scalar, text: str) -> Expr:
+        """An expression that stands for some C text."""
+        made = node("carry", scalar, (), next(self._ids))
+        self.bind(made, text)
+        return made
+
+    def local(self, scalar: Scalar, name: str) -> Buffer:
+        """A buffer that stands for a declared pointer to local memory."""
+        made = Buffer(next(self._ids), scalar)
+        self._locals[made.id] = name
+        return made
+
+    def spread(self, position: Expr, counters: Sequence[Expr]) -> None:
+        """Bind the counters to the index at a row-major position."""
+        names = [self(part) for part in indices.unflatten(position, [counter.extent for counter in counters])]
+        for counter, name in zip(counters, names, strict=True):
+            self.bind(counter, name)
+
+    @contextmanager
+    def loop(self, counter: Expr, first: str = "0", step: int = 1, end: Expr | None = None) -> Iterator[None]:
+        name, bound = f"i{next(self._numbers)}", self(counter.extent if end is None else end)
+        with self.block(f"for (idx {name} = {first}; {name} < {bound}; {name} += {step})"):
+            self.bind(counter, name)
+            yield
+
+    @contextmanager
+    def loops(self, counters: Sequence[Expr], roots: Sequence[Expr]) -> Iterator[None]:
+        """Nested loops around these expressions, with each loop inside them moved out as far as it can go."""
+        with ExitStack() as nest:
+            for level, counter in enumerate(counters):
+                self.hoist(roots, counters[level:])
+                nest.enter_context(self.loop(counter))
+            yield
+
+    def hoist(self, roots: Iterable[Expr], unbound: Sequence[Expr]) -> None:
+        for loop in hoistable(map(self.legal, roots), self._bound().difference(unbound)):
+            self._text(loop)
+
+    def precompute(self, roots: Iterable[Expr]) -> None:
+        """Work out now every part of these expressions that needs no counter but the bound ones."""
+        bound = self._bound()
+        for e in walk(map(self.legal, roots), lambda e: e.op != "var" and e not in self._names):
+            if e.free <= bound:
+                self._text(e)
+
+    def __call__(self, e: Expr) -> str:
+        """The name or the literal that holds its value, after any statements that are needed."""
+        return self._text(self.legal(e))
+
+    def define(self, e: Expr, name: str) -> None:
+        self._names[self.legal(e)] = name
+
+    def accumulate(self, kind: str, total: str, term: Expr) -> None:
+        self.line(f"{total} = {self(fn.combine(kind, self.opaque(term.type, total), term))};")
+
+    def fetch(self, roots: Iterable[Expr]) -> None:
+        """Issue the loads in these expressions now, as vectors where alignment can be proved."""
+        bound = self._bound()
+        parts = walk(map(self.legal, roots), lambda e: e.holds & MEMORY and e not in self._names)
+        loads = [e for e in parts if e.op == "load" and e.free <= bound]
+        for run in runs([Access(e.value, *e.args[:2]) for e in loads]):
+            first = loads[run[0]]
+            if len(run) == 1:
+                self._text(first)
+                continue
+            vector = Vector(first.type, len(run))
+            whole = self.declare(f"const {vector.name}", self._load(first, vector))
+            for position, member in enumerate(run):
+                self._names[loads[member]] = f"({spelling.type_name(first.type)}){vector.element(whole, position)}"
+
+    def store(self, stores: Sequence[Store]) -> None:
+        """Every value is worked out before any is stored."""
+        self.fetch(store.value for store in stores)
+        values = [self(store.value) for store in stores]
+        accesses = [Access(s.buffer, self.legal(s.offset), self.legal(s.mask)) for s in stores]
+        statements = []
+        for run in sorted(runs(accesses)):
+            buffer, offset, mask = accesses[run[0]]
+            vector = Vector(buffer.type, len(run)) if len(run) > 1 else None
+            value = vector.joined([values[member] for member in run]) if vector else values[run[0]]
+            guard = "" if mask is TRUE else f"if ({self._text(mask)}) "
+            statements.append(f"{guard}{self._place(buffer, offset, vector)} = {value};")
+        self.line("\n".join(statements))
+
+    def _bound(self) -> set[Expr]:
+        return {e for e in self._names if e.op in ("var", "carry")}
+
+    def _text(self, e: Expr) -> str:
+        if e.op == "const":
+            return spelling.literal(e)
+        if e.op == "symbol":
+            self.symbol_ids.add(e.value[0])
+            return spelling.size_name(e.value[0])
+        if e not in self._names:
+            name = self._statements(e)
+            self._names[e] = name
+        return self._names[e]
+
+    def _statements(self, e: Expr) -> str:
+        if e.op == "reduce":
+            return self._reduce(e)
+        if e.op == "fold":
+            return self._fold(e)
+        if e.op == "item":
+            return self._text(e.args[0]).split()[e.value]
+        text = self._load(e, None) if e.op == "load" else spelling.primitive(e, [self._text(arg) for arg in e.args])
+        return self.declare(f"const {spelling.type_name(e.type)}", text)
+
+    def _place(self, buffer: Buffer, offset: Expr, vector: Vector | None) -> str:
+        self.buffer_ids.add(buffer.id)
+        name = self._locals.get(buffer.id, spelling.buffer_name(buffer.id))
+        if vector is None:
+            return f"{name}[{self._text(offset)}]"
+        space = "__local" if buffer.id in self._locals else "__global"
+        return f"*({space} {vector.name} *)({name} + {self._text(offset)})"
+
+    def _load(self, e: Expr, vector: Vector | None) -> str:
+        offset, mask = e.args[:2]
+        place = self._place(e.value, offset, vector)
+        return place if mask is TRUE else f"{self._text(mask)} ? {place} : {f'({vector.name})' if vector else ''}0"
+
+    def _reduce(self, e: Expr) -> str:
+        body, *counters = e.args
+        total = self.declare(spelling.type_name(e.type), self(fn.identity(e.value, e.type)), "total")
+        with self.loops(counters, [body]):
+            self.accumulate(e.value, total, body)
+        return total
+
+    def _fold(self, e: Expr) -> str:
+        """The names of its results, with spaces between."""
+        count = e.value
+        counter, *carries = bound_by(e)
+        firsts, nexts = e.args[2 + count : 2 + 2 * count], e.args[2 + 2 * count :]
+        types = [spelling.type_name(carry.type) for carry in carries]
+        names = [self.declare(name, self._text(first), "carry") for name, first in zip(types, firsts, strict=True)]
+        self.hoist(nexts, bound_by(e))
+        with self.loop(counter, end=e.args[0]):
+            for carry, type_name, name in zip(carries, types, names, strict=True):
+                self.bind(carry, self.declare(f"const {type_name}", name))  # a copy, since they all change at once
+            for name, value in zip(names, [self._text(value) for value in nexts], strict=True):
+                self.line(f"{name} = {value};")
+        return " ".join(names)
