@@ -8,7 +8,7 @@ from functools import cache
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from twinfer.runtime import limits
+from twinfer.runtime import limits, signature
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import OperandError
 from twinfer.runtime.graph import DeclaredShape, Extent
@@ -47,7 +47,7 @@ def write_attributes(op: Op) -> dict[str, str]:
     data = {}
     for attribute in _attributes(type(op)):
         value = getattr(op, attribute.field)
-        if attribute.is_shape:
+        if attribute.is_shape and (value is not None or attribute.is_required):
             data[attribute.xml] = shape_text(value)
         elif value is not None:
             data[attribute.xml] = _text(value)
@@ -104,7 +104,7 @@ def declared_shape(text: str) -> DeclaredShape:
 
 
 def shape_text(shape: DeclaredShape) -> str:
-    return "..." if shape is None else ",".join(map(_dimension_text, shape))
+    return signature.shape_text(shape).strip("[]")
 
 
 def _dimension(text: str) -> int | Extent:
@@ -119,12 +119,6 @@ def _dimension(text: str) -> int | Extent:
         raise ValueError(f"no size is {text}")
     # Writers spell "no upper bound" as the largest i64, too.
     return low if low == high else Extent(low, None if high is None or high >= (1 << 63) - 1 else high)
-
-
-def _dimension_text(dim: int | Extent) -> str:
-    if not isinstance(dim, Extent):
-        return str(dim)
-    return "?" if dim == Extent() else f"{dim.low or ''}..{'' if dim.high is None else dim.high}"
 
 
 def _real(text: str, expected: str = "a number") -> float:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from twinfer.runtime import limits
-from twinfer.runtime.errors import ModelError
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.errors import LimitError, ModelError
 from twinfer.runtime.graph import DeclaredShape, Extent, Graph, Node, Value
 from twinfer.runtime.ir import attributes, document, opsets, rt_info
 from twinfer.runtime.ir.layers import Layer, Source, blaming, build_order, read_layers
 from twinfer.runtime.ir.means import subtract_means
 from twinfer.runtime.ir.names import Claim, settle, split_names
+from twinfer.runtime.ir.port_maps import Numbered, read_bodies
 from twinfer.runtime.ir.weights import Weights
 from twinfer.runtime.ops.base import Op
 from twinfer.runtime.ops.boundary import Constant, Parameter
@@ -25,7 +28,7 @@ def read_model(xml: Path, weights: Path | None = None) -> Graph:
     is_v10 = _version(net) == 10
     metadata = rt_info.read_metadata(net)
     reader = _Reader(Weights(xml, weights, rt_info.release(metadata)), is_v10)
-    graph = replace(reader.graph(net), name=net.get("name") or "model", metadata=metadata)
+    graph = replace(reader.read(net).graph, name=net.get("name") or "model", metadata=metadata)
     if not graph.outputs:
         raise ModelError("the model has no Result layer, so it has no output")
     for block in net.findall("pre-process")[:1]:
@@ -48,8 +51,11 @@ def _version(net: Element) -> int:
 class _Reader:
     weights: Weights
     is_v10: bool
+    depth: int = 0
+    given: Mapping[int, DType] = field(default_factory=dict)
+    """In a body, the types that its Parameters are given, by layer id."""
 
-    def graph(self, element: Element) -> Graph:
+    def read(self, element: Element) -> Numbered:
         layers = read_layers(element).values()
         parameters, results, sinks = (
             [layer for layer in layers if layer.is_a(kind)] for kind in ("Parameter", "Result", "Assign")
@@ -59,33 +65,40 @@ class _Reader:
         for layer, sources in order.items():
             if not layer.is_a("Result"):
                 nodes[layer] = self._node(layer, tuple(_value(nodes, source, layer) for source in sources))
-        return Graph(
+        graph = Graph(
             settle([self._input(layer, nodes[layer]) for layer in parameters]),
             settle([self._output(layer, order[layer], nodes) for layer in results]),
             tuple(nodes[layer] for layer in sinks),
         )
+        return Numbered(graph, [layer.id for layer in parameters], [layer.id for layer in results])
+
+    def _body(self, element: Element, given: Mapping[int, DType]) -> Numbered:
+        if self.depth >= limits.BODY_NESTING:
+            raise LimitError(f"bodies are nested deeper than the limit of {limits.BODY_NESTING} levels")
+        return replace(self, depth=self.depth + 1, given=given).read(element)
 
     def _node(self, layer: Layer, inputs: tuple[Value, ...]) -> Node:
-        with blaming(layer):
-            op = self._op(layer)
+        with blaming(layer, ModelError):
+            op = self._op(layer, [value.dtype for value in inputs])
         precise = not self.is_v10 and rt_info.is_precise(layer.element)
         node = Node(layer.name, op, inputs, precise, tuple(map(_hint, layer.ports("output"))))
         count = len(node.dtypes)
         return node if len(node.hints) == count else replace(node, hints=(node.hints + (None,) * count)[:count])
 
-    def _op(self, layer: Layer) -> Op:
+    def _op(self, layer: Layer, dtypes: list[DType]) -> Op:
         definition, version = opsets.resolve(layer.type, attributes.required(layer.element.attrib, "version", str))
         if definition is Constant:
             return self.weights.constant(layer.data)
         if definition is Parameter:
             return self._parameter(layer)
         values = attributes.read_attributes(definition, layer.data)
-        if any(field.name == "output_count" for field in fields(definition)):
+        values |= read_bodies(definition, layer.element, dtypes, self._body)
+        if any(attribute.name == "output_count" for attribute in fields(definition)):
             values["output_count"] = len(layer.ports("output"))
         return definition(version=version, **values)
 
     def _parameter(self, layer: Layer) -> Parameter:
-        dtype = attributes.required(layer.data, "element_type", attributes.element_type)
+        dtype = self.given.get(layer.id) or attributes.required(layer.data, "element_type", attributes.element_type)
         shape = attributes.required(layer.data, "shape", attributes.declared_shape)
         limits.check_shape([dim.low if isinstance(dim, Extent) else dim for dim in shape or ()])
         ports = [] if self.is_v10 else layer.ports("output")

@@ -9,6 +9,7 @@ from twinfer.runtime.graph import Extent, Graph, Node, Port, Value
 from twinfer.runtime.inference import infer
 from twinfer.runtime.ir import attributes, opsets, rt_info
 from twinfer.runtime.ir.names import join_names
+from twinfer.runtime.ir.port_maps import Numbered, write_bodies
 from twinfer.runtime.ir.weights import WeightsWriter
 from twinfer.runtime.ops.boundary import Constant, Parameter
 
@@ -50,7 +51,7 @@ class _GraphWriter:
             self._names.setdefault(port.value, []).extend(_names(port))
         self._names.update((port.value, _names(port)) for port in graph.inputs)
 
-    def write(self, parent: Element) -> None:
+    def write(self, parent: Element) -> Numbered:
         for node in self._graph.nodes:
             self._node(node)
         for port in self._graph.outputs:
@@ -58,6 +59,8 @@ class _GraphWriter:
             layer.set("output_names", join_names(_names(port)))
             self._inputs(layer, [port.value])
         parent.extend([self._layers, self._edges])
+        input_ids = [self._ids[port.value.node] for port in self._graph.inputs]
+        return Numbered(self._graph, input_ids, list(range(len(self._ids), len(self._layers))))
 
     def _layer(self, name: str, type_name: str, opset: str) -> Element:
         return SubElement(self._layers, "layer", id=str(len(self._layers)), name=name, type=type_name, version=opset)
@@ -82,6 +85,7 @@ class _GraphWriter:
                 port.set("names", join_names(self._names[value]))
             if layout:
                 rt_info.add_mark(port, "layout", layout=layout)
+        write_bodies(node, layer, lambda body, parent: _GraphWriter(body, self._weights).write(parent))
 
     def _inputs(self, layer: Element, values: Iterable[Value]) -> None:
         group = SubElement(layer, "input")
