@@ -73,7 +73,8 @@ def packed(product: Contraction, lane: Expr, panel: Expr) -> tuple[Expr, tuple[R
     depth counter, so that lanes are still neighbouring bytes. The new buffers' ids follow the kernel's own.
     """
     width, column = lane.extent, product.column
-    first_id, relayouts = len(product.kernel.buffers), []
+    first_id = len(product.kernel.buffers)
+    relayouts: list[Relayout] = []
     replacements = {}
     for access in accesses(product.right):
         if column not in access.free:

@@ -26,7 +26,7 @@ import math
 import weakref
 import zlib
 from functools import cache
-from typing import Any, NoReturn, Protocol, runtime_checkable
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 
@@ -69,7 +69,6 @@ _HOLDS = {"read": MEMORY, "load": MEMORY, "reduce": LOOP, "fold": LOOP, "dot": L
 _NONE: frozenset[Expr] = frozenset()
 
 
-@runtime_checkable
 class Symbolic(Protocol):
     """A size, or a condition on sizes. Like a Python number, it takes the type of whatever it meets."""
 

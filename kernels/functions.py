@@ -41,10 +41,10 @@ _ON_INDICES: dict[str, Callable[[Expr, Expr], Expr]] = {
 def as_expr(value: Like, scalar: Scalar | None = None) -> Expr:
     """A number or a size as an expression of this type; by default BOOL, INDEX or F32 as suits it."""
     if not isinstance(value, Expr):
-        if not hasattr(value, "expr"):
+        if (inner := getattr(value, "expr", None)) is None:
             natural = BOOL if isinstance(value, bool | np.bool_) else F32 if isinstance(value, float) else INDEX
             return const(value, scalar or natural)
-        value = value.expr
+        return inner if scalar is None else cast(inner, scalar)
     return value if scalar is None else cast(value, scalar)
 
 

@@ -204,7 +204,7 @@ def ceil_div(a: Dim, b: Dim) -> Dim:
 
 
 def volume(shape: Iterable[Dim]) -> Dim:
-    return math.prod(shape)  # type: ignore[arg-type]
+    return math.prod(shape)
 
 
 def same(a: Dim, b: Dim, what: str) -> Dim:

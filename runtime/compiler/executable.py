@@ -27,7 +27,8 @@ from twinfer.runtime.stepping import blaming, check_deadline, owned, run_referen
 
 MOST_PROGRAMS, MOST_PLANS, MOST_APPLIED = 32, 256, 512
 
-K, V = TypeVar("K"), TypeVar("V")
+K = TypeVar("K")
+V = TypeVar("V")
 
 
 class CompiledExecutable(Executable):

@@ -107,7 +107,7 @@ class Conditions:
     @property
     def watched(self) -> set[int]:
         """The inputs whose values matter, and not only their shapes."""
-        return {entry[0] for entry in (*self.bound, *self.pinned)}
+        return {n for n, _, _ in self.bound} | {n for n, _ in self.pinned}
 
     def symbols_for(self, inputs: Sequence[Held]) -> dict[Expr, Any] | None:
         """The value of each symbol in this call, or None if the trace does not hold for it."""

@@ -141,7 +141,7 @@ class Op:
         return self
 
     def checked_dtypes(self, inputs: Sequence[DType]) -> tuple[DType, ...]:
-        fewest, most = _arity(type(self))
+        fewest, most = _arity(type(self).shapes)
         expected = str(fewest) if fewest == most else f"{fewest} or more" if most is None else f"{fewest} to {most}"
         require(
             fewest <= len(inputs) <= (len(inputs) if most is None else most),
@@ -170,7 +170,7 @@ def require_integers(**operands: DType | None) -> None:
 
 
 @cache
-def _arity(definition: type[Op]) -> tuple[int, int | None]:
-    parameters = list(inspect.signature(definition.shapes).parameters.values())[1:]
+def _arity(shape_rule: Callable[..., Any]) -> tuple[int, int | None]:
+    parameters = list(inspect.signature(shape_rule).parameters.values())[1:]
     named = [p for p in parameters if p.kind is not p.VAR_POSITIONAL]
     return sum(p.default is p.empty for p in named), len(named) if len(named) == len(parameters) else None
