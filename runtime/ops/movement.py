@@ -1,0 +1,80 @@
+"""What the ops that only move elements have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from twinfer.kernels import functions as fn
+from twinfer.kernels.expr import INDEX, Expr
+from twinfer.runtime.dtypes import NARROW, PLAIN, DType
+from twinfer.runtime.ops.base import Op, Operand
+from twinfer.runtime.ops.registry import op
+from twinfer.runtime.ops.samples import Sample
+from twinfer.runtime.shapes import Condition, Dim, Truth, axis_of, require
+
+EVERY_TYPE = (*PLAIN, *NARROW, DType.string)
+INDEX_TYPES = (DType.i32, DType.i64)
+RANK_8 = (2, 1, 3, 1, 2, 2, 1, 3)
+"""A shape for samples."""
+LARGEST, SMALLEST = 2**63 - 1, -(2**63)
+
+edge = partial(Sample, types=(DType.f32, DType.i32))
+"""A sample about geometry, to which more element types would add nothing."""
+
+
+@op()
+class Movement(Op):
+    """The first input holds the elements, and any others are integers that say where they go."""
+
+    types = EVERY_TYPE
+    widens = False
+
+    def dtypes(self, x: DType, *controls: DType) -> DType:
+        require_controls(controls, first=1)
+        return x
+
+
+def require_controls(controls: Sequence[DType | None], first: int) -> None:
+    for position, dtype in enumerate(controls, first):
+        require(dtype is None or dtype.is_integer, f"input {position} must be of an integer type, not {dtype}")
+
+
+def listed(operand: Operand, name: str) -> list[Dim]:
+    """The values of a list operand. A scalar counts as a list of one."""
+    require(operand.rank <= 1, f"{name} must be a list, not of shape {list(operand.shape)}")
+    return operand.ints()
+
+
+def axis_in(axis: Operand, x: Operand) -> int:
+    return axis_of(axis.item(), x.rank)
+
+
+def presumed(condition: Truth) -> bool:
+    """Decide what nearly always holds. While a model is only being read, it is taken to."""
+    return (isinstance(condition, Condition) and condition.scope.peek(condition.expr) is None) or bool(condition)
+
+
+def position(index: Expr, extent: Dim) -> Expr:
+    """An index from data, which may count from the end, as one from the start. It may still be outside."""
+    index = index.to(INDEX)
+    return fn.where(index < 0, index + extent, index)
+
+
+def positions(indices: np.ndarray, extent: int) -> tuple[np.ndarray, np.ndarray]:
+    """For references: indices as positions inside the axis, and which of them were in range."""
+    signed = as_signed(indices)
+    valid = (signed >= -extent) & (signed < extent)
+    return np.where(valid, signed % max(extent, 1), 0), valid
+
+
+def as_signed(indices: np.ndarray) -> np.ndarray:
+    """As i64, without the largest u64 values turning negative."""
+    return np.asarray(np.minimum(indices, LARGEST) if indices.dtype == np.uint64 else indices, np.int64)
+
+
+def blank(like: np.ndarray) -> np.ndarray:
+    """Zero in an array's type, or the empty string."""
+    return np.array(b"", object) if like.dtype == object else np.array(0, np.float32).astype(like.dtype)

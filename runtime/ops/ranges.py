@@ -1,0 +1,94 @@
+"""Ops that make a tensor out of its own indices."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from twinfer.kernels import functions as fn
+from twinfer.kernels.expr import F32, F64, I64, INDEX, ZERO, Expr, const
+from twinfer.runtime.compiler.builder import Builder
+from twinfer.runtime.compiler.tensors import Tensor
+from twinfer.runtime.dtypes import FLOATS, NUMBERS, SIGNED, DType
+from twinfer.runtime.ops.base import Op, Operand, common_type
+from twinfer.runtime.ops.movement import presumed
+from twinfer.runtime.ops.registry import op
+from twinfer.runtime.ops.samples import Sample, fixed, given
+from twinfer.runtime.shapes import Dim, Shape, ceil_div, greatest, require
+
+
+def _own(dtype: DType) -> DType:
+    return dtype
+
+
+@op(1, 4)
+class Range(Op):
+    output_type: DType | None = None
+    """Version 1 has none, and gives its inputs' type."""
+
+    types = NUMBERS
+    widens = False
+    choices = "A step of 0 is refused. Each element is start + n * step, rounded once, so errors do not add up."
+
+    def dtypes(self, start: DType, stop: DType, step: DType) -> DType:
+        result = self.output_type or common_type(start, stop, step)
+        for dtype in (start, stop, step, result):
+            require(dtype.is_number, f"takes and gives numbers, not {dtype}")
+        return result
+
+    def _is_whole(self, *dtypes: DType) -> bool:
+        return all(dtype.is_integer for dtype in dtypes) or self.dtypes(*dtypes).is_integer
+
+    def shapes(self, start: Operand, stop: Operand, step: Operand) -> Shape:
+        for bound in (start, stop, step):
+            require(bound.size == 1, f"start, stop and step must be single values, not of shape {list(bound.shape)}")
+        if not self._is_whole(start.dtype, stop.dtype, step.dtype):
+            return (_real_count(start, stop, step),)
+        span, stride = stop.item() - start.item(), step.item()
+        require(stride != 0, "the step is 0")
+        return (greatest(ceil_div(span, stride) if presumed(stride > 0) else ceil_div(-span, -stride), 0),)
+
+    def reference(self, start: np.ndarray, stop: np.ndarray, step: np.ndarray) -> np.ndarray:
+        bounds = (start, stop, step)
+        if self._is_whole(*map(DType.of, bounds)):
+            whole = range(*(int((x if x.dtype.kind in "iu" else DType.i64.cast(x)).item()) for x in bounds))
+            values = np.arange(len(whole), dtype=np.uint64) * (whole.step % 2**64) + whole.start % 2**64
+            return values if max(whole[0], whole[-1]) >= 2**63 else values.view(np.int64)
+        first, limit, stride = (float(x.item()) for x in bounds)
+        return first + np.arange(math.ceil((limit - first) / stride)) * stride
+
+    def lower(self, k: Builder, start: Tensor, stop: Tensor, step: Tensor) -> Tensor:
+        dtypes = (start.dtype, stop.dtype, step.dtype)
+        result, shape = self.dtypes(*dtypes), self.shapes(start, stop, step)
+        first, stride = (x.at(*[0] * x.rank) for x in (start, step))
+        if self._is_whole(*dtypes):
+            return k.map(shape, lambda i: i[0].to(I64) * stride.to(I64) + first.to(I64), result)
+        real = F64 if DType.f64 in (*dtypes, result) else F32
+        return k.map(shape, lambda i: fn.fma(i[0].to(real), stride.to(real), first.to(real)), result)
+
+    samples = (
+        Sample(given(2), given(23), given(3), versions=[1]),
+        Sample(fixed(2), given(23, DType.i32), fixed(3.0, DType.f32), output_type=_own, versions=[4]),
+        Sample(given(23), fixed(-4, None), given(-5), output_type=_own, types=SIGNED),
+        Sample(given(-1.5), given(2.1), fixed(0.25, None), output_type=_own, types=FLOATS),
+        Sample(given(-2.7), given(5.9), given(2.5), output_type=DType.i32, types=[DType.f32], versions=[4]),
+        Sample(
+            given(2**62 + 1), given(2**62 + 9), given(3), output_type=_own, types=[DType.i64], differs="wide values"
+        ),
+        Sample(given(5), given(5), given(1), output_type=_own, types=[DType.f32, DType.i32]),
+        Sample(given(5), given(1), given(1), output_type=_own, types=[DType.f32, DType.i32]),
+    )
+
+
+def _real_count(start: Operand, stop: Operand, step: Operand) -> Dim:
+    """In f64 on the host, where a bound that is a converted length stays symbolic."""
+
+    def real(x: Operand) -> Expr:
+        return x.on_host((ZERO,) * x.rank).to(F64) if isinstance(x, Tensor) else const(x.array().item(), F64)
+
+    def dim(e: Expr) -> Dim:
+        return step.scope.dim(e.to(INDEX)) if isinstance(step, Tensor) else e.to(INDEX).value
+
+    require(dim(real(step).ne(0)) == 1, "the step is 0")
+    return greatest(dim(fn.ceil((real(stop) - real(start)) / real(step))), 0)
