@@ -1,0 +1,135 @@
+"""Scaled dot-product attention."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from scipy import special
+
+from twinfer.kernels import functions as fn
+from twinfer.kernels.expr import Expr
+from twinfer.runtime.compiler.builder import Builder
+from twinfer.runtime.compiler.tensors import Index, Tensor
+from twinfer.runtime.dtypes import FLOATS, DType
+from twinfer.runtime.ops.base import Op, Operand, common_type
+from twinfer.runtime.ops.elementwise import require_single, require_spreads
+from twinfer.runtime.ops.matmul import product
+from twinfer.runtime.ops.registry import op
+from twinfer.runtime.ops.samples import Sample, fixed, given, normal
+from twinfer.runtime.shapes import Shape, broadcast, require, same
+
+_QKV = normal(2, 3, 5, 8), normal(2, 3, 7, 8), normal(2, 3, 7, 8)
+_F32 = [DType.f32]
+
+
+@op(13)
+class ScaledDotProductAttention(Op):
+    causal: bool = False
+
+    choices = "A query that may attend to no key gives NaN. Keys and values that are quantisation codes are refused."
+
+    def dtypes(self, query: DType, key: DType, value: DType, mask: DType | None = None, *rest: DType) -> DType:
+        require(mask is None or mask.is_float or mask is DType.boolean, f"the mask must not be {mask}")
+        return common_type(query, key, value, *rest, among=FLOATS)
+
+    def shapes(
+        self,
+        query: Operand,
+        key: Operand,
+        value: Operand,
+        mask: Operand | None = None,
+        scale: Operand | None = None,
+        sink: Operand | None = None,
+    ) -> Shape:
+        require(min(query.rank, key.rank, value.rank) >= 2, "query, key and value must each have two axes or more")
+        require_single(scale=scale)
+        same(query.shape[-1], key.shape[-1], "the widths of query and key")
+        length, keys = query.shape[-2], same(key.shape[-2], value.shape[-2], "the lengths of key and value")
+        batch = broadcast(query.shape[:-2], key.shape[:-2], value.shape[:-2])
+        if mask is not None and not self.causal:
+            require_spreads(mask.shape[-2:], (length, keys), "the end of the mask's shape")
+            batch = broadcast(batch, mask.shape[:-2])
+        if sink is not None:
+            require_spreads(sink.shape, (*batch, length, 1), "the sink's shape")
+        return (*batch, length, value.shape[-1])
+
+    def reference(
+        self,
+        query: np.ndarray,
+        key: np.ndarray,
+        value: np.ndarray,
+        mask: np.ndarray | None = None,
+        scale: np.ndarray | None = None,
+        sink: np.ndarray | None = None,
+    ) -> np.ndarray:
+        scores = query @ key.mT * (1 / np.sqrt(query.shape[-1]) if scale is None else scale.item())
+        if self.causal:
+            mask = np.tri(*scores.shape[-2:], dtype=bool)
+        if mask is not None and mask.ndim:
+            scores = scores + (np.where(mask, 0, -np.inf) if mask.dtype == bool else mask)
+        if sink is not None:
+            rows = np.broadcast_shapes(scores.shape[:-1], sink.shape[:-1])
+            parts = [np.broadcast_to(scores, (*rows, key.shape[-2])), np.broadcast_to(sink, (*rows, 1))]
+            return special.softmax(np.concatenate(parts, -1), -1)[..., :-1] @ value
+        return (special.softmax(scores, -1) if scores.size else scores) @ value
+
+    def lower(
+        self,
+        k: Builder,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None = None,
+        scale: Tensor | None = None,
+        sink: Tensor | None = None,
+    ) -> Tensor:
+        factor = (
+            1 / fn.sqrt(fn.as_expr(query.shape[-1], query.scalar)) if scale is None else scale.at(*[0] * scale.rank)
+        )
+        scores = k.elementwise(lambda score: score * factor, product(k, query, key, transpose_b=True))
+        if self.causal:
+            mask = k.map(scores.shape[-2:], _is_in_the_past)
+        if mask is not None and mask.rank:
+            scores = k.elementwise(_biased, scores, mask)
+        return attend(k, scores, value, sink)
+
+    samples = (
+        Sample(*_QKV),
+        Sample(normal(2, 19, 16), normal(2, 37, 16), normal(2, 37, 16), normal(2, 1, 37), types=_F32),
+        Sample(*_QKV, given(np.tri(5, 7, 1), DType.boolean), given([0.2]), types=_F32),
+        Sample(*_QKV, causal=True, types=_F32),
+        Sample(*_QKV, normal(5, 7), fixed(0.5, None), causal=True, types=_F32),
+        Sample(*_QKV, fixed(0, None), fixed(40, None), types=_F32),
+        Sample(*_QKV, normal(2, 1, 5, 7), fixed(0.3, None), normal(1, 3, 1, 1), types=_F32),
+        Sample(normal(2, 2, 3, 1, 8), normal(2, 2, 1, 9, 8), normal(1, 2, 1, 9, 5), types=_F32),  # grouped heads
+        Sample(*_QKV, given(np.tri(5, 7, -1), DType.boolean), types=_F32),
+        Sample(normal(1, 3, 4), normal(1, 0, 4), normal(1, 0, 4), types=_F32, differs="there are no keys"),
+    )
+
+
+def attend(k: Builder, scores: Tensor, value: Tensor, sink: Tensor | None = None) -> Tensor:
+    """softmax(scores) @ value. Dividing comes last, where there are fewer elements to divide."""
+    if scores.is_empty:
+        return product(k, scores, value)
+    last = [scores.rank - 1]
+    top = k.reduce_axes("max", scores, last)
+    if sink is not None:
+        top = k.elementwise(fn.maximum, top, sink)
+    raised = k.elementwise(lambda score, most: fn.exp(score - most), scores, top)
+    total = k.reduce_axes("sum", raised, [raised.rank - 1])
+    if sink is not None:
+        total = k.elementwise(lambda rest, own, most: rest + fn.exp(own - most), total, sink, top)
+    return k.elementwise(lambda mixed, share: mixed * share, product(k, raised, value), k.elementwise(_inverse, total))
+
+
+def _inverse(x: Expr) -> Expr:
+    return 1 / x
+
+
+def _is_in_the_past(i: Index) -> Expr:
+    return i[1] <= i[0]
+
+
+def _biased(score: Expr, mask: Expr) -> Expr:
+    return score + mask.to(score.type) if mask.type.is_float else fn.where(mask, score, score - math.inf)

@@ -1,0 +1,84 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from typing import TypeVar
+
+import numpy as np
+
+from twinfer.kernels.expr import Expr
+from twinfer.runtime.compiler.builder import Builder
+from twinfer.runtime.compiler.tensors import Index, Tensor
+from twinfer.runtime.dtypes import NUMBERS, DType
+from twinfer.runtime.ops.base import Op, Operand, common_type
+from twinfer.runtime.ops.elementwise import ANY_NUMBER, AT_THE_LIMITS
+from twinfer.runtime.ops.registry import op
+from twinfer.runtime.ops.samples import Sample, normal, wide
+from twinfer.runtime.shapes import Shape, broadcast, require, same
+
+T = TypeVar("T")
+
+_F32 = [DType.f32]
+
+
+def product(k: Builder, a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
+    """Multiply two stacks of matrices, whose leading axes broadcast."""
+    batch = broadcast(a.shape[:-2], b.shape[:-2])
+    left, right = (k.broadcast(x, (*batch, *x.shape[-2:])) for x in (a, b))
+    rows, depth = _turned(a.shape[-2:], transpose_a)
+    other_depth, columns = _turned(b.shape[-2:], transpose_b)
+
+    def element(i: Index) -> Expr:
+        *outer, row, column = i
+        return k.dot(
+            [same(depth, other_depth, "the inner sizes")],
+            lambda r: left.at(*outer, *_turned((row, *r), transpose_a)),
+            lambda r: right.at(*outer, *_turned((*r, column), transpose_b)),
+        )
+
+    return k.map((*batch, rows, columns), element)
+
+
+def _turned(pair: tuple[T, ...], transpose: bool) -> tuple[T, ...]:
+    return pair[::-1] if transpose else pair
+
+
+@op(1)
+class MatMul(Op):
+    transpose_a: bool = False
+    transpose_b: bool = False
+
+    types = NUMBERS
+    choices = "Integers wrap."
+
+    def dtypes(self, a: DType, b: DType) -> DType:
+        return common_type(a, b, among=ANY_NUMBER)
+
+    def shapes(self, a: Operand, b: Operand) -> Shape:
+        require(a.rank >= 1 and b.rank >= 1, "the inputs must not be scalars")
+        *rows, depth = _turned(a.shape[-2:], self.transpose_a)
+        other_depth, *columns = _turned(b.shape[-2:], self.transpose_b)
+        same(depth, other_depth, f"the inner sizes of {list(a.shape)} and {list(b.shape)}")
+        return (*broadcast(a.shape[:-2], b.shape[:-2]), *rows, *columns)
+
+    def reference(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        return (a.mT if self.transpose_a and a.ndim > 1 else a) @ (b.mT if self.transpose_b and b.ndim > 1 else b)
+
+    def lower(self, k: Builder, a: Tensor, b: Tensor) -> Tensor:
+        left = a if a.rank > 1 else k.reshape(a, _turned((1, *a.shape), self.transpose_a))
+        right = b if b.rank > 1 else k.reshape(b, _turned((*b.shape, 1), self.transpose_b))
+        result = product(k, left, right, self.transpose_a, self.transpose_b)
+        return result if min(a.rank, b.rank) > 1 else k.reshape(result, self.shapes(a, b))
+
+    samples = (
+        Sample(normal(7, 3), normal(3, 19)),
+        Sample(normal(2, 13, 37), normal(35, 37).const(), transpose_b=True, types=[DType.f32, DType.f16]),
+        Sample(normal(2, 1, 9, 7), normal(3, 9, 18), transpose_a=True, types=_F32),
+        Sample(normal(9, 5).const(), normal(2, 17, 9), transpose_a=True, transpose_b=True, types=_F32),
+        Sample(normal(9), normal(2, 9, 5), transpose_a=True, types=_F32),
+        Sample(normal(2, 5, 9), normal(9), transpose_b=True, types=_F32),
+        Sample(normal(1031), normal(1031), types=_F32),
+        Sample(normal(3, 0), normal(0, 5), types=_F32),
+        Sample(normal(0, 3, 4), normal(4, 5), types=_F32),
+        Sample(wide(5, 3), wide(3, 6), types=[DType.f32, DType.i64, DType.u64, DType.i8], differs=AT_THE_LIMITS),
+    )
