@@ -31,12 +31,13 @@ def resolve(type_name: str, opset: str) -> tuple[type[Op], int]:
     return found[version], version
 
 
-def spelling(op: Op) -> tuple[str, str]:
-    """The type and the opset under which a file holds this op."""
-    if versions_of(op.type_name).get(op.version) is not type(op):
-        raise ModelError(f"{op.type_name}-{op.version} is not part of the format, so it cannot be written")
-    opset = _INTERNAL_OPSET if op.type_name.lower() in _INTERNAL_TYPES else f"opset{op.version}"
-    return "Const" if op.type_name == "Constant" else op.type_name, opset
+def spelling(definition: type[Op], version: int) -> tuple[str, str]:
+    """The type and the opset under which a file holds an op."""
+    name = definition.type_name
+    if versions_of(name).get(version) is not definition:
+        raise ModelError(f"{name}-{version} is not part of the format, so it cannot be written")
+    opset = _INTERNAL_OPSET if name.lower() in _INTERNAL_TYPES else f"opset{version}"
+    return "Const" if name == "Constant" else name, opset
 
 
 def _opset_number(key: str, opset: str) -> int:

@@ -67,7 +67,7 @@ class _GraphWriter:
 
     def _node(self, node: Node) -> None:
         op = node.op
-        layer = self._layer(node.name, *opsets.spelling(op))
+        layer = self._layer(node.name, *opsets.spelling(type(op), op.version))
         data = self._weights.add(op) if isinstance(op, Constant) else attributes.write_attributes(op)
         layout = data.pop("layout", None) if isinstance(op, Parameter) else None
         if data:

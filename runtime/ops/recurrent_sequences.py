@@ -149,7 +149,7 @@ class _Sequence(Recurrent):
         return [dtypes[0], *dtypes]
 
     def _shapes(self, x: Operand, states: Sequence[Operand], lengths: Operand, *learned: Operand) -> list[Shape]:
-        require(x.rank == 3, f"X must have rank 3, not {x.rank}")
+        require(len(x.shape) == 3, f"X must have rank 3, not {len(x.shape)}")
         (batch, steps, width), ways = x.shape, len(_BACKWARDS[self.direction])
         self.cell.check_weights((ways,), width, *learned)
         (batch,) = same_shape(lengths.shape, (batch,), "the shape of the lengths and the batch")
@@ -171,7 +171,7 @@ class _Sequence(Recurrent):
         return [y, *lasts]
 
     def drive(self, machine: Machine, x: Held, *rest: Held) -> list[Held]:
-        self.shapes(x, *rest)
+        self.shapes(x, *rest)  # the stages trust their operands
         *firsts, lengths, w, r, b = rest
         start, step, finish = (stage(cell=self.cell, direction=self.direction) for stage in (_Start, _Step, _Finish))
         inflow, *states = machine.apply(start, x, w, b, *firsts, fixed=(1, 2))
