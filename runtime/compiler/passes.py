@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from twinfer.runtime.compiler.decompression import widen_decompression
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import LimitError, OperandError, UnsupportedError
 from twinfer.runtime.graph import Graph, Node, Value
@@ -43,6 +44,11 @@ def _folded(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
     except (OperandError, LimitError):
         return None  # reported if and when the layer runs
     return [constant(node.name, result.array(), result.dtype) for result in results]
+
+
+def as_computed(graph: Graph, precision: str | None) -> Graph:
+    """The graph with the types that all three of our devices compute it in."""
+    return with_precision(widen_decompression(graph), precision)
 
 
 def with_precision(graph: Graph, precision: str | None) -> Graph:

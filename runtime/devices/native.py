@@ -8,7 +8,7 @@ from functools import cached_property
 from twinfer.kernels.backend import Backend, BackendError
 from twinfer.kernels.opencl import discovery
 from twinfer.runtime.compiler.executable import CompiledExecutable
-from twinfer.runtime.compiler.passes import with_precision
+from twinfer.runtime.compiler.passes import as_computed
 from twinfer.runtime.devices.base import Device, DeviceInfo, Progress
 from twinfer.runtime.errors import DeviceError
 from twinfer.runtime.graph import Graph
@@ -30,7 +30,7 @@ class NativeDevice(Device):
     def compile(
         self, graph: Graph, precision: str | None = None, progress: Progress | None = None
     ) -> CompiledExecutable:
-        return CompiledExecutable(with_precision(graph, precision), self.backend, progress)
+        return CompiledExecutable(as_computed(graph, precision), self.backend, progress)
 
 
 def cpu_device(threads: int | None = None) -> NativeDevice:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from twinfer.runtime.compiler.passes import with_precision
+from twinfer.runtime.compiler.passes import as_computed
 from twinfer.runtime.devices.base import Device, DeviceInfo, Executable, Outcome, Progress, State
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.graph import Graph, Node, Value
+from twinfer.runtime.graph import Graph, Node, Port, Value
 from twinfer.runtime.ops.base import Held, Op, as_list
 from twinfer.runtime.ops.boundary import Parameter
 from twinfer.runtime.stepping import HostTensor, blaming, check_deadline, owned, run_reference
@@ -30,7 +30,7 @@ class ReferenceMachine:
         check_deadline(self.deadline)
         return as_list(op.drive(self, *inputs)) if op.reference is None else [*run_reference(op, inputs)]
 
-    def call(self, graph: Graph, *inputs: Held, seen: Callable[[Value, Held], None] | None = None) -> list[Held]:
+    def call(self, graph: Graph, *inputs: Held) -> list[Held]:
         check_deadline(self.deadline)
         values = {port.value: held for port, held in zip(graph.inputs, inputs, strict=True)}
         last_user: dict[Value, Node | None] = {value: node for node in graph.nodes for value in node.inputs}
@@ -40,8 +40,6 @@ class ReferenceMachine:
                 with blaming(node):
                     results = self.apply(node.op, *(values[value] for value in node.inputs))
                 values.update(zip(node.outputs, results, strict=True))
-            for value in node.outputs if seen else ():
-                seen(value, values[value])  # type: ignore[misc]
             for value in node.inputs:
                 if last_user[value] is node:
                     values.pop(value, None)
@@ -67,14 +65,13 @@ class ReferenceDevice(Device):
     info = DeviceInfo("REF", "NumPy reference", f"NumPy {np.__version__}", details={"machine": platform.machine()})
 
     def compile(self, graph: Graph, precision: str | None = None, progress: Progress | None = None) -> Executable:
-        return ReferenceExecutable(with_precision(graph, precision))
+        return ReferenceExecutable(as_computed(graph, precision))
 
 
 def evaluate(graph: Graph, inputs: Sequence[np.ndarray], deadline: float | None = None) -> dict[Value, np.ndarray]:
     """Every value in the graph, its inputs and constants included."""
-    arrays: dict[Value, np.ndarray] = {}
+    values = [value for node in graph.nodes for value in node.outputs]
+    exposed = as_computed(replace(graph, outputs=tuple(Port(str(n), value) for n, value in enumerate(values))), None)
     machine = ReferenceMachine({}, deadline)
-    machine.call(
-        graph, *machine.inputs_of(graph, inputs), seen=lambda value, held: arrays.update({value: held.array()})
-    )
-    return arrays
+    results = machine.call(exposed, *machine.inputs_of(exposed, inputs))
+    return {value: held.array() for value, held in zip(values, results, strict=True)}

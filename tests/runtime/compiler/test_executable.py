@@ -155,3 +155,12 @@ def test_a_chain_of_two_thousand_layers_compiles():
         y = layer("Add" if n % 2 else "BitwiseXor", y, x)
     graph, inputs = model([x], y), [rng.integers(-(2**63), 2**63, 9)]
     assert_agree(graph, run("CPU", graph, inputs).outputs, run("REF", graph, inputs).outputs)
+
+
+@EVERY
+def test_a_compressed_weight_is_scaled_in_f32(name):
+    x, scale = parameter("x", DType.f32, (1,)), constant("scale", [1 + 2**-10], DType.f16)
+    scaled = layer("Multiply", layer("Convert", constant("codes", [7], DType.u4), destination_type=DType.f16), scale)
+    graph = model([x], layer("Multiply", x, layer("Convert", scaled, destination_type=DType.f32)), scaled)
+    widened, half = run(name, graph, [np.ones(1, np.float32)]).outputs
+    assert (widened[0], half[0]) == (7 + 7 * 2**-10, 7 + 8 * 2**-10)
