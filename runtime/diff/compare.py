@@ -70,6 +70,13 @@ def _ordinary(size: np.ndarray) -> np.ndarray:
     return size / _SENTINEL <= max(1.0, np.quantile(size[size > 0], 0.1, method="lower"))
 
 
+def typical_size(array: np.ndarray) -> float:
+    """The scale that `Noise` goes by."""
+    size = np.abs(array.astype(np.float64)).reshape(-1) if DType.of(array).is_float else np.empty(0)
+    size = size[np.isfinite(size)]
+    return rms(size[_ordinary(size)])
+
+
 def rms(values: np.ndarray) -> float:
     """Of finite values, without overflow."""
     largest = float(np.abs(values).max(initial=0))

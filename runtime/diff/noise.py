@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import numpy as np
 
@@ -39,12 +39,15 @@ def varying(graph: Graph) -> set[Node]:
     return found
 
 
-def levels(graph: Graph) -> dict[Value, float]:
-    """For each value, the level of the coarsest step on the way to it. Compressed weights add nothing."""
+def levels(graph: Graph, exact: Container[Node] = ()) -> dict[Value, float]:
+    """For each value, the level of the coarsest step on the way to it. Compressed weights add nothing.
+
+    `exact` are quantisers whose inputs already lie on their steps.
+    """
     live, found = varying(graph), dict[Value, float]()
     for node in graph.nodes:
         before = [found[value] for value in node.inputs if value.node in live]
-        if node in live and (node.op.type_name in QUANTISERS or _rounds_to_integers(node)):
+        if node in live and node not in exact and (node.op.type_name in QUANTISERS or _rounds_to_integers(node)):
             before.append(QUANTISED)
         for value in node.outputs:
             own = 0.0 if node.op.type_name == "Parameter" else level_of(value.dtype)

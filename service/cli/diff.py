@@ -39,8 +39,9 @@ def diff(
 ) -> None:
     """Compare devices with a baseline. Exits 1 on a mismatch, and 3 if a device gave no result."""
     from twinfer.runtime import diff as diffing
+    from twinfer.runtime.npz import save
     from twinfer.runtime.workers import DisposableWorkers
-    from twinfer.service.cli.files import OpenModel, save
+    from twinfer.service.cli.files import OpenModel
 
     with terminal.progress_bar("reading the model") as progress, DisposableWorkers() as workers:
         model = OpenModel(xml, weights)

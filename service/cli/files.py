@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from twinfer.runtime.diff import DiffRequest
-from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError
 from twinfer.runtime.signature import Signature, TensorSpec
 from twinfer.runtime.workers import ModelFiles
@@ -81,19 +80,3 @@ def _shape(text: str, position: int, specs: Sequence[TensorSpec]) -> tuple[str, 
     except ValueError:
         raise InputError(f"{text!r} is not a shape; write one like x=1,3,224,224") from None
     return name or _default_name(position, specs, text), shape
-
-
-def save(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
-    """As an .npz. Written by hand, since `np.savez` takes names as keywords and reserves some."""
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, array in tensors.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                np.save(file, _storable(array), allow_pickle=False)
-
-
-def _storable(array: np.ndarray) -> np.ndarray:
-    """NumPy's files have no bf16 or f8, and f32 holds those exactly."""
-    dtype = DType.of(array)
-    if dtype is DType.string:
-        return array.astype(bytes)
-    return array.astype(np.float32) if dtype.is_float and dtype not in (DType.f16, DType.f64) else array

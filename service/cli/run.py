@@ -25,8 +25,9 @@ def run(
     """Run a model once on one device."""
     from twinfer.runtime.diff.compare import plain_value
     from twinfer.runtime.diff.report import json_safe
+    from twinfer.runtime.npz import save
     from twinfer.runtime.workers import ServingWorkers
-    from twinfer.service.cli.files import OpenModel, save
+    from twinfer.service.cli.files import OpenModel
 
     with progress_bar("reading the model") as progress, ServingWorkers() as workers:
         model = OpenModel(xml, weights)

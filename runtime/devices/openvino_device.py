@@ -1,0 +1,131 @@
+"""OpenVINO's own plugins, as devices under test. Tensors go in and out in their declared types."""
+
+from __future__ import annotations
+
+import math
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from twinfer.runtime import packing
+from twinfer.runtime.devices.base import Device, DeviceInfo, Executable, Outcome, Progress, State
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.errors import DeviceError, UnsupportedError
+from twinfer.runtime.graph import Graph
+from twinfer.runtime.ir.writer import write_model
+
+KERNELS_FILE = "kernels.txt"
+
+_DETAILS = ("DEVICE_ARCHITECTURE", "OPTIMIZATION_CAPABILITIES", "GPU_UARCH_VERSION", "GPU_EXECUTION_UNITS_COUNT")
+_KERNEL_FACTS = ("layerType", "primitiveType", "runtimePrecision", "outputLayouts", "originalLayersNames")
+
+
+def _openvino() -> Any:
+    """Importing openvino reports usage, unless its telemetry package cannot be imported."""
+    modules: dict[str, Any] = sys.modules
+    modules.setdefault("openvino_telemetry", None)
+    import openvino
+
+    return openvino
+
+
+def configuration(plugin: str, precision: str | None) -> dict[str, str]:
+    """Without a suffix, every option that would trade accuracy for speed is off."""
+    if precision:
+        return {} if precision == "default" else {"INFERENCE_PRECISION_HINT": precision}
+    exact = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0", "KV_CACHE_PRECISION": "f32"}
+    return exact if plugin == "CPU" else {"INFERENCE_PRECISION_HINT": "f32"}
+
+
+def openvino_devices() -> list[Device]:
+    core = _openvino().Core()
+    return [OpenVinoDevice(core, plugin) for plugin in core.available_devices]
+
+
+class OpenVinoDevice(Device):
+    def __init__(self, core: Any, plugin: str) -> None:
+        self._core, self._plugin = core, plugin
+        offered = core.get_property(plugin, "SUPPORTED_PROPERTIES")
+        self.info = DeviceInfo(
+            "OV:GPU.0" if plugin == "GPU" else f"OV:{plugin}",
+            core.get_property(plugin, "FULL_DEVICE_NAME").strip(),
+            f"OpenVINO {_openvino().__version__}",
+            details={key.lower(): str(core.get_property(plugin, key)) for key in _DETAILS if key in offered},
+        )
+
+    def compile(self, graph: Graph, precision: str | None = None, progress: Progress | None = None) -> Executable:
+        if progress:
+            progress("compiling with OpenVINO", 0, 1)
+        try:
+            with tempfile.TemporaryDirectory(prefix="twinfer-") as folder:
+                write_model(graph, xml := Path(folder, "model.xml"))
+                model = self._core.read_model(xml)
+            compiled = self._core.compile_model(model, self._plugin, configuration(self._plugin, precision))
+            return OpenVinoExecutable(compiled, graph)
+        except RuntimeError as error:
+            raise UnsupportedError(f"OpenVINO does not compile the model: {str(error).strip()}") from None
+
+
+class OpenVinoExecutable(Executable):
+    def __init__(self, compiled: Any, graph: Graph) -> None:
+        self._compiled, self._request = compiled, compiled.create_infer_request()
+        self._input_types = [port.value.dtype for port in graph.inputs]
+
+    def run(self, inputs: Sequence[np.ndarray], state: State | None = None, deadline: float | None = None) -> Outcome:
+        try:
+            request = self._request_for(state)
+            tensors = [_tensor(array, dtype) for array, dtype in zip(inputs, self._input_types, strict=True)]
+            for index, tensor in enumerate(tensors):
+                request.set_input_tensor(index, tensor)
+            # `infer` would convert the outputs its own way.
+            request.start_async()
+            request.wait()
+            return Outcome([_array(request.get_output_tensor(n)) for n in range(len(self._compiled.outputs))])
+        except RuntimeError as error:
+            raise DeviceError(f"OpenVINO failed to run the model: {str(error).strip()}") from None
+
+    def sources(self) -> dict[str, str]:
+        """A plugin shows no source, but it does say which kernel it chose for each layer."""
+        facts = (op.get_rt_info() for op in self._compiled.get_runtime_model().get_ordered_ops())
+        rows = [
+            _KERNEL_FACTS,
+            *([fact[key].astype(str) if key in fact else "" for key in _KERNEL_FACTS] for fact in facts),
+        ]
+        lines = ["  ".join(cell.ljust(18) for cell in row).rstrip() for row in rows]
+        if "INFERENCE_NUM_THREADS" in self._compiled.get_property("SUPPORTED_PROPERTIES"):
+            lines.append(f"threads: {self._compiled.get_property('INFERENCE_NUM_THREADS')}")
+        return {KERNELS_FILE: "\n".join(lines) + "\n"}
+
+    def _request_for(self, state: State | None) -> Any:
+        if state is None:
+            self._request.reset_state()
+            return self._request
+        if "request" not in state:  # the plugin keeps the variables inside it
+            state["request"] = self._compiled.create_infer_request()
+        return state["request"]
+
+
+def _tensor(array: np.ndarray, dtype: DType) -> Any:
+    ov = _openvino()
+    tensor = ov.Tensor(getattr(ov.Type, dtype.name), ov.Shape(array.shape))
+    if array.size and dtype is DType.string:
+        tensor.bytes_data = array.astype(bytes)
+    elif array.size:
+        packed = packing.pack(dtype, array)
+        tensor.data.reshape(-1).view(np.uint8)[: packed.size] = packed
+    return tensor
+
+
+def _array(tensor: Any) -> np.ndarray:
+    name, shape = tensor.element_type.to_string(), tuple(tensor.shape)
+    dtype = DType[name]
+    if 0 in shape:
+        return np.empty(shape, dtype.numpy)
+    if dtype is DType.string:
+        return np.array(tensor.bytes_data.tolist(), object).reshape(shape)
+    data = np.array(tensor.data).reshape(-1).view(np.uint8)
+    return (data != 0 if dtype is DType.boolean else packing.unpack(dtype, data, math.prod(shape))).reshape(shape)

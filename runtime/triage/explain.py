@@ -1,0 +1,187 @@
+"""Says in a sentence what is wrong with a failure's numbers, where they show it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from twinfer.runtime.diff.compare import Noise, compare, mismatches
+from twinfer.runtime.diff.noise import level_of
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.errors import TwinferError
+from twinfer.runtime.graph import Graph, Node, Port
+from twinfer.runtime.ops.base import Op
+from twinfer.runtime.ops.boundary import constant, parameter
+from twinfer.runtime.ops.registry import versions_of
+from twinfer.runtime.triage.lab import Failure, Lab
+from twinfer.runtime.triage.specimen import Call, Specimen
+
+SENTENCES = {
+    "shape": "The output has the wrong shape or type",
+    "stale": "The output is stale: it holds an earlier call's values",
+    "varies": "The output changes from run to run, as unwritten memory or a race would make it",
+    "narrowed": "64-bit integers are narrowed to 32 bits",
+    "through_f32": "Values pass through f32, which cannot hold them",
+    "zeros": "The output is all zeros",
+    "nan_lost": "A NaN is lost: the device gives a number in its place",
+    "nan_made": "The device makes a NaN where there should be none",
+    "overflow": "The device overflows to infinity where the result is finite",
+    "infinity_lost": "An infinity is lost: the device gives a finite number in its place",
+    "saturated": "The output is saturated: it stops at a limit that the right values pass",
+    "layout": "The output holds the right values in the wrong places, as if in another layout",
+    "off_by_one": "Integers are off by one, as if rounded another way",
+    "unwritten": "Part of the output is left at zero, as if never written",
+    "values": "The values are wrong, in no pattern that is recognised",
+    "crashed": "The device kills its process",
+    "timeout": "The device hangs",
+    "unsupported": "The device refuses it",
+    "failed": "The device fails with an error",
+}
+
+
+class Explanation(NamedTuple):
+    cause: str
+    """A key of SENTENCES."""
+    sentence: str
+
+
+def explain(failure: Failure) -> Explanation:
+    if not failure.is_wrong:
+        detail = failure.signal or (failure.error.strip().splitlines() or [""])[-1][:300]
+        return Explanation(failure.status, f"{SENTENCES[failure.status]} ({detail}).")
+    comparison = failure.mismatches[0].comparison
+    if comparison.disagreement:
+        return Explanation("shape", f"{SENTENCES['shape']}: {comparison.disagreement}.")
+    with np.errstate(all="ignore"):
+        cause = next(name for name, holds in _Evidence.of(failure).patterns() if holds())
+    worst = comparison.worst[0]
+    example = f"{list(worst.index)} is {worst.actual}, expected {worst.expected}"
+    return Explanation(cause, f"{SENTENCES[cause]} ({comparison.mismatched} of {comparison.total} wrong; {example}).")
+
+
+@dataclass
+class _Evidence:
+    failure: Failure
+    actual: np.ndarray
+    expected: np.ndarray
+    wrong: np.ndarray
+
+    @staticmethod
+    def of(failure: Failure) -> _Evidence:
+        actual, expected = failure.sides(first := failure.mismatches[0])
+        return _Evidence(failure, actual, expected, mismatches(actual, expected, first.bound))
+
+    def patterns(self) -> Iterator[tuple[str, Callable[[], object]]]:
+        """The more telling come first."""
+        dtype = DType.of(self.expected)
+        yield "stale", self._is_stale
+        yield "varies", lambda: self.failure.varies
+        if dtype is not DType.string:
+            got, want = (side[self.wrong].astype(np.float64) for side in (self.actual, self.expected))
+            yield "narrowed", lambda: self._follows(_wrapped) or self._follows(_clamped)
+            yield "through_f32", lambda: self._follows(_through_f32) or self._is_single()
+            yield "zeros", lambda: not self.actual.any()
+            yield "nan_lost", lambda: np.isnan(want).all()
+            yield "nan_made", lambda: np.isnan(got).any()
+            yield "overflow", lambda: (np.isinf(got) & np.isfinite(want)).any()
+            yield "infinity_lost", lambda: np.isinf(want).all()
+            yield "layout", self._is_permuted
+            yield "unwritten", lambda: not got.any()
+            yield "saturated", lambda: self._is_saturated(got, want)
+            yield "off_by_one", lambda: dtype.is_integer and self.failure.mismatches[0].comparison.max_abs_error == 1
+        yield "values", lambda: True
+
+    def _agrees(self, actual: np.ndarray, other: np.ndarray) -> bool:
+        return compare("", actual, other, self.failure.mismatches[0].bound).match
+
+    def _is_stale(self) -> bool:
+        first = self.failure.mismatches[0]
+        earlier = (outputs[first.output].reshape(-1) for outputs in self.failure.outputs[: first.call])
+        flat = self.actual.reshape(-1)
+        return any(old.size and np.array_equal(old[: flat.size], flat[: old.size]) for old in earlier)
+
+    def _follows(self, damage: Callable[[np.ndarray], np.ndarray]) -> bool:
+        """Whether the reference gives the device's answer once its result, its operands or both are damaged so."""
+        specimen, first = self.failure.specimen, self.failure.mismatches[0]
+        answers = [self.expected]
+        leaves = Specimen(specimen.graph, [specimen.calls[first.call]]).leaves()
+        if changed := {node: damaged for node, a in leaves.items() if (damaged := damage(a)) is not a}:
+            with contextlib.suppress(TwinferError):
+                answers.append(specimen.with_leaves(leaves | changed).calls[0].expected[first.output])
+        if any(self._agrees(self.actual, candidate) for a in answers for candidate in (a, damage(a))):
+            return True
+        return damage is _wrapped and self._is_low_half(answers, bool(changed))
+
+    def _is_low_half(self, answers: list[np.ndarray], had_wide_operands: bool) -> bool:
+        """A device may widen its 32-bit result with either sign, and shift or divide its own way on the way."""
+        if self.actual.dtype not in (np.int64, np.uint64):
+            return False
+        low = self.actual.astype(np.uint32)
+        if any(np.array_equal(low, answer.astype(np.uint32)) for answer in answers):
+            return True
+        return had_wide_operands and bool(self.actual.any()) and not is_wide(self.actual.astype(np.int64) >> 1)
+
+    def _is_single(self) -> bool:
+        is_double = self.expected.dtype == np.float64
+        return is_double and compare("", self.actual, self.expected, Noise(level_of(DType.f32))).match
+
+    def _is_permuted(self) -> bool:
+        def ordered(array: np.ndarray) -> np.ndarray:
+            flat = array.reshape(-1)
+            return flat[np.argsort(flat.astype(np.float64), kind="stable")]
+
+        return self._agrees(ordered(self.actual), ordered(self.expected))
+
+    def _is_saturated(self, got: np.ndarray, want: np.ndarray) -> bool:
+        dtype, everything = DType.of(self.expected), self.actual.astype(np.float64)
+        if dtype.is_integer and dtype.bits > 4 and np.isin(got, [*dtype.limits, -(2**31), 2**31 - 1]).all():
+            return True
+        stopped = ((got == everything.max()) & (want > got)) | ((got == everything.min()) & (want < got))
+        return bool(stopped.all()) and np.unique(got).size < np.unique(want).size
+
+
+def is_wide(array: np.ndarray) -> bool:
+    """Whether it holds integers that i32 cannot."""
+    return array.dtype in (np.int64, np.uint64) and bool(((array >= 2**31) | (array < -(2**31))).any())
+
+
+def _wrapped(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.int32).astype(array.dtype) if is_wide(array) else array
+
+
+def _clamped(array: np.ndarray) -> np.ndarray:
+    return np.asarray(np.clip(array, -(2**31), 2**31 - 1)) if is_wide(array) else array
+
+
+def _through_f32(array: np.ndarray) -> np.ndarray:
+    dtype = DType.of(array)
+    if not dtype.is_integer or dtype.bits < 32:
+        return array
+    rounded = dtype.cast(array.astype(np.float32))
+    return array if np.array_equal(rounded, array) else rounded
+
+
+def control_fails(lab: Lab, failure: Failure) -> bool:
+    """Whether its wide integers are corrupted by a lone Reshape too, so that the type is at fault more than the op."""
+    call = failure.specimen.calls[-1]
+    wide = next((array for array in (*call.inputs, *call.expected) if is_wide(array)), None)
+    if wide is None or not failure.is_wrong:
+        return False
+    x = parameter("x", DType.of(wide), (1, wide.size))
+    reshape: Callable[..., Op] = versions_of("Reshape")[1]
+    node = Node("control", reshape(special_zero=False), (x, constant("shape", [-1])))
+    graph = Graph((Port("x", x),), (Port("y", node.outputs[0]),))
+    return lab.test(Specimen(graph, [Call([wide.reshape(1, -1)], [wide.reshape(-1)])])) is not None
+
+
+def basis(specimen: Specimen) -> str:
+    """What the expected values rest on."""
+    choices = {node.op.type_name: " ".join(node.op.choices.split()) for node in specimen.layers if node.op.choices}
+    if not choices:
+        return "The baseline follows the specification here."
+    stated = " ".join(f"{kind}: {choice}" for kind, choice in choices.items())
+    return f"The baseline follows the specification, and where that is silent, twinfer's documented choices. {stated}"

@@ -1,0 +1,156 @@
+"""Finds where errors are made: the fewest layers that fail when fed the baseline's values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from twinfer.runtime.graph import Node
+from twinfer.runtime.triage.cuts import Cutter
+from twinfer.runtime.triage.explain import control_fails, is_wide
+from twinfer.runtime.triage.lab import Failure, Lab
+from twinfer.runtime.triage.rounding import is_rounding
+
+
+@dataclass(frozen=True)
+class Suspects:
+    """Layers that fail together, and how."""
+
+    layers: list[Node]
+    failure: Failure
+    culprits: list[Node]
+    """The layer behind each of the specimen's outputs."""
+
+
+class Locator:
+    def __init__(self, lab: Lab, cutter: Cutter) -> None:
+        self._lab, self._cutter = lab, cutter
+        self._tried: dict[frozenset[Node], Suspects | None] = {}
+        self._cleared: set[Node] = set()
+        self.narrowest: Suspects | None = None
+        """How far the search for the next fault has got, in case the budget ends it."""
+        self.saw_rounding = False
+
+    def faults(self, whole: Failure | None) -> Iterator[Suspects]:
+        """Each fault in turn. One that is found is left out, so its layers' outputs come from the baseline."""
+        cutter = self._cutter
+        stretches = cutter.stretches()
+        if whole and (not stretches or not whole.is_wrong):
+            yield from self._search(cutter.layers(), whole)
+        for stretch in stretches:
+            yield from self._search(stretch, None)
+        if whole and stretches and whole.is_wrong and not self._cleared:  # it may span several stretches
+            yield from self._search(cutter.layers(), whole)
+
+    def _search(self, layers: list[Node], whole: Failure | None) -> Iterator[Suspects]:
+        remaining = [node for node in layers if node not in self._cleared]
+        suspects = self._test(remaining)
+        if whole and not suspects and remaining == layers:  # only the model itself fails, or only now and then
+            suspects = Suspects(layers, whole, [port.value.node for port in self._cutter.graph.outputs])
+        # A model that runs shows that the device can run its layers: a cut that it refuses says nothing about them.
+        while suspects and (suspects.failure.is_wrong or (whole and not whole.is_wrong)):
+            found, is_fault = self._narrow(suspects)
+            self.narrowest = None
+            if is_fault:
+                yield found
+                self._clear(found)
+                yield from self._alike(found, remaining)
+            self.saw_rounding |= not is_fault
+            left = [node for node in remaining if node not in self._cleared and node not in found.layers]
+            if left == remaining:  # the fault is in preparing a weight, which every cut of its user brings along
+                used = {user for node in found.layers for value in node.outputs for user in self._cutter.users[value]}
+                left = [node for node in remaining if not used.intersection(self._cutter.with_weights([node]))]
+            suspects = self._test(left) if left != remaining else None
+            remaining = left
+
+    def _alike(self, found: Suspects, layers: Sequence[Node]) -> Iterator[Suspects]:
+        """A faulty op is often faulty wherever it is used, and trying each use costs less than a search for each."""
+        if len(found.layers) > 1:
+            return
+        kind = found.layers[0].op.type_name
+        others = [node for node in layers if node.op.type_name == kind and node not in self._cleared]
+        if not self._test(others):
+            return
+        for node in others:
+            alone = node not in self._cleared and self._test([node], weights=False)
+            if alone and alone.failure.status == found.failure.status and not self._is_rounding(alone):
+                yield alone
+                self._clear(alone)
+
+    def _clear(self, found: Suspects) -> None:
+        """If the device cannot even carry wide integers, the layers that they flow on to are not further faults."""
+        self._cleared.update(found.layers)
+        pending = list(found.layers) if control_fails(self._lab, found.failure) else []
+        while pending:
+            for value in pending.pop().outputs:
+                if is_wide(self._cutter.values[-1][value]):
+                    pending += [user for user in self._cutter.users[value] if user not in self._cleared]
+                    self._cleared.update(self._cutter.users[value])
+
+    def _narrow(self, suspects: Suspects) -> tuple[Suspects, bool]:
+        """The fewest layers that still fail, and whether that is a fault and not rounding."""
+        self.narrowest = suspects
+        while len(layers := self.narrowest.layers) > 1:
+            middle = len(layers) // 2
+            if not (self._keeps(layers[:middle]) or self._keeps(layers[middle:])):
+                break
+        if self._is_rounding(self.narrowest):
+            return self.narrowest, False
+        if len(self.narrowest.layers) > 1:
+            self._trim()
+            self._thin(weights=True)
+        with_weights = self._cutter.with_weights(self.narrowest.layers)
+        self.narrowest = Suspects(with_weights, self.narrowest.failure, self.narrowest.culprits)
+        self._thin(weights=False)
+        return self.narrowest, not self._is_rounding(self.narrowest)
+
+    def _trim(self) -> None:
+        """The fault spans the middle. Keeps what leads to a wrong output, then moves each end in by bisection."""
+        assert self.narrowest
+        for mismatch in self.narrowest.failure.mismatches[:1]:
+            self._keeps(self._cutter.upstream(self.narrowest.culprits[mismatch.output], self.narrowest.layers))
+        self._bisect(lambda layers, count: layers[:count])
+        self._bisect(lambda layers, count: layers[-count:])
+
+    def _bisect(self, part: Callable[[list[Node], int], list[Node]]) -> None:
+        assert self.narrowest
+        layers = self.narrowest.layers
+        too_few, enough = 0, len(layers)
+        while enough - too_few > 1:
+            count = (too_few + enough) // 2
+            too_few, enough = (too_few, count) if self._keeps(part(layers, count), strictly=True) else (count, enough)
+
+    def _thin(self, weights: bool) -> None:
+        """Drops runs of layers, ever shorter, until no single layer can go."""
+        assert self.narrowest
+        run = max(len(self.narrowest.layers) // 2, 1)
+        while run:
+            start, before = 0, len(self.narrowest.layers)
+            while start < len(layers := self.narrowest.layers):
+                if not self._keeps(layers[:start] + layers[start + run :], weights, strictly=True):
+                    start += run
+            run = 1 if run == 1 and len(self.narrowest.layers) < before else run // 2
+
+    def _keeps(self, layers: list[Node], weights: bool = True, strictly: bool = False) -> bool:
+        """Moves on to these layers if they fail as the suspects do. Wrong values may also be a crash's cause."""
+        assert self.narrowest
+        found, target = self._test(layers, weights), self.narrowest.failure
+        if not found or not (found.failure.is_wrong or found.failure.status == target.status):
+            return False
+        if (strictly or not target.is_wrong) and self._is_rounding(found):
+            return False
+        self.narrowest = found
+        return True
+
+    def _is_rounding(self, suspects: Suspects) -> bool:
+        self._lab.check()
+        return is_rounding(suspects.failure, self._lab.device.precision)
+
+    def _test(self, layers: list[Node], weights: bool = True) -> Suspects | None:
+        key = frozenset(self._cutter.with_weights(layers) if weights else layers)
+        if key not in self._tried:
+            specimen, culprits = self._cutter.cut(key)
+            failure = self._lab.test(specimen) if culprits else None
+            self._tried[key] = failure and Suspects(layers, failure, culprits)
+        found = self._tried[key]
+        return found and Suspects(layers, found.failure, found.culprits)

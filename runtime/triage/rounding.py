@@ -1,0 +1,105 @@
+"""Tells rounding from a fault, by asking how far the reference itself moves when each step is a little off.
+
+That covers what no fixed tolerance can: cancellation, long chains, and a value that lands on the other side
+of a threshold or a quantiser's step.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from twinfer.runtime.devices.reference import ReferenceMachine
+from twinfer.runtime.diff import noise
+from twinfer.runtime.diff.compare import Noise, Tolerance, mismatches, rms
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.errors import OperandError, TwinferError
+from twinfer.runtime.graph import Node, Value
+from twinfer.runtime.ops.base import Held
+from twinfer.runtime.ops.boundary import Parameter
+from twinfer.runtime.triage.lab import Failure
+from twinfer.runtime.triage.specimen import Specimen
+
+_NUDGE = 0.1
+"""As a share of a type's noise level: about a hundred f32 ULPs, or one of f16."""
+_EXACT = frozenset(
+    {"Abs", "Bucketize", "Ceiling", "Clamp", "Convert", "ConvertLike", "Equal", "Floor", "FloorMod", "Greater"}
+    | {"GreaterEqual", "Less", "LessEqual", "Maximum", "Minimum", "Mod", "Negative", "NonZero", "NotEqual", "Range"}
+    | {"ReLU", "Relu", "Round", "Select", "Sign", "TopK", "Unique"}
+)
+"""Ops that have one right answer for given operands, as do all that only move data."""
+_ALL_DATA = frozenset({"Add", "Divide", "Einsum", "GridSample", "MatMul", "Multiply", "SquaredDifference", "Subtract"})
+"""Other ops' later operands may be settings, such as a scale or an exponent, which must stay as they are."""
+
+
+def is_rounding(failure: Failure, precision: str | None) -> bool:
+    if not failure.is_wrong or any(mismatch.comparison.disagreement for mismatch in failure.mismatches):
+        return False
+    specimen = failure.specimen
+    for call in {mismatch.call for mismatch in failure.mismatches}:
+        nudged = list(_nudged_runs(specimen, specimen.calls[call].inputs, precision))
+        for mismatch in (mismatch for mismatch in failure.mismatches if mismatch.call == call):
+            actual, expected = failure.sides(mismatch)
+            others = [run[mismatch.output] for run in nudged if run[mismatch.output].shape == expected.shape]
+            # A caller's tolerance may be tighter than any device can meet.
+            bound = specimen.noise(specimen.calls[call], mismatch.output, precision)
+            if not _within(actual, expected, others, bound):
+                return False
+    return True
+
+
+def _within(actual: np.ndarray, expected: np.ndarray, others: Sequence[np.ndarray], bound: Noise | Tolerance) -> bool:
+    wrong = mismatches(actual, expected, bound)
+    if not wrong.any():
+        return True
+    if not others or DType.of(expected) is DType.string:
+        return False
+    with np.errstate(all="ignore"):
+        error = _distance(actual, expected)
+        moves = np.stack([_distance(other, expected) for other in others])
+    reach = moves.max(axis=0)
+    if (reach[wrong] > 0).all() and (error[wrong] <= 2 * reach[wrong]).all():
+        return True
+    # Or other elements flipped than in these runs, but no more of them, and no further.
+    moves = np.where(np.isfinite(moves), moves, 0)
+    overall = max(map(rms, moves))
+    return bool(0 < error.max() <= 2 * moves.max() and rms(error) <= overall)
+
+
+def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    x, y = a.astype(np.float64), b.astype(np.float64)
+    same = (x == y) | (np.isnan(x) & np.isnan(y))
+    return np.where(same, 0, np.nan_to_num(np.abs(x - y), nan=np.inf, posinf=np.inf))
+
+
+def _nudged_runs(specimen: Specimen, inputs: Sequence[np.ndarray], precision: str | None) -> Iterator[list[np.ndarray]]:
+    """In opposite pairs, so that a value beside a threshold crosses it in one run or the other."""
+    for seed in range(2):
+        for direction in (1, -1):
+            with contextlib.suppress(TwinferError, OperandError), np.errstate(all="ignore"):
+                yield _run(specimen, inputs, np.random.default_rng(seed), direction, noise.precision_level(precision))
+
+
+def _run(
+    specimen: Specimen, inputs: Sequence[np.ndarray], rng: np.random.Generator, direction: int, level: float
+) -> list[np.ndarray]:
+    graph, machine = specimen.graph, ReferenceMachine({})
+    live = noise.varying(graph)
+    held = dict(zip((port.value for port in graph.inputs), machine.inputs_of(graph, inputs), strict=True))
+
+    def operand(node: Node, position: int, value: Value) -> Held:
+        kind = node.op.type_name
+        rounds = node.op.widens and kind not in _EXACT and (position == 0 or kind in _ALL_DATA)
+        if not value.dtype.is_float or value.node not in live or not (rounds or (level and value.dtype.bits > 16)):
+            return held[value]
+        array = held[value].array().astype(np.float64)
+        size = max(level, min(noise.level_of(value.dtype), noise.level_of(DType.bf16))) * _NUDGE
+        return machine.hold(array * (1 + direction * size * rng.choice([-1.0, 1.0], array.shape)), value.dtype)
+
+    for node in graph.nodes:
+        if not isinstance(node.op, Parameter):
+            results = machine.apply(node.op, *(operand(node, *pair) for pair in enumerate(node.inputs)))
+            held.update(zip(node.outputs, results, strict=True))
+    return [held[port.value].array() for port in graph.outputs]

@@ -1,0 +1,94 @@
+"""A graph to try on a device, with the calls to make and what the reference gives for each."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from twinfer.runtime.devices.reference import ReferenceDevice
+from twinfer.runtime.diff import noise
+from twinfer.runtime.diff.compare import Noise
+from twinfer.runtime.graph import Extent, Graph, Node, Port, Value, ancestry
+from twinfer.runtime.ops.boundary import Constant, Parameter, constant, parameter
+from twinfer.runtime.signature import input_shape
+
+
+class Call(NamedTuple):
+    inputs: list[np.ndarray]
+    expected: list[np.ndarray]
+
+
+def is_layer(node: Node) -> bool:
+    return not isinstance(node.op, Constant | Parameter)
+
+
+@dataclass(frozen=True, eq=False)
+class Specimen:
+    graph: Graph
+    calls: Sequence[Call]
+    """Made in order on one executable, as some faults need an earlier call."""
+    settled: frozenset[str] = frozenset()
+    """The names of quantisers that are fed values already on their steps, and so add no noise."""
+
+    @staticmethod
+    def of(graph: Graph, *calls: Sequence[np.ndarray], settled: frozenset[str] = frozenset()) -> Specimen:
+        reference = ReferenceDevice().compile(graph)
+        return Specimen(graph, [Call(list(inputs), reference.run(inputs).outputs) for inputs in calls], settled)
+
+    @cached_property
+    def layers(self) -> list[Node]:
+        return [node for node in self.graph.nodes if is_layer(node)]
+
+    @property
+    def is_dynamic(self) -> bool:
+        shapes = map(input_shape, self.graph.inputs)
+        return any(shape is None or any(isinstance(dim, Extent) for dim in shape) for shape in shapes)
+
+    def leaves(self) -> dict[Node, np.ndarray]:
+        """The tensors that it starts from: the last call's inputs, and its constants."""
+        inputs = {port.value.node: array for port, array in zip(self.graph.inputs, self.calls[-1].inputs, strict=True)}
+        return inputs | {node: node.op.reference() for node in self.graph.nodes if isinstance(node.op, Constant)}
+
+    def with_leaves(self, changed: Mapping[Node, np.ndarray], static: bool = False) -> Specimen:
+        """One call, on other tensors. Dimensions that were dynamic stay so, unless `static`."""
+        leaves = self.leaves() | dict(changed)
+
+        def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
+            if isinstance(node.op, Parameter):
+                sizes, declared = leaves[node].shape, node.op.shape
+                dynamic = [
+                    not static and (declared is None or isinstance(declared[n], Extent)) for n in range(len(sizes))
+                ]
+                shape = tuple(Extent() if free else size for free, size in zip(dynamic, sizes, strict=True))
+                return [parameter(node.name, node.dtypes[0], shape)]
+            if node in changed:
+                return [constant(node.name, changed[node], node.dtypes[0])]
+            return replace(node, inputs=inputs, hints=()).outputs
+
+        inputs = [leaves[port.value.node] for port in self.graph.inputs]
+        return Specimen.of(self.graph.rewritten(rule), inputs, settled=self.settled)
+
+    def noise(self, call: Call, output: int, precision: str | None) -> Noise:
+        """What rounding alone may do to an output. For a quantiser's, that is to move it by one step."""
+        value = self.graph.outputs[output].value
+        step = _step(value.node) if value.node.op.type_name == "FakeQuantize" else None
+        level = max(self._levels[value if step is None else value.node.inputs[0]], noise.precision_level(precision))
+        found = noise.noise_for(call.expected[output], level, call.inputs)
+        return found if step is None else replace(found, floor=1.01 * step)
+
+    @cached_property
+    def _levels(self) -> dict[Value, float]:
+        return noise.levels(self.graph, {node for node in self.layers if node.name in self.settled})
+
+
+def _step(quantiser: Node) -> float | None:
+    ends = quantiser.inputs[3:5]
+    if any(isinstance(node.op, Parameter) for node in ancestry(end.node for end in ends)):
+        return None
+    low, high = Specimen.of(Graph((), tuple(Port("", end) for end in ends)), []).calls[0].expected
+    widest = np.abs(high.astype(np.float64) - low.astype(np.float64)).max(initial=0)
+    return float(widest) / max(vars(quantiser.op)["levels"] - 1, 1)
