@@ -35,7 +35,7 @@ class OpenCLBackend(Backend):
             self._queue = cl.CommandQueue(context)
         # A pool rounds sizes up, which would hide an overrun from a simulator, and saves a CPU nothing.
         self._heap = Heap(self._queue, pooled=not target.emulated)
-        self._programs = Programs(context, target.emulated)
+        self._programs = Programs(context)
         self._routine = lru_cache(_REMEMBERED_ROUTINES)(self._new_routine)
 
     def allocate(self, size: int) -> Memory:

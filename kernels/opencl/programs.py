@@ -14,16 +14,17 @@ from twinfer.kernels.backend import BackendError
 from twinfer.kernels.opencl.schedule import Function
 from twinfer.kernels.opencl.spelling import prelude
 
-_EMULATED_BUNDLE = 8
+_CPU_BUNDLE = 8
 """Functions a program on PoCL, where starting a build costs as much as compiling four small ones."""
 _MOST_THREADS = 16
 
 
 class Programs:
-    def __init__(self, context: cl.Context, emulated: bool) -> None:
+    def __init__(self, context: cl.Context) -> None:
         self.count = 0
-        self._context, self._emulated = context, emulated
+        self._context = context
         self._device = device = context.devices[0]
+        self._on_cpu = bool(device.type & cl.device_type.CPU)
         self._options = ["-cl-std=CL1.2"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
@@ -44,7 +45,7 @@ class Programs:
         self.count += len(new)
         if not missing:
             return
-        size, threads = (_EMULATED_BUNDLE, 1) if self._emulated else (1, min(os.cpu_count() or 1, _MOST_THREADS))
+        size, threads = (_CPU_BUNDLE, 1) if self._on_cpu else (1, min(os.cpu_count() or 1, _MOST_THREADS))
         bundles = [missing[first : first + size] for first in range(0, len(missing), size)]
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning), ThreadPoolExecutor(threads) as pool:
             for done, _ in enumerate(pool.map(lambda bundle: self._compile(bundle, wide), bundles), 1):

@@ -18,8 +18,16 @@ _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
 _WRAPPING = {"add": "+", "sub": "-", "mul": "*", "raw_shl": "<<"}
 _INFIX = {
     **_WRAPPING,
-    "div": "/", "quot": "/", "rest": "%", "raw_shr": ">>",
-    "and": "&", "or": "|", "xor": "^", "lt": "<", "le": "<=", "eq": "==",
+    "div": "/",
+    "quot": "/",
+    "rest": "%",
+    "raw_shr": ">>",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "lt": "<",
+    "le": "<=",
+    "eq": "==",
 }
 _FUNCTIONS = {"abs": "fabs", "rem": "fmod", "encode": "to_f16", "decode": "from_f16"}
 
