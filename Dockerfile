@@ -1,0 +1,31 @@
+FROM python:3.11-slim AS build
+WORKDIR /source
+COPY pyproject.toml constraints.txt README.md ./
+COPY library library
+COPY kernels kernels
+COPY runtime runtime
+COPY service service
+# For example: --build-arg EXTRAS=[openvino,otel]
+ARG EXTRAS=""
+RUN python -m venv /opt/twinfer \
+    && /opt/twinfer/bin/pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS}"
+
+FROM python:3.11-slim
+COPY --from=build /opt/twinfer /opt/twinfer
+# NVIDIA's container toolkit mounts its OpenCL driver, but not the file that announces it.
+RUN mkdir -p /etc/OpenCL/vendors \
+    && echo libnvidia-opencl.so.1 > /etc/OpenCL/vendors/nvidia.icd \
+    && useradd --uid 10001 --create-home twinfer \
+    && install -d -o twinfer /models /cache
+ENV PATH=/opt/twinfer/bin:$PATH \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
+    TWINFER_HOST=0.0.0.0 \
+    TWINFER_PORT=8000 \
+    TWINFER_MODELS=/models \
+    TWINFER_CACHE=/cache
+USER 10001
+VOLUME ["/models", "/cache"]
+EXPOSE 8000
+HEALTHCHECK --interval=15s --timeout=5s --start-period=60s CMD ["python", "-m", "twinfer.service.healthcheck"]
+ENTRYPOINT ["twinfer"]
+CMD ["serve"]

@@ -1,0 +1,45 @@
+# `make serve` and `make test` need only Python 3.11 or later. Options go in ARGS: make serve ARGS="--port 9000"
+
+PYTHON ?= python3
+BIN := .venv/bin
+ENV := .venv/.installed
+TYPES := build/types/twinfer
+
+.PHONY: serve env test test-all lint format constraints clean
+
+serve: $(ENV)
+	$(BIN)/twinfer serve --examples $(ARGS)
+
+env: $(ENV)
+
+$(ENV): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "twinfer needs Python 3.11 or later: make PYTHON=python3.12")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+test: $(ENV)
+	$(BIN)/pytest -n 2 -m "not sweep" $(ARGS)
+
+test-all: $(ENV)
+	$(BIN)/pytest -n 2 $(ARGS)
+
+# mypy cannot follow setuptools' package-dir, so links give it the layout that is installed.
+lint: $(ENV)
+	$(BIN)/ruff format --check .
+	$(BIN)/ruff check .
+	mkdir -p $(TYPES)
+	for source in service runtime kernels library/*.py library/py.typed; do ln -sfn ../../../$$source $(TYPES)/$${source##*/}; done
+	cd $(TYPES)/.. && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p twinfer
+	cd $(TYPES)/.. && ../../$(BIN)/lint-imports --config ../../pyproject.toml
+
+format: $(ENV)
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+# Pins what .venv holds. Upgrade a package there first to move its pin.
+constraints:
+	$(BIN)/pip list --format freeze --exclude twinfer --exclude pip --exclude setuptools > constraints.txt
+
+clean:
+	rm -rf build dist .venv .venv-* *.egg-info

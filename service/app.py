@@ -1,0 +1,80 @@
+"""The ASGI application."""
+
+import contextlib
+from collections.abc import AsyncIterator
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import RedirectResponse
+from starlette.exceptions import HTTPException
+
+from twinfer.service import tracing
+from twinfer.service.access import Gate
+from twinfer.service.core import Core
+from twinfer.service.edge import Edge, problem
+from twinfer.service.routes import diff, inference, models, repository, server
+from twinfer.service.schemas.models import Problem
+from twinfer.service.wire import documents
+
+_ROUTERS = (inference.router, diff.router, models.router, repository.router, server.router)
+"""Inference comes first, as routes are tried in order."""
+
+_SUMMARY = "Serves OpenVINO IR models from generated CPU and GPU kernels, and shows where devices disagree."
+_ERRORS: dict[int | str, dict[str, Any]] = {
+    "4XX": {"model": Problem, "description": "The request is at fault. 429 comes with Retry-After."},
+    "5XX": {"model": Problem, "description": "The server or a device is at fault. 503 comes with Retry-After."},
+}
+
+
+class _App(FastAPI):
+    def openapi(self) -> dict[str, Any]:
+        """Adds the API key, and the definitions behind the bodies that routes read for themselves."""
+        document = super().openapi()
+        components = document["components"]
+        for operation in (operation for path in document["paths"].values() for operation in path.values()):
+            for content in operation.get("requestBody", {}).get("content", {}).values():
+                components["schemas"] = content["schema"].pop("$defs", {}) | components["schemas"]
+        components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{}, {"key": []}]
+        return document
+
+
+def create_app(core: Core) -> FastAPI:
+    traces = tracing.provider(core.settings)
+
+    @contextlib.asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        async with core.running():
+            yield
+        if traces:
+            traces.shutdown()
+
+    app = _App(
+        title="twinfer",
+        version=version("twinfer"),
+        summary=_SUMMARY,
+        lifespan=lifespan,
+        responses=_ERRORS,
+        redirect_slashes=False,  # a redirect would put a model's name in a header
+        generate_unique_id_function=lambda route: route.name,
+        exception_handlers={HTTPException: _no_such_route, RequestValidationError: _malformed},
+        telemetry=tracing.telemetry(traces),
+    )
+    app.state.core = core
+    app.add_middleware(Edge, gate=Gate(core.settings), metrics=core.metrics)
+    for router in _ROUTERS:
+        app.include_router(router)
+    app.add_api_route("/", lambda: RedirectResponse("docs"), name="home", include_in_schema=False)
+    return app
+
+
+async def _no_such_route(request: Request, error: HTTPException) -> Response:
+    reply = problem(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}")
+    reply.headers.update(error.headers or {})
+    return reply
+
+
+async def _malformed(request: Request, error: RequestValidationError) -> Response:
+    return problem(400, documents.describe(error.errors()))

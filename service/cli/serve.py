@@ -1,0 +1,43 @@
+"""`twinfer serve`."""
+
+import inspect
+from typing import Annotated, Any
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+from typer import Option
+
+from twinfer.runtime.errors import InputError
+from twinfer.service.settings import Settings
+
+
+def serve(**flags: Any) -> None:
+    """Serve models over HTTP. Every option is also a variable: --api-key is TWINFER_API_KEY."""
+    from twinfer.service import server
+
+    try:
+        settings = Settings(**{name: value for name, value in flags.items() if value not in (None, False)})
+    except ValidationError as error:
+        problems = (
+            "".join(f"{_flag(str(name))}: " for name in problem["loc"][:1]) + problem["msg"]
+            for problem in error.errors()
+        )
+        raise InputError("; ".join(problems).replace("Value error, ", "")) from None
+    server.run(settings)
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _option(name: str, field: FieldInfo) -> inspect.Parameter:
+    """Typer only collects the text. The settings convert it, as they do a variable's."""
+    kind, unset = (bool, False) if field.annotation is bool else (str | None, None)
+    default = getattr(field.default, "human_readable", lambda: field.default)()
+    described = Option(_flag(name), help=field.description, show_default=str(default) if default else False)
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=unset, annotation=Annotated[kind, described])
+
+
+_options = [_option(name, field) for name, field in Settings.model_fields.items()]
+serve.__dict__["__signature__"] = inspect.Signature(_options)
+serve.__annotations__ = {option.name: option.annotation for option in _options}

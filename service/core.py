@@ -1,0 +1,72 @@
+"""The parts of a running server, which routes reach through `core_of`."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Sequence
+from functools import partial
+
+from fastapi import Request
+
+from twinfer.runtime.workers import DisposableWorkers, ProcessTransport, ServingWorkers
+from twinfer.service.diffing import Diffing
+from twinfer.service.examples import add_examples
+from twinfer.service.inference import Inference
+from twinfer.service.metrics import Metrics
+from twinfer.service.models.layout import Layout
+from twinfer.service.models.repository import Repository
+from twinfer.service.models.store import Store
+from twinfer.service.scheduling.scheduler import Scheduler
+from twinfer.service.settings import Settings
+
+_SERVING_GRACE = 20.0
+"""Killing a serving worker costs every model on it, so one that overruns a caller's deadline gets longer to stop."""
+
+logger = logging.getLogger(__name__)
+
+
+class Core:
+    def __init__(
+        self, settings: Settings, serving: ServingWorkers | None = None, disposable: DisposableWorkers | None = None
+    ) -> None:
+        """The workers are child processes, unless others are given."""
+        self.settings = settings
+        self.serving = serving or ServingWorkers(partial(ProcessTransport, _SERVING_GRACE))
+        self.disposable = disposable or DisposableWorkers()
+        self.store = Store(settings.models)
+        self.scheduler = Scheduler(settings, self.serving, self.disposable)
+        self.repository = Repository(Layout(self.store, settings.config), self.scheduler)
+        self.inference = Inference(self.repository, self.scheduler, settings.timeout)
+        self.diffing = Diffing(settings, self.disposable)
+        self.metrics = Metrics(self.repository, self.scheduler, self.serving)
+        self.ready = False
+        """The models that were there at the start have been read."""
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self.store.sweep()
+        if self.settings.examples:
+            add_examples(self.store)
+        watcher = asyncio.create_task(self._watch(await self.repository.poll()))
+        try:
+            with self.serving, self.disposable:
+                yield
+        finally:
+            watcher.cancel()
+            self.scheduler.close()
+
+    async def _watch(self, first_reads: Sequence[asyncio.Task[object]]) -> None:
+        if first_reads:
+            await asyncio.wait(first_reads)
+        self.ready = True
+        while True:
+            await asyncio.sleep(self.settings.poll_interval)
+            try:
+                await self.repository.poll()
+            except OSError as error:
+                logger.error("the model folder cannot be read: %s", error)
+
+
+def core_of(request: Request) -> Core:
+    core: Core = request.app.state.core
+    return core

@@ -1,0 +1,59 @@
+"""Prometheus metrics. They are read off the server's own counts at each scrape, so a deleted model leaves none."""
+
+from collections import Counter
+from collections.abc import Iterator
+from itertools import accumulate
+
+from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
+
+from twinfer.runtime.workers import ServingWorkers
+from twinfer.service.models.repository import Repository
+from twinfer.service.scheduling.scheduler import Scheduler
+from twinfer.service.statistics import LATENCY_BOUNDS
+
+_MODEL = ["name", "version"]
+
+
+class Metrics(Collector):
+    def __init__(self, repository: Repository, scheduler: Scheduler, workers: ServingWorkers) -> None:
+        self._repository, self._scheduler, self._workers = repository, scheduler, workers
+        self._requests: Counter[tuple[str, int]] = Counter()
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+        ProcessCollector(registry=self._registry)
+
+    def count_request(self, route: str, status: int) -> None:
+        self._requests[route, status] += 1
+
+    def exposition(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily("twinfer_http_requests", "HTTP requests", labels=["route", "status"])
+        for (route, status), count in self._requests.items():
+            requests.add_metric([route, str(status)], count)
+        waiting = GaugeMetricFamily("twinfer_queue_length", "Calls that wait", labels=[*_MODEL, "device"])
+        for lane in self._scheduler.lanes():
+            if not lane.model.retired:
+                waiting.add_metric([lane.model.name, str(lane.model.version), str(lane.device)], len(lane.waiting))
+        deaths = CounterMetricFamily("twinfer_worker_deaths", "Serving workers that died", labels=["device"])
+        for device, worker in list(self._workers.by_device.items()):
+            deaths.add_metric([device], worker.deaths)
+        yield from (requests, waiting, deaths, *self._by_model())
+
+    def _by_model(self) -> list[Metric]:
+        calls = CounterMetricFamily("twinfer_inferences", "Inference calls", labels=[*_MODEL, "outcome"])
+        stages = CounterMetricFamily("twinfer_stage_seconds", "Time in each stage", labels=[*_MODEL, "stage"])
+        latency = HistogramMetricFamily("twinfer_inference_seconds", "Time of successful calls", labels=_MODEL)
+        for model in self._repository.models():
+            labels, tallies = [model.name, str(model.version)], model.statistics.stages
+            for outcome in ("success", "fail"):
+                calls.add_metric([*labels, outcome], getattr(tallies, outcome).count)
+            for stage in ("queue", "compute_input", "compute_infer", "compute_output"):
+                stages.add_metric([*labels, stage], getattr(tallies, stage).ns / 1e9)
+            buckets = zip(map(floatToGoString, LATENCY_BOUNDS), accumulate(model.statistics.latencies), strict=True)
+            latency.add_metric(labels, list(buckets), tallies.success.ns / 1e9)
+        return [calls, stages, latency]

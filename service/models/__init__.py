@@ -1,0 +1,1 @@
+"""Models: on disk, with their options, and as they are being served."""

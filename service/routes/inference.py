@@ -1,0 +1,35 @@
+"""Running a model."""
+
+from fastapi import APIRouter, Request, Response
+
+from twinfer.service.core import core_of
+from twinfer.service.routes.common import body_of, model_route, takes, while_connected
+from twinfer.service.schemas.inference import InferReply, InferRequest
+
+router = APIRouter(tags=["Inference"])
+
+_EXAMPLE = {
+    "inputs": [
+        {"name": "x", "datatype": "UINT64", "shape": [2], "data": [1, 255]},
+        {"name": "bits", "datatype": "UINT64", "shape": [2], "data": [40, 56]},
+    ],
+    "parameters": {"device": "CPU"},
+}
+
+
+@model_route(
+    router,
+    "POST",
+    "/infer",
+    response_model=InferReply,
+    responses={200: {"content": {"application/octet-stream": {}}}},
+    openapi_extra=takes(InferRequest, _EXAMPLE, required=True),
+)
+async def infer(request: Request) -> Response:
+    """Run the model on one device. The example suits the example model `shift`.
+
+    Tensors may also follow the JSON as bytes, both ways. The header `Inference-Header-Content-Length`
+    then gives the JSON's length, and each tensor's `parameters.binary_data_size` its own.
+    """
+    name, version, body = request.path_params["name"], request.path_params.get("version"), await body_of(request)
+    return await while_connected(request, core_of(request).inference.answer(name, version, body, request.headers))

@@ -1,0 +1,95 @@
+"""Uploading, describing and deleting models."""
+
+from typing import Any
+
+from fastapi import APIRouter, Request
+
+from twinfer.service.core import core_of
+from twinfer.service.models import describe, uploads
+from twinfer.service.routes.common import ADMIN, MODEL, model_of, model_route
+from twinfer.service.schemas.models import ModelList, ModelMetadata, ModelReady, ModelSummary
+from twinfer.service.wire import bodies
+
+router = APIRouter(tags=["Models"])
+
+_PARTS = {
+    "xml": "The model, an IR of version 10 or 11",
+    "bin": "Its weights, if it has any",
+    "zip": "Both in one archive, in place of the two",
+    "config": "Options for this version, in JSON",
+    "labels": "Class names, one to a line",
+}
+_FORM = {
+    "type": "object",
+    "properties": {part: {"type": "string", "format": "binary", "description": text} for part, text in _PARTS.items()},
+}
+
+
+@router.get("/v2/models")
+async def list_models(request: Request) -> ModelList:
+    """The models that can be called."""
+    repository = core_of(request).repository
+    names = sorted(name for name, entry in repository.entries.items() if entry.served)
+    return ModelList(models=[ModelSummary(name=name, versions=repository.versions(name)) for name in names])
+
+
+@router.post(
+    MODEL + "/versions",
+    status_code=201,
+    dependencies=ADMIN,
+    openapi_extra={"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}},
+)
+async def upload(name: str, request: Request) -> ModelMetadata:
+    """Add the model's next version. It is checked first, and safe on disk by the time of the reply."""
+    core = core_of(request)
+    limit = core.settings.max_upload
+    core.store.folder(name)  # refuses a bad name before the body is read
+    with core.store.staged() as folder:
+        body = bodies.chunks(request, limit, "--max-upload")
+        await uploads.receive(body, request.headers.get("content-type", ""), folder, limit)
+        model = await core.repository.add(await core.repository.check(name, folder))
+    metadata = describe.metadata(model, core.repository.versions(name))
+    if fault := core.repository.fault(name, model.version):
+        metadata.warnings.append(f"it is stored, but not served: {fault}")
+    return metadata
+
+
+@router.get("/v2/models/stats")
+async def all_statistics(request: Request) -> dict[str, Any]:
+    """Triton's statistics, for every version that has been read."""
+    return {"model_stats": list(map(describe.triton_statistics, core_of(request).repository.models()))}
+
+
+@model_route(router, "GET", "")
+async def model_metadata(request: Request) -> ModelMetadata:
+    """Its inputs and outputs, in the model's own order."""
+    model = await model_of(request)
+    return describe.metadata(model, core_of(request).repository.versions(model.name))
+
+
+@router.delete(MODEL, dependencies=ADMIN)
+async def delete(name: str, request: Request) -> dict[str, str]:
+    """Remove every version from the disk, and free the model's memory."""
+    await core_of(request).repository.delete(name)
+    return {"deleted": name}
+
+
+@model_route(router, "GET", "/ready")
+async def model_ready(request: Request) -> ModelReady:
+    """404 for a model that is not there, and 503 for one that cannot be read."""
+    return ModelReady(name=(await model_of(request)).name)
+
+
+@model_route(router, "GET", "/config")
+async def model_config(request: Request) -> dict[str, Any]:
+    """In the form of Triton's model configuration."""
+    return describe.triton_config(await model_of(request))
+
+
+@model_route(router, "GET", "/stats")
+async def model_statistics(request: Request) -> dict[str, Any]:
+    """Triton's statistics: of one version, or of all that have been read."""
+    models = [await model_of(request)]
+    if "version" not in request.path_params:
+        models = [model for model in core_of(request).repository.models() if model.name == models[0].name]
+    return {"model_stats": list(map(describe.triton_statistics, models))}

@@ -1,0 +1,58 @@
+"""The server itself: health, metadata, devices and metrics."""
+
+import asyncio
+from dataclasses import asdict
+from importlib.metadata import version
+
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import PlainTextResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from twinfer.service.core import core_of
+from twinfer.service.errors import UnavailableError
+from twinfer.service.schemas.models import Device, Devices, Health, ServerMetadata
+
+router = APIRouter(tags=["Server"])
+
+_EXTENSIONS = [
+    "binary_tensor_data",
+    "classification",
+    "diff",
+    "model_configuration",
+    "model_repository",
+    "schedule_policy",
+    "sequence",
+    "statistics",
+]
+
+
+@router.get("/v2/health/live")
+async def live(request: Request) -> Health:
+    """Answers as long as the process does. It needs no key."""
+    return Health(ready=core_of(request).ready)
+
+
+@router.get("/v2/health/ready")
+async def ready(request: Request) -> Health:
+    """503 until the models that were there at the start have been read. It needs no key."""
+    if not core_of(request).ready:
+        raise UnavailableError("the server is still reading its models")
+    return Health(ready=True)
+
+
+@router.get("/v2")
+async def server_metadata() -> ServerMetadata:
+    return ServerMetadata(name="twinfer", version=version("twinfer"), extensions=_EXTENSIONS)
+
+
+@router.get("/v2/devices")
+async def devices(request: Request) -> Devices:
+    """The devices that a call can name, and what to install for those that are missing."""
+    listing = await asyncio.to_thread(core_of(request).serving.devices)
+    return Devices(devices=[Device(**asdict(info)) for info in listing.devices], unavailable=listing.unavailable)
+
+
+@router.get("/metrics", response_class=PlainTextResponse)
+async def metrics(request: Request) -> Response:
+    """In Prometheus's text format."""
+    return Response(core_of(request).metrics.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)

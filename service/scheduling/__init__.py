@@ -1,0 +1,1 @@
+"""Calls on their way to a device: queues, deadlines and batches."""

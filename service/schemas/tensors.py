@@ -1,0 +1,106 @@
+"""Tensors in requests and replies.
+
+Pydantic checks a tensor's envelope, and `wire.json_data` its elements. The schemas by datatype say
+in the OpenAPI document what the latter accepts.
+"""
+
+import functools
+import math
+import operator
+from types import GenericAlias
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeInt, create_model, field_validator
+
+from twinfer.runtime import limits
+from twinfer.runtime.dtypes import DType
+from twinfer.service.wire.datatypes import DATATYPES, SPELLINGS, Datatype
+
+_MAX_ELEMENTS = 1 << 56
+_LITERAL: Any = Literal
+
+
+class Schema(BaseModel):
+    """Unknown keys are ignored, as stock clients add their own."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True, protected_namespaces=())
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a whole number, not true or false")
+    return value
+
+
+Count = Annotated[NonNegativeInt, BeforeValidator(_not_boolean)]
+Shape = Annotated[list[Count], Field(max_length=limits.RANK)]
+
+
+class TensorParameters(Schema):
+    binary_data_size: Count | None = None
+    """In place of `data`: how many of the bytes after the JSON are this tensor's."""
+    shared_memory_region: None = None
+    """Triton's shared memory extension is not offered."""
+
+
+class Envelope(Schema):
+    name: str
+    shape: Shape
+    """A complex tensor has its logical shape, without the pair."""
+    parameters: TensorParameters | None = None
+
+    @field_validator("shape")
+    @classmethod
+    def _addressable(cls, shape: list[int]) -> list[int]:
+        if math.prod(filter(None, shape)) > _MAX_ELEMENTS:
+            raise ValueError("its dimensions are too large")
+        return shape
+
+
+class Tensor(Envelope):
+    datatype: str
+    data: Any = None
+
+
+def _element(datatype: Datatype) -> Any:
+    dtype = datatype.element
+    if dtype is DType.string:
+        return str
+    if dtype is DType.boolean:
+        return bool
+    if dtype.is_integer:
+        return Annotated[int, Field(ge=dtype.limits[0], le=dtype.limits[1])]
+    real: Any = float | Literal["NaN", "Infinity", "-Infinity"]
+    return tuple[real, real] if datatype.paired else real
+
+
+def _schema_of(datatype: Datatype) -> type[Envelope]:
+    spellings = tuple(spelling for spelling, meant in SPELLINGS.items() if meant == datatype)
+    elements: Any = GenericAlias(list, _element(datatype))
+    data = Field(None, description="Row-major. Replies are flat, and requests may nest it by the shape.")
+    return create_model(
+        f"{datatype.name}Tensor",
+        __base__=Envelope,
+        datatype=(_LITERAL[spellings], ...),
+        data=(elements | None, data),
+    )
+
+
+TypedTensor: Any = functools.reduce(operator.or_, map(_schema_of, DATATYPES))
+RequestTensor = Annotated[Tensor, BeforeValidator(lambda tensor: tensor, json_schema_input_type=TypedTensor)]
+
+
+class OutputParameters(Schema):
+    datatype: str | None = None
+    """COMPLEX64 or COMPLEX128 reads the output's last dimension of 2 as pairs."""
+    binary_data: bool | None = None
+    """Send this output as bytes after the JSON."""
+    classification: Count | None = None
+    """Send the best so many classes, as `value:index` or `value:index:label` strings."""
+    shared_memory_region: None = None
+    """Triton's shared memory extension is not offered."""
+
+
+class RequestedOutput(Schema):
+    name: str
+    parameters: OutputParameters | None = None

@@ -1,0 +1,67 @@
+"""Runs the application on a socket until it is told to stop."""
+
+import gc
+import logging
+import signal
+import socket
+import ssl
+
+import uvicorn
+
+from twinfer.runtime.devices.catalog import DeviceId
+from twinfer.runtime.errors import InputError
+from twinfer.service import logs
+from twinfer.service.app import create_app
+from twinfer.service.core import Core
+from twinfer.service.settings import Settings
+
+_KEEP_ALIVE_SECONDS = 75
+"""Longer than a load balancer's usual 60, or it would send on a connection that is just being closed."""
+
+logger = logging.getLogger(__name__)
+
+
+def run(settings: Settings) -> None:
+    """On SIGTERM or SIGINT it stops listening, finishes the calls in flight, and ends its workers."""
+    DeviceId.parse(settings.device)
+    if settings.models.exists() and not settings.models.is_dir():
+        raise InputError(f"--models must be a folder that holds <name>/<version>/, and {settings.models} is a file")
+    logs.configure(settings.log_level)
+    config = uvicorn.Config(
+        create_app(Core(settings)),
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        ws="none",
+        lifespan="on",
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=settings.drain_timeout,
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
+        ssl_ca_certs=settings.tls_client_ca,
+        ssl_cert_reqs=ssl.CERT_REQUIRED if settings.tls_client_ca else ssl.CERT_NONE,
+    )
+    try:
+        config.load()
+    except ssl.SSLError as error:
+        raise InputError(f"the TLS certificate or key cannot be used: {error}") from None
+    with _listen(settings) as listener:
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        url = f"{'https' if settings.tls_cert else 'http'}://{host}:{listener.getsockname()[1]}"
+        logger.info("listening", extra={"fields": {"url": url, "models": str(settings.models)}})
+        gc.freeze()  # or each collection that a large JSON body sets off would walk every imported module
+        server = uvicorn.Server(config)
+        for stop in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises it again once drained, which must not kill us
+            signal.signal(stop, server.handle_exit)
+        server.run([listener])
+
+
+def _listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        listener = socket.create_server((settings.host, settings.port), family=family, backlog=2048)
+    except OSError as error:
+        raise InputError(f"cannot listen on {settings.host}, port {settings.port}: {error.strerror}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,49 @@
+"""What a version has served, as Triton's statistics extension counts it."""
+
+import bisect
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+LATENCY_BOUNDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 60.0, float("inf"))
+
+
+@dataclass(slots=True)
+class Tally:
+    count: int = 0
+    ns: int = 0
+
+    def add(self, seconds: float) -> None:
+        self.count += 1
+        self.ns += int(seconds * 1e9)
+
+
+@dataclass(slots=True)
+class Stages:
+    success: Tally = field(default_factory=Tally)
+    fail: Tally = field(default_factory=Tally)
+    queue: Tally = field(default_factory=Tally)
+    compute_input: Tally = field(default_factory=Tally)
+    compute_infer: Tally = field(default_factory=Tally)
+    compute_output: Tally = field(default_factory=Tally)
+    cache_hit: Tally = field(default_factory=Tally)
+    cache_miss: Tally = field(default_factory=Tally)
+
+
+@dataclass(slots=True)
+class Statistics:
+    last_inference: int = 0
+    """In milliseconds since the epoch."""
+    stages: Stages = field(default_factory=Stages)
+    executions: defaultdict[int, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    """By batch size. A model that does not batch counts each call as 1."""
+    latencies: list[int] = field(default_factory=lambda: [0] * len(LATENCY_BOUNDS))
+    """How many successful calls fell under each bound and above the one before."""
+
+    def succeeded(self, seconds: float) -> None:
+        self.stages.success.add(seconds)
+        self.latencies[bisect.bisect_left(LATENCY_BOUNDS, seconds)] += 1
+
+    def executed(self, batch_size: int, seconds: float) -> None:
+        self.last_inference = time.time_ns() // 1_000_000
+        self.executions[batch_size].add(seconds)

@@ -1,0 +1,71 @@
+"""JSON text to and from Python objects, with 64-bit integers exact."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import msgspec
+import orjson
+from pydantic import BaseModel, ValidationError
+
+from twinfer.runtime.errors import InputError, LimitError
+
+MAX_DEPTH = 100
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+def parse(text: bytes | memoryview, schema: type[Schema], what: str = "the request") -> Schema:
+    """An empty text counts as {}, which is how stock clients send a request with no options."""
+    try:
+        document = _load(text) if len(text) else {}
+        _check_depth(document, MAX_DEPTH)
+    except RecursionError:
+        raise LimitError(f"{what} nests JSON deeper than the limit of {MAX_DEPTH}") from None
+    except ValueError as error:
+        raise InputError(f"{what} is not valid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise InputError(f"{what} must be a JSON object")
+    return validate(document, schema, what)
+
+
+def validate(document: dict[str, Any], schema: type[Schema], what: str) -> Schema:
+    try:
+        return schema.model_validate(document)
+    except ValidationError as error:
+        raise InputError(f"{what} is malformed: {describe(error.errors(include_input=False))}") from None
+
+
+def dump(document: Any) -> bytes:
+    return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY)
+
+
+def describe(problems: Sequence[Mapping[str, Any]]) -> str:
+    """Pydantic's findings in one line."""
+    lines = []
+    for problem in problems[:5]:
+        place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"]).lstrip(".")
+        cause = problem["msg"].removeprefix("Value error, ")
+        lines.append(f"{place}: {cause}" if place else cause)
+    return "; ".join(lines)
+
+
+def _load(text: bytes | memoryview) -> Any:
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        # Several times slower, but it reads a BOM, UTF-16 and bare NaN, and its errors give the line.
+        # Bare tokens become their quoted twins, so that an infinite float can only be an overflow.
+        return json.loads(bytes(text), parse_constant=str)
+
+
+def _check_depth(item: Any, allowed: int) -> None:
+    """A tensor's data is skipped for speed: it may nest only as deep as its shape."""
+    if isinstance(item, dict):
+        item = [value for key, value in item.items() if key != "data"]
+    if isinstance(item, list):
+        if not allowed:
+            raise RecursionError
+        for child in item:
+            if isinstance(child, dict | list):
+                _check_depth(child, allowed - 1)

@@ -1,0 +1,155 @@
+"""A request's tensors to arrays, and arrays to a reply's tensors."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.errors import InputError, LimitError
+from twinfer.runtime.signature import Signature, TensorSpec
+from twinfer.service.schemas.tensors import OutputParameters, RequestedOutput, Tensor
+from twinfer.service.wire import binary_data, classification, images, json_data
+from twinfer.service.wire.datatypes import Datatype, datatype_named, datatype_of
+
+_PLAINLY = OutputParameters()
+_MAX_OUTPUT_REPEATS = 8
+
+
+class Payload:
+    """The bytes after a request's JSON, which its binary tensors take in turn."""
+
+    def __init__(self, data: memoryview) -> None:
+        self._rest = data
+
+    def take(self, tensor: Tensor, datatype: Datatype) -> memoryview | None:
+        """None for a tensor that has its data in the JSON."""
+        size = tensor.parameters.binary_data_size if tensor.parameters else None
+        if tensor.data is not None:
+            if size:
+                raise InputError("it has both `data` and `binary_data_size`")
+            return None
+        if size is None:  # OpenVINO Model Server lets the shape imply it
+            size = len(self._rest) if datatype.element is DType.string else binary_data.size_of(datatype, tensor.shape)
+            if size and not self._rest:
+                raise InputError("it has neither `data` nor `binary_data_size`")
+        if size > len(self._rest):
+            raise InputError(
+                f"it takes {size} bytes, but only {len(self._rest)} follow the JSON"
+                " (whose length is the Inference-Header-Content-Length header)"
+            )
+        taken, self._rest = self._rest[:size], self._rest[size:]
+        return taken
+
+    def take_all(self) -> memoryview:
+        taken, self._rest = self._rest, self._rest[:0]
+        return taken
+
+    def finish(self) -> None:
+        if self._rest:
+            raise InputError(f"{len(self._rest)} bytes at the end of the request belong to no tensor")
+
+
+def decode(tensor: Tensor, payload: Payload) -> tuple[DType, np.ndarray]:
+    with _blaming(f"tensor {tensor.name!r}"):
+        datatype = datatype_named(tensor.datatype)
+        data = payload.take(tensor, datatype)
+        if data is None:
+            return datatype.element, json_data.decode(tensor.data, datatype, tensor.shape)
+        if datatype.element is DType.string and tensor.shape == [1] and images.is_image(data):
+            return DType.string, np.array([bytes(data)], object)  # one image may come without its length
+        return datatype.element, binary_data.decode(data, datatype, tensor.shape)
+
+
+def decode_inputs(tensors: Sequence[Tensor], payload: Payload, signature: Signature) -> list[tuple[str, np.ndarray]]:
+    """Their names and types are checked here, and their shapes by whoever takes them."""
+    named = []
+    for tensor in tensors:
+        spec = signature.inputs[signature.input_index(tensor.name)]
+        dtype, array = decode(tensor, payload)
+        if dtype is DType.string and images.suit(spec):
+            array = images.decode(array, spec)
+        elif dtype is not spec.dtype:
+            wanted = f"{datatype_of(spec.dtype).name} ({spec.dtype})"
+            raise InputError(f"input {tensor.name!r} has datatype {tensor.datatype}, but the model takes {wanted}")
+        named.append((tensor.name, array))
+    return named
+
+
+def decode_bare(payload: Payload, signature: Signature) -> list[tuple[str, np.ndarray]]:
+    """A body with no JSON is the model's only input. Its length settles the one dimension that may be dynamic."""
+    if len(signature.inputs) != 1:
+        raise InputError(f"a request without JSON feeds one input, but the model has {len(signature.inputs)}")
+    (spec,), data = signature.inputs, payload.take_all()
+    if spec.dtype is DType.string:
+        return [(spec.name, np.array([bytes(data)], object).reshape([1] * len(spec.shape or ())))]
+    if images.suit(spec) and images.is_image(data):
+        return [(spec.name, images.decode(np.array([bytes(data)], object), spec))]
+    fixed = [dim for dim in spec.shape or () if isinstance(dim, int)]
+    if spec.shape is None or len(spec.shape) - len(fixed) > 1:
+        raise InputError(f"input {spec.name!r} has more than one dynamic dimension, so the request needs JSON")
+    free = 8 * len(data) // max(spec.dtype.bits * math.prod(fixed), 1)
+    shape = [dim if isinstance(dim, int) else free for dim in spec.shape]
+    with _blaming(f"input {spec.name!r}"):
+        return [(spec.name, binary_data.decode(data, datatype_of(spec.dtype), shape))]
+
+
+class Wanted(NamedTuple):
+    """An output, and the form in which it is to be sent."""
+
+    name: str
+    position: int
+    datatype: Datatype
+    binary: bool
+    classes: int
+
+
+def wanted_outputs(asked: Sequence[RequestedOutput] | None, signature: Signature, binary: bool) -> list[Wanted]:
+    if not asked:
+        return [Wanted(spec.name, n, datatype_of(spec.dtype), binary, 0) for n, spec in enumerate(signature.outputs)]
+    if len(asked) > _MAX_OUTPUT_REPEATS * len(signature.outputs):
+        raise LimitError(f"the request asks for {len(asked)} outputs of a model that has {len(signature.outputs)}")
+    wanted = []
+    for output in asked:
+        position, form = signature.output_index(output.name), output.parameters or _PLAINLY
+        datatype = _output_datatype(signature.outputs[position], form.datatype)
+        as_bytes = binary if form.binary_data is None else form.binary_data
+        wanted.append(Wanted(output.name, position, datatype, as_bytes, form.classification or 0))
+    return wanted
+
+
+def _output_datatype(spec: TensorSpec, spelling: str | None) -> Datatype:
+    own = datatype_of(spec.dtype)
+    datatype = datatype_named(spelling) if spelling else own
+    if datatype.element is not spec.dtype:
+        raise InputError(f"output {spec.name!r} is {own.name}, so it cannot be sent as {datatype.name}")
+    return datatype
+
+
+def encode(wanted: Wanted, array: np.ndarray, blobs: list[memoryview], labels: Sequence[str] = ()) -> dict[str, Any]:
+    """A reply's tensor. If it is binary, its bytes are added to `blobs`."""
+    datatype = wanted.datatype
+    with _blaming(f"output {wanted.name!r}"):
+        if wanted.classes:
+            array = classification.best(array, datatype, wanted.classes, labels)
+            datatype = datatype_of(DType.string)
+        if datatype.paired and array.shape[-1:] != (2,):
+            raise InputError(f"its shape {list(array.shape)} does not end in 2, so it is not {datatype.name}")
+        shape = array.shape[:-1] if datatype.paired else array.shape
+        tensor: dict[str, Any] = {"name": wanted.name, "datatype": datatype.name, "shape": shape}
+        if wanted.binary:
+            blobs.append(binary_data.encode(array, datatype))
+            tensor["parameters"] = {"binary_data_size": len(blobs[-1])}
+        else:
+            tensor["data"] = json_data.encode(array, datatype)
+    return tensor
+
+
+@contextmanager
+def _blaming(culprit: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{culprit}: {error}") from None

@@ -1,0 +1,131 @@
+"""A server to test against: in this process for speed, or as the real command."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import psutil
+from building import layer, model
+from fastapi.testclient import TestClient
+
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.graph import Extent
+from twinfer.runtime.ir.writer import write_model
+from twinfer.runtime.ops.boundary import constant, parameter
+from twinfer.runtime.workers import DisposableWorkers, LocalTransport, ServingWorkers
+from twinfer.service.app import create_app
+from twinfer.service.core import Core
+from twinfer.service.settings import Settings
+
+TWINFER = str(Path(sys.executable).with_name("twinfer"))
+ANY = Extent()
+
+
+@contextlib.contextmanager
+def local_server(models, transport=LocalTransport, **settings):
+    """A client of a server whose devices run in this process. It looks at the disk only when a call makes it."""
+    settings = Settings(**{"models": models, "device": "REF", "poll_interval": 3600, **settings})
+    core = Core(settings, ServingWorkers(transport), DisposableWorkers(LocalTransport))
+    with TestClient(create_app(core), base_url="http://localhost") as client:
+        client.core = core
+        until(lambda: core.ready)
+        yield client
+
+
+class Server:
+    """`twinfer serve` on a free loopback port."""
+
+    def __init__(self, models, *flags, environment=(), **popen):
+        self._log = Path(tempfile.mkstemp(".log", dir=Path(models).parent)[1])
+        with self._log.open("w") as sink:
+            command = [TWINFER, "serve", "--port", "0", "--models", str(models), *flags]
+            self.process = subprocess.Popen(command, stderr=sink, env={**os.environ, **dict(environment)}, **popen)
+        until(lambda: self.process.poll() is not None or self.logged("listening"))
+        assert self.process.poll() is None, self._log.read_text()
+        self.url = self.logged("listening")[0]["url"]
+        self.client = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+
+    def logged(self, message):
+        lines = self._log.read_text().split("\n")[:-1]
+        return [
+            line for line in map(json.loads, (text for text in lines if text[:1] == "{")) if line["message"] == message
+        ]
+
+    def workers(self):
+        return psutil.Process(self.process.pid).children(recursive=True)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.client.close()
+        self.process.kill()
+        self.process.wait()
+
+
+def until(condition, patience=120):
+    """The patience only keeps a broken test from hanging."""
+    deadline = time.monotonic() + patience
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return found
+
+
+def adder(amount=1, shape=(ANY,), dtype=DType.i64):
+    """y0 = x + amount."""
+    x = parameter("x", dtype, shape)
+    return model([x], layer("Add", x, constant("amount", amount, dtype)))
+
+
+def echo(dtype, shape=None):
+    x = parameter("x", dtype, shape)
+    return model([x], x)
+
+
+def files_of(graph):
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(graph, Path(folder, "model.xml"))
+        return {file.suffix[1:]: file.read_bytes() for file in Path(folder).iterdir()}
+
+
+def place(graph, folder, stem="model"):
+    folder.mkdir(parents=True, exist_ok=True)
+    write_model(graph, folder / f"{stem}.xml")
+
+
+def upload(client, name, graph, **config):
+    parts = files_of(graph) | ({"config": json.dumps(config).encode()} if config else {})
+    return ok(client.post(f"/v2/models/{name}/versions", files=parts), 201)
+
+
+def tensor(data, datatype="INT64", shape=None, name="x"):
+    return {"name": name, "datatype": datatype, "shape": [len(data)] if shape is None else shape, "data": data}
+
+
+def infer(client, name, *inputs, outputs=None, **parameters):
+    return client.post(
+        f"/v2/models/{name}/infer", json={"inputs": inputs, "outputs": outputs, "parameters": parameters}
+    )
+
+
+def ok(reply, status=200):
+    assert reply.status_code == status, reply.text
+    return reply.json()
+
+
+def data_of(reply):
+    return ok(reply)["outputs"][0]["data"]
+
+
+def refusal(reply, status=400):
+    assert reply.headers["content-type"] == "application/json"
+    (message,) = ok(reply, status).values()
+    assert reply.json() == {"error": str(message)}
+    return message
