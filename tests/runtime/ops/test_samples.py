@@ -90,6 +90,7 @@ def stock_openvino():
 
     def infer_with_it(xml, inputs):
         compiled = core().compile_model(xml, "CPU", {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1})
-        return compiled(inputs).to_tuple()
+        outputs = compiled([x.astype(bytes) if x.dtype == object else x for x in inputs], decode_strings=False)
+        return outputs.to_tuple()
 
     return infer_with_it
