@@ -1,7 +1,7 @@
 """The XML of If, Loop and TensorIterator: their bodies, and the maps from the op's ports to a body's layers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any, NamedTuple
 from xml.etree.ElementTree import Element, SubElement
 
@@ -48,8 +48,10 @@ def write_bodies(node: Node, layer: Element, write: WriteBody) -> None:
     op = node.op
     if isinstance(op, If):
         for side, branch in (("then", op.then_branch), ("else", op.else_branch)):
-            body = write(branch.body.graph, SubElement(layer, f"{side}_body"))
-            inputs, outputs = [*map(BodyInput, branch.operands)], [*map(BodyOutput, branch.results)]
+            # OpenVINO wants a Result of its own for each output of an If.
+            results = tuple(branch.body.graph.outputs[result] for result in branch.results)
+            body = write(replace(branch.body.graph, outputs=results), SubElement(layer, f"{side}_body"))
+            inputs, outputs = [*map(BodyInput, branch.operands)], [*map(BodyOutput, range(len(results)))]
             _write_map(SubElement(layer, f"{side}_port_map"), body, inputs, outputs, len(node.inputs))
     elif isinstance(op, Iteration):
         port_map, back_edges = SubElement(layer, "port_map"), SubElement(layer, "back_edges")

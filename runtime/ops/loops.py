@@ -255,10 +255,10 @@ def _doubling(dtype: DType) -> Body:
     return body_of([counter, x], [layer("Add", x, x), layer("Less", counter, constant("last", 3))])
 
 
-def _counting(trips: Any, first: bool = True, differs: str = "") -> Sample:
+def _counting(trips: Any, first: bool = True) -> Sample:
     inputs, outputs = (BodyInput(None), BodyInput(2, carried=0)), (BodyOutput(0), BodyOutput(0, Span(axis=0)))
-    feeds = (trips, given(first, _BOOLEAN), normal(2, 3))
-    return Sample(*feeds, body=_doubling, inputs=inputs, outputs=outputs, condition=1, differs=differs)
+    feeds = (trips, given(first, _BOOLEAN), normal(1, 3))
+    return Sample(*feeds, body=_doubling, inputs=inputs, outputs=outputs, condition=1)
 
 
 @op(5)

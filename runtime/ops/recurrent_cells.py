@@ -114,6 +114,8 @@ def weights(*lead: int, gates: int, biases: int | None = None) -> tuple[Feed, ..
 
 
 _X, _STATE = normal(2, 3), normal(2, 5)
+_LSTM = (_X, _STATE, _STATE, *weights(gates=4))
+_NEEDS_BIAS = "OpenVINO cannot read a cell without the optional B."
 
 
 @op(1)
@@ -152,7 +154,8 @@ class GRUCell(RNNCell):
     samples = (
         Sample(_X, _STATE, *weights(gates=3), hidden_size=5),
         Sample(_X, _STATE, *weights(gates=3, biases=4), hidden_size=5, linear_before_reset=True),
-        Sample(_X, _STATE, *weights(gates=3)[:2], hidden_size=5, activations=("tanh", "relu"), clip=0.7),
+        Sample(_X, _STATE, *weights(gates=3), hidden_size=5, activations=("tanh", "relu"), clip=0.7),
+        Sample(_X, _STATE, *weights(gates=3)[:2], hidden_size=5, linear_before_reset=True, differs=_NEEDS_BIAS),
     )
 
     @property
@@ -195,11 +198,11 @@ class LSTMCell(Cell):
         "order f, i, o. `clip` applies to the gates, not to the cell state."
     )
     samples = (
-        Sample(_X, _STATE, _STATE, *weights(gates=4), hidden_size=5),
-        Sample(_X, _STATE, _STATE, *weights(gates=4)[:2], hidden_size=5, activations=("tanh", "relu", "sigmoid")),
-        Sample(_X, _STATE, _STATE, *weights(gates=4), hidden_size=5, clip=0.7),
-        Sample(_X, _STATE, _STATE, *weights(gates=4), normal(15).const(), hidden_size=5, versions=(1,)),
-        Sample(_X, _STATE, _STATE, *weights(gates=4), hidden_size=5, input_forget=True, versions=(1,)),
+        Sample(*_LSTM, hidden_size=5),
+        Sample(*_LSTM, hidden_size=5, activations=("tanh", "relu", "sigmoid"), clip=0.7),
+        Sample(*_LSTM[:-1], hidden_size=5, differs=_NEEDS_BIAS),
+        Sample(*_LSTM, normal(15).const(), hidden_size=5, versions=(1,), differs="The plugin ignores peepholes."),
+        Sample(*_LSTM, hidden_size=5, input_forget=True, versions=(1,), differs="The plugin ignores input_forget."),
     )
 
     def shapes(

@@ -14,6 +14,8 @@ from twinfer.runtime.ops.samples import Sample, normal
 from twinfer.runtime.shapes import Shape, require
 from twinfer.runtime.signature import shape_text
 
+_UNPAIRED = "OpenVINO runs a ReadValue and an Assign only as a pair."
+
 
 class _Variable(NamedTuple):
     """No edge orders a ReadValue before its Assign, so the call that assigns must go on seeing the old value."""
@@ -44,8 +46,10 @@ class ReadValue(Op):
         "of the smallest shape that `variable_shape` allows."
     )
     samples = (
-        Sample(normal(2, 3), variable_id="v"),
-        Sample(variable_id="v", variable_type=lambda dtype: dtype, variable_shape=(2, 3), versions=(6,)),
+        Sample(normal(2, 3), variable_id="v", differs=_UNPAIRED),
+        Sample(
+            variable_id="v", variable_type=lambda dtype: dtype, variable_shape=(2, 3), versions=(6,), differs=_UNPAIRED
+        ),
     )
 
     def dtypes(self, initial: DType | None = None) -> DType:
@@ -85,7 +89,7 @@ class Assign(Op):
     foldable = False
     types = ReadValue.types
     choices = "What it stores is first seen by the next call, in whatever order the layers run."
-    samples = (Sample(normal(2, 3), variable_id="v", differs="OpenVINO refuses an Assign without its ReadValue."),)
+    samples = (Sample(normal(2, 3), variable_id="v", differs=_UNPAIRED),)
 
     def shapes(self, value: Operand) -> Shape:
         return value.shape

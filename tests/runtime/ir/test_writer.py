@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from ir_text import ADDING, read
+from ir_text import ADDING, layer, net, parameter, read, result
 from stock_openvino import core
 
 from twinfer.runtime.dtypes import DType
@@ -59,6 +59,16 @@ def test_equal_bytes_are_stored_once_and_halves_are_marked_as_compressed(tmp_pat
     _, theirs = written(Graph((), (Port("a", widened), Port("b", constant("i", np.zeros((2, 4)))))), tmp_path)
     assert (tmp_path / "model.bin").stat().st_size == 64
     assert "decompression_0" in theirs.get_results()[0].input_value(0).get_node().get_rt_info()
+
+
+@pytest.mark.parametrize("opset", ["opset3", "opset6"])
+def test_openvino_keeps_the_state_of_a_written_model(opset, tmp_path):
+    recall = layer(1, "ReadValue", 'variable_id="sum"', inputs=1, opset=opset)
+    keep = layer(3, "Assign", 'variable_id="sum"', inputs=1, outputs=0, opset=opset)
+    layers = [keep, parameter(0), recall, layer(2, "Add", inputs=2), result(4)]
+    _, theirs = written(read(tmp_path, net(layers, {1: [0], 2: [0, 1], 3: [2], 4: [2]})), tmp_path)
+    request = core().compile_model(theirs, "CPU").create_infer_request()
+    assert [request.infer([np.float32([1, 2])])[0].tolist() for _ in range(2)] == [[2, 4], [3, 6]]
 
 
 def test_a_model_can_be_written_over_the_bin_that_it_is_mapped_from(tmp_path):
