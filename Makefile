@@ -5,7 +5,7 @@ BIN := .venv/bin
 ENV := .venv/.installed
 TYPES := build/types/twinfer
 
-.PHONY: serve env test test-all lint format constraints clean
+.PHONY: serve env test test-all fuzz-ir lint format constraints clean
 
 serve: $(ENV)
 	$(BIN)/twinfer serve --examples $(ARGS)
@@ -23,6 +23,10 @@ test: $(ENV)
 
 test-all: $(ENV)
 	$(BIN)/pytest -n 2 $(ARGS)
+
+fuzz-ir: $(ENV)
+	$(BIN)/pip install --quiet --disable-pip-version-check atheris
+	$(BIN)/python tests/fuzz/fuzz_ir.py build/fuzz-ir -max_total_time=600 -max_len=65536 -timeout=30 -artifact_prefix=build/ $(ARGS)
 
 # mypy cannot follow setuptools' package-dir, so links give it the layout that is installed.
 lint: $(ENV)
