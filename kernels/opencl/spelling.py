@@ -40,6 +40,7 @@ def prelude(wide: bool) -> str:
 #pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #endif
 typedef {"long" if wide else "int"} idx;
+typedef {"ulong" if wide else "uint"} uidx;
 #define IDX_LIMIT {f"{1 << 62}L" if wide else NARROW_LIMIT}
 float from_f16(ushort bits) {{ return vload_half(0, (const half *)&bits); }}
 ushort to_f16(float x) {{ ushort bits; vstore_half_rte(x, 0, (half *)&bits); return bits; }}
@@ -104,6 +105,8 @@ def primitive(e: Expr, args: Sequence[str]) -> str:
         return f"as_{type_name(scalar)}({args[0]})"
     if op == "neg":
         return f"-{args[0]}"
+    if op in ("quot", "rest") and scalar is INDEX:  # neither is negative, and unsigned division is shorter
+        return f"(uidx){args[0]} {_INFIX[op]} (uidx){args[1]}"
     if op in _WRAPPING and scalar.is_integer:  # signed overflow is undefined, and narrow types promote to int
         unsigned = "ulong" if scalar.bits == 64 else "uint"
         return f"({unsigned}){args[0]} {_WRAPPING[op]} ({unsigned}){args[1]}"

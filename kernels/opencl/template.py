@@ -118,7 +118,9 @@ class _Template:
             for part in range(width):
                 x, y = (0, part) if along_depth else (part, 0)
                 value = self.core.stored(operand.at(held * across_width + x, wanted * depth_width + y))
-                value = fn.where(is_inside, masked(value, is_live & is_inside), 0)
+                value = masked(value, is_live & is_inside)
+                if value.op != "load":  # a prologue may make something of the zeros past the end
+                    value = fn.where(is_inside, value, 0)
                 stores.append(Store(self.blocks, block.place(across * across_width + x, k * depth_width + y), value))
         return stores
 

@@ -28,6 +28,7 @@ class Writer:
         self.legal = Legaliser(spelling.NATIVE_FORMATS)
         self._depth = 1
         self._names: dict[Expr, str] = {}
+        self._vectors: dict[tuple[str, ...], str] = {}
         self._locals: dict[int, str] = {}
         self._ids = itertools.count(_FIRST_OWN_ID)
         self._numbers = itertools.count()
@@ -132,8 +133,9 @@ class Writer:
                 continue
             vector = Vector(first.type, len(run))
             whole = self.declare(f"const {vector.name}", self._load(first, vector))
-            for position, member in enumerate(run):
-                self._names[loads[member]] = f"({spelling.type_name(first.type)}){vector.element(whole, position)}"
+            elements = tuple(vector.element(whole, position) for position in range(len(run)))
+            self._names.update(zip((loads[member] for member in run), elements, strict=True))
+            self._vectors[elements] = whole
 
     def store(self, stores: Sequence[Store]) -> None:
         """Every value is worked out before any is stored."""
@@ -144,7 +146,8 @@ class Writer:
         for run in sorted(runs(accesses)):
             buffer, offset, mask = accesses[run[0]]
             vector = Vector(buffer.type, len(run)) if len(run) > 1 else None
-            value = vector.joined([values[member] for member in run]) if vector else values[run[0]]
+            elements = tuple(values[member] for member in run)
+            value = self._vectors.get(elements) or (vector.joined(elements) if vector else elements[0])
             guard = "" if mask is TRUE else f"if ({self._text(mask)}) "
             statements.append(f"{guard}{self._place(buffer, offset, vector)} = {value};")
         self.line("\n".join(statements))
