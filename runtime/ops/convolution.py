@@ -16,7 +16,7 @@ from twinfer.runtime.compiler.tensors import Index, Tensor
 from twinfer.runtime.dtypes import FLOATS, NUMBERS, DType
 from twinfer.runtime.ops.base import Operand, common_type, require_integers
 from twinfer.runtime.ops.registry import op
-from twinfer.runtime.ops.samples import Sample, fixed, given, integers, normal, uniform
+from twinfer.runtime.ops.samples import Sample, fixed, given, integers, normal
 from twinfer.runtime.ops.windows import (
     Slide,
     Windowed,
@@ -137,21 +137,17 @@ class BinaryConvolution(Windowed):
         )
         return k.reshape(y, self.shapes(x, w))
 
-    samples = (
+    samples = tuple(
         Sample(
-            integers(0, 2, 2, 3, 6, 7, dtype=DType.f32), integers(0, 2, 5, 3, 3, 2, dtype=DType.u1).const(), types=F32
-        ),
-        *(
-            Sample(
-                uniform(0, 2, 1, 9, 6, 5),
-                integers(0, 2, 4, 9, 3, 3, dtype=DType.u1).const(),
-                pads_begin=(1, 2),
-                pads_end=(1, 0),
-                strides=(2, 1),
-                pad_value=value,
-            )
-            for value in (0.0, 1.0)
-        ),
+            given(np.arange(540).reshape(2, 9, 6, 5) ** 2 % 7 % 2),
+            integers(0, 2, 5, 9, 3, 2, dtype=DType.u1).const(),
+            pads_begin=(1, 2),
+            pads_end=(1, 0),
+            strides=(2, 1),
+            pad_value=value,
+            differs="its CPU plugin misreads an input that no FakeQuantize has packed",
+        )
+        for value in (0.0, 1.0)
     )
 
 
@@ -186,7 +182,7 @@ class _Transposed(_Filtering):
             if lengths is not None and not self.is_explicit and self.auto_pad != "valid":
                 total = greatest(full - length, 0)
                 before = total // 2 if self.auto_pad == "same_lower" else total - total // 2
-            slides.append(Slide(length, window[axis], stride, dilation, before, full - before - length, stops[axis]))
+            slides.append(Slide(length, window[axis], stride, dilation, before, stops[axis]))
         return slides
 
     def reference(self, x: np.ndarray, w: np.ndarray, size: np.ndarray | None = None) -> np.ndarray:
@@ -213,11 +209,20 @@ class ConvolutionBackpropData(_Transposed):
         Sample(normal(1, 2, 5, 4), normal(2, 3, 3, 3), strides=(1, 3), dilations=(2, 2), types=F32),
         Sample(normal(1, 2, 2, 3, 4), normal(2, 1, 2, 2, 3), strides=(2, 1, 2), auto_pad="same_upper", types=F32),
         Sample(
-            normal(2, 2, 5), normal(2, 3, 3), given([10], DType.i32), strides=(2,), auto_pad="same_upper", types=F32
+            normal(2, 2, 5), normal(2, 3, 3), fixed([10], DType.i32), strides=(2,), auto_pad="same_upper", types=F32
         ),
         Sample(normal(2, 2, 5), normal(2, 3, 3), fixed([8]), strides=(2,), auto_pad="same_lower", types=F32),
         Sample(normal(1, 2, 5), normal(2, 3, 3), fixed([9]), strides=(2,), pads_begin=(2,), pads_end=(0,), types=F32),
         Sample(normal(1, 2, 4), normal(2, 3, 3), fixed([10]), strides=(2,), auto_pad="same_upper", types=F32),
+        Sample(
+            normal(1, 2, 4),
+            normal(2, 3, 4),
+            given([7], DType.i64),
+            strides=(2,),
+            auto_pad="same_upper",
+            types=F32,
+            differs="it needs a constant output_shape",
+        ),
         Sample(normal(0, 2, 5), normal(2, 3, 3).const(), types=F32),
     )
 
@@ -288,4 +293,4 @@ def _one_phase(slide: Slide) -> Slide:
     taps = ceil_div(span(slide.taps, slide.dilation), slide.stride * dilation)
     before = (taps - 1) * dilation - slide.before // slide.stride
     stops = ceil_div(slide.length + slide.before % slide.stride, slide.stride)
-    return Slide(slide.stops, taps, 1, dilation, before, stops + (taps - 1) * dilation - slide.stops - before, stops)
+    return Slide(slide.stops, taps, 1, dilation, before, stops)

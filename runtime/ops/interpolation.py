@@ -28,6 +28,7 @@ F32 = (DType.f32,)
 Transform = Literal["half_pixel", "pytorch_half_pixel", "asymmetric", "tf_half_pixel_for_nn", "align_corners"]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "simple"]
 
+_NO_ANTIALIAS = "it ignores antialias below rank 5"
 _GRAIN = 1024
 """Blends of integers are first rounded to 1 / _GRAIN, so that a tie is one in every precision."""
 
@@ -280,8 +281,8 @@ class Interpolate(_Transformed):
         _sample("linear_onnx", [13, 7], types=None),
         _sample("linear_onnx", [1, 19], "align_corners"),
         _sample("linear", [0.6, 2.5], "asymmetric", pads_begin=(0, 0, 1, 0), pads_end=(0, 0, 2, 1)),
-        _sample("linear", [4, 3], antialias=True),
-        _sample("linear", [0.5, 2.5], "asymmetric", antialias=True),
+        _sample("linear", [4, 3], antialias=True, differs=_NO_ANTIALIAS),
+        _sample("linear", [0.5, 2.5], "asymmetric", antialias=True, differs=_NO_ANTIALIAS),
         _sample("cubic", [9, 7], types=None),
         _sample("cubic", [0.8, 1.5], "pytorch_half_pixel", cube_coeff=-0.5),
         _sample("bilinear_pillow", [11, 3], types=(DType.f32, DType.u8)),
@@ -291,6 +292,15 @@ class Interpolate(_Transformed):
             fixed([7, 2, 6]),
             fixed([4, 2, 3]),
             mode="linear_onnx",
+            shape_calculation_mode="sizes",
+            types=F32,
+        ),
+        Sample(
+            normal(1, 2, 7, 4, 9),
+            fixed([3, 9, 4]),
+            fixed([2, 3, 4]),
+            mode="linear",
+            antialias=True,
             shape_calculation_mode="sizes",
             types=F32,
         ),

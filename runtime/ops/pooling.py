@@ -47,6 +47,9 @@ class _Pool(Windowed):
         require_between(1, kernel=self.kernel)
         require_between(0, pads_begin=self.pads_begin, pads_end=self.pads_end)
         require(math.prod(self.kernel) <= LONGEST, f"the kernel {list(self.kernel)} is too large")
+        # Spelled out, because other readers of a written model have no defaults for them.
+        for name, default in (("strides", 1), ("dilations", 1), ("pads_begin", 0), ("pads_end", 0)):
+            object.__setattr__(self, name, getattr(self, name) or (default,) * len(self.kernel))
 
     def windows(self, shape: Sequence[Dim]) -> list[Slide]:
         require_spatial(len(shape))
@@ -134,7 +137,8 @@ class AvgPool(_Pool):
     exclude_pad: bool = field(default=False, metadata={"xml": "exclude-pad"})
 
     choices = (
-        "Whatever a rounded-up window covers beyond the padding is never counted, and a mean of nothing is 0. "
+        "What a rounded-up window covers beyond the input counts as padding, unless no padding is stated. "
+        "A mean of nothing is 0. "
         "Integers are summed in 64 bits, and their mean rounds to nearest, ties to even."
     )
 
@@ -144,15 +148,16 @@ class AvgPool(_Pool):
     def shapes(self, x: Operand) -> Shape:
         return self.pooled(x.shape)
 
-    def _counted(self, slide: Slide) -> tuple[Dim, Dim]:
-        """The range of positions that count towards the divisor."""
-        return (0, slide.length) if self.exclude_pad else (-slide.before, slide.length + slide.after)
+    @property
+    def _counts_padding(self) -> bool:
+        is_padded = any(self.pads_begin + self.pads_end) if self.is_explicit else self.auto_pad != "valid"
+        return is_padded and not self.exclude_pad
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         slides, counts = self.windows(x.shape), []
         for slide in slides:
-            (low, high), positions = self._counted(slide), slide.position(*np.ogrid[: slide.stops, : slide.taps])
-            counts.append(((positions >= low) & (positions < high)).sum(1))
+            positions = slide.position(*np.ogrid[: slide.stops, : slide.taps])
+            counts.append(((positions >= 0) & (positions < slide.length) | self._counts_padding).sum(1))
         count = np.maximum(reduce(np.multiply.outer, counts), 1)
         if x.dtype.kind != "f":
             x = x.astype(f"{x.dtype.kind}8")
@@ -181,10 +186,10 @@ class AvgPool(_Pool):
         return k.map(self.pooled(x.shape), element)
 
     def _count(self, slide: Slide, stop: Expr) -> Expr:
-        if slide.stays_inside or (not self.exclude_pad and self.rounding_type == "floor"):
+        if slide.stays_inside or self._counts_padding:
             return fn.as_expr(slide.taps)
         start = slide.position(stop, 0)
-        first, end = (fn.clamp(ceil_div(edge - start, slide.dilation), 0, slide.taps) for edge in self._counted(slide))
+        first, end = (fn.clamp(ceil_div(edge - start, slide.dilation), 0, slide.taps) for edge in (0, slide.length))
         return end - first
 
     samples = (
@@ -335,8 +340,8 @@ class AdaptiveMaxPool(_Adaptive):
         return _greatest(k, x, shape, cells.window, cells.tap, 2)
 
     samples = (
-        *AdaptiveAvgPool.samples,
-        Sample(wide(2, 2, 5, 3), fixed([2, 2]), index_element_type=DType.i32, types=F32, differs="NaN"),
+        *(Sample(*s.feeds, types=s.types, index_element_type=DType.i32) for s in AdaptiveAvgPool.samples),
+        Sample(wide(2, 2, 5, 3), fixed([2, 2]), types=F32, differs="NaN, and it refuses i64 indices"),
     )
 
 

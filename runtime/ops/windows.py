@@ -26,7 +26,6 @@ class Slide(NamedTuple):
     stride: int
     dilation: int
     before: Dim
-    after: Dim
     stops: Dim
     """How many places the window takes."""
 
@@ -78,7 +77,7 @@ class Windowed(Op):
         return [self._slide(length, taps, *steps, rounding=rounding) for length, taps, steps in axes]
 
     def _slide(
-        self, length: Dim, taps: Dim, stride: int, dilation: int, before: Dim, after: Dim, *, rounding: str
+        self, length: Dim, taps: Dim, stride: int, dilation: int, before: Dim, after: int, *, rounding: str
     ) -> Slide:
         require(taps > 0, "the window is empty")
         width = span(taps, dilation)
@@ -86,13 +85,13 @@ class Windowed(Op):
             stops = ceil_div(length, stride)
             total = greatest((stops - 1) * stride + width - length, 0)
             before = total - total // 2 if self.auto_pad == "same_lower" else total // 2
-            return Slide(length, taps, stride, dilation, before, total - before, stops)
+            return Slide(length, taps, stride, dilation, before, stops)
         room = length + before + after - width
         require(room >= 0, f"the window spans {width}, but the padded input only {length + before + after}")
         stops = (room // stride if rounding == "floor" else ceil_div(room, stride)) + 1
         if rounding == "ceil_torch":  # the last window may not start in the padding
             stops = choose((stops - 1) * stride >= length + before, stops - 1, stops)
-        return Slide(length, taps, stride, dilation, before, after, stops)
+        return Slide(length, taps, stride, dilation, before, stops)
 
 
 def span(taps: Dim, dilation: int) -> Dim:
