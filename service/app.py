@@ -14,11 +14,11 @@ from twinfer.service import tracing
 from twinfer.service.access import Gate
 from twinfer.service.core import Core
 from twinfer.service.edge import Edge, problem
-from twinfer.service.routes import diff, inference, models, repository, server
+from twinfer.service.routes import diff, inference, jobs, models, repository, server
 from twinfer.service.schemas.models import Problem
 from twinfer.service.wire import documents
 
-_ROUTERS = (inference.router, diff.router, models.router, repository.router, server.router)
+_ROUTERS = (inference.router, diff.router, jobs.router, models.router, repository.router, server.router)
 """Inference comes first, as routes are tried in order."""
 
 _SUMMARY = "Serves OpenVINO IR models from generated CPU and GPU kernels, and shows where devices disagree."

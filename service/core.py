@@ -12,6 +12,7 @@ from twinfer.runtime.workers import DisposableWorkers, ProcessTransport, Serving
 from twinfer.service.diffing import Diffing
 from twinfer.service.examples import add_examples
 from twinfer.service.inference import Inference
+from twinfer.service.jobs import Jobs
 from twinfer.service.metrics import Metrics
 from twinfer.service.models.layout import Layout
 from twinfer.service.models.repository import Repository
@@ -38,6 +39,7 @@ class Core:
         self.repository = Repository(Layout(self.store, settings.config), self.scheduler)
         self.inference = Inference(self.repository, self.scheduler, settings.timeout)
         self.diffing = Diffing(settings, self.disposable)
+        self.jobs = Jobs(self.store.root)
         self.metrics = Metrics(self.repository, self.scheduler, self.serving)
         self.ready = False
         """The models that were there at the start have been read."""
@@ -49,7 +51,7 @@ class Core:
             add_examples(self.store)
         watcher = asyncio.create_task(self._watch(await self.repository.poll()))
         try:
-            with self.serving, self.disposable:
+            with self.serving, self.disposable, contextlib.closing(self.jobs):
                 yield
         finally:
             watcher.cancel()

@@ -1,1 +1,7 @@
 """Runs small graphs on a device to find its faults before a user does."""
+
+from twinfer.runtime.probe.cases import Selection
+from twinfer.runtime.probe.report import ProbeReport, changes
+from twinfer.runtime.probe.run import probe
+
+__all__ = ["ProbeReport", "Selection", "changes", "probe"]

@@ -17,6 +17,7 @@ from twinfer.runtime.graph import Node, Value
 from twinfer.runtime.ir.attributes import write_attributes
 from twinfer.runtime.ops.boundary import Constant, Parameter
 from twinfer.runtime.signature import shape_text
+from twinfer.runtime.triage.explain import SENTENCES
 from twinfer.runtime.triage.lab import Failure
 from twinfer.runtime.triage.result import Fault
 
@@ -31,7 +32,7 @@ def report(
     ops = " → ".join(fault.ops[:5]) + " ..." * (len(fault.ops) > 5)
     requirements = "openvino and numpy" if settings["plugin"] else "twinfer"
     sections = [
-        f"# {ops or 'A model without layers'} on {settings['device']}: {fault.explanation.split(' (')[0].split(':')[0]}",
+        f"# {ops or 'A model without layers'} on {settings['device']}: {SENTENCES[fault.cause]}",
         _fenced(fault.explanation),
         *([f"It shows only with {' and '.join(fault.needs)}."] if fault.needs else []),
         fault.basis,
@@ -100,5 +101,7 @@ def _environment(info: DeviceInfo, settings: Mapping[str, Any]) -> dict[str, obj
         ),
         "threads": os.cpu_count(),
         **info.details,
-        "versions": f"Python {platform.python_version()}, NumPy {np.__version__}, twinfer {importlib.metadata.version('twinfer')}",
+        "Python": platform.python_version(),
+        "NumPy": np.__version__,
+        "twinfer": importlib.metadata.version("twinfer"),
     }

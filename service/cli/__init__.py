@@ -7,11 +7,20 @@ from typing import Annotated
 import typer
 
 from twinfer.runtime.errors import InputError, ModelError, TwinferError
-from twinfer.service.cli import bench, devices, diff, run, serve
+from twinfer.service.cli import bench, devices, diff, probe, run, serve, triage
 from twinfer.service.cli.terminal import BAD_REQUEST, NO_RESULT, complain
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
-for command in (serve.serve, devices.devices, run.run, diff.diff, bench.bench):
+for command in (
+    serve.serve,
+    devices.devices,
+    run.run,
+    diff.diff,
+    triage.triage,
+    probe.probe,
+    probe.probe_compare,
+    bench.bench,
+):
     app.command()(command)
 
 

@@ -47,7 +47,7 @@ def diff(
         model = OpenModel(xml, weights)
         request = replace(
             model.request(inputs, shape, seed, expected),
-            devices=[name.strip() for name in ",".join(devices or ["CPU", "GPU"]).split(",")],
+            devices=options.listed(devices) or ["CPU", "GPU"],
             baseline=baseline,
             tolerance=diffing.Tolerance.of(rtol, atol),
             timeout=timeout,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -80,3 +81,13 @@ def _shape(text: str, position: int, specs: Sequence[TensorSpec]) -> tuple[str, 
     except ValueError:
         raise InputError(f"{text!r} is not a shape; write one like x=1,3,224,224") from None
     return name or _default_name(position, specs, text), shape
+
+
+def new_folder(asked: Path | None, stem: str) -> Path:
+    """Where to write results, without making it. Earlier results are never overwritten."""
+    if asked is None:
+        names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
+        return next(path for path in map(Path, names) if not path.exists())
+    if asked.exists() and (not asked.is_dir() or any(asked.iterdir())):
+        raise InputError(f"{asked} is already there, and is not an empty folder")
+    return asked

@@ -25,3 +25,8 @@ Timeout = Annotated[float, Option(min=0, help="Seconds that a device gets, compi
 Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
 
 TIMEOUT = 600.0
+
+
+def listed(values: list[str] | None) -> list[str]:
+    """The items of an option that may be repeated, and may hold commas."""
+    return [item.strip() for value in values or () for item in value.split(",")]

@@ -1,0 +1,104 @@
+"""What a probe runs: each op's samples over its types, at edge shapes too, and seeded random graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.errors import InputError, TwinferError
+from twinfer.runtime.ops.registry import definitions, versions_of
+from twinfer.runtime.ops.samples import Case, Variant, variants
+from twinfer.runtime.random_graphs import random_case
+from twinfer.runtime.triage.shrink import indices_in_range, resized
+from twinfer.runtime.triage.specimen import Specimen
+
+RANDOM = "(random graphs)"
+
+
+@dataclass(frozen=True)
+class Selection:
+    ops: Sequence[str] = ()
+    """Empty for all, as are the types."""
+    types: Sequence[str] = ()
+    random_graphs: int = 100
+    seed: int = 0
+    every: int = 1
+    """Take only every Nth case."""
+
+
+@dataclass(frozen=True)
+class ProbeCase:
+    name: str
+    op: str
+    type: str
+    make: Callable[[], Specimen | None]
+    """None if the op does not take this edge shape."""
+
+
+def cases(selection: Selection) -> list[ProbeCase]:
+    """In a seeded order that spreads over the ops, so that a probe that is cut short has still seen most."""
+    for name in selection.ops:
+        if not versions_of(name):
+            raise InputError(f"there is no op {name!r}")
+    if unknown := set(selection.types) - set(DType.__members__):
+        raise InputError(f"there is no type {min(unknown)!r}; the types are {', '.join(DType.__members__)}")
+    found = list(_samples(selection))
+    for seed in range(selection.seed, selection.seed + selection.random_graphs):
+        found.append(ProbeCase(f"random{seed}", RANDOM, "mixed", partial(_random, seed)))
+    return [found[n] for n in np.random.default_rng(selection.seed).permutation(len(found))][:: selection.every]
+
+
+def _samples(selection: Selection) -> Iterator[ProbeCase]:
+    ops = {name.lower() for name in selection.ops}
+    for definition in definitions():
+        if ops and definition.type_name.lower() not in ops:
+            continue
+        edged: set[int] = set()
+        for variant in variants(definition):
+            if selection.types and variant.dtype.name not in selection.types:
+                continue
+            forms: dict[str, Callable[[Variant, int], Specimen | None]] = {"static": _plain}
+            if variant.number not in edged:  # shapes seldom care about the type, so once for each sample will do
+                edged.add(variant.number)
+                forms |= {
+                    "dynamic": partial(_plain, dynamic=True),
+                    "one": partial(_edge, 1),
+                    "empty": partial(_edge, 0),
+                }
+            for form, make in forms.items():
+                yield ProbeCase(
+                    f"{variant}-{form}",
+                    definition.type_name,
+                    variant.dtype.name,
+                    partial(make, variant, selection.seed),
+                )
+
+
+def _specimen(case: Case) -> Specimen:
+    return Specimen.of(case.graph, case.inputs)
+
+
+def _random(seed: int) -> Specimen:
+    return _specimen(random_case(seed))
+
+
+def _plain(variant: Variant, seed: int, dynamic: bool = False) -> Specimen:
+    return _specimen(variant.case(dynamic, seed))
+
+
+def _edge(size: int, variant: Variant, seed: int) -> Specimen | None:
+    """The sample with its first dimension cut to this size."""
+    specimen = _plain(variant, seed)
+    leaves = specimen.leaves()
+    first = next((array.shape[0] for array in leaves.values() if array.ndim), 0)
+    if first <= size:
+        return None
+    try:
+        edge = specimen.with_leaves(resized(leaves, first, slice(0, size), axis=0))
+        return edge if indices_in_range(edge) else None
+    except TwinferError:
+        return None

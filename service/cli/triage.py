@@ -1,0 +1,76 @@
+"""`twinfer triage`"""
+
+from __future__ import annotations
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+from twinfer.service.cli import options, terminal
+from twinfer.service.cli.terminal import say
+
+if TYPE_CHECKING:
+    from twinfer.runtime.triage import TriageResult
+
+
+def triage(
+    xml: options.Xml,
+    device: options.Device,
+    inputs: options.Inputs = None,
+    shape: options.Shapes = None,
+    seed: options.Seed = 0,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", help="A new folder for the reproducer.", show_default="repro, repro-2, ..."),
+    ] = None,
+    synthetic: Annotated[bool, Option("--synthetic", help="Make up the reproducer's weights and names.")] = False,
+    budget: Annotated[float, Option(min=0, help="Seconds in all, after which the best so far is given.")] = 900.0,
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
+    weights: options.Weights = None,
+    timeout: options.Timeout = 180.0,
+    as_json: options.Json = False,
+) -> None:
+    """Find the layers that a device gets wrong, and shrink them to a reproducer. Exits 1 if there are any."""
+    from twinfer.runtime import triage as triaging
+    from twinfer.runtime.diff import Tolerance
+    from twinfer.runtime.workers import DisposableWorkers
+    from twinfer.service.cli.files import OpenModel, new_folder
+
+    folder = new_folder(output, "repro")
+    with terminal.progress_bar("reading the model") as progress, DisposableWorkers() as workers:
+        model = OpenModel(xml, weights)
+        request = replace(
+            model.request(inputs, shape, seed), devices=[device], tolerance=Tolerance.of(rtol, atol), timeout=timeout
+        )
+        control = triaging.Control(lambda stage, trials: progress(f"{stage} (trial {trials})", 0, 0))
+        result = triaging.triage(
+            model.graph, request, workers, folder, budget=budget, synthetic=synthetic, control=control
+        )
+    if as_json:
+        terminal.print_json(asdict(result) | {"bundle": str(folder) if folder.exists() else None})
+    else:
+        _print(result, folder)
+    raise Exit(terminal.FAULT_FOUND if result.faults else 0 if result.complete else terminal.NO_RESULT)
+
+
+def _print(result: TriageResult, folder: Path) -> None:
+    if not result.faults:
+        say(f"{result.finding}: {result.explanation}", "bold green")
+    for fault in result.faults:
+        layers = ", ".join(f"{name} ({op})" for name, op in zip(fault.layers, fault.ops, strict=True))
+        say(f"{fault.finding}: {layers}", "bold red")
+        say(f"  {fault.explanation}")
+        if fault.needs:
+            say(f"  It shows only with {' and '.join(fault.needs)}.")
+        if fault.reproducer:
+            say(f"  Reproducer: {folder / fault.reproducer / 'repro.py'}, with report.md beside it")
+    if (advice := result.precision) and advice.keep_in_f32:
+        if advice.first_overflow:
+            say(f"The first layer to overflow or make a NaN is {advice.first_overflow}.")
+        say(f"Keep in f32: {', '.join(advice.keep_in_f32)}" + " (tried: the model then matches)" * bool(advice.mends))
+    for note in result.notes + ["The device's outputs vary from run to run."] * result.varies:
+        terminal.complain("note", note)
+    say(f"{result.device}: {result.trials} trials in {result.seconds:.1f} s")
