@@ -37,7 +37,7 @@ def decode(data: Any, datatype: Datatype, shape: list[int]) -> np.ndarray:
 
 
 def encode(array: np.ndarray, datatype: Datatype) -> np.ndarray | list[Any]:
-    """Flat data for `documents.dump`. An f32 gets the fewest digits that identify it, and narrower floats all."""
+    """Flat data for `documents.dump`. FP32 gets the fewest digits that identify it, and other floats f64's."""
     flat = np.ascontiguousarray(array).reshape((-1, 2) if datatype.paired else -1)
     if datatype.element is DType.string:
         try:
@@ -47,7 +47,7 @@ def encode(array: np.ndarray, datatype: Datatype) -> np.ndarray | list[Any]:
     if not datatype.element.is_float:
         return flat
     with np.errstate(invalid="ignore"):  # widening a signalling NaN
-        wide = flat if flat.dtype == np.float32 else flat.astype(np.float64)
+        wide = flat if datatype.name == "FP32" else flat.astype(np.float64)
     if np.isfinite(wide).all():
         return wide
     spelled = np.array(orjson.loads(documents.dump(wide)), object)  # the same digits, and None for the rest
