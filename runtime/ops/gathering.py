@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -26,6 +27,9 @@ from twinfer.runtime.ops.movement import (
 from twinfer.runtime.ops.registry import op
 from twinfer.runtime.ops.samples import Sample, fixed, given, integers, normal, wide
 from twinfer.runtime.shapes import Shape, axis_of, broadcast, require, same_shape, volume
+
+Address = Callable[[Index], tuple[Index, Expr]]
+"""From an index of what is gathered or scattered, to its place in the data and whether there is such a place."""
 
 _OUTSIDE_IS_ZERO = "A negative index counts from the end, and one that is out of range gives zero, in every version."
 _UNCHECKED = "indices out of range"
@@ -60,13 +64,7 @@ class Gather(Movement):
 
     def lower(self, k: Builder, x: Tensor, indices: Tensor, axis: Tensor) -> Tensor:
         a, b = axis_in(axis, x), self._batches(indices.rank)
-        after = a + indices.rank - b
-
-        def element(i: Index) -> Expr:
-            n = position(indices.at(*i[:b], *i[a:after]), x.shape[a])
-            return x.at(*i[:a], n, *i[after:], where=fn.inside(n, x.shape[a]))
-
-        return k.map(self.shapes(x, indices, axis), element, x.dtype)
+        return _gathered(k, x, self.shapes(x, indices, axis), by_slices(x, indices, a, b))
 
     samples = (
         Sample(wide(3, 5, 4), integers(0, 5, 2, 3), fixed(1)),
@@ -91,7 +89,10 @@ class GatherElements(Movement):
 
     def shapes(self, x: Operand, indices: Operand) -> Shape:
         axis = axis_of(self.axis, x.rank)
-        require_within(indices, x, axis)
+        message = f"indices of shape {list(indices.shape)} do not fit data of shape {list(x.shape)} off axis {axis}"
+        require(indices.rank == x.rank, message)
+        for a in range(x.rank):
+            require(a == axis or indices.shape[a] <= x.shape[a], message)
         return indices.shape
 
     def reference(self, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
@@ -102,13 +103,7 @@ class GatherElements(Movement):
         return np.where(valid, x[tuple(index)], blank(x))
 
     def lower(self, k: Builder, x: Tensor, indices: Tensor) -> Tensor:
-        axis = axis_of(self.axis, x.rank)
-
-        def element(i: Index) -> Expr:
-            n = position(indices.at(*i), x.shape[axis])
-            return x.at(*placed(i, [axis], [n]), where=fn.inside(n, x.shape[axis]))
-
-        return k.map(indices.shape, element, x.dtype)
+        return _gathered(k, x, indices.shape, by_elements(x, indices, axis_of(self.axis, x.rank)))
 
     samples = (
         Sample(wide(3, 5, 4), integers(-5, 5, 3, 7, 4), axis=1),
@@ -151,14 +146,9 @@ class GatherND(Movement):
         return result.reshape(-1, *result.shape[b:]) if self.version == 5 and b else result
 
     def lower(self, k: Builder, x: Tensor, indices: Tensor) -> Tensor:
-        shape, b, lead = self._unmerged_shape(x, indices), self.batch_dims, indices.rank - 1
+        shape, b = self._unmerged_shape(x, indices), self.batch_dims
         data, tuples = (k.broadcast(t, (*shape[:b], *t.shape[b:])) for t in (x, indices))
-
-        def element(i: Index) -> Expr:
-            found, valid = index_tuple(tuples, i[:lead], x.shape[b:])
-            return data.at(*i[:b], *found, *i[lead:], where=valid)
-
-        return k.reshape(k.map(shape, element, x.dtype), self.shapes(x, indices))
+        return k.reshape(_gathered(k, data, shape, by_tuples(data, tuples, b)), self.shapes(x, indices))
 
     samples = (
         Sample(wide(4, 5, 3), integers(-4, 4, 2, 3, 2)),
@@ -171,15 +161,37 @@ class GatherND(Movement):
     )
 
 
-def require_within(indices: Operand, x: Operand, axis: int) -> None:
-    """For ops in which an index replaces one coordinate, and the others are its own."""
-    message = f"indices of shape {list(indices.shape)} do not fit data of shape {list(x.shape)} off axis {axis}"
-    require(indices.rank == x.rank, message)
-    for a in range(x.rank):
-        require(a == axis or indices.shape[a] <= x.shape[a], message)
+def by_slices(x: Tensor, indices: Tensor, axis: int, batches: int = 0) -> Address:
+    after = axis + indices.rank - batches
+
+    def address(i: Index) -> tuple[Index, Expr]:
+        n = position(indices.at(*i[:batches], *i[axis:after]), x.shape[axis])
+        return (*i[:axis], n, *i[after:]), fn.inside(n, x.shape[axis])
+
+    return address
 
 
-def index_tuple(indices: Tensor, row: Index, extents: Shape) -> tuple[list[Expr], Expr]:
-    """The coordinates along the last axis of `indices`, and whether all are inside the leading extents."""
-    found = [position(indices.at(*row, place), extents[place]) for place in range(int(indices.shape[-1]))]
-    return found, fn.every(map(fn.inside, found, extents))
+def by_elements(x: Tensor, indices: Tensor, axis: int) -> Address:
+    def address(i: Index) -> tuple[Index, Expr]:
+        n = position(indices.at(*i), x.shape[axis])
+        return placed(i, [axis], [n]), fn.inside(n, x.shape[axis])
+
+    return address
+
+
+def by_tuples(x: Tensor, indices: Tensor, batches: int = 0) -> Address:
+    lead, extents = indices.rank - 1, x.shape[batches : batches + int(indices.shape[-1])]
+
+    def address(i: Index) -> tuple[Index, Expr]:
+        found = [position(indices.at(*i[:lead], place), extent) for place, extent in enumerate(extents)]
+        return (*i[:batches], *found, *i[lead:]), fn.every(map(fn.inside, found, extents))
+
+    return address
+
+
+def _gathered(k: Builder, x: Tensor, shape: Shape, address: Address) -> Tensor:
+    def element(i: Index) -> Expr:
+        source, exists = address(i)
+        return x.at(*source, where=exists)
+
+    return k.map(shape, element, x.dtype)

@@ -9,17 +9,19 @@ import numpy as np
 
 from twinfer.kernels import functions as fn
 from twinfer.kernels.expr import INDEX, Expr
+from twinfer.runtime.compiler.tensors import Tensor
 from twinfer.runtime.dtypes import NARROW, PLAIN, DType
 from twinfer.runtime.ops.base import Op, Operand
 from twinfer.runtime.ops.registry import op
 from twinfer.runtime.ops.samples import Sample
-from twinfer.runtime.shapes import Condition, Dim, Truth, axis_of, require
+from twinfer.runtime.shapes import Condition, Dim, Truth, axis_of, greatest, least, require
 
 EVERY_TYPE = (*PLAIN, *NARROW, DType.string)
-INDEX_TYPES = (DType.i32, DType.i64)
 RANK_8 = (2, 1, 3, 1, 2, 2, 1, 3)
 """A shape for samples."""
 LARGEST, SMALLEST = 2**63 - 1, -(2**63)
+ENDLESS = 2**31 - 1
+"""Exporters write this, or more, for "as far as the axis goes"."""
 
 edge = partial(Sample, types=(DType.f32, DType.i32))
 """A sample about geometry, to which more element types would add nothing."""
@@ -48,6 +50,12 @@ def listed(operand: Operand, name: str) -> list[Dim]:
     return operand.ints()
 
 
+def one_per_axis(operand: Operand, x: Operand, name: str) -> list[Dim]:
+    values = listed(operand, name)
+    require(len(values) == x.rank, f"{name} has {len(values)} values for {x.rank} axes")
+    return values
+
+
 def axis_in(axis: Operand, x: Operand) -> int:
     return axis_of(axis.item(), x.rank)
 
@@ -55,6 +63,28 @@ def axis_in(axis: Operand, x: Operand) -> int:
 def presumed(condition: Truth) -> bool:
     """Decide what nearly always holds. While a model is only being read, it is taken to."""
     return (isinstance(condition, Condition) and condition.scope.peek(condition.expr) is None) or bool(condition)
+
+
+def bounded(distance: Dim, limit: Dim) -> Dim:
+    """For a distance that acts alike anywhere beyond the limit: keeps a kernel's offsets from overflowing."""
+    is_small = isinstance(distance, int) and abs(distance) < ENDLESS
+    return distance if is_small else greatest(least(distance, limit), -limit)
+
+
+def only(x: Tensor) -> Expr:
+    """The element of a tensor that has one."""
+    return x.at(*[0] * x.rank)
+
+
+def require_single(**operands: Operand | None) -> None:
+    for name, x in operands.items():
+        if x is not None:
+            require(x.size == 1, f"{name} must be a single value, not of shape {list(x.shape)}")
+
+
+def require_index_types(**attributes: DType) -> None:
+    for name, dtype in attributes.items():
+        require(dtype in (DType.i32, DType.i64), f"{name} must be i32 or i64, not {dtype}")
 
 
 def position(index: Expr, extent: Dim) -> Expr:

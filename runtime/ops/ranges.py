@@ -3,19 +3,34 @@
 from __future__ import annotations
 
 import math
+from typing import Literal
 
 import numpy as np
 
 from twinfer.kernels import functions as fn
 from twinfer.kernels.expr import F32, F64, I64, INDEX, ZERO, Expr, const
 from twinfer.runtime.compiler.builder import Builder
-from twinfer.runtime.compiler.tensors import Tensor
-from twinfer.runtime.dtypes import FLOATS, NUMBERS, SIGNED, DType
+from twinfer.runtime.compiler.tensors import Index, Tensor
+from twinfer.runtime.dtypes import FLOATS, NUMBERS, PLAIN, SIGNED, DType
 from twinfer.runtime.ops.base import Op, Operand, common_type
-from twinfer.runtime.ops.movement import presumed
+from twinfer.runtime.ops.movement import (
+    EVERY_TYPE,
+    LARGEST,
+    RANK_8,
+    SMALLEST,
+    as_signed,
+    bounded,
+    edge,
+    listed,
+    only,
+    position,
+    presumed,
+    require_controls,
+    require_single,
+)
 from twinfer.runtime.ops.registry import op
-from twinfer.runtime.ops.samples import Sample, fixed, given
-from twinfer.runtime.shapes import Dim, Shape, ceil_div, greatest, require
+from twinfer.runtime.ops.samples import Sample, fixed, given, integers, normal
+from twinfer.runtime.shapes import Dim, Shape, axis_of, ceil_div, greatest, require
 
 
 def _own(dtype: DType) -> DType:
@@ -41,8 +56,7 @@ class Range(Op):
         return all(dtype.is_integer for dtype in dtypes) or self.dtypes(*dtypes).is_integer
 
     def shapes(self, start: Operand, stop: Operand, step: Operand) -> Shape:
-        for bound in (start, stop, step):
-            require(bound.size == 1, f"start, stop and step must be single values, not of shape {list(bound.shape)}")
+        require_single(start=start, stop=stop, step=step)
         if not self._is_whole(start.dtype, stop.dtype, step.dtype):
             return (_real_count(start, stop, step),)
         span, stride = stop.item() - start.item(), step.item()
@@ -61,7 +75,7 @@ class Range(Op):
     def lower(self, k: Builder, start: Tensor, stop: Tensor, step: Tensor) -> Tensor:
         dtypes = (start.dtype, stop.dtype, step.dtype)
         result, shape = self.dtypes(*dtypes), self.shapes(start, stop, step)
-        first, stride = (x.at(*[0] * x.rank) for x in (start, step))
+        first, stride = only(start), only(step)
         if self._is_whole(*dtypes):
             return k.map(shape, lambda i: i[0].to(I64) * stride.to(I64) + first.to(I64), result)
         real = F64 if DType.f64 in (*dtypes, result) else F32
@@ -92,3 +106,90 @@ def _real_count(start: Operand, stop: Operand, step: Operand) -> Dim:
 
     require(dim(real(step).ne(0)) == 1, "the step is 0")
     return greatest(dim(fn.ceil((real(stop) - real(start)) / real(step))), 0)
+
+
+@op(9)
+class Eye(Op):
+    output_type: DType
+
+    types = PLAIN
+
+    def dtypes(self, *controls: DType) -> DType:
+        require_controls(controls, first=0)
+        require(self.output_type is not DType.string, "output_type cannot be string")
+        return self.output_type
+
+    def shapes(self, rows: Operand, columns: Operand, diagonal: Operand, batch: Operand | None = None) -> Shape:
+        require_single(num_rows=rows, num_columns=columns, diagonal_index=diagonal)
+        return (*([] if batch is None else listed(batch, "batch_shape")), rows.item(), columns.item())
+
+    def reference(
+        self, rows: np.ndarray, columns: np.ndarray, diagonal: np.ndarray, batch: np.ndarray | None = None
+    ) -> np.ndarray:
+        matrix = np.eye(rows.item(), columns.item(), diagonal.item(), np.uint8)
+        return matrix if batch is None else np.broadcast_to(matrix, (*batch.flat, *matrix.shape))
+
+    def lower(self, k: Builder, rows: Tensor, columns: Tensor, diagonal: Tensor, batch: Tensor | None = None) -> Tensor:
+        shape = self.shapes(rows, columns, diagonal, batch)
+        offset = bounded(diagonal.item(), shape[-2] + shape[-1])
+        return k.map(shape, lambda i: (i[-1] - i[-2]).eq(offset))
+
+    samples = (
+        Sample(fixed(3), fixed(5), fixed(1), output_type=_own),
+        edge(*(given(value, DType.i32) for value in ([4], 3, -2, [2, 1, 2])), output_type=_own),
+        edge(fixed(2), fixed(2), given(SMALLEST, DType.i64), fixed([]), output_type=_own, differs="64-bit values"),
+        edge(fixed(0), given(3, DType.i64), fixed(0), output_type=_own),
+    )
+
+
+@op(1, 16)
+class OneHot(Op):
+    axis: int
+    negative_indices_mode: Literal["ignore-negative", "normalize"] = "ignore-negative"
+
+    types = EVERY_TYPE
+    widens = False
+
+    def dtypes(self, indices: DType, depth: DType, on: DType, off: DType) -> DType:
+        require_controls((indices, depth), first=0)
+        return common_type(on, off)
+
+    def shapes(self, indices: Operand, depth: Operand, on: Operand, off: Operand) -> Shape:
+        require_single(depth=depth, on_value=on, off_value=off)
+        axis = axis_of(self.axis, indices.rank + 1)
+        return (*indices.shape[:axis], depth.item(), *indices.shape[axis:])
+
+    def reference(self, indices: np.ndarray, depth: np.ndarray, on: np.ndarray, off: np.ndarray) -> np.ndarray:
+        stated, classes = as_signed(indices)[..., np.newaxis], np.arange(depth.item())
+        hot = stated == classes
+        if self.negative_indices_mode == "normalize":
+            hot |= stated == classes - len(classes)
+        return np.where(np.moveaxis(hot, -1, self.axis), on.reshape(()), off.reshape(()))
+
+    def lower(self, k: Builder, indices: Tensor, depth: Tensor, on: Tensor, off: Tensor) -> Tensor:
+        shape = self.shapes(indices, depth, on, off)
+        axis = axis_of(self.axis, len(shape))
+
+        def element(i: Index) -> Expr:
+            stated = indices.at(*i[:axis], *i[axis + 1 :])
+            hot = position(stated, shape[axis]) if self.negative_indices_mode == "normalize" else stated.to(INDEX)
+            return fn.where(hot.eq(i[axis]), only(on), only(off))
+
+        return k.map(shape, element, on.dtype)
+
+    samples = (
+        Sample(integers(-2, 6, 3, 5), fixed(4), normal(), normal().const(), axis=-1),
+        edge(
+            integers(-6, 6, 3, 5, dtype=DType.i32),
+            given(4, DType.i32),
+            normal(),
+            normal(),
+            axis=1,
+            negative_indices_mode="normalize",
+            versions=[16],
+        ),
+        edge(integers(0, 3, *RANK_8[1:]), fixed(3), normal(), normal(), axis=0),
+        edge(given([LARGEST, 2**32 + 1, 1], DType.i64), fixed(3), normal(), normal(), axis=0, differs="64-bit indices"),
+        edge(integers(0, 3), fixed(3), normal(), normal(), axis=0),
+        edge(integers(0, 3, 0, 2), fixed(3), normal(), normal(), axis=-1),
+    )

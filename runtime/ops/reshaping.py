@@ -9,7 +9,7 @@ from twinfer.runtime.compiler.builder import Builder, placed
 from twinfer.runtime.compiler.tensors import Tensor
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.ops.base import Operand
-from twinfer.runtime.ops.movement import INDEX_TYPES, RANK_8, Movement, edge, listed, presumed
+from twinfer.runtime.ops.movement import RANK_8, Movement, edge, listed, presumed, require_index_types
 from twinfer.runtime.ops.registry import op
 from twinfer.runtime.ops.samples import Sample, fixed, given, normal, wide
 from twinfer.runtime.shapes import Dim, Shape, axes_of, axis_of, identical, require, volume
@@ -20,7 +20,7 @@ class ShapeOf(Movement):
     output_type: DType = DType.i64
 
     def validate(self) -> None:
-        require(self.output_type in INDEX_TYPES, f"output_type must be i32 or i64, not {self.output_type}")
+        require_index_types(output_type=self.output_type)
 
     def dtypes(self, x: DType, *controls: DType) -> DType:
         return self.output_type

@@ -12,13 +12,21 @@ from twinfer.runtime.compiler.builder import Builder
 from twinfer.runtime.compiler.tensors import Index, Tensor
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.ops.base import Operand, common_type
-from twinfer.runtime.ops.movement import LARGEST, RANK_8, SMALLEST, Movement, edge, listed, presumed, require_controls
+from twinfer.runtime.ops.movement import (
+    ENDLESS,
+    LARGEST,
+    RANK_8,
+    SMALLEST,
+    Movement,
+    bounded,
+    edge,
+    listed,
+    presumed,
+    require_controls,
+)
 from twinfer.runtime.ops.registry import op
 from twinfer.runtime.ops.samples import Sample, fixed, given, normal, wide
 from twinfer.runtime.shapes import Dim, Shape, axes_of, ceil_div, choose, greatest, least, require, same_shape
-
-_ENDLESS = 2**31 - 1
-"""Exporters write this, or more, for "as far as the axis goes"."""
 
 
 class Run(NamedTuple):
@@ -33,9 +41,7 @@ def _run(extent: Dim, start: Dim | None, stop: Dim | None, step: Dim) -> Run:
     """Only the step's sign is decided, so the same guards serve every length."""
     require(step != 0, "a step is 0")
     is_forward = presumed(step > 0)
-    stride = step if is_forward else -step
-    if not isinstance(stride, int) or stride >= _ENDLESS:
-        stride = least(stride, extent + 1)  # takes the same elements, and keeps a kernel's offsets small
+    stride = bounded(step if is_forward else -step, extent + 1)
     if is_forward:
         first = 0 if start is None else greatest(_from_start(start, extent), 0)
         span = (extent if stop is None else least(_from_start(stop, extent), extent)) - first
@@ -46,7 +52,7 @@ def _run(extent: Dim, start: Dim | None, stop: Dim | None, step: Dim) -> Run:
 
 
 def _from_start(bound: Dim, extent: Dim) -> Dim:
-    if isinstance(bound, int) and abs(bound) >= _ENDLESS and presumed(extent < abs(bound)):
+    if isinstance(bound, int) and abs(bound) >= ENDLESS and presumed(extent < abs(bound)):
         return extent if bound > 0 else -1
     return choose(bound < 0, bound + extent, bound)
 
@@ -92,9 +98,10 @@ class Slice(Movement):
         Sample(wide(5, 3, 8), fixed([1, -1]), fixed([LARGEST, SMALLEST]), fixed([2, -3]), fixed([0, -1])),
         edge(normal(6, 7), *(fixed(bound, DType.i32) for bound in ([-100, 100], [100, -100], [1, -1]))),
         edge(normal(6, 7), *(given(bound, DType.i64) for bound in ([-2, 1], [SMALLEST, LARGEST], [-2, 4], [1, 0]))),
-        edge(normal(*RANK_8), fixed([-2]), fixed([_ENDLESS]), fixed([1]), fixed([7])),
+        edge(normal(*RANK_8), fixed([-2]), fixed([ENDLESS]), fixed([1]), fixed([7])),
         edge(normal(5, 4), fixed([1, -1]), fixed([5, 0]), fixed([LARGEST, -LARGEST])),
         edge(normal(5, 2), fixed([3]), fixed([1]), fixed([1])),
+        edge(normal(4), fixed([-9]), fixed([-9]), fixed([-1]), differs="it takes the first element, unlike Python"),
         edge(normal(0, 2), fixed([-1]), fixed([SMALLEST]), fixed([-1])),
     )
 
@@ -172,8 +179,8 @@ class StridedSlice(Movement):
     ellipsis_mask: tuple[int, ...] = ()
 
     choices = (
-        "It slices as NumPy does, so equal bounds take nothing, and a masked end takes the first element "
-        "of a reversed axis too. A shrunk axis must have the element that begin names."
+        "As in NumPy, equal bounds take nothing, and a masked end takes the first element of a reversed axis too. "
+        "A shrunk axis must have the element that begin names."
     )
 
     def validate(self) -> None:
@@ -208,7 +215,8 @@ class StridedSlice(Movement):
             elif part is np.newaxis:
                 entries.append(_Entry(Run(1), is_new=True))
             elif isinstance(part, slice):
-                entries.append(_Entry(_run(next(extents), part.start, part.stop, part.step)))
+                extent = next(extents)
+                entries.append(_Entry(_run(extent, _not_before(part.start, extent), part.stop, part.step)))
             else:
                 extent = next(extents)
                 require((part >= -extent) & (part < extent), f"index {part} is outside a shrunk axis of {extent}")
@@ -222,7 +230,13 @@ class StridedSlice(Movement):
         self, x: np.ndarray, begin: np.ndarray, end: np.ndarray, stride: np.ndarray | None = None
     ) -> np.ndarray:
         strides = None if stride is None else stride.reshape(-1).tolist()
-        return x[tuple(self._subscript(begin.reshape(-1).tolist(), end.reshape(-1).tolist(), strides))]
+        parts = self._subscript(begin.reshape(-1).tolist(), end.reshape(-1).tolist(), strides)
+        taking = [n for n, part in enumerate(parts) if part is not np.newaxis]
+        for axis, n in enumerate(taking):
+            if isinstance(part := parts[n], slice) and part.start is not None:
+                extent = x.shape[axis if ... in parts[n:] else axis - len(taking)]
+                parts[n] = slice(max(part.start, -extent), part.stop, part.step)
+        return x[tuple(parts)]
 
     def lower(self, k: Builder, x: Tensor, begin: Tensor, end: Tensor, stride: Tensor | None = None) -> Tensor:
         entries = self._entries(x, begin, end, stride)
@@ -257,7 +271,13 @@ class StridedSlice(Movement):
         edge(normal(5), fixed([2]), fixed([3]), shrink_axis_mask=(1,)),
         edge(normal(), fixed([0]), fixed([0]), fixed([1]), new_axis_mask=(1,)),
         edge(normal(4, 3), fixed([2]), fixed([2])),
+        edge(normal(4, 3), fixed([0, -9]), fixed([0, -9]), fixed([1, -1]), ellipsis_mask=(1,)),
     )
+
+
+def _not_before(begin: Dim | None, extent: Dim) -> Dim | None:
+    """Unlike in Python, a begin before the axis means its first element even when going backwards."""
+    return None if begin is None else greatest(_from_start(begin, extent), 0)
 
 
 def _is_set(mask: tuple[int, ...], place: int) -> bool:
