@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
@@ -12,47 +12,16 @@ import numba
 import numpy as np
 
 from twinfer.kernels.backend import Backend, BackendError, Batch, Launch, Routine
-from twinfer.kernels.contraction import contraction
 from twinfer.kernels.cpu.driver import STEP_FIELDS, Crew
-from twinfer.kernels.cpu.jit import Function
 from twinfer.kernels.cpu.memory import Block
-from twinfer.kernels.cpu.module import SCRATCH, THREADS, Module
-from twinfer.kernels.cpu.nests import write_nest
+from twinfer.kernels.cpu.module import SCRATCH, TABLE_HEADER
+from twinfer.kernels.cpu.routine import CpuRoutine, remembered
 from twinfer.kernels.cpu.target import Target, host
-from twinfer.kernels.cpu.tiles import write_product
-from twinfer.kernels.evaluate import evaluate_at
 from twinfer.kernels.kernel import Kernel
 
 _KEPT_ROUTINES = 2048
-_KEPT_PLANS = 64
 _WORK_FOR_A_THREAD = 1 << 18
 """With less than this to do, a run is over before another thread has woken."""
-
-
-class CpuRoutine(Routine):
-    def __init__(self, kernel: Kernel, target: Target, checked: bool) -> None:
-        module = Module(target, checked)
-        product = contraction(kernel)
-        schedule = write_nest(module, kernel) if product is None else write_product(module, product)
-        unused = frozenset(buffer.id for buffer in kernel.buffers) - module.touched
-        super().__init__(schedule.relayouts, unused, module.source())
-        self._target = target
-        sizes, symbols = (schedule.units, schedule.work, schedule.scratch), [THREADS, *kernel.symbols]
-
-        @lru_cache(_KEPT_PLANS)
-        def measure(arguments: tuple[int, ...]) -> list[int]:
-            """The units, work and scratch of a launch, given the thread count and then its arguments."""
-            return evaluate_at(sizes, symbols, [arguments[symbol.value[0] + 1] for symbol in symbols])
-
-        self.measure = measure
-
-    @cached_property
-    def function(self) -> Function:
-        return Function(self.source, self._target)
-
-    @property
-    def is_built(self) -> bool:
-        return "function" in vars(self)
 
 
 class _Plan(NamedTuple):
@@ -60,10 +29,11 @@ class _Plan(NamedTuple):
 
     steps: np.ndarray
     launches: list[int]
-    """Which launch each step is. One with nothing to do has no step."""
+    """Which launch each step is a stage of."""
     arguments: np.ndarray
     """The steps point into this."""
     scratch: int
+    workspace: int
     threads: int
 
 
@@ -72,46 +42,50 @@ class CpuBatch(Batch):
         self._launches, self._crew = list(launches), crew
         self._slots = np.array([slot for launch in launches for slot in launch.memories], np.int64)
         self._plans: dict[tuple[int, ...], _Plan] = {}
+        self._workspace = Block.allocated(0)
 
     def run(self, memories: Sequence[Block], arguments: tuple[int, ...]) -> None:
-        self._replay(self._plan(arguments), memories, timed=False)
+        self._replay(remembered(self._plans, arguments, self._planned), memories, timed=False)
 
     def profile(self, memories: Sequence[Block], arguments: tuple[int, ...]) -> list[float]:
-        plan = self._plan(arguments)
-        seconds = dict(zip(plan.launches, self._replay(plan, memories, timed=True), strict=True))
-        return [seconds.get(n, 0.0) for n in range(len(self._launches))]
+        plan, seconds = remembered(self._plans, arguments, self._planned), [0.0] * len(self._launches)
+        for launch, taken in zip(plan.launches, self._replay(plan, memories, timed=True), strict=True):
+            seconds[launch] += taken
+        return seconds
 
     def _replay(self, plan: _Plan, memories: Sequence[Block], timed: bool) -> list[float]:
-        table = np.frombuffer(bytearray(8) + b"".join([memory.entry for memory in memories]), np.int64)
-        seconds = self._crew.run(plan.steps, table.ctypes.data + 8, plan.scratch, plan.threads, timed)
+        if self._workspace.size < plan.workspace:
+            self._workspace = Block.allocated(plan.workspace)
+        entries = [bytes(8), self._workspace.entry, *[memory.entry for memory in memories]]
+        table = np.frombuffer(bytearray().join(entries), np.int64)
+        seconds = self._crew.run(plan.steps, table[TABLE_HEADER:].ctypes.data, plan.scratch, plan.threads, timed)
         if table[0]:
             raise BackendError("a kernel reached outside one of its buffers")
         return seconds
-
-    def _plan(self, arguments: tuple[int, ...]) -> _Plan:
-        plan = self._plans.get(arguments)
-        if plan is None:
-            if len(self._plans) >= _KEPT_PLANS:
-                self._plans.clear()
-            plan = self._plans[arguments] = self._planned(arguments)
-        return plan
 
     def _planned(self, arguments: tuple[int, ...]) -> _Plan:
         threads = self._crew.threads
         lists = [(threads, *[arguments[n] for n in launch.arguments]) for launch in self._launches]
         values = np.array([value for listed in lists for value in listed], np.int64)
         slots_at, values_at = self._slots.ctypes.data, values.ctypes.data
-        steps, total, scratch = {}, 0, 0
+        steps, owners, work, scratch, workspace = [], [], 0, 0, 0
         for n, (launch, listed) in enumerate(zip(self._launches, lists, strict=True)):
-            assert isinstance(launch.routine, CpuRoutine)
-            units, work, elements = launch.routine.measure(listed)
-            if units > 0:
-                steps[n] = launch.routine.function.address, units, slots_at, values_at + 8
-                total, scratch = total + work * (units > 1), max(scratch, elements)
+            for stage in _own(launch).stages(listed):
+                if stage.units > 0:
+                    steps.append((stage.address, stage.units, slots_at, values_at + 8))
+                    owners.append(n)
+                    work += stage.work * (stage.units > 1)
+                    scratch, workspace = max(scratch, stage.scratch), max(workspace, stage.workspace)
             slots_at, values_at = slots_at + 8 * len(launch.memories), values_at + 8 * len(listed)
-        table = np.array(list(steps.values()), np.int64).reshape(-1, STEP_FIELDS)
-        busy = min(threads, max(1, total // _WORK_FOR_A_THREAD))
-        return _Plan(table, list(steps), values, scratch * SCRATCH.type.numpy.itemsize, busy)
+        busy, size = min(threads, max(1, work // _WORK_FOR_A_THREAD)), SCRATCH.type.numpy.itemsize
+        return _Plan(
+            np.array(steps, np.int64).reshape(-1, STEP_FIELDS), owners, values, scratch * size, workspace * size, busy
+        )
+
+
+def _own(launch: Launch) -> CpuRoutine:
+    assert isinstance(launch.routine, CpuRoutine)
+    return launch.routine
 
 
 class CpuBackend(Backend):
@@ -125,6 +99,7 @@ class CpuBackend(Backend):
         self._checked = checked or os.environ.get("TWINFER_BOUNDS_CHECK") == "1"
         self._target = target or host()
         self._crew = Crew(self.threads)
+        self.multiplies_bytes = self._target.is_x86
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -147,10 +122,9 @@ class CpuBackend(Backend):
         return _routine(kernel, self._target, self._checked)
 
     def prepare(self, launches: Sequence[Launch], progress: Callable[[int, int], None] | None = None) -> Batch:
-        routines = dict.fromkeys(launch.routine for launch in launches)
-        fresh = [routine for routine in routines if isinstance(routine, CpuRoutine) and not routine.is_built]
+        fresh = [routine for routine in dict.fromkeys(map(_own, launches)) if not routine.functions]
         for done, routine in enumerate(fresh, 1):
-            routine.function  # noqa: B018 - builds it
+            routine.build()
             self.builds += 1
             if progress is not None:
                 progress(done, len(fresh))

@@ -4,8 +4,8 @@
 
 does the units of work from `begin` up to `end`. `table` holds an address and a size for each of the batch's
 memories, and `slots` the position there of each of the kernel's buffers. `arguments` holds its symbols.
-Just before it is the number of threads; just before `table`, a flag for an access out of bounds.
-`scratch` belongs to the calling thread.
+Just before it is the number of threads; just before `table`, a flag for an access out of bounds and then the
+entry of the workspace. `scratch` belongs to the calling thread.
 """
 
 from __future__ import annotations
@@ -21,7 +21,10 @@ from twinfer.kernels.kernel import Buffer
 from twinfer.kernels.legalise import Legaliser
 
 THREADS = symbol(-1, 1)
-SCRATCH = Buffer(-1, F32)
+TABLE_HEADER = 3
+SCRATCH = Buffer(-2, F32)
+WORKSPACE = Buffer(-1, F32)
+"""Shared by all threads, for the stages of one launch to hand on their results."""
 
 
 @dataclass(frozen=True)
@@ -49,19 +52,19 @@ class Module:
         return self._entry("%arguments", self.code.index(number), "i64")
 
     def address(self, buffer: Buffer) -> Value:
-        if buffer == SCRATCH:
+        if buffer.id == SCRATCH.id:
             return self.code.given("%scratch", "ptr")
         self.touched.add(buffer.id)
         return self._table_entry(buffer, 0, "ptr")
 
     def size(self, buffer: Buffer) -> Value:
         """In bytes. That of the scratch memory is kept just before it."""
-        if buffer == SCRATCH:
+        if buffer.id == SCRATCH.id:
             return self._entry("%scratch", self.code.index(-1), "i64")
         return self._table_entry(buffer, 1, "i64")
 
     def fault_flag(self) -> Value:
-        return self.code.advanced(self.code.given("%table", "ptr"), "i64", self.code.index(-1))
+        return self.code.advanced(self.code.given("%table", "ptr"), "i64", self.code.index(-TABLE_HEADER))
 
     def zeros(self, size: int) -> Value:
         """The address of at least this many zero bytes."""
@@ -83,7 +86,9 @@ class Module:
 
     def _table_entry(self, buffer: Buffer, column: int, element: str) -> Value:
         code = self.code
-        slot = self._entry("%slots", code.index(buffer.id), "i64")
+        slot = code.index(buffer.id)
+        if buffer != WORKSPACE:
+            slot = self._entry("%slots", slot, "i64")
         return self._entry("%table", code.add(code.mul(slot, code.index(2)), code.index(column)), element)
 
     def _entry(self, parameter: str, position: Value, element: str) -> Value:

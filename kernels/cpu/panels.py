@@ -15,8 +15,10 @@ from twinfer.kernels.cpu import access, reductions
 from twinfer.kernels.cpu.code import Code, Value
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.module import SCRATCH
-from twinfer.kernels.expr import ONE, U8, ZERO, Expr, var
-from twinfer.kernels.rewrite import accesses, substituter, walk
+from twinfer.kernels.cpu.target import Target
+from twinfer.kernels.expr import ONE, U8, ZERO, Expr, const, var
+from twinfer.kernels.kernel import Buffer, Kernel, Store, abstracted
+from twinfer.kernels.rewrite import accesses, load, masked, substituter, walk
 
 _SLAB_VALUES = 1 << 16
 _CACHE_LINE = 64
@@ -25,12 +27,41 @@ _LONGEST_UNROLLED = 4
 Step = Callable[[Frame, Sequence[Value]], Sequence[Value]]
 
 
-def planned(product: Contraction, width: int, lanes: int) -> Panel:
-    lane, number = var(-10, ONE * width), var(-11, (product.column.extent + width - 1) // width)
+def planned(product: Contraction, target: Target) -> Panel:
+    """Weights are packed as they are stored, so compressed ones stay compressed."""
+    number, lane = _counters(product.column.extent, target)
     if not product.can_pack:
-        return Panel(product, number, lane, lanes, product.right, ())
+        return Panel(product, number, lane, target.lanes, product.right, ())
     product = _with_groups_apart(product)
-    return Panel(product, number, lane, lanes, *packed(product, lane, number))
+    return Panel(product, number, lane, target.lanes, *packed(product, lane, number))
+
+
+def worked_out(product: Contraction, rights: Sequence[Expr], buffer_id: int, target: Target) -> Panel:
+    """Pack the values of the right operand, given for each value of the batch counter in terms of one constant."""
+    number, lane = _counters(product.column.extent, target)
+    buffer, column = Buffer(buffer_id, rights[0].type, constant=True), number * lane.extent + lane
+    axes = (number, *product.depth, lane)
+    extents = [axis.extent for axis in axes]
+    offset, size = indices.flatten(axes, extents), indices.product(extents).value
+    placed, inside = substituter({product.column: column}), column < product.column.extent
+    stores = tuple(Store(buffer, offset + n * size, masked(placed(e), inside)) for n, e in enumerate(rights))
+    source = accesses(*rights)[0].value.id
+    relayout = Relayout(
+        source, abstracted(Kernel(axes, stores)).kernel, len(rights) * size * buffer.type.numpy.itemsize
+    )
+    right = load(buffer, offset + product.batch * size * (len(rights) > 1))
+    return Panel(product, number, lane, target.lanes, right, (relayout,))
+
+
+def _counters(columns: Expr, target: Target) -> tuple[Expr, Expr]:
+    """Of the panels, and of the columns in one: as many as the registers allow, unless that wastes lanes."""
+    widths = [vectors * target.lanes for vectors in range(target.registers // 8, 0, -1)]
+
+    def cost(width: int) -> float:
+        return -(-columns.value // width) * width * (1 + (target.lanes / width) ** 2 / 4)
+
+    width = min(widths, key=cost) if columns.is_const else widths[0]
+    return var(-11, (columns + width - 1) // width), var(-10, const(width))
 
 
 def _with_groups_apart(product: Contraction) -> Contraction:
@@ -40,7 +71,7 @@ def _with_groups_apart(product: Contraction) -> Contraction:
     size = math.gcd(*sizes)
     if size <= _LONGEST_UNROLLED or not indices.is_multiple(inner.extent, size):
         return product
-    group, member = var(-12, inner.extent // size), var(-13, ONE * size)
+    group, member = var(-12, inner.extent // size), var(-13, const(size))
     split = substituter({inner: group * size + member})
     return replace(product, depth=(*outer, group, member), left=split(product.left), right=split(product.right))
 
@@ -60,6 +91,10 @@ class Panel:
     @property
     def count(self) -> Expr:
         return self.number.extent
+
+    @property
+    def width(self) -> int:
+        return self.lane.extent.value
 
     @property
     def is_ready(self) -> bool:
@@ -85,7 +120,7 @@ class Panel:
 
     def vectors(self, frame: Frame) -> list[Frame]:
         """A frame for each register's worth of the panel's columns."""
-        firsts = range(0, self.lane.extent.value, self.lanes)
+        firsts = range(0, self.width, self.lanes)
         return [frame.spread(self.lane, self.lanes, frame.value(first)) for first in firsts]
 
     def over_slab(
@@ -161,7 +196,7 @@ class Panel:
     def _thickness(self) -> int:
         """How many values of the first depth counter a slab takes."""
         extent, inner = self.product.depth[0].extent, self._inner_steps
-        most = max(1, _SLAB_VALUES // (self.lane.extent.value * max(inner.value, 1))) if inner.is_const else 1
+        most = max(1, _SLAB_VALUES // (self.width * max(inner.value, 1))) if inner.is_const else 1
         if not extent.is_const or extent.value <= most:
             return max(1, int(min(extent.high, most)))
         even = math.ceil(extent.value / math.ceil(extent.value / most))
@@ -180,19 +215,19 @@ class Panel:
 
     def _prefetch(self, frame: Frame, turn: Expr, turns: Expr) -> None:
         """Weights come from main memory. Spread over a whole slab's work, fetching the next costs nothing."""
-        depth, first_id = self.product.depth, len(self.product.kernel.buffers)
-        weights = [e for e in accesses(self.right) if e.value.id >= first_id and depth[-1] in e.free]
+        depth = self.product.depth
+        weights = [e for e in accesses(self.right) if {self.lane, *depth} <= e.args[0].free]
         if not weights:
             return
-        largest = max(weights, key=lambda e: self.relayouts[e.value.id - first_id].size)
+        stream = weights[0]
         start, stop = (
-            substituter({self.lane: ZERO, **dict.fromkeys(depth, ZERO), depth[0]: fn.as_expr(edge)})(largest.args[0])
-            * largest.type.numpy.itemsize
+            substituter({self.lane: ZERO, **dict.fromkeys(depth, ZERO), depth[0]: fn.as_expr(edge)})(stream.args[0])
+            * stream.type.numpy.itemsize
             for edge in self._span(depth[0])
         )
         steps = self._inner_steps * self._thickness
         stride = fn.minimum((stop - start - 1) // (steps * turns) + 1, _CACHE_LINE)
-        access.prefetch(frame, replace(largest.value, type=U8), stop + (turn * steps + self._step) * stride, 2)
+        access.prefetch(frame, replace(stream.value, type=U8), stop + (turn * steps + self._step) * stride, 2)
 
 
 def _transposed(code: Code, rows: list[Value]) -> list[Value]:

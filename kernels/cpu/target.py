@@ -23,6 +23,14 @@ class Target:
         return self.triple.startswith(("aarch64", "arm64"))
 
     @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def has_byte_products(self) -> bool:
+        return self.has("avx512vnni") if self.has_masks else self.has("avx2") and self.has("avxvnni")
+
+    @property
     def has_masks(self) -> bool:
         """Whether a masked load or store costs about as much as a plain one."""
         return all(map(self.has, ("avx512f", "avx512bw", "avx512vl")))

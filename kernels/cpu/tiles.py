@@ -8,19 +8,21 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from twinfer.kernels import functions as fn
 from twinfer.kernels import indices
-from twinfer.kernels.contraction import Contraction
-from twinfer.kernels.cpu import access, panels, reductions
+from twinfer.kernels.cpu import access, quads, reductions
 from twinfer.kernels.cpu.code import Value
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.module import SCRATCH, THREADS, Module, Schedule
 from twinfer.kernels.cpu.nests import write_stores
 from twinfer.kernels.cpu.panels import Panel
 from twinfer.kernels.cpu.target import Target
-from twinfer.kernels.expr import ONE, TRUE, ZERO, Expr, var
+from twinfer.kernels.expr import F32, I32, ONE, TRUE, ZERO, Expr, var
+from twinfer.kernels.kernel import Buffer
 from twinfer.kernels.rewrite import Rewriter, load
 
 _TALLEST_TILE = 8
@@ -34,34 +36,10 @@ _PRODUCTS_FOR_A_LOAD = 8
 _UNIT, _FIRST_ROW, _LAST_ROW, _TILE, _PART = (var(-20 - n, None) for n in range(5))
 
 
-class Shape(NamedTuple):
-    height: int
-    vectors: int
-    lanes: int
-
-    @property
-    def width(self) -> int:
-        return self.vectors * self.lanes
-
-
-def tile_shape(columns: float, target: Target) -> Shape:
-    """The widest that fits the registers and wastes few lanes."""
-    most = target.registers // 8
-    lanes = target.lanes
-
-    def cost(vectors: int) -> float:
-        padded = -(-columns // (vectors * lanes)) * vectors * lanes
-        return padded * (1 + 0.25 / vectors**2)
-
-    vectors = most if columns > 1 << 20 else min(range(most, 0, -1), key=cost)
-    return Shape(min(_TALLEST_TILE, (target.registers - 2 - vectors) // vectors), vectors, lanes)
-
-
-def write_product(module: Module, product: Contraction) -> Schedule:
-    shape = tile_shape(product.column.extent.high, module.target)
-    panel = panels.planned(product, shape.width, shape.lanes)
-    product, rows = panel.product, product.row.extent
-    block, blocks = _row_blocks(panel, shape)
+def write_product(module: Module, panel: Panel) -> Schedule:
+    height = _tile_height(panel, module.target)
+    product, rows = panel.product, panel.product.row.extent
+    block, blocks = _row_blocks(panel, height)
     counts = {product.batch: product.batch.extent, panel.number: panel.count, _FIRST_ROW: blocks}
     if rows.low > product.column.extent.high:  # the larger operand is the one to read only once
         counts[panel.number] = counts.pop(panel.number)
@@ -72,22 +50,29 @@ def write_product(module: Module, product: Contraction) -> Schedule:
         frame = frame.bind({**place, _FIRST_ROW: first_row, _LAST_ROW: fn.minimum(first_row + block, rows)})
         few = rows <= _FEW_ROWS
         if panel.is_ready or not panel.relayouts:
-            _Block(panel, shape, staged=not panel.is_ready).write(frame)
+            _Block(panel, height, staged=not panel.is_ready).write(frame)
         else:
-            for test, variant in ((few, _Block(panel, shape._replace(height=1))), (~few, _Block(panel, shape, True))):
+            for test, variant in ((few, _Block(panel, 1)), (~few, _Block(panel, height, True))):
                 frame.when(test, variant.write)
     work = indices.product(c.extent for c in (product.batch, product.column, *product.depth)) * (rows + 4)
-    scratch = panel.staging_size + _TILES_IN_A_BLOCK * shape.height * shape.width
+    scratch = panel.staging_size + _TILES_IN_A_BLOCK * height * panel.width
     return Schedule(indices.product(counts.values()), work // _PRODUCTS_FOR_A_LOAD, scratch, panel.relayouts)
 
 
-def _row_blocks(panel: Panel, shape: Shape) -> tuple[Expr, Expr]:
+def _tile_height(panel: Panel, target: Target) -> int:
+    """The rows whose sums fit in the registers beside the operands, which widened bytes need twice as many of."""
+    vectors = panel.width // panel.lanes
+    operands = (vectors + 2) * (2 if panel.right.type is I32 and not target.has_byte_products else 1)
+    return min(_TALLEST_TILE, (target.registers - operands) // vectors)
+
+
+def _row_blocks(panel: Panel, height: int) -> tuple[Expr, Expr]:
     """The rows in a block and the count of blocks: as few as keep every thread busy to the end."""
     rows, others = panel.product.row.extent, panel.product.batch.extent * panel.count
-    tiles = _ceiling(rows, ONE * shape.height)
+    tiles = _ceiling(rows, ONE * height)
     wanted = (THREADS - 1) * (_UNITS_FOR_A_THREAD if panel.is_ready else 2) + 1
     blocks = fn.maximum(_ceiling(tiles, ONE * _TILES_IN_A_BLOCK), _ceiling(wanted, others))
-    block = fn.maximum(_ceiling(tiles, blocks), 2) * shape.height
+    block = fn.maximum(_ceiling(tiles, blocks), 2) * height
     return block, _ceiling(rows, block)
 
 
@@ -99,7 +84,7 @@ class _Block(NamedTuple):
     """Writes one unit of work."""
 
     panel: Panel
-    shape: Shape
+    height: int
     staged: bool = False
     """Whether each slab of the right operand is first worked out into scratch memory."""
 
@@ -108,8 +93,8 @@ class _Block(NamedTuple):
         with frame.loop(panel.slab) as slab:
             if self.staged:
                 panel.stage(slab)
-            with slab.loop(_TILE, _FIRST_ROW, _LAST_ROW, self.shape.height) as tile:
-                start, stop = _TILE, fn.minimum(_TILE + self.shape.height, _LAST_ROW)
+            with slab.loop(_TILE, _FIRST_ROW, _LAST_ROW, self.height) as tile:
+                start, stop = _TILE, fn.minimum(_TILE + self.height, _LAST_ROW)
                 for height in self._heights():
                     end = start + (stop - start) // height * height
                     with tile.loop(_PART, start, end, height) as part:
@@ -119,40 +104,49 @@ class _Block(NamedTuple):
 
     def _heights(self) -> list[int]:
         """A whole tile, and smaller ones for the rows left over."""
-        rows, height = self.panel.product.row.extent, self.shape.height
+        rows, height = self.panel.product.row.extent, self.height
         if rows.is_const:
             return [h for h in (height * (rows.value >= height), rows.value % height) if h]
         return [height, 2, 1] if height > 2 else [1]
 
+    @property
+    def _sums(self) -> Buffer:
+        return replace(SCRATCH, type=self.panel.right.type)
+
     def _sum_offset(self, row: Expr, lane: Expr) -> Expr:
         """Where a sum waits for the next slab, or for the epilogue."""
         origin = _TILE if self.panel.slab.extent is ONE else _FIRST_ROW
-        return self.panel.staging_size * self.staged + (row - origin) * self.shape.width + lane
+        return self.panel.staging_size * self.staged + (row - origin) * self.panel.width + lane
 
     def _write_sums(self, frame: Frame, height: int) -> None:
         panel, product, code = self.panel, self.panel.product, frame.code
-        cells = list(itertools.product(range(height), range(self.shape.vectors)))
+        cells = list(itertools.product(range(height), range(panel.width // panel.lanes)))
         right = load(SCRATCH, panel.staged_offset(panel.lane), TRUE, _PART) if self.staged else panel.right
+
+        is_float = panel.right.type is F32
+        multiply_add = (
+            partial(code.intrinsic, "fmuladd") if is_float else partial(quads.multiply_add, code, frame.module.target)
+        )
 
         def add_products(step: Frame, sums: Sequence[Value]) -> list[Value]:
             rights = [vector.value(right) for vector in panel.vectors(step)]
             lefts = (step.bind({product.row: _PART + row}).value(product.left) for row in range(height))
             pairs = ((left, vector) for left in lefts for vector in rights)
-            return [code.intrinsic("fmuladd", *pair, total) for pair, total in zip(pairs, sums, strict=True)]
+            return [multiply_add(*pair, total) for pair, total in zip(pairs, sums, strict=True)]
 
         vectors = panel.vectors(frame)
         offsets = [self._sum_offset(_PART + row, panel.lane) for row in range(height)]
-        earlier = [load(SCRATCH, offset, panel.slab > ZERO, _PART) for offset in offsets]
-        sums = [code.spread(vectors[n].value(earlier[row]), self.shape.lanes) for row, n in cells]
-        tiles = _ceiling(_LAST_ROW - _FIRST_ROW, ONE * self.shape.height)
-        sums = panel.over_slab(frame, add_products, sums, ((_TILE - _FIRST_ROW) // self.shape.height, tiles))
+        earlier = [load(self._sums, offset, panel.slab > ZERO, _PART) for offset in offsets]
+        sums = [code.spread(vectors[n].value(earlier[row]), panel.lanes) for row, n in cells]
+        tiles = _ceiling(_LAST_ROW - _FIRST_ROW, ONE * self.height)
+        sums = panel.over_slab(frame, add_products, sums, ((_TILE - _FIRST_ROW) // self.height, tiles))
         for (row, n), total in zip(cells, sums, strict=True):
-            access.store(vectors[n], SCRATCH, offsets[row], total)
+            access.store(vectors[n], self._sums, offsets[row], total)
 
     def _write_epilogue(self, frame: Frame) -> None:
         panel, product = self.panel, self.panel.product
-        total = load(SCRATCH, self._sum_offset(product.row, product.column - panel.columns[0]))
+        total = load(self._sums, self._sum_offset(product.row, product.column - panel.columns[0])).to(F32)
         kernel = product.kernel.mapped(Rewriter({product.dot: total}))
-        width = reductions.lane_width(product.column, kernel.roots, self.shape.lanes)
-        with frame.loop(product.row, _TILE, fn.minimum(_TILE + self.shape.height, _LAST_ROW)) as row:
+        width = reductions.lane_width(product.column, kernel.roots, panel.lanes)
+        with frame.loop(product.row, _TILE, fn.minimum(_TILE + self.height, _LAST_ROW)) as row:
             row.sweep(product.column, panel.columns, width, lambda inner, _: write_stores(inner, kernel))

@@ -3,6 +3,7 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ import scipy.special
 from twinfer.kernels import formats, indices
 from twinfer.kernels import functions as fn
 from twinfer.kernels.backend import BackendError, Launch
+from twinfer.kernels.cpu import routine as scheduling
 from twinfer.kernels.cpu.backend import CpuBackend
 from twinfer.kernels.cpu.target import host
 from twinfer.kernels.evaluate import apply, evaluate
@@ -263,16 +265,44 @@ def test_a_product_of_no_depth_is_zero(backend):
     assert not backend.download(out, 560).any()
 
 
-@pytest.mark.parametrize(("channels", "stride"), [(3, 2), (40, 1)])
-def test_a_convolution(backend, channels, stride):
-    x, w = normal(9, 9, channels), normal(24, channels, 3, 3)
-    y, z, o, c, dy, dz = counters(8 // stride + 1, 8 // stride + 1, 24, channels, 3, 3)
-    iy, iz = y * stride + dy - 1, z * stride + dz - 1
-    pixel = load(A, (iy * 9 + iz) * channels + c, fn.inside(iy, 9) & fn.inside(iz, 9))
-    value = dot(pixel, load(WEIGHTS, at(o, c, dy, dz)), c, dy, dz)
-    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(1, 1), (1, 1), (0, 0)]), (3, 3), (0, 1))
-    expected = np.einsum("yzcij,ocij->yzo", windows[::stride, ::stride].astype(float), w)
-    assert_close(computed(backend, [y, z, o], value, {A: x, WEIGHTS: w}), expected)
+def convolution(backend, x, w, stride=1, pad=1):
+    """Gives the result and the exact one. The image is square, of a size that is an argument, with channels last."""
+    outputs, channels = w.shape[:2]
+    side = (SIZE + 2 * pad - 3) // stride + 1
+    y, z, o, c, dy, dz = counters(side, side, outputs, channels, 3, 3)
+    iy, iz = y * stride + dy - pad, z * stride + dz - pad
+    inside = fn.inside(iy, SIZE) & fn.inside(iz, SIZE)
+    image, weights = (A, WEIGHTS) if x.dtype == np.float32 else (Buffer(1, U8), Buffer(2, I8, constant=True))
+    pixel = fn.where(inside, load(image, (iy * SIZE + iz) * channels + c, inside).to(F32), 0.0)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(pad, pad), (pad, pad), (0, 0)]), (3, 3), (0, 1))
+    exact = np.einsum("yzcij,ocij->yzo", windows[::stride, ::stride].astype(float), w)
+    value = dot(pixel, load(weights, at(o, c, dy, dz)).to(F32), c, dy, dz) + load(C, at(y, z, o))
+    residual = np.rint(normal(*exact.shape))
+    return computed(backend, [y, z, o], value, {image: x, weights: w, C: residual}, len(x)), exact + residual
+
+
+@pytest.mark.parametrize(("channels", "stride", "pad"), [(3, 2, 1), (40, 1, 1), (64, 2, 1), (67, 1, 1), (64, 1, 0)])
+def test_a_convolution(backend, channels, stride, pad):
+    for size in (3, 8, 9):
+        assert_close(*convolution(backend, normal(size, size, channels), normal(70, channels, 3, 3), stride, pad))
+
+
+def test_winograd_keeps_a_nan_in_its_window(monkeypatch):
+    monkeypatch.setattr(scheduling, "write_product", spy := Mock(wraps=scheduling.write_product))
+    x = normal(9, 9, 65)
+    x[4, 3, 5] = x[8, 8, 0] = np.nan
+    actual, exact = convolution(CpuBackend(), x, normal(64, 65, 3, 3))
+    np.testing.assert_array_equal(np.isnan(actual), np.isnan(exact))
+    assert spy.call_args.kwargs["panel"].product.batch.extent is const(16)
+
+
+@pytest.mark.parametrize("extreme", [False, True])
+def test_products_of_bytes_are_exact(backend, extreme):
+    rng = np.random.default_rng(0)
+    x = rng.integers(250 * extreme, 256, (5, 5, 200), np.uint8)
+    w = rng.integers(-128, -120 if extreme else 128, (21, 200, 3, 3), np.int8)
+    actual, exact = convolution(backend, x, w)
+    assert (np.abs(actual - exact) <= np.spacing(np.abs(actual)) * extreme).all()
 
 
 def test_four_bit_weights_stay_compressed(backend):

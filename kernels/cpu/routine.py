@@ -1,0 +1,93 @@
+"""Chooses a kernel's schedule, and holds its code."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from twinfer.kernels.backend import Routine
+from twinfer.kernels.contraction import contraction
+from twinfer.kernels.cpu import panels
+from twinfer.kernels.cpu.jit import Function
+from twinfer.kernels.cpu.module import THREADS, Module, Schedule
+from twinfer.kernels.cpu.nests import write_nest
+from twinfer.kernels.cpu.quads import in_quads
+from twinfer.kernels.cpu.target import Target
+from twinfer.kernels.cpu.tiles import write_product
+from twinfer.kernels.cpu.winograd import winograd
+from twinfer.kernels.evaluate import evaluate
+from twinfer.kernels.expr import ZERO, Expr
+from twinfer.kernels.kernel import Kernel
+
+T = TypeVar("T")
+
+_KEPT_ARGUMENTS = 64
+_building = threading.Lock()
+
+
+class Stage(NamedTuple):
+    """One pass of a launch. It starts when the one before has finished on every thread."""
+
+    address: int
+    units: int
+    work: int
+    scratch: int
+    workspace: int
+
+
+class CpuRoutine(Routine):
+    def __init__(self, kernel: Kernel, target: Target, checked: bool) -> None:
+        writers, self._workspace = _writers(kernel, target)
+        modules = [Module(target, checked) for _ in writers]
+        self._schedules = [write(module) for write, module in zip(writers, modules, strict=True)]
+        self._sources = [module.source() for module in modules]
+        self._target, self._symbols = target, [THREADS, *kernel.symbols]
+        self._stages: dict[tuple[int, ...], list[Stage]] = {}
+        self.functions: list[Function] = []
+        relayouts = tuple(relayout for schedule in self._schedules for relayout in schedule.relayouts)
+        unused = frozenset(buffer.id for buffer in kernel.buffers).difference(*(m.touched for m in modules))
+        super().__init__(relayouts, unused, "\n".join(self._sources))
+
+    def build(self) -> None:
+        with _building:
+            self.functions = self.functions or [Function(source, self._target) for source in self._sources]
+
+    def stages(self, arguments: tuple[int, ...]) -> list[Stage]:
+        """Given the number of threads, and then the launch's arguments."""
+        return remembered(self._stages, arguments, self._measured)
+
+    def _measured(self, arguments: tuple[int, ...]) -> list[Stage]:
+        known = {symbol: arguments[symbol.value[0] + 1] for symbol in self._symbols}
+        return [
+            Stage(function.address, *(evaluate(e, known) for e in (s.units, s.work, s.scratch, self._workspace)))
+            for function, s in zip(self.functions, self._schedules, strict=True)
+        ]
+
+
+def remembered(kept: dict[tuple[int, ...], T], arguments: tuple[int, ...], make: Callable[[tuple[int, ...]], T]) -> T:
+    """From a cache that starts afresh when it is full, which is safe without a lock."""
+    found = kept.get(arguments)
+    if found is None:
+        if len(kept) >= _KEPT_ARGUMENTS:
+            kept.clear()
+        found = kept[arguments] = make(arguments)
+    return found
+
+
+def _writers(kernel: Kernel, target: Target) -> tuple[Sequence[Callable[[Module], Schedule]], Expr]:
+    """What writes each stage, and how many elements of workspace they share."""
+    product, spare_id = contraction(kernel), len(kernel.buffers)
+    if product is None:
+        return [partial(write_nest, kernel=kernel)], ZERO
+    if quads := in_quads(product, target):
+        return [partial(write_product, panel=panels.worked_out(quads, [quads.right], spare_id, target))], ZERO
+    if steps := winograd(kernel, product):
+        middle = partial(write_product, panel=panels.worked_out(steps.product, steps.weights, spare_id, target))
+        return [
+            partial(write_nest, kernel=steps.before),
+            middle,
+            partial(write_nest, kernel=steps.after),
+        ], steps.workspace
+    return [partial(write_product, panel=panels.planned(product, target))], ZERO

@@ -1,0 +1,149 @@
+"""A 3×3 convolution of stride 1 in 16 multiplications for each 2×2 tile of outputs, where the direct way takes 36.
+
+This is Winograd's F(2×2, 3×3). Larger tiles would save more, but they lose accuracy and let a NaN reach outputs
+whose window does not hold it. Here the transforms only add and halve.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from twinfer.kernels import functions as fn
+from twinfer.kernels import indices
+from twinfer.kernels.contraction import Contraction, sides
+from twinfer.kernels.cpu.module import WORKSPACE
+from twinfer.kernels.expr import F32, LOOP, ZERO, Expr, const, node, var
+from twinfer.kernels.kernel import Kernel, Store
+from twinfer.kernels.rewrite import Rewriter, accesses, load, masked, substituter, walk
+
+_FEWEST_CHANNELS = 64
+_SHORTEST_SIDE = 4
+"""Below these the transforms cost more than they save."""
+_POINTS = 16
+_SKEW = 16
+"""Keeps rows whose length is a power of two from meeting in one set of the cache."""
+
+
+class Winograd(NamedTuple):
+    """Three steps, which hand their results on in the workspace."""
+
+    before: Kernel
+    product: Contraction
+    weights: list[Expr]
+    """The product's right operand, at each value of its batch counter."""
+    after: Kernel
+    workspace: Expr
+    """In elements."""
+
+
+class _Convolution(NamedTuple):
+    dot: Expr
+    channel: Expr
+    taps: list[Expr]
+    axes: list[Expr]
+    """The output axis that each tap slides along."""
+    places: list[Expr]
+    """Counters for each axis plus its tap."""
+    pixel: Expr
+    """The left operand, in terms of the places."""
+
+
+def winograd(kernel: Kernel, direct: Contraction) -> Winograd | None:
+    """None unless it is such a convolution, with enough channels, and weights that are one constant."""
+    found = _convolution(kernel) if direct.can_pack and len(accesses(direct.right)) == 1 else None
+    if found is None or direct.column not in kernel.axes or direct.batch in direct.dot.free:
+        return None
+    channel, column = found.channel, direct.column
+    if min(channel.extent.low, column.extent.low) < _FEWEST_CHANNELS:
+        return None
+    tiles = [var(-30 - n, (axis.extent + 1) // 2) for n, axis in enumerate(found.axes)]
+    rows = [*(axis for axis in kernel.axes if axis not in (*found.axes, column)), *tiles]
+    count = indices.product(axis.extent for axis in rows)
+    tile, row, point = indices.flatten(rows, [axis.extent for axis in rows]), var(-32, count), var(-33, const(_POINTS))
+
+    def spread_at(tile: Expr, point: Expr | int) -> Expr:
+        return (tile * _POINTS + point) * (channel.extent + _SKEW) + channel
+
+    def summed_at(tile: Expr, point: Expr | int) -> Expr:
+        return count * _POINTS * (channel.extent + _SKEW) + (tile * _POINTS + point) * (column.extent + _SKEW) + column
+
+    spread = _both_ways(_spread_pixels, _patch(found, tiles))
+    before = Kernel((*rows, channel), tuple(Store(WORKSPACE, spread_at(tile, n), e) for n, e in enumerate(spread)))
+
+    weight, left = sides(found.dot)[1], load(WORKSPACE, spread_at(row, point))
+    window = [substituter(dict(zip(found.taps, map(const, at), strict=True)))(weight) for at in _square(3)]
+    dot = node("dot", F32, (left, weight, channel))
+    middle = Kernel((point, row, column), (Store(WORKSPACE, summed_at(row, point), dot),))
+    product = Contraction(middle, dot, point, row, column, (channel,), left, weight)
+
+    sums = _both_ways(_gather_sums, [load(WORKSPACE, summed_at(tile, n)) for n in range(_POINTS)])
+    stores = [store for at, e in zip(_square(2), sums, strict=True) for store in _stores(kernel, found, tiles, at, e)]
+    workspace = count * _POINTS * (channel.extent + column.extent + 2 * _SKEW)
+    after = Kernel((*rows, column), tuple(stores))
+    return Winograd(before, product, _both_ways(_spread_weights, window), after, workspace)
+
+
+def _convolution(kernel: Kernel) -> _Convolution | None:
+    dot, *other_loops = (e for e in walk(kernel.roots, lambda e: e.holds & LOOP) if e.op in ("dot", "reduce", "fold"))
+    taps = [counter for counter in dot.args[2:] if counter.extent is const(3)]
+    if other_loops or len(taps) != 2 or len(dot.args[2:]) != 3:
+        return None
+    (channel,) = set(dot.args[2:]) - set(taps)
+    left = sides(dot)[0]
+    for axes in itertools.permutations([axis for axis in kernel.axes if axis.extent.high >= _SHORTEST_SIDE], 2):
+        places = [var(-35 - n, axis.extent + 2) for n, axis in enumerate(axes)]
+        pixel = substituter(dict(zip((*axes, *taps), (*places, ZERO, ZERO), strict=True)))(left)
+        slid = substituter({place: axis + tap for place, axis, tap in zip(places, axes, taps, strict=True)})
+        if set(axes) <= left.free and slid(pixel) is left:
+            return _Convolution(dot, channel, taps, list(axes), places, pixel)
+    return None
+
+
+def _patch(found: _Convolution, tiles: Sequence[Expr]) -> list[Expr]:
+    """The 4×4 inputs of a tile."""
+    patch = []
+    for at in _square(4):
+        places, inside = _placed(found.places, tiles, at, 3)
+        patch.append(masked(substituter(places)(found.pixel), inside))
+    return patch
+
+
+def _stores(kernel: Kernel, found: _Convolution, tiles: Sequence[Expr], at: Sequence[int], total: Expr) -> list[Store]:
+    places, inside = _placed(found.axes, tiles, at, 1)
+    stand_in = node("carry", F32, (), -34)
+    placed = kernel.mapped(Rewriter({found.dot: stand_in, **places}))
+    finished = placed.mapped(lambda e: substituter({stand_in: total})(masked(e, inside)))
+    return [store._replace(mask=store.mask & inside) for store in finished.stores]
+
+
+def _placed(
+    counters: Sequence[Expr], tiles: Sequence[Expr], at: Sequence[int], last: int
+) -> tuple[dict[Expr, Expr], Expr]:
+    """The counters at a position in a tile, and whether they are in range: only the last position may not be."""
+    places = {counter: tile * 2 + n for counter, tile, n in zip(counters, tiles, at, strict=True)}
+    return places, fn.every(places[c] < c.extent for c, n in zip(counters, at, strict=True) if n == last)
+
+
+def _square(side: int) -> list[tuple[int, ...]]:
+    return list(itertools.product(range(side), repeat=2))
+
+
+def _both_ways(transform: Callable[..., list[Expr]], square: Sequence[Expr]) -> list[Expr]:
+    """Down the columns of a row-major square, and then along the rows."""
+    side = round(len(square) ** 0.5)
+    columns = [transform(*square[n::side]) for n in range(side)]
+    return [e for row in zip(*columns, strict=True) for e in transform(*row)]
+
+
+def _spread_pixels(a: Expr, b: Expr, c: Expr, d: Expr) -> list[Expr]:
+    return [a - c, b + c, c - b, b - d]
+
+
+def _spread_weights(a: Expr, b: Expr, c: Expr) -> list[Expr]:
+    return [a, (a + c + b) * 0.5, (a + c - b) * 0.5, c]
+
+
+def _gather_sums(a: Expr, b: Expr, c: Expr, d: Expr) -> list[Expr]:
+    return [a + b + c, b - c - d]
