@@ -100,7 +100,9 @@ class Tensor(Operand):
 
     def _on_host(self) -> list[Expr]:
         shape = [int(dim) for dim in self.shape]
-        return [self.on_host(tuple(map(const, index))) for index in np.ndindex(*shape)]
+        # One at a time: np.ndindex lists every axis first, and a file may declare any length.
+        places = (np.unravel_index(n, shape) for n in range(int(self.size)))
+        return [self.on_host(tuple(const(int(i)) for i in index)) for index in places]
 
     def _chosen(self, index: Index, element: Callable[[int], Expr]) -> Expr:
         position, size = indices.flatten(index, self.extents), int(self.size)
