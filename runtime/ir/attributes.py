@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import MISSING, fields
 from functools import cache
 from types import NoneType, SimpleNamespace, UnionType
-from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, NamedTuple, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 from twinfer.runtime import limits, signature
 from twinfer.runtime.dtypes import DType
@@ -34,7 +34,7 @@ class _Attribute(NamedTuple):
 def read_attributes(definition: type[Op], data: Mapping[str, str]) -> dict[str, Any]:
     """The values of the fields that a layer's <data> states. Attributes that the op does not know are ignored."""
     values = {}
-    for attribute in _attributes(definition):
+    for attribute in _attributes(cast(type, definition)):
         if attribute.is_required:
             values[attribute.field] = required(data, attribute.xml, attribute.parse)
         elif (value := optional(data, attribute.xml, attribute.parse, MISSING)) is not MISSING:
@@ -45,7 +45,7 @@ def read_attributes(definition: type[Op], data: Mapping[str, str]) -> dict[str, 
 def write_attributes(op: Op) -> dict[str, str]:
     """The inverse of `read_attributes`."""
     data = {}
-    for attribute in _attributes(type(op)):
+    for attribute in _attributes(cast(type, type(op))):
         value = getattr(op, attribute.field)
         if attribute.is_shape and (value is not None or attribute.is_required):
             data[attribute.xml] = shape_text(value)
@@ -186,7 +186,7 @@ def _parser(annotation: Any, xml: str) -> Callable[[str], Any]:
     return element_type if annotation is DType else parsers[annotation]
 
 
-def _annotation(definition: type[Op], name: str) -> Any:
+def _annotation(definition: type, name: str) -> Any:
     """Resolved one at a time, as a class may also have annotations that only a type checker can resolve."""
     owner = next(cls for cls in definition.__mro__ if name in inspect.get_annotations(cls))
     alone = SimpleNamespace(__annotations__={name: inspect.get_annotations(owner)[name]})
@@ -194,7 +194,7 @@ def _annotation(definition: type[Op], name: str) -> Any:
 
 
 @cache
-def _attributes(definition: type[Op]) -> tuple[_Attribute, ...]:
+def _attributes(definition: type) -> tuple[_Attribute, ...]:
     found = []
     for field in fields(definition):
         xml = field.metadata.get("xml", field.name)

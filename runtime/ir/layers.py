@@ -54,11 +54,11 @@ class Layer:
 
 
 @contextmanager
-def blaming(culprit: object, *also: type[ModelError]) -> Iterator[None]:
+def blaming(culprit: object) -> Iterator[None]:
     """Say where a fault lies."""
     try:
         yield
-    except (OperandError, *also) as error:
+    except (OperandError, ModelError) as error:
         raise ModelError(f"{culprit}: {error}") from None
     except LimitError as error:
         raise LimitError(f"{culprit}: {error}") from None

@@ -1,5 +1,6 @@
 """The <pre-process> block of older files: means to subtract from one input."""
 
+from typing import Any
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -37,7 +38,7 @@ def _reference_input(graph: Graph, name: str) -> Value:
 
 def _means(block: Element, image: Value, weights: Weights) -> np.ndarray:
     """One value, or one plane, for each channel."""
-    shape = image.node.op.shapes() or ()
+    shape: tuple[Any, ...] = image.node.op.shapes() or ()
     require(2 <= len(shape) <= 5 and image.dtype.is_number, f"{image.node} is not numbers of rank 2 to 5")
     channels, *plane = shape if len(shape) == 3 else shape[1:]
     found = {

@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, SubElement
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import OperandError
 from twinfer.runtime.graph import Graph, Node
-from twinfer.runtime.ir.attributes import integer, optional, required
+from twinfer.runtime.ir.attributes import integer, required
 from twinfer.runtime.ops.base import Op
 from twinfer.runtime.ops.bodies import Body
 from twinfer.runtime.ops.control import Branch, If
@@ -113,9 +113,8 @@ def _port(entry: Element) -> int:
 def _span(entry: Element) -> Span | None:
     if "axis" not in entry.attrib:
         return None
-    _, *rest = fields(Span)
-    stated = {field.name: optional(entry.attrib, field.name, integer, field.default) for field in rest}
-    return Span(required(entry.attrib, "axis", integer), **stated)
+    names = [field.name for field in fields(Span) if field.name in entry.attrib]
+    return Span(**{name: required(entry.attrib, name, integer) for name in names})
 
 
 def _branch(found: _Map) -> Branch:

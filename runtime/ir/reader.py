@@ -78,7 +78,7 @@ class _Reader:
         return replace(self, depth=self.depth + 1, given=given).read(element)
 
     def _node(self, layer: Layer, inputs: tuple[Value, ...]) -> Node:
-        with blaming(layer, ModelError):
+        with blaming(layer):
             op = self._op(layer, [value.dtype for value in inputs])
         precise = not self.is_v10 and rt_info.is_precise(layer.element)
         node = Node(layer.name, op, inputs, precise, tuple(map(_hint, layer.ports("output"))))

@@ -265,10 +265,11 @@ def _counting(trips: Any, first: bool = True) -> Sample:
 class Loop(Iteration):
     samples = (_counting(given(3, _I64)), _counting(fixed([-1])), _counting(given(9, _I64), first=False))
 
-    def dtypes(self, trips: DType, first: DType, *rest: DType) -> list[DType]:
+    def dtypes(self, *operands: DType) -> list[DType]:
+        trips, first, *_ = operands
         require_integers(trip_count=trips)
         require(first is _BOOLEAN, f"the condition must be boolean, not {first}")
-        return super().dtypes(trips, first, *rest)
+        return super().dtypes(*operands)
 
     def shapes(self, trips: Operand, first: Operand, *rest: Operand) -> list[Any]:
         for name, operand in (("trip count", trips), ("condition", first)):

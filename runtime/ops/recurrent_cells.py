@@ -123,7 +123,7 @@ class RNNCell(Cell):
     activations: tuple[Activation, ...] = ("tanh",)
 
     gates = activation_count = 1
-    samples = (
+    samples: ClassVar[Sequence[Sample]] = (
         Sample(_X, _STATE, *weights(gates=1), hidden_size=5),
         Sample(_X, _STATE, *weights(gates=1), hidden_size=5, activations=("relu",), clip=0.7),
     )

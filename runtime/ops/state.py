@@ -69,9 +69,10 @@ class ReadValue(Op):
         return outline(self.variable_shape)
 
     def drive(self, machine: Machine, initial: Held | None = None) -> Held:
-        dtype = self.dtypes(initial and initial.dtype)
-        declared = initial.shape if initial and self.variable_shape is None else self.variable_shape
-        value = _visible(machine, self.variable_id) or initial
+        dtype = self.dtypes(None if initial is None else initial.dtype)
+        declared = initial.shape if initial is not None and self.variable_shape is None else self.variable_shape
+        stored = _visible(machine, self.variable_id)
+        value = initial if stored is None else stored
         if value is None:
             return zeros(machine, [dim.low if isinstance(dim, Extent) else dim for dim in declared or ()], dtype)
         require(

@@ -96,8 +96,11 @@ def load(data, xml):
     for path, content in ((xml, text), (xml.with_suffix(".bin"), weights)):
         path.unlink(missing_ok=True)  # an earlier graph may still be mapped from it
         path.write_bytes(content)
-    with contextlib.suppress(ModelError, LimitError):
+    try:
         infer(read_model(xml))
+    except (ModelError, LimitError) as refusal:
+        if isinstance(refusal.__context__, MemoryError):  # a limit should have been met before the memory ran out
+            raise
 
 
 def main():
