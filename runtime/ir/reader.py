@@ -95,6 +95,8 @@ class _Reader:
         values |= read_bodies(definition, layer.element, dtypes, self._body)
         if any(attribute.name == "output_count" for attribute in fields(definition)):
             values["output_count"] = len(layer.ports("output"))
+        if any(attribute.name == "scalar_inputs" for attribute in fields(definition)):
+            values["scalar_inputs"] = tuple(port.find("dim") is None for port in layer.ports("input"))
         return definition(version=version, **values)
 
     def _parameter(self, layer: Layer) -> Parameter:

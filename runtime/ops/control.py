@@ -14,7 +14,7 @@ from twinfer.runtime.ops.bodies import Body, Outline, body_of, either, layer, ou
 from twinfer.runtime.ops.boundary import parameter
 from twinfer.runtime.ops.registry import op
 from twinfer.runtime.ops.samples import Sample, given, normal
-from twinfer.runtime.shapes import require
+from twinfer.runtime.shapes import UndecidedError, require
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class If(Op):
     def shapes(self, condition: Operand, *rest: Operand) -> list[Outline]:
         require(condition.size == 1, f"the condition must be one value, not of shape {list(condition.shape)}")
         sides, faults = [], []
-        for branch in (self.then_branch, self.else_branch):
+        for branch in self._possible(condition):
             try:
                 sides.append(branch.outlines((condition, *rest)))
             except OperandError as fault:  # the condition may well be there to keep these shapes from this branch
@@ -91,6 +91,12 @@ class If(Op):
         return [reduce(either, shapes) for shapes in zip(*sides, strict=True)]
 
     def drive(self, machine: Machine, *inputs: Held) -> list[Held]:
-        branch = self.then_branch if truth(inputs[0]) else self.else_branch
+        (branch,) = self._possible(inputs[0])
         results = branch.body.call(machine, [inputs[operand] for operand in branch.operands])
         return [results[result] for result in branch.results]
+
+    def _possible(self, condition: Operand | Held) -> list[Branch]:
+        try:
+            return [self.then_branch if truth(condition) else self.else_branch]
+        except UndecidedError:
+            return [self.then_branch, self.else_branch]

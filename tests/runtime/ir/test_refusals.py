@@ -3,10 +3,12 @@
 import numpy as np
 import pytest
 from ir_text import ADDING, const, graph, layer, net, parameter, read, result
+from running import run
 
 from twinfer.runtime import limits
 from twinfer.runtime.errors import LimitError, ModelError
 from twinfer.runtime.ir.reader import read_model
+from twinfer.runtime.ir.writer import write_model
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 8\n"
 FIRST_EDGE = '<edge from-layer="0" from-port="10" to-layer="2" to-port="0"/>'
@@ -110,7 +112,9 @@ def nested_ifs(depth):
 
 
 def test_bodies_nest_up_to_the_limit(tmp_path):
-    assert read(tmp_path, nested_ifs(limits.BODY_NESTING)).outputs[0].name == "if2"
+    write_model(read(tmp_path, nested_ifs(limits.BODY_NESTING)), tmp_path / "again.xml")
+    for name in ("REF", "CPU"):
+        assert run(name, read_model(tmp_path / "again.xml"), [np.array(True)]).outputs == [True]
     with pytest.raises(LimitError, match="nested deeper than the limit of 32"):
         read(tmp_path, nested_ifs(limits.BODY_NESTING + 1))
 

@@ -114,18 +114,20 @@ def test_sliced_inputs_must_last_equally_long():
         run("REF", iterator(Span(0), Span(0)), ints([1, 2], [1, 2, 3]))
 
 
-def choice(then_size, else_size):
+def choice(then_size, else_size, size=2, condition=None):
     def adding(size):
         x = parameter("x", I32, None)
         return Branch(body_of([x], [layer("Add", x, constant("table", np.ones((size, size)), I32))]), (1,), (0,))
 
     op = If(then_branch=adding(then_size), else_branch=adding(else_size))
-    return model(op, parameter("condition", DType.boolean, ()), parameter("x", I32, (2,)))
+    return model(op, condition or parameter("condition", DType.boolean, ()), parameter("x", I32, (size,)))
 
 
 def test_an_if_keeps_the_sizes_that_its_branches_share():
     graph = choice(2, 2)
     assert shapes(graph) == [(2, 2)]
+    assert shapes(choice(2, 3, size=1)) == [(ANY, ANY)]
+    assert shapes(choice(2, 3, size=1, condition=constant("never", False, DType.boolean))) == [(3, 3)]
     changed = graph.outputs[0].value.node.op.with_bodies(lambda body: Graph(body.inputs, body.inputs))
     assert [len(body.nodes) for body in changed.bodies] == [1, 1]
 
