@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 
 from twinfer.kernels import functions as fn
-from twinfer.kernels.expr import F32, F64, U8, U16, U32, Expr, Scalar, const, node
+from twinfer.kernels.expr import F32, I64, INDEX, U8, U16, U32, Expr, Scalar, const, node
 
 NF4_LEVELS = (
     -1.0,
@@ -88,21 +88,20 @@ def expand(e: Expr) -> Expr:
 
 def _to_odd_single(x: Expr) -> Expr:
     """Round to F32 so that a second rounding, to a narrower float, gives what one rounding would."""
+    x = x.to(I64) if x.type is INDEX else x
     single = x.to(F32)
-    if x.type is not F64:
-        return single
-    bits, back = fn.bitcast(single, U32), single.to(F64)
+    bits, back = fn.bitcast(single, U32), single.to(x.type)
     exact = back.eq(x) | ~(abs(single) < math.inf)
-    return fn.bitcast(fn.where(exact, bits, (bits - (abs(back) > abs(x)).to(U32)) | 1), F32)
+    return fn.bitcast(fn.where(exact, bits, (bits - fn.where(x < 0, back < x, back > x).to(U32)) | 1), F32)
 
 
 def _encoded(x: Expr, name: str) -> Expr:
     bits = fn.bitcast(x, U32)
     if name == "bf16":
         return fn.where(fn.isnan(x), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
-    if name == "f8e8m0":  # a tie rounds up; zero and below have no code but NaN's
-        code = fn.where(bits > 0x800000, (bits + 0x400000) >> 23, (bits > 0x400000).to(U32))
-        return fn.where(x > 0, fn.minimum(code, 255), 255)
+    if name == "f8e8m0":  # it has no zero, sign or infinity, so it saturates at both ends
+        code = fn.where(bits >= 0x800000, (bits + 0x3FFFFF + (bits >> 23 & 1)) >> 23, (bits > 0x600000).to(U32))
+        return fn.where(fn.isnan(x), 255, fn.where(bits >= 0x80000000, 0, fn.minimum(code, 254)))
     if name == "nf4":
         levels = [const(level, F32) for level in NF4_LEVELS]
         value = fn.where(fn.isnan(x), 0.0, x)

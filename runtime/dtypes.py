@@ -102,6 +102,8 @@ class DType(enum.Enum):
         single = _to_odd_single(array)
         if self is DType.nf4:
             return np.array(NF4_LEVELS, np.float32)[nf4_codes(single)]
+        if self is DType.f8e8m0:
+            single = _nearest_power_of_two(single)
         if self is DType.f4e2m1:  # it has no NaN
             single = np.where(np.isnan(single), np.float32(0), single)
         return single.astype(self.numpy)
@@ -124,11 +126,19 @@ def nf4_codes(values: np.ndarray) -> np.ndarray:
 def _to_odd_single(array: np.ndarray) -> np.ndarray:
     """Round to f32 so that a second rounding, to a narrower float, gives what one rounding would."""
     single = array.astype(np.float32)
-    if array.dtype != np.float64:
+    if array.dtype == np.float32 or array.itemsize <= 2:
         return single
-    inexact = (single != array) & np.isfinite(single) & (single.view(np.uint32) & 1 == 0)
-    towards = np.where(array > single, np.float32(np.inf), np.float32(-np.inf))
+    back = DType.of(array).cast(single)
+    inexact = (back != array) & np.isfinite(single) & (single.view(np.uint32) & 1 == 0)
+    towards = np.where(array > back, np.float32(np.inf), np.float32(-np.inf))
     return np.where(inexact, np.nextafter(single, towards), single)
+
+
+def _nearest_power_of_two(single: np.ndarray) -> np.ndarray:
+    """Among those of f8e8m0, which has no zero, sign or infinity. A tie goes to the even code."""
+    fraction, exponent = np.frexp(np.clip(single, 2.0**-127, 2.0**127))
+    goes_up = (fraction > 0.75) | (fraction == 0.75) & (exponent % 2 == 1)
+    return np.where(np.isnan(single), single, np.ldexp(np.float32(0.5), exponent + goes_up))
 
 
 FLOATS = (DType.f32, DType.f16, DType.bf16, DType.f64)

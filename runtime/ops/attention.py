@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 
 import numpy as np
 from scipy import special
@@ -84,15 +85,13 @@ class ScaledDotProductAttention(Op):
         scale: Tensor | None = None,
         sink: Tensor | None = None,
     ) -> Tensor:
-        factor = (
-            1 / fn.sqrt(fn.as_expr(query.shape[-1], query.scalar)) if scale is None else scale.at(*[0] * scale.rank)
-        )
+        factor = score_factor(query, scale)
         scores = k.elementwise(lambda score: score * factor, product(k, query, key, transpose_b=True))
         if self.causal:
             mask = k.map(scores.shape[-2:], _is_in_the_past)
         if mask is not None and mask.rank:
             scores = k.elementwise(_biased, scores, mask)
-        return attend(k, scores, value, sink)
+        return _attend(k, scores, value, sink)
 
     samples = (
         Sample(*_QKV),
@@ -108,23 +107,28 @@ class ScaledDotProductAttention(Op):
     )
 
 
-def attend(k: Builder, scores: Tensor, value: Tensor, sink: Tensor | None = None) -> Tensor:
+def _attend(k: Builder, scores: Tensor, value: Tensor, sink: Tensor | None = None) -> Tensor:
     """softmax(scores) @ value. Dividing comes last, where there are fewer elements to divide."""
     if scores.is_empty:
         return product(k, scores, value)
-    last = [scores.rank - 1]
-    top = k.reduce_axes("max", scores, last)
+    raised, share = softmax_parts(k, scores, sink)
+    return k.elementwise(operator.mul, product(k, raised, value), share)
+
+
+def softmax_parts(k: Builder, scores: Tensor, sink: Tensor | None) -> tuple[Tensor, Tensor]:
+    """Two factors of the softmax along the last axis. The sink is one more score, whose weight goes nowhere."""
+    top = k.reduce_axes("max", scores, [scores.rank - 1])
     if sink is not None:
         top = k.elementwise(fn.maximum, top, sink)
     raised = k.elementwise(lambda score, most: fn.exp(score - most), scores, top)
     total = k.reduce_axes("sum", raised, [raised.rank - 1])
     if sink is not None:
         total = k.elementwise(lambda rest, own, most: rest + fn.exp(own - most), total, sink, top)
-    return k.elementwise(lambda mixed, share: mixed * share, product(k, raised, value), k.elementwise(_inverse, total))
+    return raised, k.elementwise(lambda whole: 1 / whole, total)
 
 
-def _inverse(x: Expr) -> Expr:
-    return 1 / x
+def score_factor(query: Tensor, scale: Tensor | None) -> Expr:
+    return 1 / fn.sqrt(fn.as_expr(query.shape[-1], query.scalar)) if scale is None else scale.at(*[0] * scale.rank)
 
 
 def _is_in_the_past(i: Index) -> Expr:

@@ -21,6 +21,7 @@ ANY_INTEGER = tuple(dtype for dtype in DType if dtype.is_integer)
 ANY_NUMBER = ANY_FLOAT + ANY_INTEGER
 
 AT_THE_LIMITS = "it computes integers in f32 or 32 bits, and treats NaN and infinities in its own way"
+NOT_IN_PLUGIN = "its CPU plugin does not implement this"
 
 
 @op()

@@ -6,15 +6,15 @@ from typing import TypeVar
 
 import numpy as np
 
-from twinfer.kernels.expr import Expr
+from twinfer.kernels.expr import I64, INDEX, Expr
 from twinfer.runtime.compiler.builder import Builder
 from twinfer.runtime.compiler.tensors import Index, Tensor
 from twinfer.runtime.dtypes import NUMBERS, DType
-from twinfer.runtime.ops.base import Op, Operand, common_type
+from twinfer.runtime.ops.base import Op, Operand, common_type, require_integers
 from twinfer.runtime.ops.elementwise import ANY_NUMBER, AT_THE_LIMITS
 from twinfer.runtime.ops.registry import op
-from twinfer.runtime.ops.samples import Sample, normal, wide
-from twinfer.runtime.shapes import Shape, broadcast, require, same
+from twinfer.runtime.ops.samples import Sample, given, normal, wide
+from twinfer.runtime.shapes import Shape, broadcast, require, same, same_shape
 
 T = TypeVar("T")
 
@@ -81,4 +81,54 @@ class MatMul(Op):
         Sample(normal(3, 0), normal(0, 5), types=_F32),
         Sample(normal(0, 3, 4), normal(4, 5), types=_F32),
         Sample(wide(5, 3), wide(3, 6), types=[DType.f32, DType.i64, DType.u64, DType.i8], differs=AT_THE_LIMITS),
+    )
+
+
+@op(17)
+class GroupedMatMul(Op):
+    types = NUMBERS
+    choices = (
+        "Each group's weights are stored as [N, K], as OpenVINO has them; a draft of the specification says [K, N]. "
+        "Offsets are taken in rising order, and the rows past the last one give zeros."
+    )
+
+    def dtypes(self, a: DType, b: DType, offsets: DType | None = None) -> DType:
+        require_integers(offsets=offsets)
+        return common_type(a, b, among=ANY_NUMBER)
+
+    def shapes(self, a: Operand, b: Operand, offsets: Operand | None = None) -> Shape:
+        require(b.rank == 3, f"the weights must be [groups, columns, depth], not {list(b.shape)}")
+        require(a.rank == (3 if offsets is None else 2), "the first input must have rank 2 with offsets, or 3 without")
+        same(a.shape[-1], b.shape[-1], f"the inner sizes of {list(a.shape)} and {list(b.shape)}")
+        same_shape(a.shape[:1] if offsets is None else offsets.shape, b.shape[:1], "the numbers of groups")
+        return (*a.shape[:-1], b.shape[1])
+
+    def reference(self, a: np.ndarray, b: np.ndarray, offsets: np.ndarray | None = None) -> np.ndarray:
+        if offsets is None:
+            return a @ b.mT
+        result, ends = np.zeros((len(a), b.shape[1]), a.dtype), np.sort(np.maximum(offsets, 0)).tolist()
+        for start, end, weights in zip([0, *ends], ends, b, strict=False):
+            result[start:end] = a[start:end] @ weights.T
+        return result
+
+    def lower(self, k: Builder, a: Tensor, b: Tensor, offsets: Tensor | None = None) -> Tensor:
+        if offsets is None:
+            return product(k, a, b, transpose_b=True)
+        passed = k.map((a.shape[0], *offsets.shape), lambda i: (offsets.at(i[1]).to(INDEX) <= i[0]).to(I64))
+        groups = k.reduce_axes("sum", passed, [1], keep=False)
+
+        def element(i: Index) -> Expr:
+            group = groups.at(i[0]).to(INDEX)
+            is_used = group < b.shape[0]
+            return k.reduce(
+                "sum", a.shape[1:], lambda r: a.at(i[0], *r, where=is_used) * b.at(group, i[1], *r, where=is_used)
+            )
+
+        return k.map(self.shapes(a, b, offsets), element)
+
+    samples = (
+        Sample(normal(10, 7), normal(4, 5, 7).const(), given([3, 3, 8, 10], DType.i32)),
+        Sample(normal(3, 4, 7), normal(3, 19, 7).const(), types=_F32),
+        Sample(normal(6, 3), normal(3, 2, 3), given([4, -1, 2], DType.i64), types=_F32, differs="the offsets are bad"),
+        Sample(normal(6, 3), normal(2, 2, 3), given([2, 2**62], DType.i64), types=_F32, differs="the offsets are bad"),
     )

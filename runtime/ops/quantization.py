@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
+import ml_dtypes
 import numpy as np
 
+from twinfer.kernels import formats
 from twinfer.kernels import functions as fn
 from twinfer.kernels.expr import Expr
 from twinfer.runtime.compiler.builder import Builder
 from twinfer.runtime.compiler.tensors import Tensor
+from twinfer.runtime.dtypes import DType
 from twinfer.runtime.ops.base import Operand
-from twinfer.runtime.ops.elementwise import AT_THE_LIMITS, Broadcasting
+from twinfer.runtime.ops.elementwise import AT_THE_LIMITS, Broadcasting, Elementwise, require_spreads
 from twinfer.runtime.ops.registry import op
 from twinfer.runtime.ops.samples import Feed, Sample, fixed, given, normal, uniform, wide
 from twinfer.runtime.shapes import Shape, require
@@ -59,8 +64,38 @@ class FakeQuantize(Broadcasting):
             *(uniform(low, low + 1, 1, 3, 1, 1).const() for low in (-2, 1, -2, 1)),
             levels=255,
         ),
-        Sample(normal(2, 19), *_limits(0.25, 0.25, -1, 1), levels=2),
+        Sample(normal(2, 19), *_limits(0.25, 0.25, -1, 1), levels=2, differs="it divides by the empty range"),
         Sample(normal(19), *_limits(1, -1, 0, 3), levels=4, differs="it clips an inverted range to one end"),
         Sample(given([0.5, 1.5, 2.5, 3.5]), *_limits(0, 4, 0, 4), levels=5),
         Sample(wide(41), given(-3), given(5), given(0), given(1), levels=16, differs=AT_THE_LIMITS),
+    )
+
+
+@op(13)
+class FakeConvert(Elementwise):
+    destination_type: Literal["f8e4m3", "f8e5m2"] = "f8e4m3"
+
+    choices = "Values beyond the emulated type's range saturate, infinities too. NaN stays NaN."
+
+    def shapes(self, x: Operand, scale: Operand, shift: Operand | None = None) -> Shape:
+        require_spreads(scale.shape, x.shape, "the scale's shape")
+        require_spreads((shift or scale).shape, x.shape, "the shift's shape")
+        return x.shape
+
+    def formula(self, x: np.ndarray, scale: np.ndarray, shift: np.ndarray | float = 0.0) -> np.ndarray:
+        narrow = DType[self.destination_type].cast(np.clip(x * scale - shift, -self._largest, self._largest))
+        return (narrow.astype(np.float64) + shift) / scale
+
+    def element(self, x: Expr, scale: Expr, shift: Expr | float = 0.0) -> Expr:
+        held = fn.clamp(fn.fma(x, scale, -shift), -self._largest, self._largest)
+        return (formats.rounded(held, self.destination_type).to(x.type) + shift) / scale
+
+    @property
+    def _largest(self) -> float:
+        return float(ml_dtypes.finfo(DType[self.destination_type].numpy).max)
+
+    samples = (
+        Sample(normal(3, 37), fixed(200, None)),
+        Sample(normal(2, 3, 7), uniform(1, 9, 3, 1), normal(3, 1), destination_type="f8e5m2"),
+        Sample(wide(41), given([1000]), destination_type="f8e5m2", differs=AT_THE_LIMITS),
     )

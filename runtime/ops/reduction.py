@@ -21,7 +21,7 @@ from twinfer.runtime.shapes import Dim, Shape, axis_of, require, volume
 
 Axes = tuple[int, ...]
 
-_NO_AXES = fixed(np.zeros(0, np.int64))
+NO_AXES = fixed(np.zeros(0, np.int64))
 
 
 def axis_set(axes: Sequence[Dim] | np.ndarray, rank: int) -> Axes:
@@ -45,10 +45,10 @@ def _samples(*types: DType) -> tuple[Sample, ...]:
     return (
         Sample(normal(3, 4, 2), fixed([-1, 0])),
         Sample(normal(2, 5, 19), fixed(1, DType.i32), keep_dims=True, types=first),
-        Sample(normal(2, 3, 5), given([2, 1, 0], DType.i64), types=first),
+        Sample(normal(2, 3, 5), given([2, 1, 0], DType.i64), types=first, differs="it needs constant axes"),
         Sample(normal(0, 5), fixed([1]), types=first),
         Sample(normal(3, 0), fixed([1]), types=types, differs="reducing nothing is undefined"),
-        Sample(normal(2, 3), _NO_AXES, types=first, differs="its norms drop the sign even with no axes"),
+        Sample(normal(2, 3), NO_AXES, types=first, differs="its norms drop the sign even with no axes"),
     )
 
 
