@@ -5,7 +5,7 @@ BIN := .venv/bin
 ENV := .venv/.installed
 TYPES := build/types/twinfer
 
-.PHONY: serve env test test-all fuzz-ir lint format constraints clean
+.PHONY: serve env test test-all fuzz-ir fuzz-tensors test-clients bench-serve soak lint format constraints clean
 
 serve: $(ENV)
 	$(BIN)/twinfer serve --examples $(ARGS)
@@ -27,6 +27,27 @@ test-all: $(ENV)
 fuzz-ir: $(ENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check atheris
 	$(BIN)/python tests/fuzz/fuzz_ir.py build/fuzz-ir -max_total_time=600 -max_len=65536 -timeout=30 -artifact_prefix=build/ $(ARGS)
+
+fuzz-tensors: $(ENV)
+	$(BIN)/pip install --quiet --disable-pip-version-check atheris
+	$(BIN)/python tests/fuzz/fuzz_tensors.py build/fuzz-tensors -max_total_time=600 -max_len=2048 -timeout=30 -artifact_prefix=build/ $(ARGS)
+
+# Stock clients and peer servers pin other versions than ours, so each set has an environment of its own.
+.venv-clients/.installed: tests/clients/requirements.txt
+.venv-mlserver/.installed: bench/serve_requirements.txt
+.venv-clients/.installed .venv-mlserver/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	touch $@
+
+test-clients: $(ENV) .venv-clients/.installed
+	SERVER_UNDER_TEST=$(CURDIR)/$(BIN)/twinfer .venv-clients/bin/pytest tests/clients $(ARGS)
+
+bench-serve: $(ENV) .venv-clients/.installed .venv-mlserver/.installed
+	PYTHONPATH=tests/support $(BIN)/python bench/serve.py $(ARGS)
+
+soak: $(ENV)
+	PYTHONPATH=tests/support $(BIN)/python bench/soak.py $(ARGS)
 
 # mypy cannot follow setuptools' package-dir, so links give it the layout that is installed.
 lint: $(ENV)

@@ -91,7 +91,7 @@ class Scheduler:
             return
         for target in targets:
             try:
-                await self._warm_on(model, target, inputs)
+                await self.run(model, target, Call(inputs, time.monotonic() + self._settings.timeout))
             except TwinferError as error:
                 if target == own and not isinstance(error, InputError | BusyError):  # the inputs are only a guess
                     model.retired = True
@@ -172,12 +172,6 @@ class Scheduler:
             pass  # each call will meet its own error
         finally:
             device.changed.set()
-
-    async def _warm_on(self, model: Model, target: DeviceId, inputs: list[np.ndarray]) -> None:
-        try:
-            await self.run(model, target, Call(inputs, time.monotonic() + self._settings.timeout))
-        except CrashError:  # the worker may have died of something else
-            await self.run(model, target, Call(inputs, time.monotonic() + self._settings.timeout))
 
     async def _unload(self, model: Model) -> None:
         if any(lane.model is model and lane.callers for lane in self.lanes()):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from twinfer.runtime.errors import InputError, TwinferError
-from twinfer.runtime.workers import Run, ServingWorkers
+from twinfer.runtime.workers import CrashError, Run, ServingWorkers
 from twinfer.service.scheduling.lane import Call, Lane
 
 
@@ -18,6 +18,21 @@ class Turn(NamedTuple):
 
 
 def take_turn(workers: ServingWorkers, lane: Lane, calls: Sequence[Call], load_timeout: float) -> Turn:
+    """A worker that was killed from outside says nothing against its calls, so those without state get another try."""
+    turn = _attempt(workers, lane, calls, load_timeout)
+    again = [n for n, outcome in enumerate(turn.outcomes) if _was_killed(outcome) and calls[n].step is None]
+    if not again:
+        return turn
+    retried = _attempt(workers, lane, [calls[n] for n in again], load_timeout)
+    outcomes = dict(enumerate(turn.outcomes)) | dict(zip(again, retried.outcomes, strict=True))
+    return Turn(list(outcomes.values()), retried.batched)
+
+
+def _was_killed(outcome: Run | Exception) -> bool:
+    return isinstance(outcome, CrashError) and outcome.signal in ("SIGKILL", "SIGTERM")
+
+
+def _attempt(workers: ServingWorkers, lane: Lane, calls: Sequence[Call], load_timeout: float) -> Turn:
     try:
         if not lane.warm:  # on the server's time, or callers with short deadlines would never get it compiled
             workers.load(str(lane.device), lane.model.source, load_timeout)

@@ -1,18 +1,13 @@
-"""A server to test against: in this process for speed, or as the real command."""
+"""A server in this process, models to give it, and short ways to call it."""
 
 import contextlib
 import json
-import os
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
-import httpx
-import psutil
 from building import layer, model
 from fastapi.testclient import TestClient
+from server_process import until
 
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Extent
@@ -23,7 +18,6 @@ from twinfer.service.app import create_app
 from twinfer.service.core import Core
 from twinfer.service.settings import Settings
 
-TWINFER = str(Path(sys.executable).with_name("twinfer"))
 ANY = Extent()
 
 
@@ -36,46 +30,6 @@ def local_server(models, transport=LocalTransport, **settings):
         client.core = core
         until(lambda: core.ready)
         yield client
-
-
-class Server:
-    """`twinfer serve` on a free loopback port."""
-
-    def __init__(self, models, *flags, environment=(), **popen):
-        self._log = Path(tempfile.mkstemp(".log", dir=Path(models).parent)[1])
-        with self._log.open("w") as sink:
-            command = [TWINFER, "serve", "--port", "0", "--models", str(models), *flags]
-            self.process = subprocess.Popen(command, stderr=sink, env={**os.environ, **dict(environment)}, **popen)
-        until(lambda: self.process.poll() is not None or self.logged("listening"))
-        assert self.process.poll() is None, self._log.read_text()
-        self.url = self.logged("listening")[0]["url"]
-        self.client = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
-
-    def logged(self, message):
-        lines = self._log.read_text().split("\n")[:-1]
-        return [
-            line for line in map(json.loads, (text for text in lines if text[:1] == "{")) if line["message"] == message
-        ]
-
-    def workers(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        self.client.close()
-        self.process.kill()
-        self.process.wait()
-
-
-def until(condition, patience=120):
-    """The patience only keeps a broken test from hanging."""
-    deadline = time.monotonic() + patience
-    while not (found := condition()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.01)
-    return found
 
 
 def adder(amount=1, shape=(ANY,), dtype=DType.i64):

@@ -1,0 +1,196 @@
+"""Queues, batches and swaps, on a device that the test can hold still."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from building import layer, model
+from prometheus_client.parser import text_string_to_metric_families
+from server_process import until
+from serving import ANY, adder, data_of, files_of, infer, local_server, ok, refusal, tensor, upload
+
+from twinfer.runtime.devices import catalog
+from twinfer.runtime.devices.base import Device, DeviceInfo, Executable
+from twinfer.runtime.devices.catalog import DeviceId
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.errors import DeviceError, InputError
+from twinfer.runtime.ops.boundary import parameter
+
+REFERENCE = catalog.find(DeviceId.parse("REF"))
+
+
+class Held(Device):
+    """The reference, which records its calls, refuses 13, and waits for `go`."""
+
+    info = DeviceInfo("REF", "held", "test")
+
+    def __init__(self):
+        self.go, self.calls, self.compiles, self.broken = threading.Event(), [], 0, False
+        self.go.set()
+
+    def compile(self, graph, precision=None, progress=None):
+        self.compiles += 1
+        if self.broken:
+            raise DeviceError("the compiler is broken")
+        return HeldExecutable(self, REFERENCE.compile(graph))
+
+
+class HeldExecutable(Executable):
+    def __init__(self, device, inner):
+        self.device, self.inner = device, inner
+
+    def run(self, inputs, state=None, deadline=None):
+        self.device.calls.append(inputs[0].tolist())
+        self.device.go.wait()
+        if inputs[0].tolist().count(13):
+            raise InputError("unlucky")
+        return self.inner.run(inputs, state)
+
+
+@pytest.fixture
+def device(monkeypatch):
+    held = Held()
+    monkeypatch.setattr(catalog, "find", lambda _: held)
+    return held
+
+
+@pytest.fixture
+def client(models, device):
+    with local_server(models, max_queue=4) as client, ThreadPoolExecutor(8) as client.pool:
+        yield client
+        device.go.set()
+
+
+def waiting(client):
+    return sum(len(lane.waiting) for lane in list(client.core.scheduler.lanes()))
+
+
+def block(client, device):
+    """Start a call, and hold the device inside it."""
+    device.go.clear()
+    device.calls.clear()
+    call = client.pool.submit(infer, client, "m", tensor([0]))
+    until(lambda: device.calls)
+    return call
+
+
+def enqueue(client, data, shape=None, name="m", **parameters):
+    before = waiting(client)
+    call = client.pool.submit(infer, client, name, tensor(data, shape=shape), **parameters)
+    until(lambda: waiting(client) > before)
+    return call
+
+
+def test_a_full_queue_says_when_to_retry_and_health_still_answers(client, device):
+    upload(client, "m", adder())
+    calls = [block(client, device), *(enqueue(client, [n]) for n in (1, 2, 3, 4))]
+    refused = infer(client, "m", tensor([5]))
+    assert "already wait" in refusal(refused, 429)
+    assert refused.headers["Retry-After"] == "1"
+    assert ok(client.get("/v2/health/ready")) == {"live": True, "ready": True}
+    device.go.set()
+    assert [data_of(call.result()) for call in calls] == [[1], [2], [3], [4], [5]]
+
+
+def test_a_call_that_runs_out_of_time_in_the_queue_never_runs(client, device):
+    upload(client, "m", adder())
+    first = block(client, device)
+    assert "deadline" in refusal(infer(client, "m", tensor([1]), timeout=1000), 504)
+    device.go.set()
+    assert [data_of(first.result()), data_of(infer(client, "m", tensor([2])))] == [[1], [3]]
+    assert device.calls == [[0], [2]]
+
+
+def test_urgent_calls_go_first(client, device):
+    upload(client, "m", adder())
+    calls = [block(client, device), *(enqueue(client, [n], priority=p) for n, p in [(1, 0), (2, 2), (3, 1), (4, 2)])]
+    device.go.set()
+    assert all(call.result().is_success for call in calls)
+    assert device.calls == [[0], [3], [2], [4], [1]]
+
+
+def test_waiting_calls_are_batched_up_to_the_limit(client, device):
+    assert upload(client, "m", adder(shape=(1,)), max_batch_size=4, dynamic_batching={})["inputs"][0]["shape"] == [-1]
+    calls = [block(client, device), *(enqueue(client, data) for data in ([1, 2], [3, 4, 5], [6], [7]))]
+    device.go.set()
+    assert [data_of(call.result()) for call in calls] == [[1], [2, 3], [4, 5, 6], [7], [8]]
+    assert device.calls == [[0], [1, 2, 6, 7], [3, 4, 5]]
+    (statistics,) = ok(client.get("/v2/models/m/stats"))["model_stats"]
+    assert (statistics["inference_count"], statistics["execution_count"]) == (8, 3)
+    assert [batch["batch_size"] for batch in statistics["batch_stats"]] == [1, 3, 4]
+    assert "0..4" in refusal(infer(client, "m", tensor([1] * 5)))
+
+
+def test_a_batch_waits_to_fill_and_takes_only_calls_of_one_shape(client, device):
+    delay = {"max_queue_delay_microseconds": 60_000_000}
+    upload(client, "m", adder(shape=(1, ANY)), max_batch_size=2, dynamic_batching=delay)
+    calls = [enqueue(client, [1], [1, 1])]
+    calls.append(client.pool.submit(infer, client, "m", tensor([2, 3], shape=[1, 2])))
+    until(calls[0].done)
+    calls.append(client.pool.submit(infer, client, "m", tensor([4, 5], shape=[1, 2])))
+    assert [data_of(call.result()) for call in calls] == [[2], [3, 4], [5, 6]]
+    assert device.calls == [[[1]], [[2, 3], [4, 5]]]
+
+
+def test_one_bad_call_does_not_fail_its_batch(client, device):
+    upload(client, "m", adder(), max_batch_size=4, dynamic_batching={})
+    calls = [block(client, device), enqueue(client, [13]), enqueue(client, [1])]
+    device.go.set()
+    assert (refusal(calls[1].result()), data_of(calls[2].result())) == ("unlucky", [2])
+
+
+def test_a_model_whose_output_has_no_batch_cannot_opt_in(client):
+    x = parameter("x", DType.i64, (1, 2))
+    parts = files_of(model([x], layer("ReduceSum", x, [0]))) | {"config": b'{"max_batch_size": 4}'}
+    assert "does not follow the batch" in refusal(client.post("/v2/models/m/versions", files=parts))
+
+
+def test_a_new_version_takes_over_only_when_it_is_warm(client, device):
+    upload(client, "m", adder(1))
+    assert data_of(infer(client, "m", tensor([0]))) == [1]
+    device.go.clear()
+    uploading = client.pool.submit(upload, client, "m", adder(2))
+    until(lambda: len(device.calls) == 2)
+    assert ok(client.get("/v2/models/m"))["version"] == "1"
+    during = enqueue(client, [0])
+    device.go.set()
+    assert (data_of(during.result()), uploading.result()["version"]) == ([1], "2")
+    assert (data_of(infer(client, "m", tensor([0]))), device.compiles) == ([2], 2)
+
+
+def test_a_new_version_that_the_device_cannot_run_does_not_take_over(client, device):
+    upload(client, "m", adder(1), warm_up=True)
+    assert device.compiles == 1
+    device.broken = True
+    assert "the compiler is broken" in upload(client, "m", adder(2))["warnings"][0]
+    assert data_of(infer(client, "m", tensor([0]))) == [1]
+    device.broken = False
+    assert ok(client.post("/v2/repository/models/m/load"))["version"] == "2"
+
+
+def test_calls_in_flight_finish_when_their_model_is_deleted(client, device):
+    upload(client, "m", adder())
+    calls = [block(client, device), enqueue(client, [1])]
+    ok(client.delete("/v2/models/m"))
+    device.go.set()
+    assert [data_of(call.result()) for call in calls] == [[1], [2]]
+    until(lambda: not list(client.core.scheduler.lanes()))
+
+
+def test_metrics_count_calls_and_forget_deleted_models(client):
+    def samples():
+        families = text_string_to_metric_families(client.get("/metrics").text)
+        return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
+    upload(client, 'a"b', adder())
+    for data in ([1], [2], [13]):
+        infer(client, 'a"b', tensor(data))
+    found = samples()
+    assert [found["twinfer_inferences_total", 'a"b', outcome, "1"] for outcome in ("success", "fail")] == [2, 1]
+    assert (
+        found["twinfer_inference_seconds_count", 'a"b', "1"]
+        == found["twinfer_http_requests_total", "infer", "200"]
+        == 2
+    )
+    ok(client.delete('/v2/models/a"b'))
+    assert not any('a"b' in key for key in samples())
