@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from twinfer.kernels import indices
 from twinfer.kernels.cpu.code import Value, element_type, mangled, vector_type
-from twinfer.kernels.expr import BOOL, ONE, TRUE, ZERO, Expr, var
+from twinfer.kernels.cpu.memory import CACHE_LINE
+from twinfer.kernels.expr import BOOL, MEMORY, ONE, TRUE, ZERO, Expr, var
 from twinfer.kernels.kernel import Buffer
 from twinfer.kernels.rewrite import substituter
 
@@ -73,10 +74,13 @@ def store(frame: Frame, buffer: Buffer, offset: Expr, value: Value, condition: E
         code.effect(code.call_text(name, "void", value, address, _unaligned(frame), mask))
 
 
-def prefetch(frame: Frame, buffer: Buffer, offset: Expr, level: int) -> None:
-    """Ask for an element's cache line in the level 1 or 2 cache. The offset may be outside the buffer."""
-    hints = [frame.code.given(str(hint), "i32") for hint in (0, 4 - level, 1)]
-    frame.code.effect(frame.code.call_text("llvm.prefetch.p0", "void", _address(frame, buffer, offset), *hints))
+def prefetch(frame: Frame, buffer: Buffer, offset: Expr, count: int = 1) -> None:
+    """Ask for some elements in the level 2 cache. They may be outside the buffer."""
+    if offset.holds & MEMORY:  # working the offset out would be a real load
+        return
+    code, hints = frame.code, [frame.code.given(hint, "i32") for hint in ("0", "2", "1")]
+    for start in range(0, count, CACHE_LINE // buffer.type.numpy.itemsize):
+        code.effect(code.call_text("llvm.prefetch.p0", "void", _address(frame, buffer, offset + start), *hints))
 
 
 def _placed(frame: Frame, buffer: Buffer, offset: Expr, condition: Expr, writes: bool) -> _Place:

@@ -6,7 +6,7 @@ import struct
 
 import numpy as np
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 class Block:
@@ -22,8 +22,8 @@ class Block:
     @classmethod
     def allocated(cls, size: int) -> Block:
         try:
-            padded = np.empty(size + _CACHE_LINE, np.uint8)
+            padded = np.empty(size + CACHE_LINE, np.uint8)
         except ValueError as error:
             raise MemoryError(f"cannot allocate {size} bytes") from error
-        start = -padded.ctypes.data % _CACHE_LINE
+        start = -padded.ctypes.data % CACHE_LINE
         return cls(padded[start : start + size])

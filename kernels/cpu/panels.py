@@ -14,6 +14,7 @@ from twinfer.kernels.contraction import Contraction, packed
 from twinfer.kernels.cpu import access, reductions
 from twinfer.kernels.cpu.code import Code, Value
 from twinfer.kernels.cpu.frames import Frame
+from twinfer.kernels.cpu.memory import CACHE_LINE
 from twinfer.kernels.cpu.module import SCRATCH
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.expr import ONE, U8, ZERO, Expr, const, var
@@ -21,7 +22,6 @@ from twinfer.kernels.kernel import Buffer, Kernel, Store, abstracted
 from twinfer.kernels.rewrite import accesses, load, masked, substituter, walk
 
 _SLAB_VALUES = 1 << 16
-_CACHE_LINE = 64
 _LONGEST_UNROLLED = 4
 
 Step = Callable[[Frame, Sequence[Value]], Sequence[Value]]
@@ -226,8 +226,8 @@ class Panel:
             for edge in self._span(depth[0])
         )
         steps = self._inner_steps * self._thickness
-        stride = fn.minimum((stop - start - 1) // (steps * turns) + 1, _CACHE_LINE)
-        access.prefetch(frame, replace(stream.value, type=U8), stop + (turn * steps + self._step) * stride, 2)
+        stride = fn.minimum((stop - start - 1) // (steps * turns) + 1, CACHE_LINE)
+        access.prefetch(frame, replace(stream.value, type=U8), stop + (turn * steps + self._step) * stride)
 
 
 def _transposed(code: Code, rows: list[Value]) -> list[Value]:

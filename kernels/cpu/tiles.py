@@ -23,7 +23,7 @@ from twinfer.kernels.cpu.panels import Panel
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.expr import F32, I32, ONE, TRUE, ZERO, Expr, var
 from twinfer.kernels.kernel import Buffer
-from twinfer.kernels.rewrite import Rewriter, load
+from twinfer.kernels.rewrite import Rewriter, accesses, load
 
 _TALLEST_TILE = 8
 """Each row needs a register for its address."""
@@ -32,6 +32,7 @@ _FEW_ROWS = 2
 """With no more than this, weights are decompressed in registers, since a panel would hardly be reused."""
 _UNITS_FOR_A_THREAD = 12
 _PRODUCTS_FOR_A_LOAD = 8
+_PREFETCHED_DEPTH = 64
 
 _UNIT, _FIRST_ROW, _LAST_ROW, _TILE, _PART = (var(-20 - n, None) for n in range(5))
 
@@ -90,17 +91,19 @@ class _Block(NamedTuple):
 
     def write(self, frame: Frame) -> None:
         panel = self.panel
+        is_last = panel.slab.eq(panel.slab.extent - 1)
         with frame.loop(panel.slab) as slab:
             if self.staged:
                 panel.stage(slab)
             with slab.loop(_TILE, _FIRST_ROW, _LAST_ROW, self.height) as tile:
                 start, stop = _TILE, fn.minimum(_TILE + self.height, _LAST_ROW)
+                tile.when(is_last, self._write_prefetches)
                 for height in self._heights():
                     end = start + (stop - start) // height * height
                     with tile.loop(_PART, start, end, height) as part:
                         self._write_sums(part, height)
                     start = end
-                tile.when(panel.slab.eq(panel.slab.extent - 1), self._write_epilogue)
+                tile.when(is_last, self._write_epilogue)
 
     def _heights(self) -> list[int]:
         """A whole tile, and smaller ones for the rows left over."""
@@ -142,6 +145,22 @@ class _Block(NamedTuple):
         sums = panel.over_slab(frame, add_products, sums, ((_TILE - _FIRST_ROW) // self.height, tiles))
         for (row, n), total in zip(cells, sums, strict=True):
             access.store(vectors[n], self._sums, offsets[row], total)
+
+    def _write_prefetches(self, frame: Frame) -> None:
+        """A tile's rows are short runs far apart, which the processor does not foresee. So fetch what the
+        epilogue touches, and the start of the next tile's left operand, while the sums are worked out."""
+        product, left = self.panel.product, self.panel.product.left
+        row, inner, axes = product.row, product.depth[-1], {product.batch, product.row, product.column}
+        places = [(store.buffer, store.offset) for store in product.kernel.stores]
+        places += [(e.value, e.args[0]) for e in accesses(*product.kernel.roots)]
+        with frame.loop(row, _TILE, _TILE + self.height) as tile_row:
+            at_panel = tile_row.bind({product.column: self.panel.columns[0]})
+            for buffer, offset in places:
+                if row in offset.free and offset.free <= axes:
+                    access.prefetch(at_panel, buffer, offset, self.panel.width)
+            if left.op == "load" and len(product.depth) == 1:
+                ahead = tile_row.bind({row: row + self.height, inner: 0})
+                access.prefetch(ahead, left.value, left.args[0], int(min(_PREFETCHED_DEPTH, inner.extent.high)))
 
     def _write_epilogue(self, frame: Frame) -> None:
         panel, product = self.panel, self.panel.product
