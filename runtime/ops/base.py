@@ -39,7 +39,8 @@ class Operand:
 
     def ints(self) -> list[Dim]:
         """Its values in row-major order, as sizes, which may change between calls without a compile."""
-        return [int(value) for value in DType.i64.cast(self.array()).reshape(-1)]
+        whole = DType.i64.cast(self.array()) if self.dtype.is_float else self.array()
+        return [int(value) for value in whole.flat]
 
     def item(self) -> Dim:
         """The same, of an operand that holds one value."""
