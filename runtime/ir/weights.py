@@ -109,7 +109,8 @@ class WeightsWriter:
         if digest not in self._offsets:
             self._file.write(bytes(-self._file.tell() % self._ALIGNMENT))
             self._offsets[digest] = self._file.tell()
-            self._file.write(data)
+            # OpenVINO cannot read even an empty constant from an empty bin.
+            self._file.write(data if len(data) or self._file.tell() else bytes(1))
         return {
             "element_type": str(constant.element_type),
             "shape": attributes.shape_text(constant.shape),
