@@ -125,7 +125,16 @@ class _Evidence:
             return True
         return had_wide_operands and bool(self.actual.any()) and not is_wide(self.actual.astype(np.int64) >> 1)
 
+    def _integer_tensors(self) -> list[np.ndarray]:
+        arrays = [self.expected, *self.failure.specimen.calls[-1].inputs]
+        return [array for array in arrays if DType.of(array).is_integer]
+
     def _is_single(self) -> bool:
+        """Whether the error is of the size that computing in f32 would make."""
+        if DType.of(self.expected).is_integer:
+            largest = max(float(np.abs(a.astype(np.float64)).max(initial=0)) for a in self._integer_tensors())
+            error = self.failure.mismatches[0].comparison.max_abs_error
+            return 2**24 < largest < 2**32 and error <= largest / 2**22
         is_double = self.expected.dtype == np.float64
         return is_double and compare("", self.actual, self.expected, Noise(level_of(DType.f32))).match
 

@@ -92,11 +92,13 @@ def _run(
     def operand(node: Node, position: int, value: Value) -> Held:
         kind = node.op.type_name
         rounds = node.op.widens and kind not in _EXACT and (position == 0 or kind in _ALL_DATA)
-        if not value.dtype.is_float or value.node not in live or not (rounds or (level and value.dtype.bits > 16)):
+        is_data = value.node in live or (node in live and kind in ("Add", "Subtract"))
+        if not value.dtype.is_float or not is_data or not (rounds or (level and value.dtype.bits > 16)):
             return held[value]
         array = held[value].array().astype(np.float64)
         size = max(level, min(noise.level_of(value.dtype), noise.level_of(DType.bf16))) * _NUDGE
-        return machine.hold(array * (1 + direction * size * rng.choice([-1.0, 1.0], array.shape)), value.dtype)
+        shares = rng.uniform(-0.5, 0.5, array.shape)
+        return machine.hold(array * (1 + direction * size * (shares + np.copysign(0.5, shares))), value.dtype)
 
     for node in graph.nodes:
         if not isinstance(node.op, Parameter):
