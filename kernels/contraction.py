@@ -35,7 +35,9 @@ class Contraction:
     @property
     def can_pack(self) -> bool:
         """Whether `packed` applies: the right operand is made of constants, none indexed by another."""
-        return _is_constant(self.right) and all(len(accesses(e)) == 1 for e in accesses(self.right))
+        loads = accesses(self.right)
+        has_weights = any(self.column in e.free for e in loads)
+        return has_weights and _is_constant(self.right) and all(len(accesses(e)) == 1 for e in loads)
 
 
 def sides(dot: Expr) -> tuple[Expr, Expr]:
