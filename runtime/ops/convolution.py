@@ -155,6 +155,8 @@ class BinaryConvolution(Windowed):
 class _Transposed(_Filtering):
     output_padding: tuple[int, ...] = ()
 
+    choices = f"An output_shape larger than the full result adds zeros at the end. {_Filtering.choices}"
+
     def validate(self) -> None:
         super().validate()
         require_between(0, output_padding=self.output_padding)
@@ -179,9 +181,9 @@ class _Transposed(_Filtering):
             full = (stops[axis] - 1) * stride + span(window[axis], dilation) + extras[axis]
             length = full - before - after if lengths is None else lengths[axis]
             require(length >= 0, f"the output would be {length} long")
-            if lengths is not None and not self.is_explicit and self.auto_pad != "valid":
+            if lengths is not None:
                 total = greatest(full - length, 0)
-                before = total // 2 if self.auto_pad == "same_lower" else total - total // 2
+                before = total - total // 2 if self.auto_pad in ("same_upper", "auto") else total // 2
             slides.append(Slide(length, window[axis], stride, dilation, before, stops[axis]))
         return slides
 
@@ -212,7 +214,16 @@ class ConvolutionBackpropData(_Transposed):
             normal(2, 2, 5), normal(2, 3, 3), fixed([10], DType.i32), strides=(2,), auto_pad="same_upper", types=F32
         ),
         Sample(normal(2, 2, 5), normal(2, 3, 3), fixed([8]), strides=(2,), auto_pad="same_lower", types=F32),
-        Sample(normal(1, 2, 5), normal(2, 3, 3), fixed([9]), strides=(2,), pads_begin=(2,), pads_end=(0,), types=F32),
+        Sample(
+            normal(1, 2, 5),
+            normal(2, 3, 3),
+            fixed([9]),
+            strides=(2,),
+            pads_begin=(2,),
+            pads_end=(0,),
+            types=F32,
+            differs="it heeds stated pads beside an output_shape",
+        ),
         Sample(normal(1, 2, 4), normal(2, 3, 3), fixed([10]), strides=(2,), auto_pad="same_upper", types=F32),
         Sample(
             normal(1, 2, 4),

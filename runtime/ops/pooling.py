@@ -72,7 +72,7 @@ class MaxPool(_Pool):
         return [values] if self.version == 1 else [values, positions]
 
     def dtypes(self, x: DType) -> list[DType]:
-        return self._outputs(common_type(x, among=NUMBERS), _index_type(self.index_element_type))
+        return self._outputs(common_type(x, among=NUMBERS), index_type(self.index_element_type))
 
     def shapes(self, x: Operand) -> list[Shape]:
         axis_of(self.axis, x.rank)
@@ -315,7 +315,7 @@ class AdaptiveMaxPool(_Adaptive):
     choices = _MAX_CHOICES
 
     def dtypes(self, x: DType, size: DType) -> list[DType]:
-        return [self.pooled_type(x, size), _index_type(self.index_element_type)]
+        return [self.pooled_type(x, size), index_type(self.index_element_type)]
 
     def shapes(self, x: Operand, size: Operand) -> list[Shape]:
         return [self.pooled(x, size)] * 2
@@ -345,7 +345,7 @@ class AdaptiveMaxPool(_Adaptive):
     )
 
 
-def _index_type(dtype: DType) -> DType:
+def index_type(dtype: DType) -> DType:
     require(dtype in (DType.i32, DType.i64), f"index_element_type must be i32 or i64, not {dtype}")
     return dtype
 
