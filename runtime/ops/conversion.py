@@ -108,7 +108,7 @@ class ConvertPromoteTypes(_Conversion):
             common, is_safe = high, low is DType.boolean or high.bits >= 2 * low.bits
         elif self.pytorch_scalar_promotion and scalars[0] != scalars[1]:
             common = b if scalars[0] else a
-            is_safe = _holds(common, a) and _holds(common, b)
+            is_safe = common.bits >= max(a.bits, b.bits) and (common.kind != "unsigned" or a.kind == b.kind)
         else:
             fitting = (dtype for dtype in (a, b, *_WIDER) if _holds(dtype, a) and _holds(dtype, b))
             common = next(fitting, self.u64_integer_promotion_target)

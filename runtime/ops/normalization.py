@@ -233,7 +233,7 @@ class LRN(_OverAxes):
 
     samples = (
         Sample(normal(2, 7, 3, 4), fixed([1]), alpha=0.9, beta=0.75, bias=1.0, size=5),
-        Sample(normal(2, 2, 5, 6), fixed([2, 3]), alpha=2.0, beta=0.5, bias=0.5, size=3),
+        Sample(normal(2, 2, 5, 6), fixed([2, 3]), alpha=2.0, beta=0.5, bias=0.0, size=3),
         Sample(normal(1, 6, 2, 2), fixed([1]), alpha=1.0, beta=1.0, bias=1.0, size=4, differs="its window is narrower"),
         Sample(normal(2, 3), fixed([-1]), alpha=1e9, beta=1.0, bias=1.0, size=2**40 + 1, differs="it takes only 4-D"),
     )
