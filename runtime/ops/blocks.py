@@ -72,7 +72,7 @@ class DepthToSpace(_DepthBlocks):
         edge(normal(1, 18, 3, 2), mode="depth_first", block_size=3),
         edge(normal(2, 16, 1, 2, 3), mode="blocks_first", block_size=2),
         edge(normal(2, 6, 5), mode="depth_first", block_size=2),
-        edge(normal(1, 128, 1, 2, 1, 1, 1, 2), mode="depth_first", block_size=2, differs="it refuses rank 8"),
+        edge(normal(1, 128, 1, 2, 1, 1, 1, 2), mode="depth_first", block_size=2),
         edge(normal(0, 4, 2, 2), mode="blocks_first", block_size=2),
     )
 
@@ -102,7 +102,7 @@ class SpaceToDepth(_DepthBlocks):
         edge(normal(1, 2, 9, 6), mode="depth_first", block_size=3),
         edge(normal(2, 2, 2, 4, 6), mode="blocks_first", block_size=2),
         edge(normal(2, 3, 10), mode="depth_first", block_size=2),
-        edge(normal(1, 2, 2, 4, 2, 2, 2, 2), mode="depth_first", block_size=2, differs="it refuses rank 8"),
+        edge(normal(1, 2, 2, 4, 2, 2, 2, 2), mode="depth_first", block_size=2),
         edge(normal(2, 1, 0, 2), mode="blocks_first", block_size=2),
     )
 
@@ -159,7 +159,7 @@ class BatchToSpace(Movement):
     samples = (
         Sample(wide(12, 2, 3, 2), fixed([1, 1, 2, 3]), fixed([0, 0, 1, 0]), fixed([0, 1, 2, 1])),
         edge(normal(10, 2), fixed([1, 5]), given([0, 2], DType.i64), given([0, 1], DType.i64)),
-        edge(normal(*RANK_8), fixed([1] * 7 + [2]), fixed([0] * 8), fixed([0] * 8), differs="it refuses rank 8"),
+        edge(normal(*RANK_8), fixed([1] * 7 + [2]), fixed([0] * 8), fixed([0] * 8)),
         edge(normal(4, 1), fixed([1, 2]), fixed([0, 1]), fixed([0, 1])),
     )
 
@@ -188,7 +188,7 @@ class SpaceToBatch(Movement):
     samples = (
         Sample(wide(2, 2, 3, 5), fixed([1, 1, 2, 3]), fixed([0, 0, 1, 0]), fixed([0, 1, 2, 1])),
         edge(normal(2, 7), fixed([1, 5]), given([0, 2], DType.i64), given([0, 1], DType.i64)),
-        edge(normal(*RANK_8), fixed([1] * 7 + [3]), fixed([0] * 8), fixed([0] * 8), differs="it refuses rank 8"),
+        edge(normal(*RANK_8), fixed([1] * 7 + [3]), fixed([0] * 8), fixed([0] * 8)),
         edge(normal(2, 0), fixed([1, 2]), fixed([0, 1]), fixed([0, 1])),
     )
 

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 
 from twinfer.kernels import functions as fn
-from twinfer.kernels.expr import INDEX, Expr
+from twinfer.kernels.expr import INDEX, Expr, const
 from twinfer.runtime.compiler.tensors import Tensor
 from twinfer.runtime.dtypes import NARROW, PLAIN, DType
 from twinfer.runtime.ops.base import Op, Operand
@@ -20,6 +20,8 @@ EVERY_TYPE = (*PLAIN, *NARROW, DType.string)
 RANK_8 = (2, 1, 3, 1, 2, 2, 1, 3)
 """A shape for samples."""
 LARGEST, SMALLEST = 2**63 - 1, -(2**63)
+LONGEST_BITS = 48
+"""No axis of a tensor in memory is longer than this many bits can count."""
 ENDLESS = 2**31 - 1
 """Exporters write this, or more, for "as far as the axis goes"."""
 
@@ -90,6 +92,8 @@ def require_index_types(**attributes: DType) -> None:
 def position(index: Expr, extent: Dim) -> Expr:
     """An index from data, which may count from the end, as one from the start. It may still be outside."""
     index = index.to(INDEX)
+    if index.is_const and abs(index.value) >= 1 << LONGEST_BITS:  # no kernel could hold the offset
+        return const(-1)
     return fn.where(index < 0, index + extent, index)
 
 
@@ -107,4 +111,4 @@ def as_signed(indices: np.ndarray) -> np.ndarray:
 
 def blank(like: np.ndarray) -> np.ndarray:
     """Zero in an array's type, or the empty string."""
-    return np.array(b"", object) if like.dtype == object else np.array(0, np.float32).astype(like.dtype)
+    return np.array(b"", object) if like.dtype == object else np.zeros((), like.dtype)

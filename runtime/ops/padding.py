@@ -99,7 +99,8 @@ class Pad(Movement):
         return fn.minimum(n, 2 * extent - 2 + repeated - n)
 
     samples = (
-        Sample(wide(3, 4), fixed([0, 1]), fixed([2, 3]), normal()),
+        Sample(wide(3, 4), fixed([0, 1]), fixed([2, 3]), normal().const()),
+        edge(normal(3), fixed([1]), fixed([2]), normal(), differs="it pads with 0 unless the value is constant"),
         edge(normal(2, 19), given([1, 3], DType.i32), given([0, 2], DType.i32)),
         *(
             sample

@@ -63,6 +63,11 @@ class ExtractImagePatches(Movement):
 
 @op(15)
 class Col2Im(Windowed):
+    strides: tuple[int, ...] = (1, 1)
+    dilations: tuple[int, ...] = (1, 1)
+    pads_begin: tuple[int, ...] = (0, 0)
+    pads_end: tuple[int, ...] = (0, 0)
+
     types = NUMBERS
 
     def dtypes(self, x: DType, *controls: DType) -> DType:

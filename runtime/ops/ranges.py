@@ -86,7 +86,15 @@ class Range(Op):
         Sample(fixed(2), given(23, DType.i32), fixed(3.0, DType.f32), output_type=_own, versions=[4]),
         Sample(given(23), fixed(-4, None), given(-5), output_type=_own, types=SIGNED),
         Sample(given(-1.5), given(2.1), fixed(0.25, None), output_type=_own, types=FLOATS),
-        Sample(given(-2.7), given(5.9), given(2.5), output_type=DType.i32, types=[DType.f32], versions=[4]),
+        Sample(
+            given(-2.7),
+            given(5.9),
+            given(2.5),
+            output_type=DType.i32,
+            types=[DType.f32],
+            versions=[4],
+            differs="it rounds after the steps, not before",
+        ),
         Sample(
             given(2**62 + 1), given(2**62 + 9), given(3), output_type=_own, types=[DType.i64], differs="wide values"
         ),
@@ -145,7 +153,8 @@ class Eye(Op):
 @op(1, 16)
 class OneHot(Op):
     axis: int
-    negative_indices_mode: Literal["ignore-negative", "normalize"] = "ignore-negative"
+    negative_indices_mode: Literal["ignore_negative", "ignore-negative", "normalize"] = "ignore_negative"
+    """Files spell it the first way, and the specification the second."""
 
     types = EVERY_TYPE
     widens = False
@@ -190,6 +199,7 @@ class OneHot(Op):
         ),
         edge(integers(0, 3, *RANK_8[1:]), fixed(3), normal(), normal(), axis=0),
         edge(given([LARGEST, 2**32 + 1, 1], DType.i64), fixed(3), normal(), normal(), axis=0, differs="64-bit indices"),
+        edge(fixed(SMALLEST), given(3, DType.i64), normal(), normal(), axis=0, differs="64-bit indices"),
         edge(integers(0, 3), fixed(3), normal(), normal(), axis=0),
         edge(integers(0, 3, 0, 2), fixed(3), normal(), normal(), axis=-1),
     )

@@ -52,8 +52,8 @@ class Reverse(Movement):
     samples = (
         Sample(wide(3, 4, 5), fixed([0, 2]), mode="index"),
         edge(normal(*RANK_8), fixed([1, 0, 1, 0, 0, 1, 0, 1], DType.boolean), mode="mask"),
-        edge(normal(3, 19), given([-1, 1], DType.i32), mode="index", differs="it needs constant axes"),
-        edge(normal(3, 4), given([False, True], DType.boolean), mode="mask", differs="it needs constant axes"),
+        edge(normal(3, 19), given([-1, 1], DType.i32), mode="index"),
+        edge(normal(3, 4), given([False, True], DType.boolean), mode="mask"),
         edge(normal(), fixed([]), mode="index"),
         edge(normal(0, 3), fixed([0]), mode="index"),
     )
@@ -130,7 +130,7 @@ class Roll(Movement):
 
     samples = (
         Sample(wide(4, 3, 5), fixed([1, -7, 2]), fixed([0, -1, 0])),
-        edge(normal(*RANK_8), given(2, DType.i32), fixed([2, 7])),
+        edge(normal(*RANK_8), given(2, DType.i32), fixed([2, 7]), differs="it refuses one shift for two axes"),
         edge(normal(7, 5), given([LARGEST, SMALLEST], DType.i64), fixed([0, 1]), differs="64-bit shifts"),
         edge(normal(0, 3), fixed(1), fixed(0)),
     )

@@ -67,7 +67,7 @@ class Broadcast(Movement):
         edge(normal(3, 1), fixed([2, 3, 5, 4]), fixed([1, 3]), mode="explicit"),
         edge(normal(4, 1, 3), given([2, 1], DType.i32), mode="bidirectional", versions=[3]),
         edge(normal(), fixed(RANK_8)),
-        edge(normal(), fixed([])),
+        edge(normal(), fixed([]), differs="a scalar target crashes it"),
         edge(normal(1, 3), given([0, 3], DType.i64)),
     )
 

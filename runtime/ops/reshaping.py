@@ -167,7 +167,7 @@ class Unsqueeze(Movement):
         Sample(wide(3, 4), fixed([-1, 0])),
         edge(normal(2, 3, 2, 2, 3), fixed([6, 1, 3], DType.i32)),
         edge(normal(), fixed(0)),
-        edge(normal(2, 3), given([1], DType.i64)),
+        edge(normal(2, 3), given([1], DType.i64), differs="it needs constant axes"),
         edge(normal(0, 2), fixed([1])),
     )
 

@@ -123,9 +123,16 @@ class ScatterUpdate(_Scatter):
     samples = (
         Sample(wide(3, 7, 4), given([[5, 0], [2, 6]], DType.i64), wide(3, 2, 2, 4), fixed(1)),
         edge(normal(4), fixed([2, 0]), normal(2), fixed([0])),
-        edge(normal(*RANK_8), fixed(1, DType.u8), normal(*RANK_8[:-1]), given(-1, DType.i32)),
-        edge(normal(3, 5), integers(0, 3, 9), normal(9, 5), fixed(0), differs="it leaves the order of duplicates open"),
+        edge(
+            normal(*RANK_8),
+            fixed(1, DType.u8),
+            normal(*RANK_8[:-1]),
+            given(-1, DType.i32),
+            differs="it refuses a scalar index",
+        ),
+        edge(normal(3, 5), integers(0, 3, 9), normal(9, 5), fixed(0)),
         edge(normal(3, 5), given([3, -1, LARGEST, SMALLEST], DType.i64), normal(4, 5), fixed(0), differs=_OUTSIDE),
+        edge(normal(3, 5), fixed([LARGEST]), normal(1, 5), fixed(0), differs=_OUTSIDE),
         edge(normal(3, 5), integers(0, 3, 0), normal(0, 5), fixed(0)),
     )
 
@@ -227,7 +234,7 @@ class ScatterNDUpdate(_Scatter):
             for name in ("sum", "sub", "prod", "min", "max")
         ),
         edge(normal(5, 4), integers(0, 4, 30, 2, dtype=DType.i32), normal(30)),
-        edge(normal(*RANK_8), fixed([1, 0, 2, 0, 1, 1, 0, 2]), normal(1)),
+        edge(normal(*RANK_8), fixed([1, 0, 2, 0, 1, 1, 0, 2]), normal(1), differs="it refuses a list of one update"),
         edge(normal(3, 4), given([[3], [-4], [LARGEST], [SMALLEST], [1]], DType.i64), normal(5, 4), differs=_OUTSIDE),
         edge(normal(3, 4), integers(0, 3, 0, 1), normal(0, 4)),
     )

@@ -13,13 +13,12 @@ from twinfer.runtime.compiler.builder import Builder
 from twinfer.runtime.compiler.tensors import Index, Tensor, Write
 from twinfer.runtime.dtypes import FLOATS, NARROW, NUMBERS, PLAIN, DType
 from twinfer.runtime.ops.base import Held, Machine, Op, Operand, common_type
-from twinfer.runtime.ops.movement import RANK_8, edge, require_index_types
+from twinfer.runtime.ops.movement import LONGEST_BITS, RANK_8, edge, require_index_types
 from twinfer.runtime.ops.registry import op
 from twinfer.runtime.ops.samples import Feed, Sample, fixed, given, normal, uniform, wide
 from twinfer.runtime.shapes import Dim, Shape, ceil_div, choose, require, same_shape
 
 _BLOCK = 256
-_LONGEST_BITS = 48
 _NAN_LAST = "NaN comes after every number. A list that is not sorted is bisected all the same."
 
 
@@ -35,7 +34,7 @@ def count_leading(k: Builder, length: Like, longest: Dim, holds: Callable[[Expr,
         return fn.where(passes, middle + 1, low), fn.where(passes, high, middle)
 
     halvings: Dim = 0
-    for bit in range(_LONGEST_BITS):
+    for bit in range(LONGEST_BITS):
         halvings = choose(longest >= 1 << bit, bit + 1, halvings)
     return k.fold(halvings, [0, length], halve)[0]
 
@@ -158,7 +157,7 @@ class SearchSorted(_Search):
         Sample(_sorted(normal(2, 3, 16)), normal(2, 3, 5)),
         edge(_sorted(normal(37)), normal(4, 5), right_mode=True, output_type=DType.i32),
         Sample(_sorted(wide(2, 13)), wide(2, 11), right_mode=True, differs="NaN and 64-bit values"),
-        edge(normal(2, 13), normal(2, 11), differs="lists that are not sorted"),
+        edge(normal(2, 13), normal(2, 11)),
         edge(_sorted(normal(*RANK_8)), normal(*RANK_8)),
         edge(_sorted(normal(5)), normal()),
         edge(normal(2, 0), normal(2, 3)),
@@ -186,7 +185,7 @@ class NonZero(_Search):
 
     samples = (
         Sample(uniform(0, 2, 3, 4, 5)),
-        Sample(wide(3, 7), types=FLOATS, differs="NaN"),
+        Sample(wide(3, 7), types=FLOATS),
         Sample(uniform(0, 2, 3, 401), output_type=DType.i32, types=[DType.boolean, DType.i32]),
         edge(normal(*RANK_8)),
         edge(given([[0, 0], [0, 0]])),

@@ -97,9 +97,13 @@ class Slice(Movement):
     samples = (
         Sample(wide(5, 3, 8), fixed([1, -1]), fixed([LARGEST, SMALLEST]), fixed([2, -3]), fixed([0, -1])),
         edge(normal(6, 7), *(fixed(bound, DType.i32) for bound in ([-100, 100], [100, -100], [1, -1]))),
-        edge(normal(6, 7), *(given(bound, DType.i64) for bound in ([-2, 1], [SMALLEST, LARGEST], [-2, 4], [1, 0]))),
+        edge(
+            normal(6, 7),
+            *(given(bound, DType.i64) for bound in ([-2, 1], [SMALLEST, LARGEST], [-2, 4], [1, 0])),
+            differs="64-bit bounds that are not constant",
+        ),
         edge(normal(*RANK_8), fixed([-2]), fixed([ENDLESS]), fixed([1]), fixed([7])),
-        edge(normal(5, 4), fixed([1, -1]), fixed([5, 0]), fixed([LARGEST, -LARGEST])),
+        edge(normal(5, 4), fixed([1, -1]), fixed([5, 0]), fixed([LARGEST, -LARGEST]), differs="64-bit steps"),
         edge(normal(5, 2), fixed([3]), fixed([1]), fixed([1])),
         edge(normal(4), fixed([-9]), fixed([-9]), fixed([-1]), differs="it takes the first element, unlike Python"),
         edge(normal(0, 2), fixed([-1]), fixed([SMALLEST]), fixed([-1])),
@@ -156,8 +160,14 @@ class SliceScatter(Movement):
 
     samples = (
         Sample(wide(5, 8), wide(2, 3), fixed([1, -1]), fixed([LARGEST, SMALLEST]), fixed([2, -3])),
-        edge(normal(4, 7), normal(4, 3), *(given([bound], DType.i32) for bound in (-25, 25, 3, -1))),
+        edge(
+            normal(4, 7),
+            normal(4, 3),
+            *(given([bound], DType.i32) for bound in (-25, 25, 3, -1)),
+            differs="it needs constant bounds",
+        ),
         edge(normal(*RANK_8), normal(1, *RANK_8[1:]), fixed([1]), fixed([2]), fixed([1])),
+        edge(normal(4, 7), normal(4, 3), fixed([-25]), fixed([25]), fixed([3]), fixed([-1])),
         edge(normal(4, 2), normal(0, 2), fixed([2]), fixed([2]), fixed([1])),
     )
 
@@ -261,17 +271,28 @@ class StridedSlice(Movement):
         edge(
             normal(*RANK_8),
             *(fixed(bound, DType.i32) for bound in ([-1, 7, 7, 1], [0, 7, 7, 3], [1, 1, 1, 1])),
-            shrink_axis_mask=(1,),
-            new_axis_mask=(0, 1),
-            ellipsis_mask=(0, 0, 1, 0, 0),
+            begin_mask=(0, 0, 0, 0),
+            shrink_axis_mask=(1, 0, 0, 0),
+            new_axis_mask=(0, 1, 0, 0),
+            ellipsis_mask=(0, 0, 1, 0),
         ),
         edge(
-            normal(5, 6), *(given(bound, DType.i64) for bound in ([-2, 99], [-1, -99], [1, -2])), shrink_axis_mask=(1,)
+            normal(5, 6),
+            *(given(bound, DType.i64) for bound in ([-2, 99], [-1, -99], [1, -2])),
+            begin_mask=(0, 0),
+            shrink_axis_mask=(1, 0),
         ),
-        edge(normal(5), fixed([2]), fixed([3]), shrink_axis_mask=(1,)),
-        edge(normal(), fixed([0]), fixed([0]), fixed([1]), new_axis_mask=(1,)),
+        edge(
+            normal(5, 2),
+            fixed([2, 1]),
+            fixed([3, 0]),
+            shrink_axis_mask=(1,),
+            end_mask=(0, 1, 1),
+            differs="it refuses masks of unequal lengths",
+        ),
+        edge(normal(), fixed([0]), fixed([0]), fixed([1]), begin_mask=(0,), new_axis_mask=(1,)),
         edge(normal(4, 3), fixed([2]), fixed([2])),
-        edge(normal(4, 3), fixed([0, -9]), fixed([0, -9]), fixed([1, -1]), ellipsis_mask=(1,)),
+        edge(normal(4, 3), fixed([0, -9]), fixed([0, -9]), fixed([1, -1]), begin_mask=(0, 0), ellipsis_mask=(1, 0)),
     )
 
 
