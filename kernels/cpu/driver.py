@@ -1,17 +1,21 @@
 """Replays a list of launches on several threads, with no Python between them.
 
-Every thread walks the same list. It claims units of a launch from a shared counter, and moves on once a
-second counter says that all are done. So nobody waits for a thread that has not started, or is not running.
+Every thread walks the same list. It claims units from its own range of a launch, which keeps its caches and
+its prefetching useful, then from the others' ranges, and moves on once a counter says that all are done.
+So nobody waits for a thread that has not started.
 """
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import math
 import queue
 import threading
 import time
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numba
@@ -20,13 +24,13 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
 
-from twinfer.kernels.cpu.memory import Block
+from twinfer.kernels.cpu.memory import CACHE_LINE, Block
+from twinfer.kernels.cpu.module import NOTE, SCRATCH_HEADER, SIZE
 
 STEP_FIELDS = 4
 """A launch is its function, its count of units, and the addresses of its slots and its arguments."""
-_CLAIMED, _DONE, _FINISHED, _PROGRESS_FIELDS = 0, 8, 10, 16  # the counters get a cache line each
+_FINISHED = 2
 _SPINS = 2000
-_SCRATCH_HEADER = 64
 _LIBC = ctypes.CDLL(None)
 _YIELD, _CLOCK = (ctypes.cast(f, ctypes.c_void_p).value for f in (_LIBC.sched_yield, _LIBC.clock_gettime))
 _MONOTONIC = int(time.CLOCK_MONOTONIC)
@@ -67,21 +71,26 @@ def _compiled(function: Callable[..., None]) -> Any:
 
 
 @_compiled
-def _work(steps: Any, progress: Any, table: int, threads: int, scratch: int, sched_yield: int, clock: int) -> None:
+def _work(steps: Any, progress: Any, table: int, me: int, scratch: Any, sched_yield: int, clock: int) -> None:
+    threads, own_memory = progress.shape[1] - 1, np.int64(scratch[SCRATCH_HEADER:].ctypes.data)
     for n in range(len(steps)):
-        units, counters = steps[n, 1], np.int64(progress[n].ctypes.data)
-        claimed, done = counters + 8 * _CLAIMED, counters + 8 * _DONE
-        while True:
-            left = units - _read(claimed)
+        units, done = steps[n, 1], np.int64(progress[n, threads].ctypes.data)
+        scratch[SCRATCH_HEADER + NOTE] = 0
+        owner = me
+        while owner < me + threads and _read(done) < units:
+            first, stop = units * (owner % threads) // threads, units * (owner % threads + 1) // threads
+            claimed = np.int64(progress[n, owner % threads].ctypes.data)
+            left = stop - first - _read(claimed)
             if left <= 0:
-                break
-            share = left if threads == 1 else max(1, left // (2 * threads))
-            begin = _fetch_add(claimed, share)
-            end = min(begin + share, units)
+                owner += 1
+                continue
+            share = left if threads == 1 else max(1, left // 3)
+            begin = first + _fetch_add(claimed, share)
+            end = min(begin + share, stop)
             if begin < end:
-                _call(steps[n, 0], (table, steps[n, 2], steps[n, 3], begin, end, scratch))
+                _call(steps[n, 0], (table, steps[n, 2], steps[n, 3], begin, end, own_memory))
                 if _fetch_add(done, end - begin) + end - begin == units and clock:
-                    _call(clock, (_MONOTONIC, counters + 8 * _FINISHED))
+                    _call(clock, (_MONOTONIC, done + 8 * _FINISHED))
                     _fetch_add(done, 1)
         spins = 0
         while _read(done) < units + (clock != 0):
@@ -93,11 +102,13 @@ def _work(steps: Any, progress: Any, table: int, threads: int, scratch: int, sch
 class _Scratch(threading.local):
     block = Block.allocated(0)
 
-    def address(self, size: int) -> int:
-        if self.block.size < _SCRATCH_HEADER + size:
-            self.block = Block.allocated(_SCRATCH_HEADER + size)
-        self.block.bytes[:_SCRATCH_HEADER].view(np.int64)[-1] = size
-        return self.block.address + _SCRATCH_HEADER
+    def words(self, size: int) -> np.ndarray:
+        count = SCRATCH_HEADER + (size + 7) // 8
+        if self.block.size < 8 * count:
+            self.block = Block.allocated(8 * count)
+        words = self.block.bytes.view(np.int64)
+        words[SCRATCH_HEADER + SIZE] = size
+        return words
 
 
 _scratch = _Scratch()
@@ -115,25 +126,27 @@ class Crew:
 
     def run(self, steps: np.ndarray, table: int, scratch: int, threads: int, timed: bool = False) -> list[float]:
         """If timed, gives the seconds that each launch took. Each must have at least one unit."""
-        progress = np.zeros((len(steps), _PROGRESS_FIELDS), np.int64)
+        shape = len(steps), threads + 1, CACHE_LINE // 8  # a counter for each thread's range, and one of units done
+        progress = Block.allocated(8 * math.prod(shape)).bytes.view(np.int64).reshape(shape)
+        progress.fill(0)
 
-        def work() -> None:
-            _work(steps, progress, table, threads, _scratch.address(scratch), _YIELD, _CLOCK if timed else 0)
+        def work(me: int) -> None:
+            _work(steps, progress, table, me, _scratch.words(scratch), _YIELD, _CLOCK if timed else 0)
 
-        _scratch.address(scratch)  # if memory is short, fail before any helper has started
+        _scratch.words(scratch)  # if memory is short, fail before any helper has started
         if threads > 1:
             self._hire()
-        for _ in range(threads - 1):
-            self._jobs.put(work)
+        for helper in range(1, threads):
+            self._jobs.put(partial(work, helper))
         start = time.clock_gettime_ns(_MONOTONIC)
         try:
-            work()
+            work(0)
         except KeyboardInterrupt:
-            work()  # helpers may be using memory that the caller is about to drop
+            work(0)  # helpers may be using memory that the caller is about to drop
             raise
         if not timed:
             return []
-        finished = progress[:, _FINISHED] * 10**9 + progress[:, _FINISHED + 1]
+        finished = progress[:, -1, _FINISHED] * 10**9 + progress[:, -1, _FINISHED + 1]
         return list(map(float, np.diff(finished, prepend=start) / 1e9))
 
     def _hire(self) -> None:
@@ -148,7 +161,8 @@ class Crew:
 
 def _help(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
     while job := jobs.get():
-        job()
+        with contextlib.suppress(MemoryError):  # the others do its share
+            job()
 
 
 def _dismiss(jobs: queue.SimpleQueue[Callable[[], None] | None], helpers: int) -> None:

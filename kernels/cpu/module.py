@@ -5,7 +5,8 @@
 does the units of work from `begin` up to `end`. `table` holds an address and a size for each of the batch's
 memories, and `slots` the position there of each of the kernel's buffers. `arguments` holds its symbols.
 Just before it is the number of threads; just before `table`, a flag for an access out of bounds and then the
-entry of the workspace. `scratch` belongs to the calling thread.
+entry of the workspace. `scratch` belongs to the calling thread. Just before it are its size, and a
+note that the kernel may leave for its next call, which is 0 when a launch starts.
 """
 
 from __future__ import annotations
@@ -21,7 +22,8 @@ from twinfer.kernels.kernel import Buffer
 from twinfer.kernels.legalise import Legaliser
 
 THREADS = symbol(-1, 1)
-TABLE_HEADER = 3
+TABLE_HEADER, SCRATCH_HEADER = 3, 8
+SIZE, NOTE = -1, -2
 SCRATCH = Buffer(-2, F32)
 WORKSPACE = Buffer(-1, F32)
 """Shared by all threads, for the stages of one launch to hand on their results."""
@@ -58,13 +60,20 @@ class Module:
         return self._table_entry(buffer, 0, "ptr")
 
     def size(self, buffer: Buffer) -> Value:
-        """In bytes. That of the scratch memory is kept just before it."""
+        """In bytes."""
         if buffer.id == SCRATCH.id:
-            return self._entry("%scratch", self.code.index(-1), "i64")
+            return self._entry("%scratch", self.code.index(SIZE), "i64")
         return self._table_entry(buffer, 1, "i64")
 
     def fault_flag(self) -> Value:
         return self.code.advanced(self.code.given("%table", "ptr"), "i64", self.code.index(-TABLE_HEADER))
+
+    def swap_note(self, note: Value) -> Value:
+        """Leave a note, and give the one that was there."""
+        address = self.code.advanced(self.address(SCRATCH), "i64", self.code.index(NOTE))
+        earlier = self.code.pure(f"load i64, {address}", "i64", 1, note._replace(scope=self.code.here))
+        self.code.effect(f"store {note}, {address}")
+        return earlier
 
     def zeros(self, size: int) -> Value:
         """The address of at least this many zero bytes."""

@@ -17,11 +17,12 @@ from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.memory import CACHE_LINE
 from twinfer.kernels.cpu.module import SCRATCH
 from twinfer.kernels.cpu.target import Target
-from twinfer.kernels.expr import ONE, U8, ZERO, Expr, const, var
+from twinfer.kernels.expr import I32, ONE, U8, ZERO, Expr, const, var
 from twinfer.kernels.kernel import Buffer, Kernel, Store, abstracted
-from twinfer.kernels.rewrite import accesses, load, masked, substituter, walk
+from twinfer.kernels.rewrite import Rewriter, accesses, load, masked, substituter, walk
 
 _SLAB_VALUES = 1 << 16
+_SMALL_BYTES = 1 << 18
 _LONGEST_UNROLLED = 4
 
 Step = Callable[[Frame, Sequence[Value]], Sequence[Value]]
@@ -31,9 +32,14 @@ def planned(product: Contraction, target: Target) -> Panel:
     """Weights are packed as they are stored, so compressed ones stay compressed."""
     number, lane = _counters(product.column.extent, target)
     if not product.can_pack:
-        return Panel(product, number, lane, target.lanes, product.right, ())
+        return Panel(product, number, lane, target.lanes, ())
     product = _with_groups_apart(product)
-    return Panel(product, number, lane, target.lanes, *packed(product, lane, number))
+    right, relayouts = packed(product, lane, number)
+    product = replace(product, right=Rewriter(rule=_on_words)(right))
+    inner = product.depth[-1]
+    if indices.is_multiple(inner.extent, 2) and inner % 2 in set(walk([right])) - {inner}:
+        product = _with_depth_split(product, 2)  # unrolled, the shift of each 4-bit code is a literal
+    return Panel(product, number, lane, target.lanes, relayouts)
 
 
 def worked_out(product: Contraction, rights: Sequence[Expr], buffer_id: int, target: Target) -> Panel:
@@ -50,7 +56,7 @@ def worked_out(product: Contraction, rights: Sequence[Expr], buffer_id: int, tar
         source, abstracted(Kernel(axes, stores)).kernel, len(rights) * size * buffer.type.numpy.itemsize
     )
     right = load(buffer, offset + product.batch * size * (len(rights) > 1))
-    return Panel(product, number, lane, target.lanes, right, (relayout,))
+    return Panel(replace(product, right=right), number, lane, target.lanes, (relayout,))
 
 
 def _counters(columns: Expr, target: Target) -> tuple[Expr, Expr]:
@@ -66,31 +72,52 @@ def _counters(columns: Expr, target: Target) -> tuple[Expr, Expr]:
 
 def _with_groups_apart(product: Contraction) -> Contraction:
     """Give the groups of quantised weights their own counter, so that a group's scale is stored and read once."""
-    *outer, inner = product.depth
+    inner = product.depth[-1]
     sizes = {e.args[1].value for e in walk([product.right]) if e.op == "floordiv" and e.args[0] is inner}
     size = math.gcd(*sizes)
     if size <= _LONGEST_UNROLLED or not indices.is_multiple(inner.extent, size):
         return product
-    group, member = var(-12, inner.extent // size), var(-13, const(size))
+    return _with_depth_split(product, size)
+
+
+def _with_depth_split(product: Contraction, size: int) -> Contraction:
+    *outer, inner = product.depth
+    group, member = var(-50 - len(outer), inner.extent // size), var(-60 - len(outer), const(size))
     split = substituter({inner: group * size + member})
     return replace(product, depth=(*outer, group, member), left=split(product.left), right=split(product.right))
+
+
+def _on_words(e: Expr) -> Expr:
+    """Widen a byte before its code is shifted out, since vector units cannot shift bytes."""
+    if e.op == "cast" and (code := e.args[0]).op == "and" and code.type is U8 and code.args[0].op == "shr":
+        (byte, count), mask = code.args[0].args, code.args[1]
+        return (byte.to(I32) >> count.to(I32) & mask.to(I32)).to(e.type)
+    return e
 
 
 @dataclass(frozen=True)
 class Panel:
     product: Contraction
+    """If there are relayouts, its right operand reads them, in terms of `number` and `lane`."""
     number: Expr
     """Counts the panels."""
     lane: Expr
     """Counts the columns in one."""
     lanes: int
-    right: Expr
-    """In terms of `number` and `lane` if there are relayouts, and else of the column."""
     relayouts: tuple[Relayout, ...]
 
     @property
     def count(self) -> Expr:
         return self.number.extent
+
+    @property
+    def right(self) -> Expr:
+        return self.product.right
+
+    @property
+    def is_small(self) -> bool:
+        """Whether all the panels stay in the cache together, so that the rows need be read only once."""
+        return self.is_ready and self.relayouts[0].size <= _SMALL_BYTES
 
     @property
     def width(self) -> int:
@@ -196,7 +223,8 @@ class Panel:
     def _thickness(self) -> int:
         """How many values of the first depth counter a slab takes."""
         extent, inner = self.product.depth[0].extent, self._inner_steps
-        most = max(1, _SLAB_VALUES // (self.width * max(inner.value, 1))) if inner.is_const else 1
+        values = _SLAB_VALUES * (1 if self.is_ready else 2)  # a ready slab shares the cache with the next
+        most = max(1, values // (self.width * max(inner.value, 1))) if inner.is_const else 1
         if not extent.is_const or extent.value <= most:
             return max(1, int(min(extent.high, most)))
         even = math.ceil(extent.value / math.ceil(extent.value / most))
@@ -216,10 +244,10 @@ class Panel:
     def _prefetch(self, frame: Frame, turn: Expr, turns: Expr) -> None:
         """Weights come from main memory. Spread over a whole slab's work, fetching the next costs nothing."""
         depth = self.product.depth
-        weights = [e for e in accesses(self.right) if {self.lane, *depth} <= e.args[0].free]
+        weights = [e for e in accesses(self.right) if {self.lane, depth[0]} <= e.args[0].free]
         if not weights:
             return
-        stream = weights[0]
+        stream = max(weights, key=lambda e: len(e.free))
         start, stop = (
             substituter({self.lane: ZERO, **dict.fromkeys(depth, ZERO), depth[0]: fn.as_expr(edge)})(stream.args[0])
             * stream.type.numpy.itemsize

@@ -30,7 +30,7 @@ _TALLEST_TILE = 8
 _TILES_IN_A_BLOCK = 40
 _FEW_ROWS = 2
 """With no more than this, weights are decompressed in registers, since a panel would hardly be reused."""
-_UNITS_FOR_A_THREAD = 12
+_UNITS_FOR_A_THREAD = 24
 _PRODUCTS_FOR_A_LOAD = 8
 _PREFETCHED_DEPTH = 64
 
@@ -42,7 +42,7 @@ def write_product(module: Module, panel: Panel) -> Schedule:
     product, rows = panel.product, panel.product.row.extent
     block, blocks = _row_blocks(panel, height)
     counts = {product.batch: product.batch.extent, panel.number: panel.count, _FIRST_ROW: blocks}
-    if rows.low > product.column.extent.high:  # the larger operand is the one to read only once
+    if panel.is_small:
         counts[panel.number] = counts.pop(panel.number)
     place = dict(zip(counts, indices.unflatten(_UNIT, list(counts.values())), strict=True))
     first_row = place.pop(_FIRST_ROW) * block
@@ -71,7 +71,7 @@ def _row_blocks(panel: Panel, height: int) -> tuple[Expr, Expr]:
     """The rows in a block and the count of blocks: as few as keep every thread busy to the end."""
     rows, others = panel.product.row.extent, panel.product.batch.extent * panel.count
     tiles = _ceiling(rows, ONE * height)
-    wanted = (THREADS - 1) * (_UNITS_FOR_A_THREAD if panel.is_ready else 2) + 1
+    wanted = (THREADS - 1) * (_UNITS_FOR_A_THREAD if panel.is_ready or panel.slab.extent is ONE else 4) + 1
     blocks = fn.maximum(_ceiling(tiles, ONE * _TILES_IN_A_BLOCK), _ceiling(wanted, others))
     block = fn.maximum(_ceiling(tiles, blocks), 2) * height
     return block, _ceiling(rows, block)
@@ -94,7 +94,7 @@ class _Block(NamedTuple):
         is_last = panel.slab.eq(panel.slab.extent - 1)
         with frame.loop(panel.slab) as slab:
             if self.staged:
-                panel.stage(slab)
+                self._stage_if_new(slab)
             with slab.loop(_TILE, _FIRST_ROW, _LAST_ROW, self.height) as tile:
                 start, stop = _TILE, fn.minimum(_TILE + self.height, _LAST_ROW)
                 tile.when(is_last, self._write_prefetches)
@@ -104,6 +104,13 @@ class _Block(NamedTuple):
                         self._write_sums(part, height)
                     start = end
                 tile.when(is_last, self._write_epilogue)
+
+    def _stage_if_new(self, frame: Frame) -> None:
+        """The thread's last unit may have been other rows against the same slab."""
+        counters = self.panel.product.batch, self.panel.number, self.panel.slab
+        note = frame.value(indices.flatten(counters, [counter.extent for counter in counters]) + 1)
+        with frame.code.only_if(frame.code.binary("icmp ne", frame.module.swap_note(note), note)):
+            self.panel.stage(frame)
 
     def _heights(self) -> list[int]:
         """A whole tile, and smaller ones for the rows left over."""
@@ -141,8 +148,10 @@ class _Block(NamedTuple):
         offsets = [self._sum_offset(_PART + row, panel.lane) for row in range(height)]
         earlier = [load(self._sums, offset, panel.slab > ZERO, _PART) for offset in offsets]
         sums = [code.spread(vectors[n].value(earlier[row]), panel.lanes) for row, n in cells]
-        tiles = _ceiling(_LAST_ROW - _FIRST_ROW, ONE * self.height)
-        sums = panel.over_slab(frame, add_products, sums, ((_TILE - _FIRST_ROW) // self.height, tiles))
+        # The rows that pass over this slab before the next is needed.
+        first, stop = (ZERO, product.row.extent) if panel.slab.extent is ONE else (_FIRST_ROW, _LAST_ROW)
+        turn = (_TILE - first) // self.height, _ceiling(stop - first, ONE * self.height)
+        sums = panel.over_slab(frame, add_products, sums, turn)
         for (row, n), total in zip(cells, sums, strict=True):
             access.store(vectors[n], self._sums, offsets[row], total)
 
