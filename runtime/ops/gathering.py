@@ -101,7 +101,7 @@ class GatherElements(Movement):
     def reference(self, x: np.ndarray, indices: np.ndarray) -> np.ndarray:
         if not x.size:
             return np.full(indices.shape, blank(x))
-        index = list(np.indices(indices.shape, sparse=True))
+        index: list[np.ndarray] = [*np.indices(indices.shape, sparse=True)]
         index[self.axis], valid = positions(indices, x.shape[self.axis])
         return np.where(valid, x[tuple(index)], blank(x))
 
@@ -139,7 +139,8 @@ class GatherND(Movement):
         b, depth = self.batch_dims, indices.shape[-1]
         batch = np.broadcast_shapes(x.shape[:b], indices.shape[:b])
         indices = np.broadcast_to(indices, batch + indices.shape[b:])
-        index, valid = list(np.indices(indices.shape[:-1])[:b]), np.ones(indices.shape[:-1], bool)
+        index: list[np.ndarray] = [*np.indices(indices.shape[:-1])[:b]]
+        valid = np.ones(indices.shape[:-1], bool)
         for place in range(depth):
             found, inside = positions(indices[..., place], x.shape[b + place])
             index, valid = [*index, found], valid & inside

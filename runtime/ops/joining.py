@@ -34,7 +34,8 @@ class Concat(Movement):
         shape = first.shape
         for x in rest:
             require(x.rank == first.rank, f"the inputs' ranks differ: {first.rank} and {x.rank}")
-            across = same_shape(*(s[:axis] + s[axis + 1 :] for s in (shape, x.shape)), f"the sizes off axis {axis}")
+            so_far, own = (s[:axis] + s[axis + 1 :] for s in (shape, x.shape))
+            across = same_shape(so_far, own, f"the sizes off axis {axis}")
             shape = (*across[:axis], shape[axis] + x.shape[axis], *across[axis:])
         return shape
 

@@ -60,12 +60,14 @@ class Pad(Movement):
     def reference(
         self, x: np.ndarray, begin: np.ndarray, end: np.ndarray, value: np.ndarray | None = None
     ) -> np.ndarray:
+        if not x.ndim:
+            return x
         sources = [self._sources(n, begin.item(a), end.item(a)) for a, n in enumerate(x.shape)]
         if self.pad_mode == "constant":  # one more element on each axis, which -1 finds
             framed = np.full([n + 1 for n in x.shape], blank(x) if value is None else value.reshape(()))
-            framed[(*map(slice, x.shape), ...)] = x
+            framed[tuple(map(slice, x.shape))] = x
             x = framed
-        return x[(*np.ix_(*sources), ...)]
+        return x[np.ix_(*sources)]
 
     def _sources(self, extent: int, before: int, after: int) -> np.ndarray:
         length = before + extent + after

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import ClassVar, Literal
 
 import ml_dtypes
 import numpy as np
@@ -187,7 +188,7 @@ class EmbeddingBagOffsetsSum(_Bags):
         bags = np.searchsorted(np.maximum.accumulate(as_signed(offsets)), np.arange(len(indices)), "right") - 1
         return self._pooled(table, indices, bags, len(offsets), default, weights)
 
-    samples = (
+    samples: ClassVar[Sequence[Sample]] = (
         Sample(normal(5, 3), integers(0, 5, 6), _ids(0, 2, 2, 5)),
         edge(normal(5, 2, 3).const(), integers(0, 5, 6), _ids(0, 0, 4), fixed(3), normal(6)),
         edge(normal(5, 3), integers(0, 5, 4), _ids(1, 3, 3), fixed(-1)),

@@ -133,7 +133,7 @@ class SliceScatter(Movement):
         axes: np.ndarray | None = None,
     ) -> np.ndarray:
         result = x.copy()
-        result[(*_slices(x.ndim, start, stop, step, axes), ...)] = updates
+        result[_slices(x.ndim, start, stop, step, axes)] = updates
         return result
 
     def lower(
