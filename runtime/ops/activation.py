@@ -52,7 +52,8 @@ class Clamp(Unary):
         require(self.min <= self.max, f"min must not be above max, but they are {self.min} and {self.max}")
 
     def formula(self, x: np.ndarray) -> np.ndarray:
-        return np.clip(x, *self._bounds(DType.of(x)))
+        low, high = self._bounds(DType.of(x))
+        return np.clip(x, low, high)
 
     def lower(self, k: Builder, x: Tensor) -> Tensor:
         return k.elementwise(lambda v: fn.clamp(v, *self._bounds(x.dtype)), x)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -75,7 +77,7 @@ class Minimum(_Arithmetic):
 class _Division(_Arithmetic):
     choices = "An integer divided by zero gives 0, with a remainder of 0. The least integer divided by -1 wraps."
 
-    samples = (
+    samples: ClassVar[Sequence[Sample]] = (
         Sample(normal(2, 1, 19), uniform(1, 4, 3, 1)),
         Sample(given([7, -7, 7, -7, 6, 0]), given([2, 2, -2, -2, -3, -5]), types=[DType.f32, *SIGNED]),
         Sample(wide(67), wide(67), auto_broadcast="none", differs=AT_THE_LIMITS),

@@ -19,7 +19,7 @@ from twinfer.runtime.ops.reduction import mean
 from twinfer.runtime.ops.registry import op
 from twinfer.runtime.ops.samples import Sample, fixed, given, normal
 from twinfer.runtime.ops.sparse_attention import lengths_of, require_ranks
-from twinfer.runtime.shapes import Shape, ceil_div, greatest, require, same_shape
+from twinfer.runtime.shapes import Dim, Shape, ceil_div, greatest, require, same_shape
 
 _ABSENT = normal(0).const()
 
@@ -62,7 +62,8 @@ class QSAPrepare(Op):
             require((turned % 2 == 0) & (turned <= width), f"cannot rotate {turned} of {width} features in pairs")
             require_spreads(cos.shape, (batch, length, turned), "rope_cos' shape")
             same_shape(past_rope.shape, (batch, 2 * turned), "past_incomplete_rope's shape and [N, 2 * Dr]")
-        longest = reduce(greatest, key_length.ints(), 0)
+        lengths: list[Dim] = [0, *key_length.ints()]
+        longest = reduce(greatest, lengths)
         needed, cached = greatest(longest - length, 0) // size, past_blocks.shape[1]
         require(needed <= cached, f"key_length needs {needed} past blocks, but there are {cached}")
         return [(batch, longest // size, width), past_keys.shape, past_rope.shape]

@@ -35,11 +35,15 @@ class Elementwise(Op):
     def dtypes(self, *operands: DType) -> DType:
         return common_type(*operands, among=self.accepts)
 
-    def reference(self, *operands: np.ndarray) -> np.ndarray:
+    def _by_formula(self, *operands: np.ndarray) -> np.ndarray:
         return self.formula(*operands)
 
-    def lower(self, k: Builder, *operands: Tensor) -> Tensor:
+    def _by_element(self, k: Builder, *operands: Tensor) -> Tensor:
         return k.elementwise(self.element, *operands)
+
+    # Left untyped, so that a definition that overrides them may name its inputs.
+    reference: ClassVar[Any] = _by_formula
+    lower: ClassVar[Any] = _by_element
 
 
 @op()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
+from collections.abc import Sequence
+from typing import ClassVar
 
 import numpy as np
 
@@ -72,7 +74,7 @@ class _FloatTest(Unary):
         super().dtypes(*operands)
         return DType.boolean
 
-    samples = (Sample(_SPECIALS), Sample(wide(3, 19)))
+    samples: ClassVar[Sequence[Sample]] = (Sample(_SPECIALS), Sample(wide(3, 19)))
 
 
 @op(10)

@@ -47,7 +47,7 @@ def by_root_mean_square(k: Builder, x: Tensor, axes: Sequence[int], eps: float) 
 class _OverAxes(Op):
     """Its second input lists the axes."""
 
-    def dtypes(self, x: DType, axes: DType | None = None) -> DType:
+    def dtypes(self, x: DType, axes: DType) -> DType:
         require_integers(axes=axes)
         return common_type(x, among=FLOATS)
 
@@ -58,7 +58,7 @@ class _OverAxes(Op):
 
 
 @op()
-class _MeanVariance(_OverAxes):
+class _MeanVariance(Op):
     eps: float
     normalize_variance: bool = True
 
@@ -77,7 +77,7 @@ class _MeanVariance(_OverAxes):
 
 
 @op(6)
-class MVN(_MeanVariance):
+class MVN(_MeanVariance, _OverAxes):
     eps_mode: Literal["inside_sqrt", "outside_sqrt"] = "inside_sqrt"
 
     def reference(self, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
@@ -99,6 +99,9 @@ class MVN(_MeanVariance):
 class MVN2(_MeanVariance):
     across_channels: bool = False
     reduction_axes: tuple[int, ...] = ()
+
+    def dtypes(self, x: DType) -> DType:
+        return common_type(x, among=FLOATS)
 
     def shapes(self, x: Operand) -> Shape:
         self._axes(x.rank)

@@ -58,7 +58,7 @@ class _Reduce(Op):
 
     accepts: ClassVar[Sequence[DType]] = ANY_NUMBER
     kind: ClassVar[Reduction] = "sum"
-    types = NUMBERS
+    types: ClassVar[Sequence[DType]] = NUMBERS
 
     def dtypes(self, x: DType, axes: DType) -> DType:
         require_integers(axes=axes)

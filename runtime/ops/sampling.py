@@ -23,7 +23,7 @@ _OWN_STREAM = "the specification leaves the stream of numbers open"
 
 def _philox(key: int, stream: int, count: int) -> np.ndarray:
     """32-bit words from Philox 4x32-10. NumPy has only the 64-bit generator, which gives other numbers."""
-    blocks = np.arange(-(-count // 4), dtype=np.uint64)
+    blocks: np.ndarray = np.arange(-(-count // 4), dtype=np.uint64)
     a, b, c, d = blocks & _WORD, blocks >> 32, np.full_like(blocks, stream & _WORD), np.full_like(blocks, stream >> 32)
     for step in range(10):
         low_key, high_key = (key + step * 0x9E3779B9) & _WORD, ((key >> 32) + step * 0xBB67AE85) & _WORD

@@ -11,7 +11,7 @@ from twinfer.runtime.compiler.tensors import Tensor
 from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.ops.base import Op, Operand, common_type
 from twinfer.runtime.ops.registry import op
-from twinfer.runtime.ops.samples import Sample, normal
+from twinfer.runtime.ops.samples import Sample, given, normal
 from twinfer.runtime.shapes import Shape, axis_of
 
 
@@ -30,6 +30,7 @@ class _AlongAxis(Op):
         Sample(normal(2, 7)),
         Sample(normal(3, 1, 1031, scale=1e3), axis=2),  # a ragged tail, and values that overflow a naive exp
         Sample(normal(2, 5, 19)),
+        Sample(given([[0, -np.inf, 1], [-np.inf, 5, -np.inf]]), types=FLOATS[:1]),  # as masks leave it
         Sample(normal(0, 5)),
     )
 

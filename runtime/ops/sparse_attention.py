@@ -203,7 +203,7 @@ class SparseAttention(Op):
         scores = np.where(times > 0, scores + np.log(times), -np.inf)
         total = np.logaddexp.reduce(scores, -1, keepdims=True)
         total = total if sinks is None else np.logaddexp(total, sinks.reshape(-1, 1, 1))
-        return np.where(times > 0, np.exp(scores - total), 0) @ np.where(times.any(2)[..., None], value, 0)
+        return np.where(times > 0, np.exp(scores - total), 0) @ np.where(np.any(times, 2, keepdims=True).mT, value, 0)
 
     def _times_attended(
         self, blocks: np.ndarray, count: np.ndarray, lengths: np.ndarray, length: int, keys: int

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import operator
+
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -110,7 +112,7 @@ class ISTFT(_Framed):
         places = np.arange(x.shape[-2])[:, None] * min(step, length + size) + np.arange(size) - size // 2 * self.center
         is_kept = (places >= 0) & (places < length)
         total, power = np.zeros((*x.shape[:-3], length)), np.zeros(length)
-        np.add.at(total, (..., places[is_kept]), frames[..., is_kept])
+        np.add.at(total.T, places[is_kept], frames[..., is_kept].T)
         np.add.at(power, places[is_kept], np.broadcast_to(weights**2, places.shape)[is_kept])
         return np.where(power == 0, 0, total / power)
 
@@ -127,10 +129,9 @@ class ISTFT(_Framed):
             return frames.at(*i[:-1], frame, offset, where=exists), _weight(window, size, offset, exists)
 
         def element(i: Index) -> Expr:
-            total, power = (
-                k.reduce("sum", [ceil_div(size, step)], lambda r, n=n: overlap(i, r)[n] * overlap(i, r)[1])
-                for n in (0, 1)
-            )
+            overlaps = [ceil_div(size, step)]
+            total = k.reduce("sum", overlaps, lambda r: operator.mul(*overlap(i, r)))
+            power = k.reduce("sum", overlaps, lambda r: fn.power(overlap(i, r)[1], 2))
             return fn.where(power.eq(0), 0, total * gain / power)
 
         return k.map(shape, element)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import operator
-from typing import Literal
+from collections.abc import Sequence
+from typing import ClassVar, Literal
 
 import numpy as np
 from scipy import special
@@ -104,7 +105,7 @@ class Real(Unary):
     def lower(self, k: Builder, x: Tensor) -> Tensor:
         return k.elementwise(self.element if x.dtype.is_float else lambda v: fn.rint(self.element(v.to(F64))), x)
 
-    samples = (
+    samples: ClassVar[Sequence[Sample]] = (
         Sample(normal(3, 37, scale=2), types=FLOATS),
         Sample(wide(41), types=FLOATS, differs=AT_THE_LIMITS),
         Sample(given(1), types=INTEGERS[:1]),

@@ -9,7 +9,7 @@ from building import layer, model
 from running import device, run
 
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.errors import InputError, OperandError
+from twinfer.runtime.errors import InputError, ModelError, OperandError
 from twinfer.runtime.graph import Extent
 from twinfer.runtime.ops.boundary import parameter
 
@@ -183,5 +183,5 @@ def test_classes_are_drawn_as_often_as_they_are_likely():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_operands_are_named(name, type_name, operands, attributes, words):
-    with pytest.raises((InputError, OperandError), match=words):
+    with pytest.raises((InputError, ModelError, OperandError), match=words):
         result(name, type_name, *operands, **attributes)
