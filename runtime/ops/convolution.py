@@ -16,7 +16,7 @@ from twinfer.runtime.compiler.tensors import Index, Tensor
 from twinfer.runtime.dtypes import FLOATS, NUMBERS, DType
 from twinfer.runtime.ops.base import Operand, common_type, require_integers
 from twinfer.runtime.ops.registry import op
-from twinfer.runtime.ops.samples import Sample, fixed, given, integers, normal
+from twinfer.runtime.ops.samples import Sample, fixed, given, integers, normal, wide
 from twinfer.runtime.ops.windows import (
     Slide,
     Windowed,
@@ -28,9 +28,9 @@ from twinfer.runtime.ops.windows import (
     span,
     under_window,
 )
-from twinfer.runtime.shapes import Dim, Shape, ceil_div, greatest, require, same, volume
+from twinfer.runtime.shapes import Dim, Shape, ceil_div, greatest, require, same
 
-F32 = (DType.f32,)
+_F32 = [DType.f32]
 
 
 @op()
@@ -78,14 +78,14 @@ class _Forward(_Filtering):
 class Convolution(_Forward):
     samples = (
         Sample(normal(2, 3, 7, 6), normal(5, 3, 3, 2).const(), pads_begin=(1, 0), pads_end=(2, 1), strides=(2, 1)),
-        Sample(normal(1, 19, 5, 7), normal(37, 19, 1, 1).const(), types=F32),
-        Sample(normal(1, 16, 9, 9), normal(32, 16, 3, 3).const(), pads_begin=(1, 1), pads_end=(1, 1), types=F32),
-        Sample(normal(2, 2, 17), normal(3, 2, 4), dilations=(2,), strides=(3,), auto_pad="same_upper", types=F32),
-        Sample(normal(1, 2, 6, 7), normal(4, 2, 2, 4).const(), auto_pad="same_lower", strides=(1, 2), types=F32),
-        Sample(normal(1, 2, 4, 5, 6), normal(3, 2, 2, 3, 2), auto_pad="valid", pads_begin=(1, 1, 1), types=F32),
-        Sample(normal(1, 2, 1), normal(1, 2, 2), pads_begin=(4,), pads_end=(3,), types=F32),
-        Sample(normal(0, 3, 5, 5), normal(4, 3, 3, 3).const(), types=F32),
-        Sample(normal(2, 0, 5), normal(4, 0, 3), types=F32, differs="it leaves a sum over no channels unwritten"),
+        Sample(normal(1, 19, 5, 7), normal(37, 19, 1, 1).const(), types=_F32),
+        Sample(normal(1, 16, 9, 9), normal(32, 16, 3, 3).const(), pads_begin=(1, 1), pads_end=(1, 1), types=_F32),
+        Sample(normal(2, 2, 17), normal(3, 2, 4), dilations=(2,), strides=(3,), auto_pad="same_upper", types=_F32),
+        Sample(normal(1, 2, 6, 7), normal(4, 2, 2, 4).const(), auto_pad="same_lower", strides=(1, 2), types=_F32),
+        Sample(normal(1, 2, 4, 5, 6), normal(3, 2, 2, 3, 2), auto_pad="valid", pads_begin=(1, 1, 1), types=_F32),
+        Sample(normal(1, 2, 1), normal(1, 2, 2), pads_begin=(4,), pads_end=(3,), types=_F32),
+        Sample(normal(0, 3, 5, 5), normal(4, 3, 3, 3).const(), types=_F32),
+        Sample(normal(2, 0, 5), normal(4, 0, 3), types=_F32, differs="it leaves a sum over no channels unwritten"),
     )
 
 
@@ -95,10 +95,10 @@ class GroupConvolution(_Forward):
 
     samples = (
         Sample(normal(2, 6, 7, 6), normal(2, 5, 3, 3, 2).const(), pads_begin=(1, 0), pads_end=(2, 1), strides=(2, 1)),
-        Sample(normal(1, 19, 8, 9), normal(19, 1, 1, 3, 3).const(), auto_pad="same_upper", strides=(2, 2), types=F32),
-        Sample(normal(2, 3, 11), normal(3, 2, 1, 3), dilations=(3,), auto_pad="same_lower", types=F32),
-        Sample(normal(1, 4, 3, 4, 5), normal(2, 1, 2, 2, 2, 2), types=F32),
-        Sample(normal(0, 4, 5), normal(2, 3, 2, 3).const(), types=F32),
+        Sample(normal(1, 19, 8, 9), normal(19, 1, 1, 3, 3).const(), auto_pad="same_upper", strides=(2, 2), types=_F32),
+        Sample(normal(2, 3, 11), normal(3, 2, 1, 3), dilations=(3,), auto_pad="same_lower", types=_F32),
+        Sample(normal(1, 4, 3, 4, 5), normal(2, 1, 2, 2, 2, 2), types=_F32),
+        Sample(normal(0, 4, 5), normal(2, 3, 2, 3).const(), types=_F32),
     )
 
 
@@ -207,13 +207,13 @@ class _Transposed(_Filtering):
 class ConvolutionBackpropData(_Transposed):
     samples = (
         Sample(normal(2, 3, 4, 5), normal(3, 5, 3, 2).const(), strides=(2, 3), pads_begin=(1, 0), pads_end=(0, 1)),
-        Sample(normal(1, 9, 5, 4), normal(9, 7, 4, 4).const(), strides=(2, 2), output_padding=(1, 0), types=F32),
-        Sample(normal(1, 2, 5, 4), normal(2, 3, 3, 3), strides=(1, 3), dilations=(2, 2), types=F32),
-        Sample(normal(1, 2, 2, 3, 4), normal(2, 1, 2, 2, 3), strides=(2, 1, 2), auto_pad="same_upper", types=F32),
+        Sample(normal(1, 9, 5, 4), normal(9, 7, 4, 4).const(), strides=(2, 2), output_padding=(1, 0), types=_F32),
+        Sample(normal(1, 2, 5, 4), normal(2, 3, 3, 3), strides=(1, 3), dilations=(2, 2), types=_F32),
+        Sample(normal(1, 2, 2, 3, 4), normal(2, 1, 2, 2, 3), strides=(2, 1, 2), auto_pad="same_upper", types=_F32),
         Sample(
-            normal(2, 2, 5), normal(2, 3, 3), fixed([10], DType.i32), strides=(2,), auto_pad="same_upper", types=F32
+            normal(2, 2, 5), normal(2, 3, 3), fixed([10], DType.i32), strides=(2,), auto_pad="same_upper", types=_F32
         ),
-        Sample(normal(2, 2, 5), normal(2, 3, 3), fixed([8]), strides=(2,), auto_pad="same_lower", types=F32),
+        Sample(normal(2, 2, 5), normal(2, 3, 3), fixed([8]), strides=(2,), auto_pad="same_lower", types=_F32),
         Sample(
             normal(1, 2, 5),
             normal(2, 3, 3),
@@ -221,20 +221,21 @@ class ConvolutionBackpropData(_Transposed):
             strides=(2,),
             pads_begin=(2,),
             pads_end=(0,),
-            types=F32,
+            types=_F32,
             differs="it heeds stated pads beside an output_shape",
         ),
-        Sample(normal(1, 2, 4), normal(2, 3, 3), fixed([10]), strides=(2,), auto_pad="same_upper", types=F32),
+        Sample(normal(1, 2, 4), normal(2, 3, 3), fixed([10]), strides=(2,), auto_pad="same_upper", types=_F32),
         Sample(
             normal(1, 2, 4),
             normal(2, 3, 4),
             given([7], DType.i64),
             strides=(2,),
             auto_pad="same_upper",
-            types=F32,
+            types=_F32,
             differs="it needs a constant output_shape",
         ),
-        Sample(normal(0, 2, 5), normal(2, 3, 3).const(), types=F32),
+        Sample(wide(1, 2, 9), normal(2, 5, 3).const(), strides=(2,), types=_F32, differs="infinities"),
+        Sample(normal(0, 2, 5), normal(2, 3, 3).const(), types=_F32),
     )
 
 
@@ -244,8 +245,8 @@ class GroupConvolutionBackpropData(_Transposed):
 
     samples = (
         Sample(normal(2, 6, 4, 3), normal(2, 3, 5, 3, 2).const(), strides=(2, 1), pads_begin=(1, 0), pads_end=(1, 1)),
-        Sample(normal(1, 5, 7), normal(5, 1, 1, 4), fixed([14]), strides=(2,), auto_pad="same_lower", types=F32),
-        Sample(normal(1, 4, 2, 3, 2), normal(2, 2, 1, 2, 2, 2), dilations=(1, 2, 1), types=F32),
+        Sample(normal(1, 5, 7), normal(5, 1, 1, 4), fixed([14]), strides=(2,), auto_pad="same_lower", types=_F32),
+        Sample(normal(1, 4, 2, 3, 2), normal(2, 2, 1, 2, 2, 2), dilations=(1, 2, 1), types=_F32),
     )
 
 
@@ -275,21 +276,29 @@ def _spread(k: Builder, x: Tensor, w: Tensor, slides: Sequence[Slide]) -> Tensor
     Outputs that lie a whole stride apart meet the same taps. So each phase of the stride is a forward
     convolution with a smaller window, and no time goes on the zeros that a strided input would hold.
     """
-    rank, (groups, inputs, outputs) = len(slides), w.shape[:3]
-    phases, inner = [slide.stride for slide in slides], [_one_phase(slide) for slide in slides]
+    rank, inner = len(slides), [_one_phase(slide) for slide in slides]
 
-    def weight(i: Index) -> Expr:
-        taps, exists = [], []
-        for slide, part, phase, tap in zip(slides, inner, i[2 : 2 + rank], i[3 + rank :], strict=True):
-            offset = (part.taps - 1 - tap) * part.dilation * slide.stride + phase
-            taps.append(offset // slide.dilation)
-            exists += [(offset % slide.dilation).eq(0), taps[-1] < slide.taps]
-        return w.at(i[0], i[2 + rank], i[1], *taps, where=fn.every(exists))
+    def phased(i: Index) -> Expr:
+        def taps(r: Index) -> tuple[list[Expr], Expr]:
+            """Some phases have fewer taps. Both sides are masked there, lest an infinity meet a zero."""
+            found, exists = [], []
+            for slide, part, phase, tap in zip(slides, inner, i[3 : 3 + rank], r[1:], strict=True):
+                offset = (part.taps - 1 - tap) * part.dilation * slide.stride + phase
+                found.append(offset // slide.dilation)
+                exists += [(offset % slide.dilation).eq(0), found[-1] < slide.taps]
+            return found, fn.every(exists)
 
-    window = [part.taps for part in inner]
-    filters = k.map((groups, outputs, *phases, inputs, *window), weight, w.dtype)
-    y = _convolve(k, x, k.reshape(filters, (groups, volume([outputs, *phases]), inputs, *window)), inner)
-    y = k.reshape(y, (*y.shape[:2], outputs, *phases, *y.shape[3:]))
+        def pixel(r: Index) -> Expr:
+            position, inside = under_window(inner, i[3 + rank :], r[1:])
+            return x.at(*i[:2], r[0], *position, where=inside & taps(r)[1])
+
+        def weight(r: Index) -> Expr:
+            position, exists = taps(r)
+            return w.at(i[1], r[0], i[2], *position, where=exists)
+
+        return k.dot([w.shape[1], *(part.taps for part in inner)], pixel, weight)
+
+    y = k.map((*x.shape[:2], w.shape[2], *(slide.stride for slide in slides), *(part.stops for part in inner)), phased)
 
     def element(i: Index) -> Expr:
         places = [(o + slide.before % slide.stride, slide.stride) for o, slide in zip(i[3:], slides, strict=True)]

@@ -75,7 +75,7 @@ class _Priors(Op):
     def reference(self, grid: np.ndarray, image: np.ndarray | None = None) -> np.ndarray:
         pixels = (grid if image is None else image).astype(np.float64)
         offset, steps = self.spacing(list(grid), list(pixels))
-        cells = (np.stack(np.indices(grid.tolist()), -1) + offset) * steps
+        cells = (np.moveaxis(np.indices(grid.tolist()), 0, 2) + offset) * steps
         table = np.array(self.priors)
         centres = cells[:, :, None, ::-1] + table[:, 2:4]
         halves = table[:, :2] * np.where(table[:, 4:5], pixels[0], 1) / 2
@@ -279,7 +279,7 @@ class ExperimentalDetectronPriorGridGenerator(Op):
     def reference(self, priors: np.ndarray, features: np.ndarray, image: np.ndarray) -> np.ndarray:
         rows, columns = self._grid(features.shape)
         steps = [self.stride_y or image.shape[2] / rows, self.stride_x or image.shape[3] / columns]
-        centres = (np.stack(np.indices((rows, columns)), -1).reshape(-1, 1, 2) + 0.5) * steps
+        centres = (np.moveaxis(np.indices((rows, columns)), 0, 2).reshape(-1, 1, 2) + 0.5) * steps
         boxes = np.zeros((math.prod(features.shape[2:]), *priors.shape))
         boxes[: len(centres)] = priors + centres[..., [1, 0, 1, 0]]
         return boxes.reshape(-1, 4) if self.flatten else boxes.reshape(*features.shape[2:], *priors.shape)

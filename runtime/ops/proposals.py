@@ -29,9 +29,22 @@ from twinfer.runtime.ops.samples import Sample, given, normal, uniform
 from twinfer.runtime.ops.windows import require_between
 from twinfer.runtime.shapes import Shape, require, volume
 
-_F32 = [DType.f32]
 _MOST_GROWTH = math.log(1000 / 16)
 _KEEPS_SMALL = "it keeps boxes below min_size, with a score of 0"
+
+
+def _proposal(image: list[float], **rest: Any) -> Sample:
+    anchors = {"base_size": 16, "feat_stride": 16, "ratio": (0.5, 2.0), "scale": (1.0, 2.0)}
+    limits = {"pre_nms_topn": 20, "post_nms_topn": 6, "nms_thresh": 0.5, "min_size": 2}
+    return Sample(
+        uniform(0, 1, 2, 8, 3, 4), normal(2, 16, 3, 4, scale=0.3), given(image), **{**anchors, **limits, **rest}
+    )
+
+
+def _generation(**rest: Any) -> Sample:
+    limits = {"min_size": 6.0, "nms_threshold": 0.4, "pre_nms_count": 18, "post_nms_count": 7}
+    maps = normal(2, 8, 3, 4, scale=0.3), uniform(0, 1, 2, 2, 3, 4)
+    return Sample(given([[40, 50, 1], [30, 45, 2]]), scattered(3, 4, 2, extent=50), *maps, **{**limits, **rest})
 
 
 @op(1, 4)
@@ -86,7 +99,7 @@ class Proposal(Op):
         widths = whole(self.base_size / np.sqrt(ratios))
         shapes = np.stack([widths, whole(widths * ratios)], -1)[:, None] * np.array(self.scale)[:, None]
         halves = (shapes.reshape(-1, 2) - self._pixel) / 2
-        cells = np.stack(np.indices(grid), -1).reshape(-1, 1, 2) * self.feat_stride
+        cells = np.moveaxis(np.indices(grid), 0, 2).reshape(-1, 1, 2) * self.feat_stride
         centres = cells[..., ::-1] + (self.base_size - 1) / 2 if self._pixel else cells
         return np.concatenate([centres - halves, centres + halves], -1).reshape(-1, 4)
 
@@ -109,39 +122,12 @@ class Proposal(Op):
             best.append(filled(own[kept], count))
         return self._outputs(np.concatenate(rois), np.concatenate(best))
 
-    samples = tuple(
-        Sample(
-            uniform(0, 1, 2, 8, 3, 4),
-            normal(2, 16, 3, 4, scale=0.3),
-            given(image),
-            **{
-                "base_size": 16,
-                "pre_nms_topn": 20,
-                "post_nms_topn": 6,
-                "nms_thresh": 0.5,
-                "feat_stride": 16,
-                "min_size": 2,
-                "ratio": (0.5, 2.0),
-                "scale": (1.0, 2.0),
-                **rest,
-            },
-        )
-        for image, rest in (
-            ([48, 64, 1], {}),
-            ([48, 64, 1, 1.5], {"clip_before_nms": False, "clip_after_nms": True, "normalize": True, "types": _F32}),
-            (
-                [48, 64, 1],
-                {
-                    "framework": "tensorflow",
-                    "box_size_scale": 5.0,
-                    "box_coordinate_scale": 10.0,
-                    "normalize": True,
-                    "types": _F32,
-                },
-            ),
-            ([48, 64, 1], {"post_nms_topn": 25, "types": _F32, "versions": (1,)}),
-            ([48, 64, 2], {"min_size": 12, "post_nms_topn": 25, "types": _F32, "differs": _KEEPS_SMALL}),
-        )
+    samples = (
+        _proposal([48, 64, 1]),
+        _proposal([48, 64, 1, 1.5], clip_before_nms=False, clip_after_nms=True, normalize=True),
+        _proposal([48, 64, 1], framework="tensorflow", box_size_scale=5.0, box_coordinate_scale=10.0, normalize=True),
+        _proposal([48, 64, 1], post_nms_topn=25, versions=(1,)),
+        _proposal([48, 64, 2], min_size=12, post_nms_topn=25, differs=_KEEPS_SMALL),
     )
 
 
@@ -197,20 +183,11 @@ class GenerateProposals(_FromAnchors):
         rows = np.vstack([np.empty((0, 5)), *parts])
         return [rows[:, :4], rows[:, 4], np.array([len(part) for part in parts], int)]
 
-    samples = tuple(
-        Sample(
-            given([[40, 50, 1], [30, 45, 2]]),
-            scattered(3, 4, 2, extent=50),
-            normal(2, 8, 3, 4, scale=0.3),
-            uniform(0, 1, 2, 2, 3, 4),
-            **{"min_size": 6.0, "nms_threshold": 0.4, "pre_nms_count": 18, "post_nms_count": 7, **rest},
-        )
-        for rest in (
-            {},
-            {"normalized": False, "roi_num_type": DType.i32, "post_nms_count": 50, "types": _F32},
-            {"nms_threshold": 0.9, "nms_eta": 0.5, "types": _F32, "differs": "it refuses an nms_eta other than 1"},
-            {"min_size": 99.0, "types": _F32},
-        )
+    samples = (
+        _generation(),
+        _generation(normalized=False, roi_num_type=DType.i32, post_nms_count=50),
+        _generation(nms_threshold=0.9, nms_eta=0.5, differs="it refuses an nms_eta other than 1"),
+        _generation(min_size=99.0),
     )
 
 

@@ -60,7 +60,7 @@ class _RegionPool(Op):
     ) -> np.ndarray:
         """Stack `pool(n, image, low, high)`, whose corners are (y, x)."""
         y = np.zeros((len(rois), *shape))
-        for n in np.flatnonzero((rois[:, 0] > -1) & (rois[:, 0] < len(x)) & ~np.isnan(rois).any(1)):
+        for n in np.flatnonzero((rois[:, 0] > -1) & (np.trunc(rois[:, 0]) < len(x)) & ~np.isnan(rois).any(1)):
             y[n] = pool(n, x[int(rois[n, 0])], rois[n, 2:0:-1], rois[n, :2:-1])
         return y
 
@@ -98,7 +98,8 @@ class ROIPooling(_RegionPool):
             size = np.maximum(high - low + 1, 1)
             rows, columns = (_slices(low[a] + np.arange(bins[a] + 1) * size[a] / bins[a]) for a in (0, 1))
             cells = [[image[:, r, c] for c in columns] for r in rows]
-            return np.moveaxis([[c.max((1, 2)) if c.size else np.zeros(len(c)) for c in row] for row in cells], 2, 0)
+            tops = np.array([[c.max((1, 2)) if c.size else np.zeros(len(c)) for c in row] for row in cells])
+            return np.moveaxis(tops, 2, 0)
 
         def sampled(_: int, image: np.ndarray, low: np.ndarray, high: np.ndarray) -> Any:
             y, across = np.ix_(*(_spaced(low[a], high[a], bins[a]) * (image.shape[1 + a] - 1) for a in (0, 1)))

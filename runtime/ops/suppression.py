@@ -90,7 +90,7 @@ class NonMaxSuppression(_PerClass):
         return most * images * classes if self.version == 4 else least(count, most * classes)
 
     def reference(self, boxes: np.ndarray, scores: np.ndarray, *limits: np.ndarray) -> list[np.ndarray]:
-        most, iou, lowest, sigma = [*(limit.item() for limit in limits), *(0, np.inf, 0, 0)[len(limits) :]]
+        most, iou, lowest, sigma = [limit.item() for limit in limits] + [0, np.inf, 0, 0][len(limits) :]
         first, second = np.split(boxes, 2, -1)
         if self.box_encoding == "center":
             first, second = first - second / 2, first + second / 2
@@ -254,9 +254,9 @@ class MatrixNms(_PerImage):
             nms_top_k=5,
             keep_top_k=7,
             background_class=1,
-            sort_result_type="classid",
             types=_F32,
         ),
+        Sample(_BOXES, _SCORES, sort_result_type="classid", types=_F32, differs="it sorts by score instead"),
         Sample(
             _BOXES,
             _SCORES,
