@@ -5,7 +5,7 @@ BIN := .venv/bin
 ENV := .venv/.installed
 TYPES := build/types/twinfer
 
-.PHONY: serve env test test-all fuzz-ir fuzz-tensors test-clients bench-serve soak lint format constraints clean
+.PHONY: serve env test test-all fuzz-ir fuzz-tensors test-clients bench-serve bench-triage soak lint format constraints clean
 
 serve: $(ENV)
 	$(BIN)/twinfer serve --examples $(ARGS)
@@ -41,10 +41,13 @@ fuzz-tensors: $(ENV)
 	touch $@
 
 test-clients: $(ENV) .venv-clients/.installed
-	SERVER_UNDER_TEST=$(CURDIR)/$(BIN)/twinfer .venv-clients/bin/pytest tests/clients $(ARGS)
+	SERVER_UNDER_TEST=$(CURDIR)/$(BIN)/twinfer .venv-clients/bin/pytest --confcutdir tests/clients tests/clients $(ARGS)
 
 bench-serve: $(ENV) .venv-clients/.installed .venv-mlserver/.installed
 	PYTHONPATH=tests/support $(BIN)/python bench/serve.py $(ARGS)
+
+bench-triage: $(ENV)
+	PYTHONPATH=tests/support:tests/support/planted $(BIN)/python bench/triage.py $(ARGS)
 
 soak: $(ENV)
 	PYTHONPATH=tests/support $(BIN)/python bench/soak.py $(ARGS)

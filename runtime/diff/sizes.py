@@ -98,7 +98,8 @@ class _Solver:
         free = [symbol for symbol in symbols if symbol in self._free]
         # Sizes that are equal now are probably meant to be, as an image's sides are.
         peers = [[other for other in self._free if sizes[other] == sizes[symbol]] for symbol in reversed(free)]
-        groups = list(dict.fromkeys(map(tuple, [*peers, *([symbol] for symbol in reversed(free))])))
+        near = [[other for other in group if other in free] for group in peers]
+        groups = list(dict.fromkeys(map(tuple, [*near, *peers, *([symbol] for symbol in reversed(free))])))
         for values in ([sizes[symbol] for symbol in symbols], _SIZES):
             for group, value in itertools.product(groups, values):
                 if all(admits(self._free[symbol], value) for symbol in group):

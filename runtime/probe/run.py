@@ -10,6 +10,7 @@ from pathlib import Path
 
 from twinfer.runtime.devices.base import Progress
 from twinfer.runtime.devices.catalog import DeviceId
+from twinfer.runtime.dtypes import DType
 from twinfer.runtime.probe.cases import ProbeCase, Selection, cases
 from twinfer.runtime.probe.report import CaseResult, Group, ProbeReport
 from twinfer.runtime.triage.cuts import Cutter
@@ -88,14 +89,16 @@ class _Prober:
         return next((suspects.failure for suspects in locator.faults(failure)), failure)
 
     def _file(self, case: ProbeCase, failure: Failure) -> None:
-        layers = failure.specimen.layers
+        layers, graph = failure.specimen.layers, failure.specimen.graph
         fault = describe(layers, failure)
         examine(self._lab, fault, failure)
         # A type that the device mishandles everywhere is one fault, not one for each op.
         is_general = fault.explanation.endswith(CONTROL_NOTE)
         ops = "+".join(node.op.type_name for node in layers[:4])
         key = "64-bit-integers" if is_general else f"{ops}-{fault.signal or fault.cause}"
-        if fault.cause == "through_f32" and case.type == "f64":
+        if fault.cause == "through_f32" and any(
+            port.value.dtype is DType.f64 for port in (*graph.inputs, *graph.outputs)
+        ):
             key = "f64-through_f32"
         if key not in self._groups:
             self._groups[key] = Group(fault)

@@ -32,6 +32,7 @@ SENTENCES = {
     "overflow": "The device overflows to infinity where the result is finite",
     "infinity_lost": "An infinity is lost: the device gives a finite number in its place",
     "saturated": "The output is saturated: it stops at a limit that the right values pass",
+    "sign": "Values have the wrong sign",
     "layout": "The output holds the right values in the wrong places, as if in another layout",
     "off_by_one": "Integers are off by one, as if rounded another way",
     "unwritten": "Part of the output is left at zero, as if never written",
@@ -89,6 +90,7 @@ class _Evidence:
             yield "nan_made", lambda: np.isnan(got).any()
             yield "overflow", lambda: (np.isinf(got) & np.isfinite(want)).any()
             yield "infinity_lost", lambda: np.isinf(want).all()
+            yield "sign", lambda: np.allclose(got, -want, rtol=1e-2, atol=0)
             yield "layout", self._is_permuted
             yield "unwritten", lambda: not got.any()
             yield "saturated", lambda: self._is_saturated(got, want)
@@ -135,8 +137,12 @@ class _Evidence:
             largest = max(float(np.abs(a.astype(np.float64)).max(initial=0)) for a in self._integer_tensors())
             error = self.failure.mismatches[0].comparison.max_abs_error
             return 2**24 < largest < 2**32 and error <= largest / 2**22
-        is_double = self.expected.dtype == np.float64
-        return is_double and compare("", self.actual, self.expected, Noise(level_of(DType.f32))).match
+        if self.expected.dtype != np.float64:
+            return False
+        finite = np.isfinite(self.expected)
+        return compare("", self.actual[finite], self.expected[finite], Noise(level_of(DType.f32))).match and (
+            _through_f32(self.actual) is self.actual or bool(finite.all())
+        )
 
     def _is_permuted(self) -> bool:
         def ordered(array: np.ndarray) -> np.ndarray:
@@ -167,11 +173,12 @@ def _clamped(array: np.ndarray) -> np.ndarray:
 
 
 def _through_f32(array: np.ndarray) -> np.ndarray:
-    dtype = DType.of(array)
-    if not dtype.is_integer or dtype.bits < 32:
+    """Infinities stop at f32's limits, as a saturating conversion leaves them."""
+    dtype, limit = DType.of(array), float(np.finfo(np.float32).max)
+    if not dtype.is_number or dtype.bits < 32 or dtype is DType.f32:
         return array
-    rounded = dtype.cast(array.astype(np.float32))
-    return array if np.array_equal(rounded, array) else rounded
+    rounded = dtype.cast(np.clip(array.astype(np.float64), -limit, limit).astype(np.float32))
+    return array if np.array_equal(rounded, array, equal_nan=True) else rounded
 
 
 def control_fails(lab: Lab, failure: Failure) -> bool:

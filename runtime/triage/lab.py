@@ -70,6 +70,11 @@ class Failure:
     def is_wrong(self) -> bool:
         return self.status == "ok"
 
+    @property
+    def is_costly(self) -> bool:
+        """Whether each trial that shows it costs a new process."""
+        return self.status in ("crashed", "timeout")
+
     def sides(self, mismatch: Mismatch) -> tuple[np.ndarray, np.ndarray]:
         """Actual and expected."""
         return self.outputs[mismatch.call][mismatch.output], self.specimen.calls[mismatch.call].expected[

@@ -11,6 +11,9 @@ from twinfer.runtime.triage.explain import control_fails, is_wide
 from twinfer.runtime.triage.lab import Failure, Lab
 from twinfer.runtime.triage.rounding import is_rounding
 
+_FINE_SPLIT = 16
+"""Where a failure costs a new process or a long wait, many trials that pass are cheaper than a few that fail."""
+
 
 @dataclass(frozen=True)
 class Suspects:
@@ -44,9 +47,8 @@ class Locator:
 
     def _search(self, layers: list[Node], whole: Failure | None) -> Iterator[Suspects]:
         remaining = [node for node in layers if node not in self._cleared]
-        suspects = self._test(remaining)
-        if whole and not suspects and remaining == layers:  # only the model itself fails, or only now and then
-            suspects = Suspects(layers, whole, [port.value.node for port in self._cutter.graph.outputs])
+        results = [port.value.node for port in self._cutter.graph.outputs]
+        suspects = Suspects(layers, whole, results) if whole and remaining == layers else self._test(remaining)
         # A model that runs shows that the device can run its layers: a cut that it refuses says nothing about them.
         while suspects and (suspects.failure.is_wrong or (whole and not whole.is_wrong)):
             found, is_fault = self._narrow(suspects)
@@ -91,8 +93,8 @@ class Locator:
         """The fewest layers that still fail, and whether that is a fault and not rounding."""
         self.narrowest = suspects
         while len(layers := self.narrowest.layers) > 1:
-            middle = len(layers) // 2
-            if not (self._keeps(layers[:middle]) or self._keeps(layers[middle:])):
+            fine = _split(layers, _FINE_SPLIT) if self.narrowest.failure.is_costly else []
+            if not any(map(self._keeps, [*fine, *_split(layers, 2)])):
                 break
         if self._is_rounding(self.narrowest):
             return self.narrowest, False
@@ -154,3 +156,8 @@ class Locator:
             self._tried[key] = failure and Suspects(layers, failure, culprits)
         found = self._tried[key]
         return found and Suspects(layers, found.failure, found.culprits)
+
+
+def _split(layers: list[Node], parts: int) -> list[list[Node]]:
+    size = -(-len(layers) // parts)
+    return [layers[start : start + size] for start in range(0, len(layers), size)]

@@ -23,7 +23,7 @@ SETTING_SIZE = 8
 """A constant of integers with no more elements than this is taken for axes or a shape, not for data."""
 
 _EFFORT = 80
-_COSTS = {"crashed": 12, "timeout": 40}
+_COSTS = {"crashed": 16, "timeout": 40}
 """In trials that end normally: these cost a new process, or a wait."""
 
 Leaves = Mapping[Node, np.ndarray]
