@@ -21,6 +21,9 @@ from twinfer.runtime.ops.base import Op
 from twinfer.runtime.ops.boundary import Constant, Parameter
 from twinfer.runtime.shapes import require
 
+_MOST_UNLISTED_OUTPUTS = 16
+"""Files leave out the ports of unused outputs, but a short layer must not stand for a huge number of them."""
+
 
 def read_model(xml: Path, weights: Path | None = None) -> Graph:
     """The graph in an XML file. Its constants are mapped from the bin, which by default lies beside it."""
@@ -83,6 +86,8 @@ class _Reader:
         precise = not self.is_v10 and rt_info.is_precise(layer.element)
         node = Node(layer.name, op, inputs, precise, tuple(map(_hint, layer.ports("output"))))
         count = len(node.dtypes)
+        if count > len(node.hints) + _MOST_UNLISTED_OUTPUTS:
+            raise ModelError(f"{layer}: its attributes call for {count} outputs, but it has {len(node.hints)} ports")
         return node if len(node.hints) == count else replace(node, hints=(node.hints + (None,) * count)[:count])
 
     def _op(self, layer: Layer, dtypes: list[DType]) -> Op:

@@ -98,6 +98,12 @@ def test_strings_that_leave_their_bytes(header, tmp_path):
         )
 
 
+def test_a_short_layer_cannot_have_a_huge_number_of_outputs(tmp_path):
+    layers = [parameter(0, "?"), const(1, "i64", ""), layer(2, "Split", 'num_splits="999"', inputs=2), result(3)]
+    with pytest.raises(ModelError, match=r"split2.*999 outputs, but it has 1 ports"):
+        read(tmp_path, net(layers, {2: [0, 1], 3: [2]}), bytes(8))
+
+
 def nested_ifs(depth):
     """Each level hands its condition to the next."""
     plain = parts = [parameter(0, "", "boolean"), result(1)], {1: [0]}
