@@ -22,7 +22,7 @@ def metadata(model: Model, versions: list[str]) -> ModelMetadata:
         stateful=model.signature.stateful,
         ops=dict(model.ops),
         rt_info=dict(model.rt_info),
-        warnings=model.options.warnings(),
+        warnings=model.warnings,
     )
 
 

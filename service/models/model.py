@@ -29,6 +29,7 @@ class Model:
     ops: Mapping[str, int]
     rt_info: Mapping[str, Any]
     labels: list[str]
+    warnings: list[str]
     statistics: Statistics = field(default_factory=Statistics)
     retired: bool = False
     """It has been deleted or replaced. Calls that already hold it may still finish."""
@@ -37,7 +38,13 @@ class Model:
     def read(name: str, version: int, place: Path, configured: Options) -> "Model":
         """`configured` overrides the options that were uploaded with the version."""
         stamp = VersionFiles.at(place).stamp
-        options = documents.parse(_side_file(place / CONFIG), Options, "the config").overridden_by(configured)
+        uploaded = documents.parse(_side_file(place / CONFIG), Options, "the config")
+        options = uploaded.overridden_by(configured)
+        warnings = options.warnings() + [
+            f"option {key!r} is not honoured in the config of one version; put it in the server's config.json"
+            for key in ("version_policy", "base_path")
+            if getattr(uploaded, key)
+        ]
         changes = options.model_dump_json(include=_GRAPH_OPTIONS, exclude_defaults=True)
         source = Source(name, str(place), stamp, "" if changes == "{}" else changes)
         graph = source.read()
@@ -46,7 +53,7 @@ class Model:
             _require_batchable(signature)
         ops = dict(sorted(Counter(node.op.type_name for node in graph.nodes).items()))
         labels = _side_file(place / LABELS).decode("utf-8-sig", "replace").splitlines()
-        return Model(name, version, source, options, signature, ops, graph.metadata, labels)
+        return Model(name, version, source, options, signature, ops, graph.metadata, labels, warnings)
 
     @cached_property
     def default_device(self) -> str | None:

@@ -173,7 +173,7 @@ class Repository:
                 await self._devices.warm(model, current)
                 fields = {"model": name, "version": number}
                 logger.info("serving", extra={"fields": fields})
-                for warning in model.options.warnings():
+                for warning in model.warnings:
                     logger.warning(warning, extra={"fields": fields})
             entry.served[number] = model
         except Exception as error:

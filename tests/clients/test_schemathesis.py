@@ -1,4 +1,7 @@
-"""Requests made up from the OpenAPI document. None may get a 5xx, or a reply that the document does not describe."""
+"""Requests made up from the OpenAPI document. None may get a 5xx, or a reply that the document does not describe.
+
+THOROUGH=1 also tries every boundary of every schema, which takes tens of thousands of requests.
+"""
 
 import os
 import subprocess
@@ -27,5 +30,6 @@ expected-statuses = ["2xx", "4xx", "504"]
 def test_no_request_breaks_the_server(server, tmp_path, config, flags):
     (tmp_path / "schemathesis.toml").write_text(config)
     command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json", "--checks", CHECKS]
-    examples = ["--max-examples", os.environ.get("EXAMPLES", "5"), "--suppress-health-check", "all"]
-    assert subprocess.run([*command, *examples, *flags], cwd=tmp_path, check=False).returncode == 0
+    command += ["--suppress-health-check", "all", "--request-timeout", "300"]
+    effort = ["--max-examples", "100"] if os.environ.get("THOROUGH") else ["--max-examples", "5", "--phases", "fuzzing"]
+    assert subprocess.run([*command, *effort, *flags], cwd=tmp_path, check=False).returncode == 0
