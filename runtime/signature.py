@@ -12,6 +12,7 @@ import numpy as np
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError
 from twinfer.runtime.graph import DeclaredShape, Extent, Graph, Port
+from twinfer.runtime.inference import infer
 from twinfer.runtime.ops.boundary import Parameter
 
 
@@ -118,8 +119,6 @@ class Signature:
     @staticmethod
     def of(graph: Graph) -> Signature:
         """Raises ModelError if the graph's shapes do not fit together."""
-        from twinfer.runtime.inference import infer
-
         inferred = infer(graph)
         inputs = (TensorSpec(p.name, p.value.dtype, input_shape(p), p.aliases) for p in graph.inputs)
         outputs = (TensorSpec(p.name, p.value.dtype, inferred.declared(p.value), p.aliases) for p in graph.outputs)

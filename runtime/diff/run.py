@@ -12,6 +12,7 @@ from twinfer.runtime.devices.base import Progress
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.diff import noise
 from twinfer.runtime.diff.compare import Comparison, Tolerance, compare
+from twinfer.runtime.diff.generate import generate
 from twinfer.runtime.diff.report import EXPECTED, DeviceResult, DiffReport, status_of
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError, TwinferError
@@ -90,8 +91,6 @@ class _Diff:
         self._warnings: list[str] = []
 
     def report(self) -> DiffReport:
-        from twinfer.runtime.diff.generate import generate
-
         given, shapes = self._request.given(self._signature)
         if self._expected and len(given) < len(self._signature.inputs):
             self._warnings.append("`expected` is compared with the outputs for generated inputs")

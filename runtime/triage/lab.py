@@ -128,7 +128,7 @@ class Lab:
         with self._stored(specimen) as model:
             try:
                 runs = [
-                    self._worker.run(device, model, call.inputs, min(self.timeout, self.deadline - time.monotonic()))
+                    self._worker.run(device, model, call.inputs, self._time_left())
                     for call in [*specimen.calls, *[specimen.calls[-1]] * repeats]
                 ]
             except TwinferError as error:
@@ -147,9 +147,12 @@ class Lab:
     def sources(self, specimen: Specimen) -> dict[str, str]:
         """The kernels that the device generates or chooses for it, if it gets that far."""
         with self._stored(specimen) as model, contextlib.suppress(TwinferError):
-            self._worker.run(self.device, model, specimen.calls[-1].inputs, self.timeout)
+            self._worker.run(self.device, model, specimen.calls[-1].inputs, self._time_left())
             return self._worker.sources(self.device, model)
         return {}
+
+    def _time_left(self) -> float:
+        return min(self.timeout, self.deadline - time.monotonic())
 
     @contextlib.contextmanager
     def _stored(self, specimen: Specimen) -> Iterator[ModelFiles]:

@@ -153,7 +153,7 @@ class Locator:
         if key not in self._tried:
             specimen, culprits = self._cutter.cut(key)
             failure = self._lab.test(specimen) if culprits else None
-            self._tried[key] = failure and Suspects(layers, failure, culprits)
+            self._tried[key] = Suspects(layers, failure, culprits) if failure else None
         found = self._tried[key]
         return found and Suspects(layers, found.failure, found.culprits)
 

@@ -21,7 +21,6 @@ from twinfer.runtime.triage.explain import SENTENCES
 from twinfer.runtime.triage.lab import Failure
 from twinfer.runtime.triage.result import Fault
 
-_VECTOR_FEATURES = re.compile(r"AVX|FMA|F16C|SSE4|ASIMD|SVE|VSX")
 _LAYERS_SHOWN = 30
 
 
@@ -89,16 +88,13 @@ def _values(label: str, array: np.ndarray) -> str:
 
 
 def _environment(info: DeviceInfo, settings: Mapping[str, Any]) -> dict[str, object]:
-    from numpy._core._multiarray_umath import __cpu_features__ as features
-
+    simd: Mapping[str, Any] = np.show_config(mode="dicts")["SIMD Extensions"]
     return {
         "device": f"{info.id}, {info.name}" + " (emulated)" * info.emulated,
         "driver": info.driver,
         "precision": settings["config"] or settings["device"].partition("@")[2] or "as declared",
         "system": platform.platform(),
-        "instruction set": " ".join(
-            [platform.machine(), *(f for f in features if features[f] and _VECTOR_FEATURES.match(f))]
-        ),
+        "instruction set": " ".join([platform.machine(), *simd.get("baseline", ()), *simd.get("found", ())]),
         "threads": os.cpu_count(),
         **info.details,
         "Python": platform.python_version(),

@@ -123,15 +123,10 @@ class _Triage:
         if self._whole is None and not cutter.stretches() and (earlier := self._other_inputs(inputs)):
             with contextlib.suppress(InputError, BudgetError, DeadlineError):
                 self._whole = lab.test(Specimen(graph, [*Specimen.of(graph, earlier).calls, *whole.calls]))
-        return (
-            Cutter(graph, [call.inputs for call in self._whole.specimen.calls], lab.deadline)
-            if self._needs_two
-            else cutter
-        )
-
-    @property
-    def _needs_two(self) -> bool:
-        return self._whole is not None and len(self._whole.specimen.calls) > 1
+            if self._whole:
+                self._notes.append("These inputs alone are right. The fault showed once another call was made first.")
+                return Cutter(graph, [earlier, inputs], lab.deadline)
+        return cutter
 
     def _other_inputs(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
         """With one more in each dynamic batch. Integers are repeated, not drawn, so as to stay the caller's own."""

@@ -19,6 +19,7 @@ from twinfer.runtime.devices.base import DeviceInfo, Executable, Progress, State
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.errors import DeadlineError, DeviceError, InputError, LimitError, TwinferError, UnsupportedError
 from twinfer.runtime.graph import Graph
+from twinfer.runtime.ir.reader import read_model
 
 MAX_SEQUENCES = 1000
 SEQUENCE_IDLE_SECONDS = 3600.0
@@ -46,8 +47,6 @@ class ModelFiles:
         object.__setattr__(self, "weights", self.weights and os.path.abspath(self.weights))
 
     def read(self) -> Graph:
-        from twinfer.runtime.ir.reader import read_model
-
         return read_model(Path(self.xml), Path(self.weights) if self.weights else None)
 
 

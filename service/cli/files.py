@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from twinfer.runtime.diff import DiffRequest
+from twinfer.runtime.diff.generate import generate
 from twinfer.runtime.errors import InputError
 from twinfer.runtime.signature import Signature, TensorSpec
 from twinfer.runtime.workers import ModelFiles
@@ -38,8 +39,6 @@ class OpenModel:
 
     def inputs(self, inputs: Sequence[str] | None, shapes: Sequence[str] | None, seed: int) -> list[np.ndarray]:
         """In the model's order, with those left out generated."""
-        from twinfer.runtime.diff.generate import generate
-
         return generate(self.graph, *self.request(inputs, shapes, seed).given(self.signature), seed)
 
 
