@@ -5,7 +5,7 @@ BIN := .venv/bin
 ENV := .venv/.installed
 TYPES := build/types/twinfer
 
-.PHONY: serve env test test-all fuzz-ir fuzz-tensors test-clients bench-serve bench-triage soak lint format constraints clean
+.PHONY: docs serve env test test-all fuzz-ir fuzz-tensors test-clients bench-serve bench-triage soak lint format constraints clean
 
 serve: $(ENV)
 	$(BIN)/twinfer serve --examples $(ARGS)
@@ -71,3 +71,7 @@ constraints:
 
 clean:
 	rm -rf build dist .venv .venv-* *.egg-info
+
+# Writes the op support table from the registry.
+docs: $(ENV)
+	$(BIN)/python docs/make_ops_table.py
