@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from twinfer.runtime.devices.reference import ReferenceDevice
 from twinfer.runtime.dtypes import INTEGERS, DType
 from twinfer.runtime.graph import Extent, Graph, Node, Port, Value
-from twinfer.runtime.inference import infer
 from twinfer.runtime.ops.boundary import constant, parameter
 from twinfer.runtime.ops.registry import versions_of
 from twinfer.runtime.ops.samples import Case, normal, wide
@@ -31,7 +31,7 @@ def random_case(seed: int, layers: int = 8) -> Case:
     while len(values) <= layers:
         x = values[-1] if rng.random() < 0.8 else growth.choice(values)
         y = growth.choice(steps)(growth, x, values)
-        if y is not None and math.prod(growth.shape(y)) <= _MOST_ELEMENTS:
+        if y is not None and growth.array(y).size <= _MOST_ELEMENTS and not growth.cancels(x, y):
             values.append(y)
     outputs = dict.fromkeys([values[-1], growth.choice(values[1:])])
     graph = Graph((), tuple(Port(f"y{n}", value) for n, value in enumerate(outputs)))
@@ -44,17 +44,23 @@ class _Growth:
     def __init__(self, rng: np.random.Generator, dtype: DType) -> None:
         self.rng, self.dtype = rng, dtype
         self.arrays: dict[Value, np.ndarray] = {}
-        self._shapes: dict[Value, tuple[int, ...]] = {}
+        self._results: dict[Value, np.ndarray] = {}
 
     def choice(self, options: Sequence[Any]) -> Any:
         return options[int(self.rng.integers(len(options)))]
 
-    def shape(self, value: Value) -> tuple[int, ...]:
-        if value not in self._shapes:
+    def array(self, value: Value) -> np.ndarray:
+        if value not in self._results:
             graph = Graph(tuple(Port(v.node.name, v) for v in self.arrays), (Port("y", value),))
-            found = infer(graph, [array.shape for array in self.arrays.values()]).shape(value)
-            self._shapes[value] = tuple(int(dim) for dim in found or ())
-        return self._shapes[value]
+            self._results[value] = ReferenceDevice().compile(graph).run(list(self.arrays.values())).outputs[0]
+        return self._results[value]
+
+    def shape(self, value: Value) -> tuple[int, ...]:
+        return self.array(value).shape
+
+    def cancels(self, x: Value, y: Value) -> bool:
+        """Whether little of x is left in y but rounding noise, as in the mean of centred values."""
+        return self.dtype.is_float and bool(np.abs(self.array(y)).mean() < 0.02 * np.abs(self.array(x)).mean())
 
     def shape_of_rank(self, rank: int) -> tuple[int, ...]:
         while math.prod(shape := tuple(self.choice(_LENGTHS) for _ in range(rank))) > _MOST_ELEMENTS // 4:
