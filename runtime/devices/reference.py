@@ -54,11 +54,13 @@ class ReferenceExecutable(Executable):
     graph: Graph
 
     def run(self, inputs: Sequence[np.ndarray], state: State | None = None, deadline: float | None = None) -> Outcome:
-        machine = ReferenceMachine({} if state is None else state, deadline)
-        arrays = inputs if state is None else [owned(array) for array in inputs]  # the state may keep one
-        return Outcome(
-            [owned(held.array()) for held in machine.call(self.graph, *machine.inputs_of(self.graph, arrays))]
-        )
+        # The state may keep an input, and a call that fails must leave it as it was.
+        machine = ReferenceMachine(dict(state or {}), deadline)
+        arrays = inputs if state is None else [owned(array) for array in inputs]
+        results = machine.call(self.graph, *machine.inputs_of(self.graph, arrays))
+        if state is not None:
+            state.update(machine.state)
+        return Outcome([owned(held.array()) for held in results])
 
 
 class ReferenceDevice(Device):
