@@ -13,13 +13,12 @@ from starlette.exceptions import HTTPException
 from twinfer.service import tracing
 from twinfer.service.access import Gate
 from twinfer.service.core import Core
-from twinfer.service.edge import Edge, problem
+from twinfer.service.edge import Edge, Shortcut, problem
 from twinfer.service.routes import diff, inference, jobs, models, repository, server
 from twinfer.service.schemas.models import Problem
 from twinfer.service.wire import documents
 
 _ROUTERS = (inference.router, diff.router, jobs.router, models.router, repository.router, server.router)
-"""Inference comes first, as routes are tried in order."""
 
 _SUMMARY = "Serves OpenVINO IR models from generated CPU and GPU kernels, and shows where devices disagree."
 _ERRORS: dict[int | str, dict[str, Any]] = {
@@ -63,6 +62,8 @@ def create_app(core: Core) -> FastAPI:
         telemetry=tracing.telemetry(traces),
     )
     app.state.core = core
+    if not traces:  # spans are named by the routing
+        app.add_middleware(Shortcut, router=inference.router)
     app.add_middleware(Edge, gate=Gate(core.settings), metrics=core.metrics)
     for router in _ROUTERS:
         app.include_router(router)

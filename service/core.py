@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from fastapi import Request
@@ -22,6 +23,8 @@ from twinfer.service.settings import Settings
 
 _SERVING_GRACE = 20.0
 """Killing a serving worker costs every model on it, so one that overruns a caller's deadline gets longer to stop."""
+_THREADS = 64
+"""asyncio's default is a few more than the cores, which a handful of slow uploads would use up."""
 
 logger = logging.getLogger(__name__)
 
@@ -46,6 +49,7 @@ class Core:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
         self.store.sweep()
         if self.settings.examples:
             add_examples(self.store)

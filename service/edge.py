@@ -5,7 +5,8 @@ import os
 import re
 import time
 
-from fastapi import Response
+from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -75,3 +76,21 @@ class Edge:
         if logger.isEnabledFor(level):
             fields = {"method": scope["method"], "path": scope["path"], "status": status, "error": cause}
             logger.log(level, "request", extra={"fields": {**fields, "ms": round(seconds * 1000, 2)}})
+
+
+class Shortcut:
+    """Calls a router's endpoints directly, as FastAPI's routing and dependencies would be a third of a small call.
+
+    Each endpoint must take only the request, and return a Response.
+    """
+
+    def __init__(self, app: ASGIApp, router: APIRouter) -> None:
+        self._app, self._routes = app, [route for route in router.routes if isinstance(route, APIRoute)]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        for route in self._routes:
+            if scope.get("method") in (route.methods or ()) and (match := route.path_regex.fullmatch(scope["path"])):
+                scope.update(route=route, path_params=match.groupdict())
+                reply: Response = await route.endpoint(Request(scope, receive))
+                return await reply(scope, receive, send)
+        return await self._app(scope, receive, send)

@@ -62,7 +62,9 @@ class Layout:
             raise ConflictError(f"model {name!r} is defined in config.json, outside the model folder; change it there")
 
     def find(self, name: str) -> Found | None:
-        places = versions_in(folder) if (folder := self._folder(name)) else {}
+        if (folder := self._folder(name)) is None:
+            return None
+        places = {1: folder} if name in self._config.models and folder.is_file() else versions_in(folder)
         versions = {number: Version(place, _stamp(place)) for number, place in places.items()}
         return Found(versions, self.options(name), name in self.unloaded) if versions else None
 

@@ -57,9 +57,7 @@ def pick_pair(files: list[Path]) -> tuple[Path, Path | None]:
 
 
 def versions_in(folder: Path) -> dict[int, Path]:
-    """Where each version of a model lies, oldest first. A path straight to an .xml is version 1."""
-    if folder.suffix.lower() == ".xml" and folder.is_file():
-        return {1: folder}
+    """Where each version of a model lies, oldest first."""
     try:
         numbers = [int(entry) for entry in os.listdir(folder) if re.fullmatch(VERSION_PATTERN, entry)]
     except OSError:
@@ -97,10 +95,13 @@ class Store:
             scratch = Path(tempfile.mkdtemp(dir=self._staging))
             claim = os.open(scratch, os.O_RDONLY)
             fcntl.flock(claim, fcntl.LOCK_EX)
+        folder = scratch / "version"
         try:
-            (folder := scratch / "version").mkdir()
+            folder.mkdir()
             yield folder
         finally:
+            with suppress(OSError):  # a commit may still be running in a thread, and must not get half a folder
+                folder.rename(scratch / "discarded")
             shutil.rmtree(scratch, ignore_errors=True)
             os.close(claim)
 

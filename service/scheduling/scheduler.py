@@ -174,10 +174,11 @@ class Scheduler:
             device.changed.set()
 
     async def _unload(self, model: Model) -> None:
-        if any(lane.model is model and lane.callers for lane in self.lanes()):
-            return  # the last caller comes back here
         for device in self._devices.values():
             device.changed.set()
+        sharing = [lane for lane in self.lanes() if lane.model.source == model.source]
+        if any(lane.callers or not lane.model.retired for lane in sharing):
+            return  # its last caller comes back here, and a successor with the same graph keeps the executables
         await self._in_thread(self._serving.unload, model.source)
 
     def _in_thread(self, work: Callable[..., Result], *arguments: Any) -> asyncio.Future[Result]:

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from twinfer.runtime.diff import Comparison
 from twinfer.runtime.diff.report import Status, Verdict
-from twinfer.service.schemas.tensors import Count, RequestedOutput, RequestTensor, Schema, Shape, TypedTensor
+from twinfer.service.schemas.tensors import Count, RequestedOutputs, RequestTensors, Schema, Shape, TypedTensor
 
 Bound = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -25,14 +25,14 @@ class Generate(Schema):
 
 
 class DiffRequest(Schema):
-    inputs: list[RequestTensor] = Field(default=[])
+    inputs: RequestTensors = Field(default=[])
     """Those left out are generated."""
-    outputs: list[RequestedOutput] = Field(default=[])
+    outputs: RequestedOutputs = Field(default=[])
     """By default, all of them."""
     devices: Annotated[list[str], Field(min_length=1, max_length=64)] | None = None
     """By default, CPU and GPU."""
     baseline: str = "REF"
-    expected: list[RequestTensor] = Field(default=[])
+    expected: RequestTensors = Field(default=[])
     """Outputs from elsewhere. If there are any, they are the baseline."""
     tolerance: Tolerance | None = None
     """By default, it follows each output's type and scale."""

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field, StrictInt
 
-from twinfer.service.schemas.tensors import Count, RequestedOutput, RequestTensor, Schema, TypedTensor
+from twinfer.service.schemas.tensors import Count, RequestedOutputs, RequestTensors, Schema, TypedTensor
 
 
 class InferParameters(Schema):
@@ -25,8 +25,8 @@ class InferParameters(Schema):
 class InferRequest(Schema):
     id: str | None = None
     """Echoed in the reply."""
-    inputs: list[RequestTensor]
-    outputs: list[RequestedOutput] | None = None
+    inputs: RequestTensors
+    outputs: RequestedOutputs | None = None
     """By default, all of them."""
     parameters: InferParameters | None = None
 

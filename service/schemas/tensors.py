@@ -17,6 +17,7 @@ from twinfer.runtime.dtypes import DType
 from twinfer.service.wire.datatypes import DATATYPES, SPELLINGS, Datatype
 
 _MAX_ELEMENTS = 1 << 56
+_MAX_TENSORS = 65536
 _LITERAL: Any = Literal
 
 
@@ -104,3 +105,7 @@ class OutputParameters(Schema):
 class RequestedOutput(Schema):
     name: str
     parameters: OutputParameters | None = None
+
+
+RequestTensors = Annotated[list[RequestTensor], Field(max_length=_MAX_TENSORS)]
+RequestedOutputs = Annotated[list[RequestedOutput], Field(max_length=_MAX_TENSORS)]

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from twinfer.runtime.errors import InputError
+from twinfer.runtime.errors import InputError, LimitError
 from twinfer.service.wire.datatypes import Datatype
+
+_MAX_LINES = 1_000_000
 
 
 def best(scores: np.ndarray, datatype: Datatype, count: int, labels: Sequence[str]) -> np.ndarray:
@@ -16,6 +18,8 @@ def best(scores: np.ndarray, datatype: Datatype, count: int, labels: Sequence[st
     if not scores.size:
         return np.empty((*batch, 0), object)
     rows = scores.reshape(*batch or [1], -1)
+    if len(rows) * min(count, rows.shape[1]) > _MAX_LINES:
+        raise LimitError(f"the classification would have more than the limit of {_MAX_LINES} entries")
     # Negating an integer can overflow, while inverting its bits reverses the order exactly.
     keys = -rows.astype(np.float64) if datatype.element.is_float else ~rows
     ranked = np.argsort(keys, axis=1, kind="stable")[:, :count]

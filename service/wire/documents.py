@@ -11,15 +11,19 @@ from pydantic import BaseModel, ValidationError
 from twinfer.runtime.errors import InputError, LimitError
 
 MAX_DEPTH = 100
+MAX_VALUES = 64_000_000
+"""In one request, or one tensor of a reply. Each costs tens of bytes as a Python object."""
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
 def parse(text: bytes | memoryview, schema: type[Schema], what: str = "the request") -> Schema:
     """An empty text counts as {}, which is how stock clients send a request with no options."""
+    if len(text) > MAX_VALUES and sum(map(bytes(text).count, b",[{")) > MAX_VALUES:
+        raise LimitError(f"{what} holds more than the limit of {MAX_VALUES} JSON values; send tensors as binary")
     try:
         document = _load(text) if len(text) else {}
-        _check_depth(document, MAX_DEPTH)
+        _walk(document, MAX_DEPTH)
     except RecursionError:
         raise LimitError(f"{what} nests JSON deeper than the limit of {MAX_DEPTH}") from None
     except ValueError as error:
@@ -59,13 +63,16 @@ def _load(text: bytes | memoryview) -> Any:
         return json.loads(bytes(text), parse_constant=str)
 
 
-def _check_depth(item: Any, allowed: int) -> None:
-    """A tensor's data is skipped for speed: it may nest only as deep as its shape."""
+def _walk(item: Any, allowed: int) -> None:
+    """Raises on deep nesting, and on text with half of a surrogate pair. A tensor's data has its own checks."""
     if isinstance(item, dict):
+        "".join(item).encode()
         item = [value for key, value in item.items() if key != "data"]
     if isinstance(item, list):
         if not allowed:
             raise RecursionError
         for child in item:
-            if isinstance(child, dict | list):
-                _check_depth(child, allowed - 1)
+            if isinstance(child, str):
+                child.encode()
+            elif isinstance(child, (dict, list)):
+                _walk(child, allowed - 1)

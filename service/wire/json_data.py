@@ -11,7 +11,7 @@ import numpy as np
 import orjson
 
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.errors import InputError
+from twinfer.runtime.errors import InputError, LimitError
 from twinfer.service.wire import documents
 from twinfer.service.wire.datatypes import Datatype, datatype_of
 
@@ -38,6 +38,8 @@ def decode(data: Any, datatype: Datatype, shape: list[int]) -> np.ndarray:
 
 def encode(array: np.ndarray, datatype: Datatype) -> np.ndarray | list[Any]:
     """Flat data for `documents.dump`. FP32 gets the fewest digits that identify it, and other floats f64's."""
+    if array.size > documents.MAX_VALUES:
+        raise LimitError(f"its {array.size} values are over JSON's limit of {documents.MAX_VALUES}: ask for binary")
     flat = np.ascontiguousarray(array).reshape((-1, 2) if datatype.paired else -1)
     if datatype.element is DType.string:
         try:

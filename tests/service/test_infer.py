@@ -194,3 +194,25 @@ def test_images_are_bounded(client, monkeypatch):
     monkeypatch.setattr("twinfer.service.wire.images.MAX_PIXELS", 99)
     upload(client, "m", echo(DType.u8, (1, 1, 1, 3)))
     assert "limit of 99 pixels" in refusal(client.post(URL, content=picture("PNG", (10, 10)), headers={LENGTH: "0"}))
+
+
+def test_json_is_bounded_by_its_count_of_values_both_ways(client, monkeypatch):
+    x = parameter("x", DType.i64, (1,))
+    upload(client, "m", model([x], layer("Broadcast", constant("one", 1), x)))
+    monkeypatch.setattr("twinfer.service.wire.documents.MAX_VALUES", 50)
+    assert "50 JSON values" in refusal(infer(client, "m", tensor([0] * 51)))
+    assert "ask for binary" in refusal(infer(client, "m", tensor([51])))
+    assert split(infer(client, "m", tensor([51]), binary_data_output=True))[1] == np.ones(51, np.int64).tobytes()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        r'{"id": "\ud800", "inputs": []}',
+        r'{"inputs": [{"name": "\ud800", "datatype": "i64", "shape": [0]}]}',
+        r'{"inputs": [], "parameters": {"device": "\ud800", "sequence_id": "\ud800"}}',
+    ],
+)
+def test_half_of_a_surrogate_pair_is_refused(client, text):
+    upload(client, "m", model([], constant("one", 1)))
+    assert refusal(client.post(URL, content=text))

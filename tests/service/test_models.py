@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import zipfile
 from base64 import b64encode
 
@@ -7,6 +8,7 @@ import pytest
 from building import layer, model
 from serving import adder, data_of, echo, files_of, infer, local_server, ok, place, refusal, tensor, upload
 
+from twinfer.runtime import limits
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Extent
 from twinfer.runtime.ops.boundary import parameter
@@ -178,3 +180,14 @@ def test_load_with_a_config_that_does_not_suit_changes_nothing(client):
     assert "'z'" in refusal(load(client, config=json.dumps({"shape": {"z": "(1)"}})))
     assert ok(client.get("/v2/models/m"))["inputs"][0]["shape"] == [4]
     assert ok(load(client))["inputs"][0]["shape"] == [-1]
+
+
+def test_the_deepest_rt_info_that_a_file_may_have_is_served(client):
+    nested = b"<a>" * (limits.XML_DEPTH - 4) + b'<b value="1"/>' + b"</a>" * (limits.XML_DEPTH - 4)
+    xml = re.sub(rb"<rt_info />\s*</net>", b"<rt_info>" + nested + b"</rt_info></net>", FILES["xml"])
+    assert "a" in ok(client.post(URL, files={**FILES, "xml": xml}), 201)["rt_info"]
+
+
+def test_a_versions_own_config_cannot_set_the_policy(client):
+    (warning,) = upload(client, "m", adder(), version_policy={"latest": {}})["warnings"]
+    assert "'version_policy' is not honoured" in warning
