@@ -11,6 +11,7 @@ from twinfer.kernels.backend import Routine
 from twinfer.kernels.contraction import contraction
 from twinfer.kernels.cpu import panels
 from twinfer.kernels.cpu.jit import Function
+from twinfer.kernels.cpu.listings import Listing, kept_listing
 from twinfer.kernels.cpu.module import THREADS, Module, Schedule
 from twinfer.kernels.cpu.nests import write_nest
 from twinfer.kernels.cpu.quads import in_quads
@@ -39,20 +40,16 @@ class Stage(NamedTuple):
 
 class CpuRoutine(Routine):
     def __init__(self, kernel: Kernel, target: Target, checked: bool) -> None:
-        writers, self._workspace = _writers(kernel, target)
-        modules = [Module(target, checked) for _ in writers]
-        self._schedules = [write(module) for write, module in zip(writers, modules, strict=True)]
-        self._sources = [module.source() for module in modules]
+        self._listing = listing = kept_listing(kernel, (target, checked), partial(_written, kernel, target, checked))
         self._target, self._symbols = target, [THREADS, *kernel.symbols]
         self._stages: dict[tuple[int, ...], list[Stage]] = {}
         self.functions: list[Function] = []
-        relayouts = tuple(relayout for schedule in self._schedules for relayout in schedule.relayouts)
-        unused = frozenset(buffer.id for buffer in kernel.buffers).difference(*(m.touched for m in modules))
-        super().__init__(relayouts, unused, "\n".join(self._sources))
+        relayouts = tuple(relayout for schedule in listing.schedules for relayout in schedule.relayouts)
+        super().__init__(relayouts, listing.unused, "\n".join(listing.sources))
 
     def build(self) -> None:
         with _building:
-            self.functions = self.functions or [Function(source, self._target) for source in self._sources]
+            self.functions = self.functions or [Function(source, self._target) for source in self._listing.sources]
 
     def stages(self, arguments: tuple[int, ...]) -> list[Stage]:
         """Given the number of threads, and then the launch's arguments."""
@@ -61,8 +58,10 @@ class CpuRoutine(Routine):
     def _measured(self, arguments: tuple[int, ...]) -> list[Stage]:
         known = {symbol: arguments[symbol.value[0] + 1] for symbol in self._symbols}
         return [
-            Stage(function.address, *(evaluate(e, known) for e in (s.units, s.work, s.scratch, self._workspace)))
-            for function, s in zip(self.functions, self._schedules, strict=True)
+            Stage(
+                function.address, *(evaluate(e, known) for e in (s.units, s.work, s.scratch, self._listing.workspace))
+            )
+            for function, s in zip(self.functions, self._listing.schedules, strict=True)
         ]
 
 
@@ -74,6 +73,14 @@ def remembered(kept: dict[tuple[int, ...], T], arguments: tuple[int, ...], make:
             kept.clear()
         found = kept[arguments] = make(arguments)
     return found
+
+
+def _written(kernel: Kernel, target: Target, checked: bool) -> Listing:
+    writers, workspace = _writers(kernel, target)
+    modules = [Module(target, checked) for _ in writers]
+    schedules = [write(module) for write, module in zip(writers, modules, strict=True)]
+    unused = frozenset(buffer.id for buffer in kernel.buffers).difference(*(module.touched for module in modules))
+    return Listing([module.source() for module in modules], schedules, unused, workspace)
 
 
 def _writers(kernel: Kernel, target: Target) -> tuple[Sequence[Callable[[Module], Schedule]], Expr]:

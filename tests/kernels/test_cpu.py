@@ -12,6 +12,7 @@ import scipy.special
 from twinfer.kernels import formats, indices
 from twinfer.kernels import functions as fn
 from twinfer.kernels.backend import BackendError, Launch
+from twinfer.kernels.cpu import jit
 from twinfer.kernels.cpu import routine as scheduling
 from twinfer.kernels.cpu.backend import CpuBackend
 from twinfer.kernels.cpu.target import host
@@ -219,6 +220,20 @@ def test_concurrent_runs_share_the_threads():
         assert np.all(list(pool.map(shifted, range(6))))
 
 
+def test_a_warm_cache_needs_no_code_generator(monkeypatch, tmp_path):
+    monkeypatch.setenv("TWINFER_CACHE", str(tmp_path))
+    m, n, k = counters(SIZE, 23, 11)
+    kernel = Kernel((m, n), (Store(OUT, at(m, n), dot(load(A, at(m, k)), load(WEIGHTS, at(n, k)), k)),))
+    cold = scheduling.CpuRoutine(kernel, host(), False)
+    cold.build()
+    monkeypatch.delattr(scheduling, "Module")
+    monkeypatch.delattr(jit, "_machine")
+    warm = scheduling.CpuRoutine(kernel, host(), False)
+    warm.build()
+    assert (warm.source, warm.relayouts, warm.unused) == (cold.source, cold.relayouts, cold.unused)
+    assert warm.stages((2, 50))[0][1:] == cold.stages((2, 50))[0][1:]
+
+
 def test_a_profile_has_a_time_for_each_launch():
     (i,) = counters(100)
     backend = CpuBackend()
@@ -287,7 +302,8 @@ def test_a_convolution(backend, channels, stride, pad):
         assert_close(*convolution(backend, normal(size, size, channels), normal(70, channels, 3, 3), stride, pad))
 
 
-def test_winograd_keeps_a_nan_in_its_window(monkeypatch):
+def test_winograd_keeps_a_nan_in_its_window(monkeypatch, tmp_path):
+    monkeypatch.setenv("TWINFER_CACHE", str(tmp_path))
     monkeypatch.setattr(scheduling, "write_product", spy := Mock(wraps=scheduling.write_product))
     x = normal(9, 9, 65)
     x[4, 3, 5] = x[8, 8, 0] = np.nan

@@ -1,0 +1,57 @@
+"""Generated code and its schedules on disk. Writing a listing takes longer than loading its machine code."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from twinfer.kernels import cache as disk
+from twinfer.kernels.cpu.module import Schedule
+from twinfer.kernels.expr import Expr, node
+from twinfer.kernels.kernel import Kernel
+
+
+class Listing(NamedTuple):
+    sources: list[str]
+    schedules: list[Schedule]
+    """One for each source."""
+    unused: frozenset[int]
+    workspace: Expr
+    """In elements."""
+
+
+def kept_listing(kernel: Kernel, settings: object, write: Callable[[], Listing]) -> Listing:
+    key = disk.key(_GENERATOR, settings, _spelled(kernel))
+    if (stored := disk.fetch("cpu", key)) is not None:
+        return pickle.loads(stored)  # the folder holds machine code, so it is trusted already
+    listing, file = write(), io.BytesIO()
+    _Pickler(file).dump(listing)
+    disk.keep("cpu", key, file.getvalue())
+    return listing
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, e: Any) -> Any:
+        return (node, (e.op, e.type, e.args, e.value, e.low, e.high)) if isinstance(e, Expr) else NotImplemented
+
+
+def _spelled(kernel: Kernel) -> object:
+    """All of a kernel, with each shared expression once."""
+    numbers = {e: n for n, e in enumerate(kernel.walk())}
+    expressions = [(e.op, e.type.name, e.value, [numbers[arg] for arg in e.args]) for e in numbers]
+    parts = [[numbers[e] for e in part] for part in (kernel.axes, kernel.serial, kernel.roots)]
+    return expressions, parts, [store.buffer for store in kernel.stores]
+
+
+def _generator_digest() -> str:
+    here = Path(__file__).parent
+    return disk.key(
+        *(path.read_text("utf-8") for folder in (here.parent, here) for path in sorted(folder.glob("*.py")))
+    )
+
+
+_GENERATOR = _generator_digest()
+"""Taken on import, so that it is of the code that is running."""
