@@ -8,13 +8,12 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
-import numba
 import numpy as np
 
 from twinfer.kernels.backend import Backend, BackendError, Batch, Launch, Routine
-from twinfer.kernels.cpu.driver import STEP_FIELDS, Crew
+from twinfer.kernels.cpu.driver import NUMBA_VERSION, Crew
 from twinfer.kernels.cpu.memory import Block
-from twinfer.kernels.cpu.module import SCRATCH, TABLE_HEADER
+from twinfer.kernels.cpu.module import SCRATCH, STEP_FIELDS, TABLE_HEADER
 from twinfer.kernels.cpu.routine import CpuRoutine, remembered
 from twinfer.kernels.cpu.target import Target, host
 from twinfer.kernels.kernel import Kernel
@@ -104,7 +103,7 @@ class CpuBackend(Backend):
     def describe(self) -> dict[str, Any]:
         return {
             "name": _processor_name() or self._target.cpu,
-            "driver": f"Numba {numba.__version__}, LLVM {'.'.join(map(str, llvm.llvm_version_info))}",
+            "driver": f"Numba {NUMBA_VERSION}, LLVM {'.'.join(map(str, llvm.llvm_version_info))}",
             "instruction_set": self._target.instruction_set,
             "threads": self.threads,
         }

@@ -6,12 +6,14 @@ import io
 import pickle
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from twinfer.kernels import cache as disk
 from twinfer.kernels.cpu.module import Schedule
 from twinfer.kernels.expr import Expr, node
 from twinfer.kernels.kernel import Kernel
+
+T = TypeVar("T")
 
 
 class Listing(NamedTuple):
@@ -24,13 +26,18 @@ class Listing(NamedTuple):
 
 
 def kept_listing(kernel: Kernel, settings: object, write: Callable[[], Listing]) -> Listing:
-    key = disk.key(_GENERATOR, settings, _spelled(kernel))
+    return kept((settings, _spelled(kernel)), write)
+
+
+def kept(description: object, write: Callable[[], T]) -> T:
+    """What this version of the code generator writes for the description."""
+    key = disk.key(_GENERATOR, description)
     if (stored := disk.fetch("cpu", key)) is not None:
         return pickle.loads(stored)  # the folder holds machine code, so it is trusted already
-    listing, file = write(), io.BytesIO()
-    _Pickler(file).dump(listing)
+    written, file = write(), io.BytesIO()
+    _Pickler(file).dump(written)
     disk.keep("cpu", key, file.getvalue())
-    return listing
+    return written
 
 
 class _Pickler(pickle.Pickler):

@@ -24,6 +24,8 @@ from twinfer.kernels.legalise import Legaliser
 THREADS = symbol(-1, 1)
 TABLE_HEADER, SCRATCH_HEADER = 3, 8
 SIZE, NOTE = -1, -2
+STEP_FIELDS = 4
+"""The host lists each call as its function, its count of units, and the addresses of its slots and arguments."""
 SCRATCH = Buffer(-2, F32)
 WORKSPACE = Buffer(-1, F32)
 """Shared by all threads, for the stages of one launch to hand on their results."""

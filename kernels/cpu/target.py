@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass
 from functools import cache
 
 import llvmlite.binding as llvm
-from numba.core import codegen, config
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,16 @@ class Target:
 
 @cache
 def host() -> Target:
-    codegen.initialize_llvm()
-    cpu = llvm.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
-    features = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-    return Target(llvm.get_process_triple(), cpu, features)
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    triple, cpu, features = llvm.get_process_triple(), os.getenv("NUMBA_CPU_NAME"), os.getenv("NUMBA_CPU_FEATURES")
+    if features is None:
+        features = "" if cpu == "generic" else _host_features()
+    return Target(triple, cpu or llvm.get_host_cpu_name(), features)
+
+
+def _host_features() -> str:
+    try:
+        return str(llvm.get_host_cpu_features().flatten())
+    except RuntimeError:  # LLVM cannot ask on every system
+        return ""
