@@ -5,7 +5,7 @@ BIN := .venv/bin
 ENV := .venv/.installed
 TYPES := build/types/twinfer
 
-.PHONY: docs serve env test test-all fuzz-ir fuzz-tensors test-clients bench-serve bench-triage soak lint format constraints clean
+.PHONY: docs serve env test test-all fuzz-ir fuzz-tensors test-clients bench bench-serve bench-triage soak lint format constraints clean
 
 serve: $(ENV)
 	$(BIN)/twinfer serve --examples $(ARGS)
@@ -42,6 +42,15 @@ fuzz-tensors: $(ENV)
 
 test-clients: $(ENV) .venv-clients/.installed
 	SERVER_UNDER_TEST=$(CURDIR)/$(BIN)/twinfer .venv-clients/bin/pytest --confcutdir tests/clients tests/clients $(ARGS)
+
+.venv-bench/.installed: pyproject.toml constraints.txt bench/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --requirement bench/requirements.txt --editable . \
+		$$(grep -iE '^(llvmlite|numba)==' constraints.txt)
+	touch $@
+
+bench: .venv-bench/.installed
+	.venv-bench/bin/python bench/cpu.py $(ARGS)
 
 bench-serve: $(ENV) .venv-clients/.installed .venv-mlserver/.installed
 	PYTHONPATH=tests/support $(BIN)/python bench/serve.py $(ARGS)

@@ -1,0 +1,29 @@
+"""The most f32 operations a second that this processor gives: fused multiply-adds on registers alone."""
+
+from __future__ import annotations
+
+import functools
+import operator
+
+from timing import seconds
+
+from twinfer.kernels import functions as fn
+from twinfer.kernels.backend import Launch
+from twinfer.kernels.cpu.backend import CpuBackend
+from twinfer.kernels.expr import F32, const, node, var
+from twinfer.kernels.kernel import Buffer, Kernel, Store
+
+_CHAINS, _TRIPS, _POINTS_FOR_A_THREAD = 12, 20_000, 2048
+
+
+def flops(threads: int) -> float:
+    point, trip = var(0, const(_POINTS_FOR_A_THREAD * threads)), var(1, const(_TRIPS))
+    chains = [node("carry", F32, (), 2 + n) for n in range(_CHAINS)]
+    firsts, nexts = [(point + n).to(F32) for n in range(_CHAINS)], [fn.fma(x, 0.75, 1.0) for x in chains]
+    fold = node("fold", F32, (trip.extent, trip, *chains, *firsts, *nexts), _CHAINS)
+    total = functools.reduce(operator.add, (node("item", F32, (fold,), n) for n in range(_CHAINS)))
+    backend = CpuBackend(threads)
+    routine = backend.schedule(Kernel((point,), (Store(Buffer(0, F32), point, total),)))
+    batch, output = backend.prepare([Launch(routine, (0,), ())]), backend.allocate(4 * point.extent.value)
+    fastest = min(seconds(lambda: batch.run([output], ())) for _ in range(100))
+    return 2 * _CHAINS * _TRIPS * point.extent.value / fastest
