@@ -7,21 +7,24 @@ from contextlib import ExitStack
 
 from twinfer.kernels import functions as fn
 from twinfer.kernels import indices
+from twinfer.kernels.backend import Relayout
 from twinfer.kernels.cpu import access, reductions
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.module import Module, Schedule
-from twinfer.kernels.expr import LOOP, MEMORY, ONE, Expr, Like, var
-from twinfer.kernels.kernel import Kernel
+from twinfer.kernels.expr import LOOP, MEMORY, ONE, TRUE, Expr, Like, var
+from twinfer.kernels.kernel import Buffer, Kernel, Store, abstracted
 from twinfer.kernels.loops import Nest, loop_nest
-from twinfer.kernels.rewrite import Rewriter, load, walk
+from twinfer.kernels.rewrite import Rewriter, accesses, load, walk
 
 UNIT_WORK = 8192
 """Enough loads for a unit of work to outweigh handing it to a thread."""
+_LARGEST_TURNED = 1 << 20
 _USUAL_SIZE = 64
 """Stands in for a size that is not known until the launch."""
 
 
 def write_nest(module: Module, kernel: Kernel) -> Schedule:
+    kernel, relayouts = _with_weights_turned(kernel)
     nest = loop_nest(kernel)
     kernel, axes = _anchored(nest.kernel), nest.kernel.axes
     lane, width = _lanes(nest, module.target.lanes)
@@ -44,7 +47,7 @@ def write_nest(module: Module, kernel: Kernel) -> Schedule:
         frame = Frame(module).bind({unit: loop.counter})
         frame = frame.bind(dict(zip(axes[:split], outer, strict=True)))
         write_loops(frame, axes[split:], (piece * chunk, fn.minimum((piece + 1) * chunk, axes[split].extent)))
-    return Schedule(unit.extent, indices.product(axis.extent for axis in axes) * inner_work)
+    return Schedule(unit.extent, indices.product(axis.extent for axis in axes) * inner_work, relayouts=relayouts)
 
 
 def write_stores(frame: Frame, kernel: Kernel) -> None:
@@ -58,6 +61,28 @@ def write_stores(frame: Frame, kernel: Kernel) -> None:
         values = [frame.value(store.value) for store in kernel.stores]
         for store, value in zip(kernel.stores, values, strict=True):
             access.store(frame, store.buffer, store.offset, value, store.mask)
+
+
+def _with_weights_turned(kernel: Kernel) -> tuple[Kernel, tuple[Relayout, ...]]:
+    """Lay out along the last axis the weights that many points would gather, as in a depthwise convolution."""
+    if not any(e.holds & LOOP for e in kernel.roots):
+        return kernel, ()
+    first_id, relayouts, turned = len(kernel.buffers), [], {}
+    for e in accesses(*kernel.roots) if kernel.axes and not kernel.serial else ():
+        offset, lane = e.args[0], kernel.axes[-1]
+        is_weight = e.value.constant and e.args[1] is TRUE and not offset.holds and lane in offset.free
+        if not is_weight or access.lane_stride(offset, lane, 1) is ONE or not all(c.args for c in offset.free):
+            continue
+        counters = (*sorted(offset.free - {lane}, key=lambda counter: counter.value), lane)
+        extents = [counter.extent for counter in counters]
+        size = indices.product(extents).value * e.type.numpy.itemsize
+        if 0 < size <= _LARGEST_TURNED and not offset.free.issuperset(kernel.axes) and e.free == offset.free:
+            buffer, place = Buffer(first_id + len(relayouts), e.type, constant=True), indices.flatten(counters, extents)
+            relayouts.append(
+                Relayout(e.value.id, abstracted(Kernel(counters, (Store(buffer, place, e),))).kernel, size)
+            )
+            turned[e] = load(buffer, place)
+    return kernel.mapped(Rewriter(turned, enter=lambda e: e.holds & MEMORY)), tuple(relayouts)
 
 
 def _anchored(kernel: Kernel) -> Kernel:

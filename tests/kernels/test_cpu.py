@@ -171,6 +171,14 @@ def test_a_padded_window(backend):
     assert_close(computed(backend, [row, channel], value, {A: x}), sum(padded[s : s + 9] for s in (0, 1, 1, 2, 2, 3)))
 
 
+def test_depthwise_weights(backend):
+    x, w = normal(9, 21), normal(21, 3)
+    row, channel, tap = counters(7, 21, 3)
+    value = reduced("sum", load(A, (row + tap) * 21 + channel) * load(WEIGHTS, at(channel, tap)), tap)
+    expected = sum(x[n : n + 7] * w[:, n] for n in range(3))
+    assert_close(computed(backend, [row, channel], value, {A: x, WEIGHTS: w}), expected)
+
+
 def test_gathers_with_a_mask(backend):
     table, where = np.arange(100, 110, dtype=np.uint8), np.array([9, -1, 0, 1 << 62, 4, 10, 3])
     (i,) = counters(7)
