@@ -14,14 +14,8 @@ from twinfer.runtime.compiler.builder import Builder
 from twinfer.runtime.compiler.tensors import Tensor
 from twinfer.runtime.dtypes import FLOATS, NUMBERS, DType
 from twinfer.runtime.ops.base import Operand
-from twinfer.runtime.ops.elementwise import (
-    ANY_NUMBER,
-    AT_THE_LIMITS,
-    Elementwise,
-    Unary,
-    require_single,
-    require_spreads,
-)
+from twinfer.runtime.ops.elementwise import ANY_NUMBER, AT_THE_LIMITS, Elementwise, Unary, require_spreads
+from twinfer.runtime.ops.movement import require_single
 from twinfer.runtime.ops.registry import op
 from twinfer.runtime.ops.samples import Sample, fixed, given, normal, wide
 from twinfer.runtime.ops.unary import Real

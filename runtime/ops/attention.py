@@ -14,8 +14,9 @@ from twinfer.runtime.compiler.builder import Builder
 from twinfer.runtime.compiler.tensors import Index, Tensor
 from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.ops.base import Op, Operand, common_type
-from twinfer.runtime.ops.elementwise import require_single, require_spreads
+from twinfer.runtime.ops.elementwise import require_spreads
 from twinfer.runtime.ops.matmul import product
+from twinfer.runtime.ops.movement import only, require_single
 from twinfer.runtime.ops.registry import op
 from twinfer.runtime.ops.samples import Sample, fixed, given, normal
 from twinfer.runtime.shapes import Shape, broadcast, require, same
@@ -128,7 +129,7 @@ def softmax_parts(k: Builder, scores: Tensor, sink: Tensor | None) -> tuple[Tens
 
 
 def score_factor(query: Tensor, scale: Tensor | None) -> Expr:
-    return 1 / fn.sqrt(fn.as_expr(query.shape[-1], query.scalar)) if scale is None else scale.at(*[0] * scale.rank)
+    return 1 / fn.sqrt(fn.as_expr(query.shape[-1], query.scalar)) if scale is None else only(scale)
 
 
 def _is_in_the_past(i: Index) -> Expr:

@@ -118,9 +118,3 @@ def require_spreads(shape: Sequence[Dim], target: Sequence[Dim], what: str) -> N
     require(len(shape) <= len(target), message)
     for dim, full in zip(reversed(shape), reversed(target), strict=False):
         require((dim == 1) | (dim == full), message)
-
-
-def require_single(**operands: Operand | None) -> None:
-    for name, x in operands.items():
-        if x is not None:
-            require(x.size == 1, f"{name} must hold one value, but has the shape {list(x.shape)}")

@@ -19,6 +19,7 @@ from twinfer.runtime.stepping import HostTensor
 
 _F32 = [DType.f32]
 _WIDE = [DType.f32, DType.f64]
+_OVERRUNS = "it gives garbage or crashes on this padded signal"
 
 
 def as_complex(pairs: np.ndarray) -> np.ndarray:
@@ -131,7 +132,8 @@ class RDFT(_Transform):
 
     samples = (
         Sample(normal(3, 12), fixed([-1])),
-        Sample(normal(5, 2, 6), fixed([2, 0]), fixed([4, 7]), types=_F32),
+        Sample(normal(5, 2, 6), fixed([2, 0]), fixed([4, 7]), types=_F32, differs=_OVERRUNS),
+        Sample(normal(2, 5, 6), fixed([1, 2]), types=_F32),
         Sample(normal(130), fixed([0]), types=_F32),
     )
 
@@ -149,7 +151,8 @@ class IRDFT(_Transform):
 
     samples = (
         Sample(normal(3, 7, 2), fixed([-1])),
-        Sample(normal(4, 2, 6, 2), fixed([2, 0]), fixed([-1, 7]), types=_F32),
+        Sample(normal(4, 2, 6, 2), fixed([2, 0]), fixed([-1, 7]), types=_F32, differs=_OVERRUNS),
+        Sample(normal(2, 5, 4, 2), fixed([1, 2]), types=_F32),
         Sample(normal(2, 9, 2), fixed([1]), fixed([6]), types=_F32),
-        Sample(normal(2, 3, 2), fixed([1]), fixed([11]), types=_F32, differs="it reads beyond a short spectrum"),
+        Sample(normal(2, 3, 2), fixed([1]), fixed([11]), types=_F32, differs=_OVERRUNS),
     )

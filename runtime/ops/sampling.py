@@ -10,7 +10,7 @@ import numpy as np
 
 from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.ops.base import Op, Operand, common_type, require_integers
-from twinfer.runtime.ops.elementwise import require_single
+from twinfer.runtime.ops.movement import require_single
 from twinfer.runtime.ops.registry import op
 from twinfer.runtime.ops.samples import Sample, fixed, given, normal, uniform
 from twinfer.runtime.shapes import Shape, require

@@ -17,8 +17,9 @@ from twinfer.runtime.compiler.tensors import Index, Tensor
 from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.ops.attention import score_factor, softmax_parts
 from twinfer.runtime.ops.base import Op, Operand, common_type, require_integers
-from twinfer.runtime.ops.elementwise import NOT_IN_PLUGIN, require_single, require_spreads
+from twinfer.runtime.ops.elementwise import NOT_IN_PLUGIN, require_spreads
 from twinfer.runtime.ops.matmul import product
+from twinfer.runtime.ops.movement import require_single
 from twinfer.runtime.ops.registry import op
 from twinfer.runtime.ops.samples import Sample, fixed, given, integers, normal
 from twinfer.runtime.ops.sorting import best_positions
@@ -54,6 +55,7 @@ class SparseAttentionIndexer(Op):
 
     def validate(self) -> None:
         size, budget = self.key_block_size, self.token_budget
+        require(budget <= _LONGEST, f"a budget of {budget} is out of range")
         require(1 <= size <= budget and budget % size == 0, f"a budget of {budget} is not whole blocks of {size}")
 
     def dtypes(self, query: DType, keys: DType, key_length: DType, weights: DType | None = None) -> list[DType]:
