@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import psutil
 from fastapi import Request
 
 from twinfer.runtime.workers import DisposableWorkers, ProcessTransport, ServingWorkers
@@ -35,7 +36,8 @@ class Core:
     ) -> None:
         """The workers are child processes, unless others are given."""
         self.settings = settings
-        self.serving = serving or ServingWorkers(partial(ProcessTransport, _SERVING_GRACE))
+        budget = int(settings.memory_budget or psutil.virtual_memory().total // 2)
+        self.serving = serving or ServingWorkers(partial(ProcessTransport, _SERVING_GRACE, budget))
         self.disposable = disposable or DisposableWorkers()
         self.store = Store(settings.models)
         self.scheduler = Scheduler(settings, self.serving, self.disposable)

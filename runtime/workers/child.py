@@ -50,10 +50,10 @@ def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected, and a dump holds every weight
     logging.basicConfig(format="%(message)s")
     logging.getLogger("twinfer").setLevel(logging.INFO)
-    socket, memory = map(int, sys.argv[1:])
+    socket, memory, budget = map(int, sys.argv[1:])
     for descriptor in (socket, memory):
         os.set_inheritable(descriptor, False)
-    host, channel = Host(), Channel(socket, memory)
+    host, channel = Host(budget or None), Channel(socket, memory)
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             _answer(host, channel)

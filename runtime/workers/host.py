@@ -13,7 +13,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import psutil
 
+from twinfer.runtime import limits
 from twinfer.runtime.devices import catalog
 from twinfer.runtime.devices.base import DeviceInfo, Executable, Progress, State
 from twinfer.runtime.devices.catalog import DeviceId
@@ -23,6 +25,9 @@ from twinfer.runtime.ir.reader import read_model
 
 MAX_SEQUENCES = 1000
 SEQUENCE_IDLE_SECONDS = 3600.0
+_TRIP_SECONDS = 0.01
+_WEIGHING_SECONDS = 1.0
+_ALWAYS_SENDABLE = 1 << 20
 
 logger = logging.getLogger(__name__)
 
@@ -58,6 +63,10 @@ class SequenceStep(NamedTuple):
     end: bool = False
 
 
+Calls = Sequence[tuple[list[np.ndarray], SequenceStep | None]]
+"""Several calls of one model: the inputs of each, and its place in a sequence."""
+
+
 class Run(NamedTuple):
     device: str
     """The full id of the device that answered, such as "GPU.0@f16"."""
@@ -85,6 +94,9 @@ class _Loaded:
                 raise LimitError(f"the model already has {MAX_SEQUENCES} open sequences; end one first")
         return {}
 
+    def has_live_sequence(self) -> bool:
+        return any(time.monotonic() - used < SEQUENCE_IDLE_SECONDS for _, used in self.sequences.values())
+
     def keep(self, step: SequenceStep, state: State) -> None:
         if step.end:
             self.sequences.pop(step.id, None)
@@ -95,8 +107,11 @@ class _Loaded:
 class Host:
     """Takes one call at a time, through `handle`."""
 
-    def __init__(self) -> None:
+    def __init__(self, memory_budget: int | None = None) -> None:
+        """While the process is resident in more bytes than the budget, idle executables are dropped."""
         self._loaded: dict[tuple[DeviceId, ModelSource], _Loaded] = {}
+        """The least recently used first."""
+        self._memory_budget, self._next_weighing = memory_budget, 0.0
         self._deadline = 0.0
         self._progress: Progress | None = None
 
@@ -108,8 +123,7 @@ class Host:
         except TwinferError:
             raise
         except Exception as error:
-            logger.info("a device failed", exc_info=True)
-            raise DeviceError(f"{type(error).__name__}: {error}") from error
+            raise _blame_device(error) from error
         finally:
             self._progress = None
 
@@ -128,9 +142,25 @@ class Host:
         started = time.perf_counter()
         outcome = loaded.executable.run(inputs, state, self._deadline)
         seconds = time.perf_counter() - started
+        _require_sendable(outcome.outputs)
         if step and state is not None:
             loaded.keep(step, state)
+        self._keep_to_budget()
         return Run(catalog.find(device).info.id + device.suffix, outcome.outputs, outcome.fallback_layers, seconds)
+
+    def run_each(self, device: DeviceId, model: ModelSource, calls: Calls) -> list[Run | TwinferError]:
+        outcomes: list[Run | TwinferError] = []
+        started = time.monotonic()
+        for inputs, step in calls:
+            try:
+                outcomes.append(self.run(device, model, inputs, step))
+            except TwinferError as error:
+                outcomes.append(error.with_traceback(None))
+            except Exception as error:
+                outcomes.append(_blame_device(error))
+            if time.monotonic() - started > _TRIP_SECONDS:
+                break
+        return outcomes
 
     def profile(self, device: DeviceId, model: ModelSource, inputs: list[np.ndarray]) -> list[Any]:
         profile = getattr(self._get(device, model).executable, "profile", None)
@@ -147,16 +177,45 @@ class Host:
             _return_memory()
 
     def _get(self, device: DeviceId, model: ModelSource) -> _Loaded:
-        if (loaded := self._loaded.get((device, model))) is None:
-            executable = catalog.find(device).compile(model.read(), device.precision, self._report)
-            loaded = self._loaded[device, model] = _Loaded(executable)
+        if (loaded := self._loaded.pop((device, model), None)) is None:
+            loaded = _Loaded(catalog.find(device).compile(model.read(), device.precision, self._report))
+            self._next_weighing = 0.0
+        self._loaded[device, model] = loaded
         return loaded
+
+    def _keep_to_budget(self) -> None:
+        """Spares the executable that has just run, and any whose sequences would be lost with it."""
+        if self._memory_budget is None or time.monotonic() < self._next_weighing:
+            return
+        self._next_weighing = time.monotonic() + _WEIGHING_SECONDS
+        for key in list(self._loaded)[:-1]:
+            if psutil.Process().memory_info().rss <= self._memory_budget:
+                return
+            if not self._loaded[key].has_live_sequence():
+                del self._loaded[key]
+                _return_memory()
+                logger.info("dropped an idle executable on %s, to keep to the memory budget", key[0])
 
     def _report(self, what: str, done: int, total: int) -> None:
         if time.monotonic() > self._deadline:
             raise DeadlineError(f"the deadline passed while compiling (step {done} of {total})")
         if self._progress:
             self._progress(what, done, total)
+
+
+def _blame_device(error: Exception) -> DeviceError:
+    logger.info("a device failed", exc_info=error)
+    return DeviceError(f"{type(error).__name__}: {error}")
+
+
+def _require_sendable(outputs: Sequence[np.ndarray]) -> None:
+    """On their way to a client they are held four times: here, in shared memory, in the server, and encoded."""
+    size = sum(output.nbytes for output in outputs)
+    if size > _ALWAYS_SENDABLE and size > (allowed := limits.tensor_bytes() // 4):
+        raise LimitError(
+            f"the outputs take {size:,} bytes, above the limit of {allowed:,} "
+            f"(a quarter of {limits.TENSOR_BYTES_VARIABLE})"
+        )
 
 
 def _return_memory() -> None:

@@ -15,7 +15,7 @@ from twinfer.runtime.devices import catalog
 from twinfer.runtime.devices.base import DeviceInfo, Progress
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.errors import DeviceError, InputError, TwinferError
-from twinfer.runtime.workers.host import ModelSource, Run, SequenceStep
+from twinfer.runtime.workers.host import Calls, ModelSource, Run, SequenceStep
 from twinfer.runtime.workers.process import ProcessTransport
 from twinfer.runtime.workers.transport import Connect
 from twinfer.runtime.workers.worker import DEFAULT_TIMEOUT, Worker
@@ -105,6 +105,10 @@ class ServingWorkers(_Pool):
         """See `Worker.run`. A device that is not here is an InputError."""
         wanted = DeviceId.parse(device)
         return self._worker(wanted).run(wanted, model, inputs, timeout, progress, sequence)
+
+    def run_each(self, device: DeviceId, model: ModelSource, calls: Calls, timeout: float) -> list[Run | TwinferError]:
+        """See `Worker.run_each`."""
+        return self._worker(device).run_each(device, model, calls, timeout)
 
     def unload(self, model: ModelSource) -> None:
         """From every device, at every precision."""

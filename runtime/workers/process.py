@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class ProcessTransport:
-    def __init__(self, grace: float = 5.0) -> None:
+    def __init__(self, grace: float = 5.0, memory_budget: int | None = None) -> None:
         """`grace` is how many seconds past its timeout a call gets to stop by itself before the process is killed."""
         self._grace = grace
         ours, theirs = socket.socketpair()
@@ -33,7 +33,7 @@ class ProcessTransport:
             shared = theirs.fileno(), memory
             # A fresh interpreter: drivers do not survive a fork, and multiprocessing would import the caller's script.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "twinfer.runtime.workers.child", *map(str, shared)],
+                [sys.executable, "-P", "-m", "twinfer.runtime.workers.child", *map(str, (*shared, memory_budget or 0))],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,

@@ -11,8 +11,8 @@ import numpy as np
 
 from twinfer.runtime.devices.base import DeviceInfo, Progress
 from twinfer.runtime.devices.catalog import DeviceId
-from twinfer.runtime.errors import DeadlineError, DeviceError
-from twinfer.runtime.workers.host import ModelSource, Run, SequenceStep
+from twinfer.runtime.errors import DeadlineError, DeviceError, TwinferError
+from twinfer.runtime.workers.host import Calls, ModelSource, Run, SequenceStep
 from twinfer.runtime.workers.process import ProcessTransport
 from twinfer.runtime.workers.transport import Connect, Transport
 
@@ -66,6 +66,13 @@ class Worker:
     ) -> Run:
         """Loads the model if need be. The inputs are in the model's order, and already checked."""
         return self._call("run", [list(inputs), sequence], timeout, progress, (device, model))
+
+    def run_each(self, device: DeviceId, model: ModelSource, calls: Calls, timeout: float) -> list[Run | TwinferError]:
+        """Several quick calls in one trip, each with its own outcome.
+
+        If they turn out to be slow, only the first ones are run and answered, so that no answer is held back.
+        """
+        return self._call("run_each", [calls], timeout, None, (device, model))
 
     def profile(
         self, device: DeviceId, model: ModelSource, inputs: Sequence[np.ndarray], timeout: float = DEFAULT_TIMEOUT

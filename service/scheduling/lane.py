@@ -12,7 +12,7 @@ from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.workers import Run, SequenceStep
 from twinfer.service.models.model import Model
 
-_TURN_SECONDS = 0.002
+_TURN_SECONDS = 0.004
 """Calls that together take less than this share one trip to the worker, as the trip costs more than they do."""
 
 
@@ -57,7 +57,12 @@ class Lane:
     """What a call took in its last turn."""
 
     def add(self, call: Call) -> None:
-        bisect.insort(self.waiting, call, key=lambda queued: queued.priority or math.inf)
+        bisect.insort(self.waiting, call, key=_order)
+
+    def put_back(self, calls: list[Call]) -> None:
+        for call in calls:
+            if not call.answer.done():
+                self.add(call)
 
     @property
     def due(self) -> float:
@@ -90,6 +95,10 @@ class Lane:
                 taken.append(call)
                 room -= call.rows
         return taken
+
+
+def _order(call: Call) -> tuple[float, float]:
+    return call.priority or math.inf, call.arrived
 
 
 def _kind(call: Call) -> list[tuple[int, ...]]:

@@ -140,6 +140,8 @@ class Scheduler:
         calls, started = lane.take(), time.monotonic()
         turn = await self._in_thread(take_turn, self._serving, lane, calls, self._settings.timeout)
         lane.last_turn = time.monotonic()
+        calls, unserved = calls[: len(turn.outcomes)], calls[len(turn.outcomes) :]
+        lane.put_back(unserved)
         for call, outcome in zip(calls, turn.outcomes, strict=True):
             call.settle(outcome)
         _record(lane, calls, turn, started)

@@ -146,6 +146,8 @@ def _lost(wide: np.ndarray, narrow: np.ndarray, dtype: DType) -> np.ndarray:
     """Where narrowing did more than round."""
     if dtype in _SATURATION:
         return ~(np.abs(wide) <= _SATURATION[dtype])
+    if dtype is DType.f8e8m0:  # only powers of two, with no sign and no zero
+        return (wide < 2.0**-127) | (wide > 2.0**127)
     finite = np.isfinite(narrow)
     if finite.all():
         return ~finite

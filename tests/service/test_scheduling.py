@@ -14,7 +14,8 @@ from twinfer.runtime.devices.base import Device, DeviceInfo, Executable
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import DeviceError, InputError
-from twinfer.runtime.ops.boundary import parameter
+from twinfer.runtime.ops.boundary import constant, parameter
+from twinfer.runtime.workers.host import Host
 
 REFERENCE = catalog.find(DeviceId.parse("REF"))
 
@@ -40,8 +41,9 @@ class HeldExecutable(Executable):
         self.device, self.inner = device, inner
 
     def run(self, inputs, state=None, deadline=None):
+        go = self.device.go
         self.device.calls.append(inputs[0].tolist())
-        self.device.go.wait()
+        go.wait()
         if inputs[0].tolist().count(13):
             raise InputError("unlucky")
         return self.inner.run(inputs, state)
@@ -175,6 +177,51 @@ def test_calls_in_flight_finish_when_their_model_is_deleted(client, device):
     device.go.set()
     assert [data_of(call.result()) for call in calls] == [[1], [2]]
     until(lambda: not list(client.core.scheduler.lanes()))
+
+
+@pytest.mark.parametrize("trip_seconds", [0, 60])
+def test_calls_that_share_a_trip_keep_their_order_and_their_own_outcomes(client, device, monkeypatch, trip_seconds):
+    monkeypatch.setattr("twinfer.service.scheduling.lane._TURN_SECONDS", 1e6)
+    monkeypatch.setattr("twinfer.runtime.workers.host._TRIP_SECONDS", trip_seconds)
+    upload(client, "m", adder())
+    calls = [block(client, device), *(enqueue(client, [n]) for n in (1, 13, 2))]
+    device.go.set()
+    assert [call.result().status_code for call in calls] == [200, 200, 400, 200]
+    assert (data_of(calls[3].result()), device.calls) == ([3], [[0], [1], [13], [2]])
+
+
+def test_over_the_budget_idle_executables_go_and_sequences_stay(models, device, monkeypatch):
+    monkeypatch.setattr("twinfer.runtime.workers.transport.Host", lambda: Host(memory_budget=1))
+    with local_server(models, examples=True) as client:
+        assert data_of(infer(client, "running-sum", tensor([1]), sequence_id=1, sequence_start=True)) == [1]
+        upload(client, "a", adder(1))
+        upload(client, "b", adder(2))
+        assert [data_of(infer(client, name, tensor([0]))) for name in "aaba"] == [[1], [1], [2], [1]]
+        assert data_of(infer(client, "running-sum", tensor([1]), sequence_id=1)) == [2]
+        assert device.compiles == 4
+
+
+def test_a_model_compiles_aside_while_another_is_served(models, device, monkeypatch):
+    monkeypatch.setattr("twinfer.service.scheduling.scheduler._IN_USE_SECONDS", 1e6)
+    with local_server(models, device="CPU") as client, ThreadPoolExecutor() as pool:
+        upload(client, "old", adder(1))
+        upload(client, "new", adder(2))
+        assert data_of(infer(client, "old", tensor([0]))) == [1]
+        held, device.go = device.go, threading.Event()
+        cold = pool.submit(infer, client, "new", tensor([5]))
+        until(lambda: len(device.calls) == 2)
+        held, device.go = device.go, held
+        assert data_of(infer(client, "old", tensor([0]))) == [1]
+        held.set()
+        assert data_of(cold.result()) == [7]
+
+
+def test_outputs_too_large_to_send_are_refused(models, monkeypatch):
+    monkeypatch.setenv("TWINFER_MAX_TENSOR_BYTES", "8000000")
+    x = parameter("x", DType.i64, (1,))
+    with local_server(models) as client:
+        upload(client, "m", model([x], layer("Broadcast", constant("one", 1), x)))
+        assert "a quarter of" in refusal(infer(client, "m", tensor([300_000])))
 
 
 def test_metrics_count_calls_and_forget_deleted_models(client):

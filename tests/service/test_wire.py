@@ -116,7 +116,7 @@ def test_nan_is_read_bare_quoted_or_as_null_and_written_quoted():
         ("true", "FP32"),
         ("500", "FP8E4M3"),
         ("Infinity", "FP8E4M3"),
-        ("-1", "FP8E8M0"),
+        *[(value, "FP8E8M0") for value in ("-1", "0", "1e39", "Infinity")],
         ("7", "FP4E2M1"),
         ("NaN", "FP4E2M1"),
         ("1.5", "NF4"),
