@@ -122,7 +122,7 @@ class Frame:
         literal = fn.as_expr(parts.pop((), 0))
         found = []
         for atoms, scale in parts.items():
-            factors = sorted(map(self.value, (*atoms, scale)), key=_steadiness)
+            factors = sorted([*map(self.value, atoms), self.value(scale)], key=_steadiness)
             found.append((reduce(self.code.mul, factors), indices.from_terms({atoms: scale})))
         return [*sorted(found, key=lambda term: _steadiness(term[0])), (self.value(literal), literal)]
 

@@ -67,7 +67,8 @@ def _with_weights_turned(kernel: Kernel) -> tuple[Kernel, tuple[Relayout, ...]]:
     """Lay out along the last axis the weights that many points would gather, as in a depthwise convolution."""
     if not any(e.holds & LOOP for e in kernel.roots):
         return kernel, ()
-    first_id, relayouts, turned = len(kernel.buffers), [], {}
+    relayouts: list[Relayout] = []
+    first_id, turned = len(kernel.buffers), {}
     for e in accesses(*kernel.roots) if kernel.axes and not kernel.serial else ():
         offset, lane = e.args[0], kernel.axes[-1]
         is_weight = e.value.constant and e.args[1] is TRUE and not offset.holds and lane in offset.free

@@ -15,6 +15,7 @@ from twinfer.kernels.cpu.listings import Listing, kept_listing
 from twinfer.kernels.cpu.module import THREADS, Module, Schedule
 from twinfer.kernels.cpu.nests import write_nest
 from twinfer.kernels.cpu.quads import in_quads
+from twinfer.kernels.cpu.sliding import padded, sliding
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.cpu.tiles import write_product
 from twinfer.kernels.cpu.winograd import winograd
@@ -90,7 +91,11 @@ def _writers(kernel: Kernel, target: Target) -> tuple[Sequence[Callable[[Module]
         return [partial(write_nest, kernel=kernel)], ZERO
     if quads := in_quads(product, target):
         return [partial(write_product, panel=panels.worked_out(quads, [quads.right], spare_id, target))], ZERO
-    if steps := winograd(kernel, product):
+    window = sliding(kernel)
+    if window and (copy := padded(kernel, window)) and (easier := contraction(copy.product)):
+        middle = partial(write_product, panel=panels.planned(easier, target))
+        return [partial(write_nest, kernel=copy.before), middle], copy.workspace
+    if window and (steps := winograd(kernel, product, window)):
         middle = partial(write_product, panel=panels.worked_out(steps.product, steps.weights, spare_id, target))
         return [
             partial(write_nest, kernel=steps.before),

@@ -151,7 +151,7 @@ class _Block(NamedTuple):
         # The rows that pass over this slab before the next is needed.
         first, stop = (ZERO, product.row.extent) if panel.slab.extent is ONE else (_FIRST_ROW, _LAST_ROW)
         turn = (_TILE - first) // self.height, _ceiling(stop - first, ONE * self.height)
-        sums = panel.over_slab(frame, add_products, sums, turn)
+        sums = list(panel.over_slab(frame, add_products, sums, turn))
         for (row, n), total in zip(cells, sums, strict=True):
             access.store(vectors[n], self._sums, offsets[row], total)
 

@@ -14,9 +14,10 @@ from twinfer.kernels import functions as fn
 from twinfer.kernels import indices
 from twinfer.kernels.contraction import Contraction, sides
 from twinfer.kernels.cpu.module import WORKSPACE
-from twinfer.kernels.expr import F32, LOOP, ZERO, Expr, const, node, var
+from twinfer.kernels.cpu.sliding import Sliding
+from twinfer.kernels.expr import F32, Expr, const, node, var
 from twinfer.kernels.kernel import Kernel, Store
-from twinfer.kernels.rewrite import Rewriter, accesses, load, masked, substituter, walk
+from twinfer.kernels.rewrite import Rewriter, accesses, load, masked, substituter
 
 _FEWEST_CHANNELS = 64
 _SHORTEST_SIDE = 4
@@ -38,22 +39,13 @@ class Winograd(NamedTuple):
     """In elements."""
 
 
-class _Convolution(NamedTuple):
-    dot: Expr
-    channel: Expr
-    taps: list[Expr]
-    axes: list[Expr]
-    """The output axis that each tap slides along."""
-    places: list[Expr]
-    """Counters for each axis plus its tap."""
-    pixel: Expr
-    """The left operand, in terms of the places."""
-
-
-def winograd(kernel: Kernel, direct: Contraction) -> Winograd | None:
+def winograd(kernel: Kernel, direct: Contraction, found: Sliding) -> Winograd | None:
     """None unless it is such a convolution, with enough channels, and weights that are one constant."""
-    found = _convolution(kernel) if direct.can_pack and len(accesses(direct.right)) == 1 else None
-    if found is None or direct.column not in kernel.axes or direct.batch in direct.dot.free:
+    if found.stride != 1 or any(tap.extent is not const(3) for tap in found.taps):
+        return None
+    if not direct.can_pack or len(accesses(direct.right)) != 1 or direct.batch in direct.dot.free:
+        return None
+    if direct.column not in kernel.axes or min(axis.extent.high for axis in found.axes) < _SHORTEST_SIDE:
         return None
     channel, column = found.channel, direct.column
     if min(channel.extent.low, column.extent.low) < _FEWEST_CHANNELS:
@@ -85,23 +77,7 @@ def winograd(kernel: Kernel, direct: Contraction) -> Winograd | None:
     return Winograd(before, product, _both_ways(_spread_weights, window), after, workspace)
 
 
-def _convolution(kernel: Kernel) -> _Convolution | None:
-    dot, *other_loops = (e for e in walk(kernel.roots, lambda e: e.holds & LOOP) if e.op in ("dot", "reduce", "fold"))
-    taps = [counter for counter in dot.args[2:] if counter.extent is const(3)]
-    if other_loops or len(taps) != 2 or len(dot.args[2:]) != 3:
-        return None
-    (channel,) = set(dot.args[2:]) - set(taps)
-    left = sides(dot)[0]
-    for axes in itertools.permutations([axis for axis in kernel.axes if axis.extent.high >= _SHORTEST_SIDE], 2):
-        places = [var(-35 - n, axis.extent + 2) for n, axis in enumerate(axes)]
-        pixel = substituter(dict(zip((*axes, *taps), (*places, ZERO, ZERO), strict=True)))(left)
-        slid = substituter({place: axis + tap for place, axis, tap in zip(places, axes, taps, strict=True)})
-        if set(axes) <= left.free and slid(pixel) is left:
-            return _Convolution(dot, channel, taps, list(axes), places, pixel)
-    return None
-
-
-def _patch(found: _Convolution, tiles: Sequence[Expr]) -> list[Expr]:
+def _patch(found: Sliding, tiles: Sequence[Expr]) -> list[Expr]:
     """The 4×4 inputs of a tile."""
     patch = []
     for at in _square(4):
@@ -110,7 +86,7 @@ def _patch(found: _Convolution, tiles: Sequence[Expr]) -> list[Expr]:
     return patch
 
 
-def _stores(kernel: Kernel, found: _Convolution, tiles: Sequence[Expr], at: Sequence[int], total: Expr) -> list[Store]:
+def _stores(kernel: Kernel, found: Sliding, tiles: Sequence[Expr], at: Sequence[int], total: Expr) -> list[Store]:
     places, inside = _placed(found.axes, tiles, at, 1)
     stand_in = node("carry", F32, (), -34)
     placed = kernel.mapped(Rewriter({found.dot: stand_in, **places}))
