@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 import pyopencl as cl
 
 from twinfer.kernels.backend import Batch, Launch, Memory, Routine
+from twinfer.kernels.opencl.dispatch import Dispatch, enqueue
 from twinfer.kernels.opencl.memory import Heap, driver_errors
 from twinfer.kernels.opencl.programs import Programs
 from twinfer.kernels.opencl.schedule import Function, Plan
@@ -24,12 +24,6 @@ class OpenCLRoutine(Routine):
     """From a launch's arguments to its plan, and whether those alone call for 64-bit positions."""
 
 
-class _Dispatch(NamedTuple):
-    kernel: cl.Kernel
-    items: tuple[int]
-    group: tuple[int]
-
-
 @dataclass
 class _Slot:
     """One launch, with its own kernel objects, which hold on to their arguments between runs."""
@@ -37,7 +31,7 @@ class _Slot:
     launch: Launch
     routine: OpenCLRoutine
     kernels: dict[tuple[str, bool], cl.Kernel] = field(default_factory=dict)
-    dispatches: list[_Dispatch] = field(default_factory=list)
+    dispatches: list[Dispatch] = field(default_factory=list)
     sizes: tuple[int, ...] | None = None
     scratch: Memory = None
 
@@ -54,23 +48,20 @@ class OpenCLBatch(Batch):
                 self._users[position].append(self._slots[-1])
         self._memories: list[Memory] = []
         self._arguments: tuple[int, ...] | None = None
-        self._dispatches: list[_Dispatch] = []
+        self._dispatches: list[Dispatch] = []
         self._scratch: Memory = None
 
     def run(self, memories: Sequence[Memory], arguments: tuple[int, ...]) -> None:
-        enqueue, queue = cl.enqueue_nd_range_kernel, self._queue
         with driver_errors():
             self._update(memories, arguments)
-            for kernel, items, group in self._dispatches:
-                enqueue(queue, kernel, items, group)
-            queue.flush()
+            enqueue(self._queue, self._dispatches)
 
     def profile(self, memories: Sequence[Memory], arguments: tuple[int, ...]) -> list[float]:
         with driver_errors():
             self._update(memories, arguments)
             self._queue.finish()
             timed = cl.CommandQueue(self._queue.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-            events = [[cl.enqueue_nd_range_kernel(timed, *each) for each in slot.dispatches] for slot in self._slots]
+            events = [[each.with_event(timed) for each in slot.dispatches] for slot in self._slots]
             timed.finish()
             return [sum(event.profile.end - event.profile.start for event in own) * 1e-9 for own in events]
 
@@ -109,5 +100,5 @@ class OpenCLBatch(Batch):
             for position, value in enumerate(values):
                 kernel.set_arg(position, value)
             if groups:
-                slot.dispatches.append(_Dispatch(kernel, (groups * function.group,), (function.group,)))
+                slot.dispatches.append(Dispatch(kernel, groups, function.group))
         slot.sizes = sizes

@@ -115,7 +115,8 @@ def _combined(writer: Writer, reduce: Expr, total: str, lane: Expr) -> str:
         with writer.loop(other, str(_FAN), _FAN):
             writer.accumulate(kind, total, load(parts, item + other))
         writer.line(f"{name}[{writer(item)}] = {total};")
-    writer.line(f"{BARRIER}\n{total} = {writer(load(parts, item - lane))};")
+    writer.line(BARRIER)
+    writer.line(f"{total} = {writer(load(parts, item - lane))};")
     other = writer.new_counter(_FAN)
     with writer.loop(other, "1"):
         writer.accumulate(kind, total, load(parts, item - lane + other))

@@ -10,6 +10,7 @@ import pyopencl as cl
 import pyopencl.tools
 
 from twinfer.kernels.backend import BackendError, Memory
+from twinfer.kernels.opencl.pinned import PinnedPool
 
 _LARGEST_POOLED = 64 << 20
 _MOST_IDLE_BYTES = 256 << 20
@@ -31,6 +32,7 @@ class Heap:
     def __init__(self, queue: cl.CommandQueue, pooled: bool) -> None:
         self._queue = queue
         self._pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(queue)) if pooled else None
+        self._pinned = PinnedPool(queue) if pooled else None
 
     def allocate(self, size: int) -> Memory:
         size = max(size, 1)  # OpenCL has no empty buffers
@@ -51,8 +53,8 @@ class Heap:
         return memory
 
     def download(self, memory: Memory, size: int) -> np.ndarray:
-        data = np.empty(size, np.uint8)
-        if size:
-            with driver_errors():
+        with driver_errors():
+            data = self._pinned.empty(size) if self._pinned else np.empty(size, np.uint8)
+            if size:
                 cl.enqueue_copy(self._queue, data, memory)
         return data

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
 import pyopencl as cl
 
@@ -14,9 +12,8 @@ from twinfer.kernels.backend import BackendError
 from twinfer.kernels.opencl.schedule import Function
 from twinfer.kernels.opencl.spelling import prelude
 
-_CPU_BUNDLE = 8
-"""Functions a program on PoCL, where starting a build costs as much as compiling four small ones."""
-_MOST_THREADS = 16
+_BUNDLE = 8
+"""Functions a program. Starting a build costs as much as a few small ones, and drivers build one program at a time."""
 
 
 class Programs:
@@ -24,7 +21,6 @@ class Programs:
         self.count = 0
         self._context = context
         self._device = device = context.devices[0]
-        self._on_cpu = bool(device.type & cl.device_type.CPU)
         self._options = ["-cl-std=CL1.2"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
@@ -43,14 +39,14 @@ class Programs:
         new = list({f.name: f for f in functions if (f.name, wide) not in self._by_function}.values())
         missing = [function for function in new if not self._restore(function, wide)]
         self.count += len(new)
-        if not missing:
-            return
-        size, threads = (_CPU_BUNDLE, 1) if self._on_cpu else (1, min(os.cpu_count() or 1, _MOST_THREADS))
-        bundles = [missing[first : first + size] for first in range(0, len(missing), size)]
-        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning), ThreadPoolExecutor(threads) as pool:
-            for done, _ in enumerate(pool.map(lambda bundle: self._compile(bundle, wide), bundles), 1):
-                if progress:
-                    progress(min(done * size, len(missing)), len(missing))
+        for first in range(0, len(missing), _BUNDLE):
+            self._compile(missing[first : first + _BUNDLE], wide)
+            if progress:
+                progress(min(first + _BUNDLE, len(missing)), len(missing))
+
+    def _built(self, program: cl.Program) -> cl.Program:
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):  # NVIDIA's always logs something
+            return program.build(self._options, cache_dir=False)
 
     def _key(self, functions: Sequence[Function], wide: bool) -> str:
         return cache.key(*self._identity, _source(functions, wide))
@@ -62,7 +58,7 @@ class Programs:
             if not key or (binary := cache.fetch("opencl", key)) is None:
                 return False
             try:
-                self._by_key[key] = cl.Program(self._context, [self._device], [binary]).build(self._options)
+                self._by_key[key] = self._built(cl.Program(self._context, [self._device], [binary]))
             except cl.Error:
                 return False
         self._by_function[function.name, wide] = self._by_key[key]
@@ -70,7 +66,7 @@ class Programs:
 
     def _compile(self, bundle: Sequence[Function], wide: bool) -> None:
         try:
-            program = cl.Program(self._context, _source(bundle, wide)).build(self._options, cache_dir=False)
+            program = self._built(cl.Program(self._context, _source(bundle, wide)))
         except cl.Error as error:
             raise BackendError(f"{self._device.name} could not build a kernel: {error}") from error
         key = self._key(bundle, wide)

@@ -20,7 +20,7 @@ from twinfer.kernels.opencl.template import PARTIAL_SUMS, SPLITS, local_bytes, p
 from twinfer.kernels.rewrite import load, substituter
 
 _LEAST_DEPTH = 8
-_LEAST_SPLIT_DEPTH = 256
+_LEAST_SPLIT_DEPTH = 512
 _LEAST_EMULATED_WORK = 1 << 16
 """Multiply-adds below which a CPU takes far longer to build the template than to run plain loops."""
 

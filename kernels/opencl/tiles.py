@@ -20,8 +20,10 @@ class Tile(NamedTuple):
     """The share of one work item or, on tensor cores, of one warp."""
     slices: int = 1
     """How many sets of work items divide the depth between them."""
-    rate: float = 100
+    rate: int = 100
     """Multiply-adds a nanosecond that a compute unit full of these reaches."""
+    step_ns: int = 300
+    """The wait in each step, which work-groups on one compute unit sit out together."""
     resident: int = 2
     """How many fit on a compute unit at once."""
 
@@ -45,22 +47,23 @@ class Choice(NamedTuple):
 
 
 EMULATED = (Tile(32, 32, 16, 4, 8),)
+# The shapes, and every figure from here on, are fitted to timings of ResNet-50's and BERT's products on an H200.
 PLAIN = (
-    Tile(32, 32, 32, 4, 4, 2, 90, 6),
-    Tile(64, 64, 16, 8, 4, 1, 130, 4),
-    Tile(128, 64, 16, 8, 8, 1, 160, 3),
-    Tile(128, 128, 16, 8, 8, 1, 170, 2),
+    Tile(32, 64, 32, 8, 4, slices=2, rate=154, step_ns=277, resident=5),
+    Tile(128, 64, 16, 8, 8, slices=1, rate=180, step_ns=308, resident=3),
 )
 TENSOR = (
-    Tile(32, 32, 64, 16, 16, 1, 300, 6),
-    Tile(64, 64, 64, 32, 32, 1, 700, 4),
-    Tile(128, 128, 32, 64, 32, 1, 1100, 2),
+    Tile(32, 32, 128, 32, 32, slices=4, rate=755, step_ns=532, resident=5),
+    Tile(64, 64, 64, 32, 32, slices=1, rate=1018, step_ns=441, resident=5),
+    Tile(128, 128, 32, 64, 32, slices=1, rate=1617, step_ns=447, resident=2),
 )
 
-_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32)
-_STEP_NS = 600
-_FINISH_NS = 3000
-_BYTES_A_NS = 2000
+_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24)
+_START_NS = 1900
+_RESULT_NS = 0.09
+_PARTIAL_SUM_NS = 0.0005
+_FINISH_NS = 8000
+"""The second kernel of a split product: its own time, and what its launch costs the host."""
 
 
 def group_count(tile: Tile, size: Size) -> int:
@@ -79,7 +82,7 @@ def cheapest(tiles: Sequence[Tile], size: Size, compute_units: int, may_split: b
 def _cost(tile: Tile, size: Size, splits: int, compute_units: int) -> float:
     queued = -(-group_count(tile, size) * splits // compute_units)
     steps = -(-size.depth // (tile.depth * splits))
-    arithmetic = queued * (steps + 1) * tile.rows * tile.columns * tile.depth / tile.rate
-    waiting = -(-queued // tile.resident) * (steps + 2) * _STEP_NS
-    finish = _FINISH_NS + 8 * splits * size.batches * size.rows * size.columns / _BYTES_A_NS
-    return max(arithmetic, waiting) + (finish if splits > 1 else 0)
+    busy = queued * tile.rows * tile.columns * (steps * tile.depth / tile.rate + _RESULT_NS)
+    waiting = -(-queued // tile.resident) * (steps * tile.step_ns + _START_NS)
+    finish = _FINISH_NS + splits * size.batches * size.rows * size.columns * _PARTIAL_SUM_NS
+    return busy + waiting + (finish if splits > 1 else 0)
