@@ -27,7 +27,7 @@ def in_quads(product: Contraction, target: Target) -> Contraction | None:
     left, right = _bytes(product.left, U8), _bytes(product.right, I8)
     if left is None or right is None or not (target.is_x86 and product.can_pack) or product.batch in right.free:
         return None
-    *outer, inner = product.depth
+    *outer, inner = sorted(product.depth, key=lambda counter: indices.is_multiple(counter.extent, 4))
     if not indices.is_multiple(inner.extent, 4) or indices.product(c.extent for c in product.depth).high > _DEEPEST:
         return None
     quad = var(-40, inner.extent // 4)

@@ -54,6 +54,12 @@ class Builder:
     def convert(self, x: Tensor, dtype: DType) -> Tensor:
         return x if x.dtype is dtype else self.map(x.shape, lambda i: x.at(*i), dtype)
 
+    def unstored(self, x: Tensor) -> Tensor:
+        """Have the readers of a cheap tensor compute it themselves, whatever fusion would choose."""
+        if isinstance(x, Computed):
+            x.is_unstored = True
+        return x
+
     def constant(self, values: Any, dtype: DType) -> Tensor:
         """A table that the lowering itself supplies. It must not depend on a symbolic size."""
         return self.weight(Constant.of(values, dtype))

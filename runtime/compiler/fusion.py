@@ -139,6 +139,8 @@ class _Fuser:
     def _is_absorbed(self, tensor: Computed, uses: _Uses) -> bool:
         if not self._enabled:
             return False
+        if tensor.is_unstored:
+            return True
         if self._frozen_cost(tensor) <= _MOST_OPERATIONS // 4:
             return all(group.cost <= 4 * _MOST_OPERATIONS for group, _ in uses)
         (group, read), *others = uses
@@ -187,7 +189,7 @@ class _Fuser:
         """The operations in computing an element from constants and sizes alone, as in decompressing a weight."""
         if tensor not in self._frozen_costs:
             cost = 0 if isinstance(tensor, Weight) else math.inf
-            if isinstance(tensor, Computed) and not tensor.body.holds & LOOP and depth:
+            if isinstance(tensor, Computed) and not tensor.body.holds & LOOP and depth and not _is_slow(tensor):
                 cost = 1 + tensor.cost + sum(self._frozen_cost(e.value, depth - 1) for e in tensor.reads)
             self._frozen_costs[tensor] = cost
         return self._frozen_costs[tensor]
@@ -201,6 +203,11 @@ class _Fuser:
 
 def _moving(counters: Iterable[Expr]) -> frozenset[Expr]:
     return frozenset(c for c in counters if not c.is_const)
+
+
+def _is_slow(tensor: Computed) -> bool:
+    """Such as a table of rotary embeddings, which is better stored than worked out again for every head."""
+    return any(e.op in ("sin", "cos", "pow", "exp", "log") for e in walk([tensor.body]))
 
 
 def _is_epilogue(tensor: Computed, group: Group, read: Expr) -> bool:

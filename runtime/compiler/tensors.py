@@ -181,6 +181,8 @@ class Computed(Tensor):
     axes: Index
     """A counter for each axis, or 0 where the axis is 1 long."""
     body: Expr
+    is_unstored: bool = False
+    """Every kernel that reads it computes it, even inside a product."""
 
     def __post_init__(self) -> None:
         self.reads = accesses(self.body)
