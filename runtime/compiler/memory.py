@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import mmap
 from collections.abc import Sequence
 
 import numpy as np
@@ -60,6 +61,7 @@ class Weights:
             memories = [backend.allocate(relayout.size), self._uploaded(weight)]
             backend.prepare([Launch(backend.schedule(relayout.kernel), (0, 1), ())]).run(memories, ())
             backend.download(memories[0], 1)  # the source must outlive the kernel
+            _drop_pages(weight.constant.data)
             self._held[key] = memories[0]
         return self._held[key]
 
@@ -81,6 +83,16 @@ class Scratch:
             if n == len(self._sizes) or size > self._sizes[n]:
                 self._blocks[n : n + 1], self._sizes[n : n + 1] = [self._backend.allocate(size)], [size]
         return self._blocks[: len(sizes)]
+
+
+def _drop_pages(data: np.ndarray) -> None:
+    """If these bytes are mapped from a file, stop counting them as this process's. A later read maps them again."""
+    owner: object = data
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if isinstance(owner, memoryview) and owner.readonly and isinstance(owner.obj, mmap.mmap) and data.size:
+        start = data.ctypes.data - np.frombuffer(owner.obj, np.uint8).ctypes.data
+        owner.obj.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, data.nbytes)
 
 
 def _bytes(array: np.ndarray) -> np.ndarray:
