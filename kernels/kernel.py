@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from twinfer.kernels import indices
-from twinfer.kernels.expr import INDEX, SYMBOL, TRUE, Expr, Scalar, node, symbol, var
+from twinfer.kernels.expr import INDEX, SYMBOL, TRUE, Expr, Scalar, bound_by, node, symbol, var
 from twinfer.kernels.rewrite import Rewriter, load, rebuild, substituter, walk
 
 
@@ -113,7 +113,8 @@ def abstracted(kernel: Kernel) -> Call:
             counters.append(e)
         elif e.op == "load":
             slot(e.value)
-        stack.extend(reversed(e.args))
+        # A loop's counters go first: where its body meets them depends on the numbers that they had before.
+        stack.extend(reversed((*bound_by(e), *e.args)))
 
     sizes = Rewriter(arguments)
     renamed = {
