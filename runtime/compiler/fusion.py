@@ -11,7 +11,7 @@ from typing import Any
 from twinfer.kernels.evaluate import evaluate
 from twinfer.kernels.expr import DOT, LOOP, MEMORY, Expr, bound_by
 from twinfer.kernels.rewrite import Rewriter, walk
-from twinfer.runtime.compiler.tensors import Computed, Tensor, Updated, Weight
+from twinfer.runtime.compiler.tensors import Computed, Tensor, Updated
 from twinfer.runtime.shapes import Scope
 
 _MOST_OPERATIONS = 256
@@ -80,7 +80,6 @@ class _Fuser:
         }
         self._uses: dict[Tensor, _Uses] = {}
         self._pending: list[tuple[int, Tensor]] = []
-        self._frozen_costs: dict[Tensor, float] = {}
 
     def groups(self, outputs: Sequence[Tensor]) -> list[Group]:
         """Consumers first, so that all of a tensor's uses are known when its turn comes."""
@@ -141,7 +140,7 @@ class _Fuser:
             return False
         if tensor.is_unstored:
             return True
-        if self._frozen_cost(tensor) <= _MOST_OPERATIONS // 4:
+        if tensor.frozen_cost <= _MOST_OPERATIONS // 4:
             return all(group.cost <= 4 * _MOST_OPERATIONS for group, _ in uses)
         (group, read), *others = uses
         places = [place for found in uses.values() for place in found]
@@ -185,15 +184,6 @@ class _Fuser:
         small = [source for source in sources if self._size(source) < self._size(tensor)]
         return len(sources) - len(small) == 1 and any(map(self._reduced_length, small))
 
-    def _frozen_cost(self, tensor: Tensor, depth: int = 32) -> float:
-        """The operations in computing an element from constants and sizes alone, as in decompressing a weight."""
-        if tensor not in self._frozen_costs:
-            cost = 0 if isinstance(tensor, Weight) else math.inf
-            if isinstance(tensor, Computed) and not tensor.body.holds & LOOP and depth and not _is_slow(tensor):
-                cost = 1 + tensor.cost + sum(self._frozen_cost(e.value, depth - 1) for e in tensor.reads)
-            self._frozen_costs[tensor] = cost
-        return self._frozen_costs[tensor]
-
     def _size(self, tensor: Tensor) -> float:
         return math.prod(max(evaluate(extent, self._estimates), 1) for extent in tensor.extents)
 
@@ -203,11 +193,6 @@ class _Fuser:
 
 def _moving(counters: Iterable[Expr]) -> frozenset[Expr]:
     return frozenset(c for c in counters if not c.is_const)
-
-
-def _is_slow(tensor: Computed) -> bool:
-    """Such as a table of rotary embeddings, which is better stored than worked out again for every head."""
-    return any(e.op in ("sin", "cos", "pow", "exp", "log") for e in walk([tensor.body]))
 
 
 def _is_epilogue(tensor: Computed, group: Group, read: Expr) -> bool:

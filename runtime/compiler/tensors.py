@@ -26,6 +26,8 @@ SMALL = 64
 """The most elements in a tensor that the host follows one by one."""
 _DEEPEST_ON_HOST = 48
 _LARGEST_INLINED = 32
+_SLOW = ("sin", "cos", "pow", "exp", "log")
+"""A table of rotary embeddings is better stored than worked out again for every head."""
 
 
 class OnDeviceError(UndecidedError):
@@ -40,6 +42,8 @@ class Tensor(Operand):
     shape: Shape
     scope: Scope
     layer: str
+    frozen_cost: float = field(default=np.inf, init=False)
+    """The operations in computing an element from constants and sizes alone, as in decompressing a weight."""
 
     def __repr__(self) -> str:
         return f"t{self.id}"
@@ -152,6 +156,7 @@ class Input(Tensor):
 @dataclass(eq=False, repr=False)
 class Weight(Tensor):
     constant: Constant
+    frozen_cost: float = field(default=0, init=False)
 
     @property
     def host_depth(self) -> float:
@@ -191,6 +196,8 @@ class Computed(Tensor):
         steps = np.inf if self.body.holds & LOOP else max((e.value.host_depth for e in self.reads), default=0) + 1
         self._host_depth = steps if steps <= _DEEPEST_ON_HOST else np.inf
         self._known: dict[Index, Expr] = {}
+        if not self.body.holds & LOOP and not any(e.op in _SLOW for e in walk([self.body])):
+            self.frozen_cost = 1 + self.cost + sum(e.value.frozen_cost for e in self.reads)
 
     def instance(self, index: Sequence[Expr], mask: Expr = TRUE) -> Expr:
         """Its body at an index."""

@@ -164,3 +164,15 @@ def test_a_compressed_weight_is_scaled_in_f32(name):
     graph = model([x], layer("Multiply", x, layer("Convert", scaled, destination_type=DType.f32)), scaled)
     widened, half = run(name, graph, [np.ones(1, np.float32)]).outputs
     assert (widened[0], half[0]) == (7 + 7 * 2**-10, 7 + 8 * 2**-10)
+
+
+def test_a_tied_embedding_stays_compressed_under_a_deep_network():
+    ids = parameter("ids", DType.i64, (3,))
+    codes = layer("Convert", constant("codes", rng.integers(0, 255, (4000, 16)), DType.u8), destination_type=DType.f32)
+    table = layer("Multiply", codes, weight(4000, 1))
+    for depth in range(28, 36):
+        x = layer("Gather", table, ids, 0)
+        for _ in range(depth):
+            x = layer("Relu", x)
+        executable = device("CPU").compile(model([ids], layer("MatMul", x, table, transpose_b=True)))
+        assert len(executable.profile([np.arange(3)])) == 2
