@@ -126,17 +126,33 @@ def _is_on_host(node: Node) -> bool:
     return node.op.lower is None or DType.string in (*node.dtypes, *(value.dtype for value in node.inputs))
 
 
+def _levels(graph: Graph) -> dict[Node, int]:
+    """Even for kernels, odd for the host. Layers go as early as they can, except those of constants alone:
+    a weight that was decompressed before a host step would have to be stored."""
+    levels: dict[Node, int] = {}
+    frozen = {node for node in graph.nodes if isinstance(node.op, Constant)}
+    for node in graph.nodes:
+        if not isinstance(node.op, Constant | Parameter):
+            level = max((levels.get(value.node, 0) for value in node.inputs), default=0)
+            levels[node] = level + (level + _is_on_host(node)) % 2
+            if not _is_on_host(node) and frozen.issuperset(value.node for value in node.inputs):
+                frozen.add(node)
+    needed_by: dict[Node, int] = {}
+    for node in reversed(levels):
+        if node in frozen and node in needed_by:
+            levels[node] = needed_by[node] // 2 * 2
+        for value in node.inputs:
+            needed_by[value.node] = min(needed_by.get(value.node, levels[node]), levels[node])
+    return levels
+
+
 class _Schedule:
     """A graph's layers in an order that keeps stretches long, and the programs traced for them so far."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self._target, self._static = target, infer(graph)
         self._inputs, self._outputs = ([port.value for port in ports] for ports in (graph.inputs, graph.outputs))
-        levels: dict[Node, int] = {}  # even for kernels, odd for the host
-        for node in graph.nodes:
-            if not isinstance(node.op, Constant | Parameter):
-                level = max((levels.get(value.node, 0) for value in node.inputs), default=0)
-                levels[node] = level + (level + _is_on_host(node)) % 2
+        levels = _levels(graph)
         self._nodes = sorted(levels, key=levels.__getitem__)
         self._last_use = {value: n for n, node in enumerate(self._nodes) for value in node.inputs}
         self._last_use.update(dict.fromkeys(self._outputs, len(self._nodes)))

@@ -176,3 +176,14 @@ def test_a_tied_embedding_stays_compressed_under_a_deep_network():
             x = layer("Relu", x)
         executable = device("CPU").compile(model([ids], layer("MatMul", x, table, transpose_b=True)))
         assert len(executable.profile([np.arange(3)])) == 2
+
+
+def test_weights_are_not_decompressed_ahead_of_a_host_step():
+    x = parameter("x", DType.f32, (5,))
+    rows = layer("Gather", weight(5, 300), layer("Reshape", layer("NonZero", x), [-1], special_zero=False), 0)
+    codes = constant("codes", rng.integers(-2, 3, (300, 200)), DType.i8)
+    wide = layer("Convert", codes, destination_type=DType.f32, name="wide")
+    graph, inputs = model([x], layer("MatMul", rows, wide, name="product")), [floats(5)]
+    executable = device("CPU").compile(graph)
+    assert_agree(graph, executable.run(inputs).outputs, run("REF", graph, inputs).outputs)
+    assert [set(time.layers) for time in executable.profile(inputs) if "wide" in time.layers] == [{"wide", "product"}]
