@@ -96,9 +96,10 @@ class OpenCLBatch(Batch):
             if (function.name, wide) not in slot.kernels:
                 slot.kernels[function.name, wide] = self._programs.kernel(function, wide)
             kernel = slot.kernels[function.name, wide]
-            values = [*(memories[n] for n in function.buffers), *(number_type(numbers[n]) for n in function.symbols)]
-            for position, value in enumerate(values):
-                kernel.set_arg(position, value)
+            for position, number in enumerate(function.buffers):
+                kernel.set_arg(position, memories[number])
+            for position, number in enumerate(function.symbols, len(function.buffers)):
+                kernel._set_arg_buf(position, number_type(numbers[number]))  # where `set_arg` ends up, 10 µs later
             if groups:
                 slot.dispatches.append(Dispatch(kernel, groups, function.group))
         slot.sizes = sizes

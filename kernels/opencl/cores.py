@@ -29,11 +29,11 @@ class Block(NamedTuple):
 
 
 class Result(NamedTuple):
-    """One of a work item's sums."""
+    """One of a work item's sums, and how far it lies from the work item's corner."""
 
-    row: Expr
-    column: Expr
-    value: Expr
+    down: int
+    across: int
+    name: str
 
 
 class Core(ABC):
@@ -73,7 +73,11 @@ class Core(ABC):
         """Add the product of the blocks that start at `base`."""
 
     @abstractmethod
-    def results(self, writer: Writer, item: Expr) -> Iterator[Result]: ...
+    def results(self) -> Iterator[Result]: ...
+
+    @abstractmethod
+    def corner(self, item: Expr) -> tuple[Expr, Expr]:
+        """The row and the column in the tile of this work item's first sum."""
 
 
 class PlainCore(Core):
@@ -91,41 +95,40 @@ class PlainCore(Core):
     def multiply(self, writer: Writer, item: Expr, base: Expr) -> None:
         tile, first = self.tile, self._first_depth(item)
         k = writer.new_counter(tile.depth // tile.slices)
-        sides = {
-            "left": (self.left, [self._row(item, i) for i in range(0, tile.own_rows, 4)]),
-            "right": (self.right, [self._column(item, j) for j in range(0, tile.own_columns, 4)]),
-        }
-        starts = {side: writer(base + block.place(across[0], first)) for side, (block, across) in sides.items()}
+        row, column = self.corner(item)
+        sides = [
+            ("left", self.left, row, [self._down(i) for i in range(0, tile.own_rows, 4)]),
+            ("right", self.right, column, [self._across(j) for j in range(tile.own_columns // 4)]),
+        ]
+        starts = [writer(base + block.place(corner, first)) for _, block, corner, _ in sides]
         writer.line("#pragma unroll")
         with writer.loop(k):
-            for side, (block, across) in sides.items():
-                for n, position in enumerate(across):
-                    offset = writer(k * block.depth_stride + position - across[0])
-                    writer.line(f"const float4 {side}{n} = *(__local float4 *)({BLOCKS} + {starts[side]} + {offset});")
+            for (side, block, _, shifts), start in zip(sides, starts, strict=True):
+                line = f"{BLOCKS} + {start} + {writer(k * block.depth_stride)}"
+                for n, shift in enumerate(shifts):
+                    writer.line(f"const float4 {side}{n} = *(__local float4 *)({line} + {shift});")
             for i, j in self._sums():
                 writer.line(f"sum{i}_{j} = fma((float4)left{i // 4}.s{i % 4}, right{j}, sum{i}_{j});")
 
-    def results(self, writer: Writer, item: Expr) -> Iterator[Result]:
+    def results(self) -> Iterator[Result]:
         for (i, j), part in product(self._sums(), range(4)):
-            yield Result(
-                self._row(item, i), self._column(item, j * 4 + part), writer.opaque(F32, f"sum{i}_{j}.s{part}")
-            )
+            yield Result(self._down(i), self._across(j) + part, f"sum{i}_{j}.s{part}")
+
+    def corner(self, item: Expr) -> tuple[Expr, Expr]:
+        """A warp sits 4 down and 8 across, so that each of its reads takes one pass over the banks."""
+        owner, across = item % self.tile.owners, self.tile.columns // self.tile.own_columns
+        if across <= 8:
+            return owner // across * 4, owner % across * 4
+        return (owner // 8 % 4 + owner // (4 * across) * 4) * 4, (owner % 8 + owner // WARP % (across // 8) * 8) * 4
 
     def _sums(self) -> Iterator[tuple[int, int]]:
         return product(range(self.tile.own_rows), range(self.tile.own_columns // 4))
 
-    def _seat(self, item: Expr) -> tuple[Expr, Expr]:
-        """A warp sits 4 down and 8 across, so that each of its reads takes one pass over the banks."""
-        owner, across = item % self.tile.owners, self.tile.columns // self.tile.own_columns
-        if across <= 8:
-            return owner // across, owner % across
-        return owner // 8 % 4 + owner // (4 * across) * 4, owner % 8 + owner // WARP % (across // 8) * 8
+    def _down(self, row: int) -> int:
+        return row // 4 * (self.tile.rows * 4 // self.tile.own_rows) + row % 4
 
-    def _row(self, item: Expr, i: int) -> Expr:
-        return self._seat(item)[0] * 4 + i // 4 * (self.tile.rows * 4 // self.tile.own_rows) + i % 4
-
-    def _column(self, item: Expr, j: int) -> Expr:
-        return self._seat(item)[1] * 4 + j // 4 * (self.tile.columns * 4 // self.tile.own_columns) + j % 4
+    def _across(self, patch: int) -> int:
+        return patch * (self.tile.columns * 4 // self.tile.own_columns)
 
 
 def half_bits(operand: Expr) -> Expr | None:
@@ -161,7 +164,7 @@ class TensorCore(Core):
             writer.line(f"float {', '.join(f'sum{i}_{j}_{part} = 0' for part in range(4))};")
 
     def multiply(self, writer: Writer, item: Expr, base: Expr) -> None:
-        tile, (row, column) = self.tile, self._corner(item)
+        tile, (row, column) = self.tile, self._warp_corner(item)
         low, high, first = item // 8 % 2 * 8, item // 16 % 2 * 8, self._first_depth(item)
         left = self._address(writer, self.left, base + self.left.place(row + low, first + high), item)
         right = self._address(writer, self.right, base + self.right.place(column + high, first + low), item)
@@ -181,16 +184,18 @@ class TensorCore(Core):
                     f'{{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, {{%0,%1,%2,%3}};"\n    : {sums} : {factors});'
                 )
 
-    def results(self, writer: Writer, item: Expr) -> Iterator[Result]:
-        row, column = self._corner(item)
+    def results(self) -> Iterator[Result]:
         for (i, j), part in product(self._sums(), range(4)):
-            down, across = item // 4 % 8 + (i * 16 + part // 2 * 8), item % 4 * 2 + (j * 8 + part % 2)
-            yield Result(row + down, column + across, writer.opaque(F32, f"sum{i}_{j}_{part}"))
+            yield Result(i * 16 + part // 2 * 8, j * 8 + part % 2, f"sum{i}_{j}_{part}")
+
+    def corner(self, item: Expr) -> tuple[Expr, Expr]:
+        row, column = self._warp_corner(item)
+        return row + item // 4 % 8, column + item % 4 * 2
 
     def _sums(self) -> Iterator[tuple[int, int]]:
         return product(range(self.tile.own_rows // 16), range(self.tile.own_columns // 8))
 
-    def _corner(self, item: Expr) -> tuple[Expr, Expr]:
+    def _warp_corner(self, item: Expr) -> tuple[Expr, Expr]:
         warp, across = item // WARP % self.tile.owners, self.tile.columns // self.tile.own_columns
         return warp // across * self.tile.own_rows, warp % across * self.tile.own_columns
 

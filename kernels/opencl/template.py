@@ -8,6 +8,7 @@ The sums leave through local memory too, so that the epilogue reads and writes w
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
 
 from twinfer.kernels import functions as fn
 from twinfer.kernels import indices
@@ -155,10 +156,12 @@ class _Template:
 
     def _drain_rows(self, band: Expr, rows: int, unrolls: bool) -> None:
         writer, product = self.writer, self.product
+        row, column = self.core.corner(self.item)
         stores = []
-        for row, column, value in self.core.results(writer, self.item):
-            offset = self._staged_offset(self.core.slice(self.item), row % rows, column)
-            stores.append(Store(self.staged, offset, value, band.eq(row // rows)))
+        for down, results in groupby(sorted(self.core.results()), lambda result: result.down):
+            start = self._staged_offset(self.core.slice(self.item), (row + down) % rows, column)
+            is_due = band.eq((row + down) // rows)
+            stores += [Store(self.staged, start + r.across, writer.opaque(F32, r.name), is_due) for r in results]
         writer.store(stores)
         writer.line(BARRIER)
         if self.splits is ONE:

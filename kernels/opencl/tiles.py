@@ -46,7 +46,7 @@ class Choice(NamedTuple):
     """How many work-groups divide each tile's depth. Above 1, a second kernel adds their sums up."""
 
 
-EMULATED = (Tile(32, 32, 16, 4, 8),)
+EMULATED = (Tile(32, 32, 8, 4, 8),)
 # The shapes, and every figure from here on, are fitted to timings of ResNet-50's and BERT's products on an H200.
 PLAIN = (
     Tile(32, 64, 32, 8, 4, slices=2, rate=154, step_ns=277, resident=5),

@@ -84,6 +84,13 @@ def test_softmax_of_any_length_is_built_once(backend, axis):
     assert len(builds) == 1
 
 
+def test_long_rows_are_summed_by_several_warps(backend):
+    i, j, k = counters(SIZE, 600, 600)
+    x = normal(70, 600)
+    value = load(A, at(i, j)) - reduced("sum", load(A, at(i, k)), k)
+    assert_close(computed(backend, [i, j], value, {A: x}, 70), x - x.sum(1, float, keepdims=True))
+
+
 def test_a_reduction_to_one_boolean(backend):
     j, k = counters(30, 50)
     flags, x = Buffer(1, U8), np.zeros((50, 30), np.uint8)
@@ -197,7 +204,7 @@ def test_without_pyopencl_there_are_no_devices(monkeypatch):
     assert find_devices() == []
 
 
-SIMULATED = "softmax or one_boolean or empty or wild or serial or ragged or no_depth or convolution"
+SIMULATED = "softmax or long_rows or empty or wild or serial or ragged or no_depth or convolution"
 STRAY = """
 from hand_kernels import *
 from twinfer.kernels.opencl.discovery import find_devices
@@ -207,16 +214,16 @@ run(find_devices()[0].open(), Kernel((i,), (Store(OUT, i // 2, load(A, i + 1)),)
 
 
 @pytest.mark.skipif(not shutil.which("oclgrind"), reason="Oclgrind is not installed")
-def test_no_stray_access_or_race_under_oclgrind(tmp_path):
-    here, log = Path(__file__).parent, tmp_path / "log"
+def test_no_stray_access_or_race_under_oclgrind():
+    here = Path(__file__).parent
 
     def findings(*arguments):
-        command = ["oclgrind", "--data-races", "--local-mem-size", "49152", "--log", log, sys.executable, *arguments]
+        command = ["oclgrind", "--data-races", "--local-mem-size", "49152", sys.executable, *arguments]
         done = subprocess.run(command, cwd=here.parent / "support", capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, done.stdout + done.stderr
-        return log.read_text()
+        return done.stderr
 
     planted = findings("-c", STRAY)
     assert "Invalid read" in planted and "data race" in planted
     files = [here / "test_opencl.py", here / "test_opencl_products.py"]
-    assert findings("-m", "pytest", "-p", "no:cacheprovider", *files, "-k", f"({SIMULATED}) and not oclgrind") == ""
+    assert findings("-m", "pytest", "-s", "-p", "no:cacheprovider", *files, "-k", SIMULATED) == ""

@@ -10,7 +10,7 @@ from twinfer.kernels import formats
 from twinfer.kernels import functions as fn
 from twinfer.kernels.expr import F32, U8, U16, symbol
 from twinfer.kernels.kernel import Buffer, Kernel, Store, abstracted
-from twinfer.kernels.opencl import tiles
+from twinfer.kernels.opencl import template, tiles
 from twinfer.kernels.opencl.discovery import find_devices
 from twinfer.kernels.rewrite import load
 
@@ -33,8 +33,10 @@ def backend(monkeypatch):
     return as_a_large_gpu()
 
 
-@pytest.mark.parametrize("tile", tiles.PLAIN, ids=lambda tile: f"{tile.rows}x{tile.columns}x{tile.depth}")
-def test_each_tile_on_ragged_edges_with_a_split_depth(monkeypatch, tile):
+@pytest.mark.parametrize(("tile", "in_bands"), [*((tile, False) for tile in tiles.PLAIN), (tiles.EMULATED[0], True)])
+def test_each_tile_on_ragged_edges_with_a_split_depth(monkeypatch, tile, in_bands):
+    if in_bands:  # as the sums of the largest tile for tensor cores must leave
+        monkeypatch.setattr(template, "_MOST_STAGED_BYTES", tile.rows * tile.columns * 3)
     monkeypatch.setattr(tiles, "PLAIN", (tile,))
     monkeypatch.setattr(tiles, "_FINISH_NS", -1e9)
     backend, depth = as_a_large_gpu(), 2 * tile.depth + 4
@@ -68,6 +70,14 @@ def test_ragged_attention_products(backend, transposed):
         a, b = normal(size, 2, 32 if transposed else size), normal(size, 2, 32) + 1
         expected = np.einsum("mhk,nhk->hmn" if transposed else "mhk,khn->hmn", a.astype(float), b)
         assert_close(computed(backend, [h, m, n], value, {A: a, B: b}, size), expected)
+
+
+def test_results_stay_intact_while_any_view_of_them_lives(backend):
+    first, second = (backend.upload(np.full(1 << 17, value, np.uint8)) for value in (1, 2))
+    kept = backend.download(first, 1 << 17).view(np.uint16)[5:]
+    for _ in range(3):
+        assert (backend.download(second, 1 << 17) == 2).all()
+    assert (kept == 0x101).all()
 
 
 def test_a_product_of_no_depth_is_zero(backend):
