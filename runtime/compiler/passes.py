@@ -12,6 +12,7 @@ from twinfer.runtime.graph import Graph, Node, Value
 from twinfer.runtime.ops.base import as_list
 from twinfer.runtime.ops.boundary import Constant, Parameter, constant
 from twinfer.runtime.ops.conversion import Convert
+from twinfer.runtime.ops.registry import op
 from twinfer.runtime.stepping import HostTensor, run_reference
 
 PRECISIONS = ("f32", "f16", "bf16")
@@ -51,6 +52,13 @@ def as_computed(graph: Graph, precision: str | None) -> Graph:
     return with_precision(widen_decompression(graph), precision)
 
 
+@op(name="Convert")
+class _Widen(Convert):
+    """Never folded, so that a kernel sees that its weights are narrow and can use matrix units made for them."""
+
+    foldable = False
+
+
 def with_precision(graph: Graph, precision: str | None) -> Graph:
     """Round f32 weights and activations to a narrower float. Sums inside a layer are still kept in f32.
 
@@ -75,7 +83,7 @@ def with_precision(graph: Graph, precision: str | None) -> Graph:
     def rounded(value: Value) -> Value:
         if value not in copies:
             stored = Value(Node(value.node.name, Convert(destination_type=narrow), (value,)))
-            copies[value] = Value(Node(value.node.name, Convert(destination_type=DType.f32), (stored,)))
+            copies[value] = Value(Node(value.node.name, _Widen(destination_type=DType.f32), (stored,)))
         return copies[value]
 
     return graph.rewritten(rule)
