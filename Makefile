@@ -5,7 +5,7 @@ BIN := .venv/bin
 ENV := .venv/.installed
 TYPES := build/types/twinfer
 
-.PHONY: docs serve env test test-all fuzz-ir fuzz-tensors test-clients bench bench-serve bench-triage soak lint format constraints clean
+.PHONY: docs serve env test test-all test-browser fuzz-ir fuzz-tensors test-clients test-fleet bench bench-gpu bench-fleet bench-serve bench-triage soak lint format constraints clean
 
 serve: $(ENV)
 	$(BIN)/twinfer serve --examples $(ARGS)
@@ -23,6 +23,10 @@ test: $(ENV)
 
 test-all: $(ENV)
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# Needs chromium on PATH.
+test-browser: $(ENV)
+	$(BIN)/pytest tests/browser $(ARGS)
 
 fuzz-ir: $(ENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check atheris
@@ -51,6 +55,24 @@ test-clients: $(ENV) .venv-clients/.installed
 
 bench: .venv-bench/.installed
 	.venv-bench/bin/python bench/cpu.py $(ARGS)
+
+# It fetches nothing, so PYTHON must already have twinfer, transformers and a PyTorch built for CUDA.
+bench-gpu:
+	$(PYTHON) bench/gpu.py $(ARGS)
+
+# Ray is heavy, so it stays out of .venv. The second environment is a node's other OpenVINO release.
+.venv-fleet/.installed: REQUIRED = --constraint constraints.txt --editable '.[openvino,ray]' httpx pytest
+.venv-ov2024/.installed: REQUIRED = --editable . openvino==2024.6.0
+.venv-fleet/.installed .venv-ov2024/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check $(REQUIRED)
+	touch $@
+
+test-fleet: .venv-fleet/.installed .venv-ov2024/.installed
+	tests/fleet/isolated.sh .venv-fleet/bin/pytest tests/fleet $(ARGS)
+
+bench-fleet: .venv-fleet/.installed
+	PYTHONPATH=tests/support tests/fleet/isolated.sh .venv-fleet/bin/python bench/fleet.py $(ARGS)
 
 bench-serve: $(ENV) .venv-clients/.installed .venv-mlserver/.installed
 	PYTHONPATH=tests/support $(BIN)/python bench/serve.py $(ARGS)

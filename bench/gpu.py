@@ -1,0 +1,133 @@
+"""Times twinfer's GPU device beside PyTorch with CUDA graphs. docs/performance-gpu.md describes the method."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import statistics
+import sys
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from gpu_models import Bert, ResNet
+from timing import alternate, print_table, relative_error, require_close, seconds, verdict
+from workloads import TOKENS, Feed, images, tokens
+
+from twinfer.runtime.devices import catalog
+from twinfer.runtime.devices.base import Device, Executable
+
+MODELS = {"ResNet-50": (ResNet, images), "BERT-base": (Bert, tokens)}
+BATCHES = (1, 32)
+
+
+class Precision(NamedTuple):
+    dtype: torch.dtype
+    tolerance: float
+    """Of the relative L2 error against PyTorch in f32."""
+    mean_limit: float
+    row_limit: float | None
+
+
+PRECISIONS = {"f32": Precision(torch.float32, 1e-4, 1.0, 1.3), "f16": Precision(torch.float16, 1e-2, 1.5, None)}
+
+
+class Row(NamedTuple):
+    model: str
+    batch: int
+    ours: float
+    peer: float
+    error: float
+
+
+def captured(module: torch.nn.Module, feed: Feed) -> Callable[[], np.ndarray]:
+    """A call that copies the inputs to the card, replays a CUDA graph and copies the output back."""
+    inputs = {name: torch.from_numpy(array).cuda() for name, array in feed.items()}
+    for _ in range(3):  # cuDNN picks its algorithms
+        module(**inputs)
+    torch.cuda.synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = module(**inputs)
+
+    def call() -> np.ndarray:
+        for name, array in feed.items():
+            inputs[name].copy_(torch.from_numpy(array))
+        graph.replay()
+        return output.cpu().numpy()
+
+    return call
+
+
+def runner(executable: Executable, feed: Feed) -> Callable[[], np.ndarray]:
+    return lambda: executable.run(list(feed.values())).outputs[0]
+
+
+def measured(device: Device, model: str, precisions: list[str], rounds: int) -> Iterator[tuple[str, Row]]:
+    build, make_feed = MODELS[model]
+    torch.manual_seed(0)
+    module = build().eval()
+    graph, feeds = module.graph(), {batch: make_feed(batch) for batch in BATCHES}
+    module.cuda()
+    expected = {batch: captured(module, feed)() for batch, feed in feeds.items()}
+    for name in precisions:
+        executable, peer = device.compile(graph, name), copy.deepcopy(module).to(PRECISIONS[name].dtype)
+        print(f"{model}, {name}: first answer in {seconds(runner(executable, feeds[1])):.1f} s", file=sys.stderr)
+        for batch, feed in feeds.items():
+            calls = {"twinfer": runner(executable, feed), "PyTorch": captured(peer, feed)}
+            for who, call in calls.items():
+                require_close(f"{model}, {name}, {who}", call(), expected[batch], PRECISIONS[name].tolerance)
+            error = relative_error(calls["twinfer"](), expected[batch])
+            yield name, Row(model, batch, *alternate(calls, rounds, burst=10).values(), error)
+        if make_feed is tokens:
+            print(
+                f"{model}, {name}: a new length costs {new_length_cost(executable) * 1e3:.1f} ms more", file=sys.stderr
+            )
+
+
+def new_length_cost(executable: Executable) -> float:
+    calls = [runner(executable, tokens(1, length)) for length in range(TOKENS - 9, TOKENS)]
+    return statistics.median(seconds(call) - seconds(call) for call in calls)
+
+
+def report(name: str, rows: list[Row], hardware: str) -> None:
+    header = ["model", "batch", "twinfer ms", "PyTorch ms", "ratio", "our error"]
+    cells = [
+        [
+            r.model,
+            str(r.batch),
+            f"{r.ours * 1e3:.2f}",
+            f"{r.peer * 1e3:.2f}",
+            f"{r.ours / r.peer:.2f}",
+            f"{r.error:.0e}",
+        ]
+        for r in rows
+    ]
+    print_table(f"{name} on {hardware}", header, cells)
+    ratios, precision = [row.ours / row.peer for row in rows], PRECISIONS[name]
+    mean = statistics.geometric_mean(ratios)
+    print(f"\ngeometric mean {mean:.2f} ({verdict(mean, precision.mean_limit)})")
+    if precision.row_limit:
+        print(f"worst {max(ratios):.2f} ({verdict(max(ratios), precision.row_limit)})")
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    device = catalog.find(catalog.DeviceId.parse("GPU"))
+    if device.info.emulated or not torch.cuda.is_available():
+        raise SystemExit("this benchmark needs an NVIDIA GPU that both OpenCL and PyTorch can use")
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cudnn.benchmark = True
+    results = [row for model in MODELS for row in measured(device, model, options.precisions, options.rounds)]
+    for name in options.precisions:
+        rows = [row for precision, row in results if precision == name]
+        report(name, rows, f"{device.info.name} ({device.info.driver}), beside PyTorch {torch.__version__}")
+
+
+if __name__ == "__main__":
+    main()
