@@ -28,7 +28,7 @@ class PinnedPool:
         block = idle.pop() if idle else self._new_block(capacity)
         lease = (ctypes.c_uint8 * size).from_address(block.ctypes.data)  # NumPy's views all keep this alive
         weakref.finalize(lease, idle.append, block)
-        return np.frombuffer(lease, np.uint8)
+        return np.ctypeslib.as_array(lease)
 
     def _new_block(self, capacity: int) -> np.ndarray:
         buffer = cl.Buffer(self._queue.context, cl.mem_flags.ALLOC_HOST_PTR, capacity)

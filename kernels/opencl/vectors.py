@@ -49,7 +49,7 @@ class Vector(NamedTuple):
     """Narrow elements travel in 32-bit words, which compilers keep whole where they would split a `ushort8`."""
 
     scalar: Scalar
-    count: int
+    length: int
 
     @property
     def _per_word(self) -> int:
@@ -57,12 +57,12 @@ class Vector(NamedTuple):
 
     @property
     def name(self) -> str:
-        words = self.count // self._per_word
+        words = self.length // self._per_word
         return f"{stored_name(self.scalar) if self._per_word == 1 else 'uint'}{words if words > 1 else ''}"
 
     def element(self, vector: str, position: int) -> str:
         word, part = divmod(position, self._per_word)
-        text = f"{vector}.s{word}" if self.count > self._per_word else vector
+        text = f"{vector}.s{word}" if self.length > self._per_word else vector
         return text if self._per_word == 1 else f"({stored_name(self.scalar)})({text} >> {part * 32 // self._per_word})"
 
     def joined(self, elements: Sequence[str]) -> str:
