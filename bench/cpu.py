@@ -53,7 +53,7 @@ class Bench:
 
     def fresh(self, engine: str, workload: Workload, batch: int = 1, cache: str | None = None) -> list[float]:
         """Seconds to the first answer and peak memory, in a new process."""
-        caches = {"TWINFER_CACHE": cache, "NUMBA_CACHE_DIR": cache} if cache else {}
+        caches = {"TWINFER_CACHE": cache, "PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""} if cache else {}
         arguments = HERE / "fresh.py", engine, workload.xml(self.folder), workload.name, self.threads, batch
         printed = subprocess.check_output([sys.executable, *map(str, arguments)], env=os.environ | caches)
         return [float(figure) for figure in printed.split()]

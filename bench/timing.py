@@ -49,6 +49,8 @@ def verdict(figure: float, limit: float) -> str:
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """As Markdown, ready for the docs."""
     cells = [header, *rows]
+    if len(cells) == 1:
+        return
     widths = [max(len(row[n]) for row in cells) for n in range(len(header))]
     cells.insert(1, ["-" * width for width in widths])
     print(f"\n{title}\n")
