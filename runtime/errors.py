@@ -25,6 +25,10 @@ class DeviceError(TwinferError):
     """The device failed to compile or to run a valid model."""
 
 
+class NodeLostError(DeviceError):
+    """The device's machine is gone, which says nothing against the device or the model."""
+
+
 class DeadlineError(TwinferError):
     """The call did not finish in the time it was given."""
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -22,7 +22,7 @@ from twinfer.service.models.store import Store
 from twinfer.service.scheduling.scheduler import Scheduler
 from twinfer.service.settings import Settings
 
-_SERVING_GRACE = 20.0
+SERVING_GRACE = 20.0
 """Killing a serving worker costs every model on it, so one that overruns a caller's deadline gets longer to stop."""
 _THREADS = 64
 """asyncio's default is a few more than the cores, which a handful of slow uploads would use up."""
@@ -32,15 +32,19 @@ logger = logging.getLogger(__name__)
 
 class Core:
     def __init__(
-        self, settings: Settings, serving: ServingWorkers | None = None, disposable: DisposableWorkers | None = None
+        self,
+        settings: Settings,
+        serving: ServingWorkers | None = None,
+        disposable: DisposableWorkers | None = None,
+        scheduler: Callable[[Settings, ServingWorkers, DisposableWorkers], Scheduler] = Scheduler,
     ) -> None:
         """The workers are child processes, unless others are given."""
         self.settings = settings
         budget = int(settings.memory_budget or psutil.virtual_memory().total // 2)
-        self.serving = serving or ServingWorkers(partial(ProcessTransport, _SERVING_GRACE, budget))
+        self.serving = serving or ServingWorkers(partial(ProcessTransport, SERVING_GRACE, budget))
         self.disposable = disposable or DisposableWorkers()
         self.store = Store(settings.models)
-        self.scheduler = Scheduler(settings, self.serving, self.disposable)
+        self.scheduler = scheduler(settings, self.serving, self.disposable)
         self.repository = Repository(Layout(self.store, settings.config), self.scheduler)
         self.inference = Inference(self.repository, self.scheduler, settings.timeout)
         self.diffing = Diffing(settings, self.disposable)

@@ -2,7 +2,7 @@
 
 import errno
 
-from twinfer.runtime.errors import DeadlineError, InputError, ModelError, TwinferError, UnsupportedError
+from twinfer.runtime.errors import DeadlineError, InputError, ModelError, NodeLostError, TwinferError, UnsupportedError
 
 
 class HttpError(TwinferError):
@@ -46,6 +46,8 @@ def status_of(error: BaseException) -> int:
         return error.status
     if isinstance(error, InputError | ModelError | UnsupportedError):
         return 400
+    if isinstance(error, NodeLostError):
+        return 503
     if isinstance(error, DeadlineError):
         return 504
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

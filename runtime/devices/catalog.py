@@ -7,7 +7,7 @@ import importlib.util
 import re
 import reprlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 from twinfer.runtime.devices.base import Device
@@ -17,6 +17,8 @@ ENTRY_POINTS = "twinfer.devices"
 """An entry point `NAME` is a function that returns devices whose ids are `NAME`, `NAME.0` or `NAME:anything`."""
 
 _ID = re.compile(r"(?P<name>(?P<family>[\w-]{1,40})(?:[:.][\w:.-]{1,80})?)(?:@(?P<precision>\w{1,16}))?", re.ASCII)
+SITE_PART = "[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
+_ON_SITE = re.compile(rf"({SITE_PART}(?:\+{SITE_PART})?)/(.*)", re.ASCII | re.IGNORECASE)
 _NARROW = ("f16", "bf16")
 
 
@@ -62,15 +64,27 @@ class DeviceId:
     @staticmethod
     def parse(text: str) -> DeviceId:
         """Loads no driver, so it cannot tell whether the family has a device of this name."""
-        match = _ID.fullmatch(text.strip())
+        on_site = _ON_SITE.fullmatch(text.strip())
+        match = _ID.fullmatch(on_site[2] if on_site else text.strip())
         family = match["family"].upper() if match else ""
-        if not match or (family not in _BUILT_IN and family not in _added()):
+        if not match or not (on_site or family in _BUILT_IN or family in _added()):
             known = ", ".join(["REF", "CPU", "GPU", "OV:CPU", "OV:GPU", *_added()])
             raise InputError(f"unknown device {reprlib.repr(text)}; device ids look like {known}")
         precision = (match["precision"] or "f32").lower()
         if precision != "f32" and precision not in (allowed := _PRECISIONS.get(family, (precision,))):
             raise InputError(f"device {text!r} asks for an unknown precision; {family} takes {', '.join(allowed)}")
-        return DeviceId(family, _plain(match["name"]), None if precision == "f32" else precision)
+        name = (f"{on_site[1].lower()}/" if on_site else "") + _plain(match["name"])
+        return DeviceId(family, name, None if precision == "f32" else precision)
+
+    @property
+    def site(self) -> str:
+        """On a cluster, the name starts with "NODE/" or "NODE+ENVIRONMENT/". Otherwise this is empty."""
+        return self.name.rpartition("/")[0]
+
+    @property
+    def local(self) -> DeviceId:
+        """As its own node knows it."""
+        return replace(self, name=self.name.rpartition("/")[2])
 
     @property
     def suffix(self) -> str:
@@ -101,6 +115,10 @@ def devices_of(family: str) -> Sequence[Device]:
 
 @cache
 def _named(family: str, name: str) -> Device:
+    if "/" in name:
+        raise InputError(f"unknown device {name!r}: an id with a node needs --ray")
+    if family not in families():
+        raise InputError(f"there is no device {name}; the families here are {', '.join(families())}")
     present = devices_of(family)
     for device in present:
         if _plain(device.info.id) == name:

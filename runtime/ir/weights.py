@@ -77,7 +77,7 @@ class Weights:
 
     @cached_property
     def _bytes(self) -> np.ndarray:
-        path = self._path or _beside(self._xml)
+        path = self._path or bin_beside(self._xml)
         try:
             with path.open("rb") as file:
                 head = file.read(document.HEAD_BYTES)
@@ -119,7 +119,7 @@ class WeightsWriter:
         }
 
 
-def _beside(xml: Path) -> Path:
+def bin_beside(xml: Path) -> Path:
     exact = xml.with_suffix(".bin")
     if exact.exists():
         return exact

@@ -28,6 +28,8 @@ class Selection:
     seed: int = 0
     every: int = 1
     """Take only every Nth case."""
+    first: int = 0
+    """Starting from this one."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,8 @@ def cases(selection: Selection) -> list[ProbeCase]:
     found = list(_samples(selection))
     for seed in range(selection.seed, selection.seed + selection.random_graphs):
         found.append(ProbeCase(f"random{seed}", RANDOM, "mixed", partial(_random, seed)))
-    return [found[n] for n in np.random.default_rng(selection.seed).permutation(len(found))][:: selection.every]
+    order = np.random.default_rng(selection.seed).permutation(len(found))
+    return [found[n] for n in order[selection.first :: selection.every]]
 
 
 def _samples(selection: Selection) -> Iterator[ProbeCase]:

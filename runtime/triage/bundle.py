@@ -59,7 +59,7 @@ _NUMPY_FLOATS = (DType.f16, DType.f32, DType.f64)
 
 
 def _settings(failure: Failure, lab: Lab) -> dict[str, Any]:
-    specimen, device = failure.specimen, lab.device
+    specimen, device = failure.specimen, lab.device.local
     plugin = device.name.removeprefix("OV:") if device.family == "OV" else None
     outputs = range(len(specimen.graph.outputs))
     return {

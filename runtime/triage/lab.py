@@ -15,7 +15,7 @@ import numpy as np
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.diff.compare import Comparison, Noise, Tolerance, compare
 from twinfer.runtime.diff.report import Status, status_of
-from twinfer.runtime.errors import TwinferError
+from twinfer.runtime.errors import NodeLostError, TwinferError
 from twinfer.runtime.ir.writer import write_model
 from twinfer.runtime.triage.specimen import Specimen
 from twinfer.runtime.workers import DisposableWorkers, ModelFiles, Worker
@@ -39,6 +39,10 @@ class Control:
     """Told the stage, and how many trials the device has run."""
     cancelled: bool = field(default=False, init=False)
     worker: Worker | None = field(default=None, init=False)
+
+    def announce(self, stage: str, trials: int) -> None:
+        if self.progress:
+            self.progress(stage, trials)
 
     def cancel(self) -> None:
         self.cancelled = True
@@ -109,8 +113,7 @@ class Lab:
 
     def announce(self, stage: str) -> None:
         self.stage = stage
-        if self._control.progress:
-            self._control.progress(stage, self.trials)
+        self._control.announce(stage, self.trials)
 
     def check(self) -> None:
         if self._control.cancelled:
@@ -133,6 +136,8 @@ class Lab:
                 ]
             except TwinferError as error:
                 self.check()
+                if isinstance(error, NodeLostError):  # or a layer would be blamed for it
+                    raise
                 return Failure(specimen, status_of(error), str(error), getattr(error, "signal", None))
         self.fallback_layers = runs[0].fallback_layers
         outputs = [run.outputs for run in runs]

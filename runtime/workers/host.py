@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import gc
+import importlib.metadata
 import logging
 import os
+import platform
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,9 +25,11 @@ from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.errors import DeadlineError, DeviceError, InputError, LimitError, TwinferError, UnsupportedError
 from twinfer.runtime.graph import Graph
 from twinfer.runtime.ir.reader import read_model
+from twinfer.runtime.ir.weights import bin_beside
 
 MAX_SEQUENCES = 1000
 SEQUENCE_IDLE_SECONDS = 3600.0
+_LIBRARIES = ("twinfer", "numpy", "numba", "pyopencl", "openvino")
 _TRIP_SECONDS = 0.01
 _WEIGHING_SECONDS = 1.0
 _ALWAYS_SENDABLE = 1 << 20
@@ -53,6 +58,13 @@ class ModelFiles:
 
     def read(self) -> Graph:
         return read_model(Path(self.xml), Path(self.weights) if self.weights else None)
+
+    def files(self) -> dict[str, Path]:
+        weights = Path(self.weights or bin_beside(Path(self.xml)))
+        return {"model.xml": Path(self.xml)} | ({"model.bin": weights} if weights.exists() else {})
+
+    def copied_to(self, folder: Path) -> ModelFiles:
+        return ModelFiles(folder / "model.xml")
 
 
 class SequenceStep(NamedTuple):
@@ -129,6 +141,14 @@ class Host:
 
     def survey(self, family: str) -> list[DeviceInfo]:
         return [device.info for device in catalog.devices_of(family)]
+
+    def versions(self) -> dict[str, str]:
+        """Of what a device's answers depend on, besides its driver."""
+        found = {"system": platform.platform(), "Python": platform.python_version()}
+        for package in _LIBRARIES:
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                found[package] = importlib.metadata.version(package)
+        return found
 
     def describe(self, device: DeviceId) -> DeviceInfo:
         return catalog.find(device).info

@@ -59,6 +59,9 @@ class _Pool:
         for worker in workers:
             worker.close()
 
+    def _connection(self, device: DeviceId) -> Connect:
+        return self._connect
+
     def _adopt(self, worker: Worker) -> Worker:
         """The caller holds the lock."""
         if self._closed:
@@ -120,7 +123,7 @@ class ServingWorkers(_Pool):
             return worker
         with self._lock:
             worker = self.by_device.get(device.name) or self._opening.get(device.name)
-            worker = self._opening[device.name] = worker or self._adopt(Worker(self._connect))
+            worker = self._opening[device.name] = worker or self._adopt(Worker(self._connection(device)))
         try:
             worker.describe(device)
         except InputError:  # no process is kept for a device that does not exist
@@ -139,11 +142,16 @@ class DisposableWorkers(_Pool):
         self._idle_seconds = idle_seconds
         self._idle: dict[str, tuple[Worker, threading.Timer]] = {}
 
+    def like(self, device: DeviceId) -> list[DeviceId]:
+        """The devices that this id stands for, which on a cluster may be several."""
+        return [device]
+
     @contextlib.contextmanager
     def lease(self, device: DeviceId) -> Iterator[Worker]:
         """The borrower unloads what it loads, or closes the worker."""
         with self._lock:
-            worker, timer = self._idle.pop(device.name, None) or (self._adopt(Worker(self._connect, 0)), None)
+            shelved = self._idle.pop(device.name, None)
+            worker, timer = shelved or (self._adopt(Worker(self._connection(device), 0)), None)
         if timer:
             timer.cancel()
         try:

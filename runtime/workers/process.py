@@ -24,22 +24,27 @@ logger = logging.getLogger(__name__)
 
 
 class ProcessTransport:
-    def __init__(self, grace: float = 5.0, memory_budget: int | None = None) -> None:
-        """`grace` is how many seconds past its timeout a call gets to stop by itself before the process is killed."""
+    def __init__(self, grace: float = 5.0, memory_budget: int | None = None, python: str | None = None) -> None:
+        """`grace` is how many seconds past its timeout a call gets to stop by itself before the process is killed.
+
+        `python` is the interpreter of another environment, which keeps to its own packages.
+        """
         self._grace = grace
+        program = [python or sys.executable, "-P", "-m", "twinfer.runtime.workers.child"]
+        path = {} if python else {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         ours, theirs = socket.socketpair()
         with ours, theirs:
             self._channel = Channel(ours.detach(), memory := shared_memory())
             shared = theirs.fileno(), memory
             # A fresh interpreter: drivers do not survive a fork, and multiprocessing would import the caller's script.
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "twinfer.runtime.workers.child", *map(str, (*shared, memory_budget or 0))],
+                [*program, *map(str, (*shared, memory_budget or 0))],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 pass_fds=shared,
                 process_group=0,  # Ctrl-C is for the parent, which may want to finish its calls
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                env={**os.environ, **path},
             )
         self.pid = self._process.pid
         self._output: collections.deque[str] = collections.deque(maxlen=8)

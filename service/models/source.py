@@ -1,12 +1,12 @@
 """A version as a worker reads it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from twinfer.runtime.errors import ModelError
 from twinfer.runtime.graph import Graph
 from twinfer.runtime.ir.reader import read_model
-from twinfer.service.models.store import MAPPING, VersionFiles
+from twinfer.service.models.store import BIN, MAPPING, XML, VersionFiles
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,17 @@ class Source:
         if not unchanged:
             raise ModelError(f"the files of model {self.name!r} changed while it was being read")
         return graph
+
+    def files(self) -> dict[str, Path]:
+        """What another machine needs of it."""
+        files, mapping = VersionFiles.at(Path(self.place)), Path(self.place, MAPPING)
+        if files.stamp != self.stamp:
+            raise ModelError(f"the files of model {self.name!r} changed while it was being read")
+        named = {XML: files.xml, BIN: files.weights, MAPPING: mapping}
+        return {name: path for name, path in named.items() if path and path.exists()}
+
+    def copied_to(self, folder: Path) -> "Source":
+        return replace(self, place=str(folder), stamp=VersionFiles.at(folder).stamp)
 
     def _adapted(self, graph: Graph) -> Graph:
         mapping = Path(self.place, MAPPING)
