@@ -102,6 +102,9 @@ def _edge(size: int, variant: Variant, seed: int) -> Specimen | None:
         return None
     try:
         edge = specimen.with_leaves(resized(leaves, first, slice(0, size), axis=0))
-        return edge if indices_in_range(edge) else None
     except TwinferError:
         return None
+    # If other inputs and the outputs are as they were, those inputs probably point at what was cut away.
+    before, after = specimen.calls[0], edge.calls[0]
+    follows = before.expected[0].shape != after.expected[0].shape
+    return edge if (follows or len(before.inputs) == 1) and indices_in_range(edge) else None

@@ -75,8 +75,11 @@ class Cutter:
                 found.append(self._ordered({*stretch, *before}))
         return found
 
-    def cut(self, layers: Collection[Node]) -> tuple[Specimen, list[Node]]:
-        """The specimen, and the model's layer behind each of its outputs."""
+    def cut(self, layers: Collection[Node], sealed: bool = False) -> tuple[Specimen, list[Node]]:
+        """The specimen, and the model's layer behind each of its outputs.
+
+        If `sealed`, a value that is used inside is no output, even though the model uses it elsewhere too.
+        """
         inside, made = set(layers), dict[Value, Value]()
         feeds: list[tuple[Value, Value]] = []
         settled = {node for node in inside if self._can_settle(node, inside)}
@@ -94,7 +97,10 @@ class Cutter:
             inputs = (*first, *(made[value] for value in node.inputs[len(first) :]))
             made.update(zip(node.outputs, replace(node, inputs=inputs).outputs, strict=True))
         leaving = [
-            value for node in self._ordered(inside - settled) for value in node.outputs if self._leaves(value, inside)
+            value
+            for node in self._ordered(inside - settled)
+            for value in node.outputs
+            if self._leaves(value, inside, sealed)
         ]
         graph = Graph(
             tuple(Port(f"x{n}", stand_in) for n, (stand_in, _) in enumerate(feeds)),
@@ -104,11 +110,11 @@ class Cutter:
         calls = [Call([v[fed] for _, fed in feeds], [v[value] for value in leaving]) for v in self.values]
         return Specimen(graph, calls, frozenset(node.name for node in settled)), [value.node for value in leaving]
 
-    def _leaves(self, value: Value, inside: set[Node]) -> bool:
+    def _leaves(self, value: Value, inside: set[Node], sealed: bool) -> bool:
         if value in self._results:
             return True
         users = self.users[value]
-        if value.node in self._fixed:  # a weight that other layers share is not made an output for their sake
+        if sealed or value.node in self._fixed:  # nor is a shared weight made an output for other layers' sake
             return bool(users) and inside.isdisjoint(users)
         return not inside.issuperset(users)
 

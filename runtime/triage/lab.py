@@ -124,6 +124,7 @@ class Lab:
     def test(self, specimen: Specimen, full_precision: bool = False) -> Failure | None:
         """Compiles it, makes its calls, and repeats the last, which shows results that vary or go stale."""
         self.check()
+        self._worker.describe(self.device)  # a worker that cannot even start is no fault of this specimen's
         self.trials += 1
         self.announce(self.stage)
         device = replace(self.device, precision=None) if full_precision else self.device

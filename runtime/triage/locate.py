@@ -28,7 +28,7 @@ class Suspects:
 class Locator:
     def __init__(self, lab: Lab, cutter: Cutter) -> None:
         self._lab, self._cutter = lab, cutter
-        self._tried: dict[frozenset[Node], Suspects | None] = {}
+        self._tried: dict[tuple[frozenset[Node], tuple[Node, ...]], Suspects | None] = {}
         self._cleared: set[Node] = set()
         self.narrowest: Suspects | None = None
         """How far the search for the next fault has got, in case the budget ends it."""
@@ -136,7 +136,9 @@ class Locator:
     def _keeps(self, layers: list[Node], weights: bool = True, strictly: bool = False) -> bool:
         """Moves on to these layers if they fail as the suspects do. Wrong values may also be a crash's cause."""
         assert self.narrowest
-        found, target = self._test(layers, weights), self.narrowest.failure
+        # Dropping one user of a value makes it an output, which can undo a fusion with its other user.
+        found = self._test(layers, weights) or (self._test(layers, weights, sealed=True) if strictly else None)
+        target = self.narrowest.failure
         if not found or not (found.failure.is_wrong or found.failure.status == target.status):
             return False
         if (strictly or not target.is_wrong) and self._is_rounding(found):
@@ -148,10 +150,10 @@ class Locator:
         self._lab.check()
         return is_rounding(suspects.failure, self._lab.device.precision)
 
-    def _test(self, layers: list[Node], weights: bool = True) -> Suspects | None:
-        key = frozenset(self._cutter.with_weights(layers) if weights else layers)
-        if key not in self._tried:
-            specimen, culprits = self._cutter.cut(key)
+    def _test(self, layers: list[Node], weights: bool = True, sealed: bool = False) -> Suspects | None:
+        inside = frozenset(self._cutter.with_weights(layers) if weights else layers)
+        specimen, culprits = self._cutter.cut(inside, sealed)
+        if (key := (inside, tuple(culprits))) not in self._tried:
             failure = self._lab.test(specimen) if culprits else None
             self._tried[key] = Suspects(layers, failure, culprits) if failure else None
         found = self._tried[key]

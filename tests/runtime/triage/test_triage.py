@@ -86,6 +86,13 @@ def test_a_fault_that_needs_a_fusion_and_a_dynamic_shape_survives(plant, tmp_pat
     assert (fault.layers, fault.needs) == (["product3", "bias3", "tanh3"], ["dynamic shapes"])
 
 
+def test_a_fused_pair_is_found_although_its_inner_value_has_another_user(plant):
+    plant(("sum", "scale", ["first"]))
+    x = parameter("x", DType.f32, (16,))
+    first = layer("Abs", x, name="first")
+    assert triaged(model([x], layer("Add", first, layer("Tanh", first), name="sum"))).layers == ["first", "sum"]
+
+
 def test_a_fault_in_preparing_a_weight_is_blamed_on_that_layer(plant):
     plant(("widen", "scale"))
     x = parameter("x", DType.f32, (4,))
@@ -153,7 +160,7 @@ def test_a_spent_budget_gives_the_best_so_far(plant, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Lab, "test", running_out)
     result = triaged(network(), tmp_path / "repro")
-    assert (result.complete, "product5" in result.layers, len(result.layers)) == (False, True, 12)
+    assert (result.complete, "product5" in result.layers, len(result.layers)) == (False, True, 6)
     assert (tmp_path / "repro" / "repro.py").exists()
 
 
