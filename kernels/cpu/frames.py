@@ -13,7 +13,7 @@ from twinfer.kernels import indices
 from twinfer.kernels.cpu import access, elementary, operations, reductions
 from twinfer.kernels.cpu.code import Code, Value
 from twinfer.kernels.cpu.module import Module
-from twinfer.kernels.expr import FALSE, TRUE, Expr, Like, Scalar, node
+from twinfer.kernels.expr import FALSE, INDEX, TRUE, Expr, Like, Scalar, node
 
 
 class Lanes(NamedTuple):
@@ -105,12 +105,19 @@ class Frame:
         return self.bind({name: value}), name
 
     def value(self, e: Like) -> Value:
-        e = fn.as_expr(e)
-        home = self._home(e)
-        value = home._values.get(e)
-        if value is None:
-            value = home._values[e] = home._computed(e)
-        return value
+        wanted = fn.as_expr(e)
+        pending = [wanted]  # a long chain of fused ops would overflow Python's own stack
+        while pending:
+            part = pending[-1]
+            home = self._home(part)
+            if part not in home._values:
+                operands = () if part.type is INDEX or part.op in ("load", "reduce", "item") else part.args
+                if missing := [arg for arg in operands if arg not in home._home(arg)._values]:
+                    pending += reversed(missing)
+                    continue
+                home._values[part] = home._computed(part)
+            pending.pop()
+        return self._home(wanted)._values[wanted]
 
     def needs(self, e: Expr) -> list[Value]:
         """The values of the counters and carries that it depends on."""

@@ -8,22 +8,37 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import scipy.special
+from hand_kernels import (
+    OUT,
+    SIZE,
+    WEIGHTS,
+    A,
+    B,
+    C,
+    assert_close,
+    at,
+    computed,
+    counters,
+    dot,
+    launch,
+    mapped,
+    normal,
+    reduced,
+    run,
+)
 
-from twinfer.kernels import formats, indices
+from twinfer.kernels import formats
 from twinfer.kernels import functions as fn
-from twinfer.kernels.backend import BackendError, Launch
+from twinfer.kernels.backend import BackendError
 from twinfer.kernels.cpu import jit
 from twinfer.kernels.cpu import routine as scheduling
 from twinfer.kernels.cpu.backend import CpuBackend
 from twinfer.kernels.cpu.target import host
-from twinfer.kernels.evaluate import apply, evaluate
+from twinfer.kernels.evaluate import apply
 from twinfer.kernels.expr import BOOL, F32, F64, I8, I32, I64, INDEX, U8, U16, U64, const, node, symbol, var
 from twinfer.kernels.kernel import Buffer, Kernel, Store, abstracted
 from twinfer.kernels.rewrite import load
 
-SIZE = symbol(0, 1)
-OUT, A, B, C = (Buffer(n, F32) for n in range(4))
-WEIGHTS = replace(B, constant=True)
 NARROWER = {"avx2": ("haswell", "+avx2,+fma,+f16c"), "portable": ("x86-64", "")}
 
 
@@ -35,59 +50,6 @@ def backend(request):
             pytest.skip("this processor cannot run AVX2 code")
         target = replace(target, cpu=NARROWER[request.param][0], features=NARROWER[request.param][1])
     return CpuBackend(threads=3, checked=True, target=target)
-
-
-def normal(*shape):
-    return np.random.default_rng(shape).standard_normal(shape, np.float32)
-
-
-def counters(*extents):
-    return [var(n, fn.as_expr(extent)) for n, extent in enumerate(extents)]
-
-
-def at(*axes):
-    return indices.flatten(axes, [axis.extent for axis in axes])
-
-
-def reduced(kind, body, *over):
-    return node("reduce", body.type, (body, *over), kind)
-
-
-def launch(backend, kernel, memories, arguments=()):
-    routine = backend.schedule(kernel)
-    memories = list(memories)
-    for relayout in routine.relayouts:
-        memories.append(backend.allocate(relayout.size))
-        launch(backend, relayout.kernel, [memories[-1], memories[relayout.source]])
-    memories = [backend.allocate(0) if n in routine.unused else memory for n, memory in enumerate(memories)]
-    batch = backend.prepare([Launch(routine, tuple(range(len(memories))), tuple(range(len(arguments))))])
-    batch.run(memories, tuple(arguments))
-    return batch, memories
-
-
-def run(backend, kernel, out, inputs, size=None):
-    """Gives the first store's buffer, which starts as `out`."""
-    call, first = abstracted(kernel), kernel.stores[0].buffer
-    arrays = {first: out, **inputs}
-    memories = [backend.upload(np.array(arrays[buffer], order="C").reshape(-1).view("u1")) for buffer in call.buffers]
-    launch(backend, call.kernel, memories, [evaluate(e, {SIZE: size}) for e in call.arguments])
-    return backend.download(memories[0], out.nbytes).view(out.dtype).reshape(out.shape)
-
-
-def computed(backend, axes, value, inputs, size=None):
-    shape = [evaluate(axis.extent, {SIZE: size}) for axis in axes]
-    kernel = Kernel(tuple(axes), (Store(Buffer(0, value.type), at(*axes), value),))
-    return run(backend, kernel, np.full(shape, 77, value.type.numpy), inputs, size)
-
-
-def mapped(backend, function, scalar, *arrays):
-    (i,) = counters(SIZE)
-    inputs = {Buffer(n, scalar): array for n, array in enumerate(arrays, 1)}
-    return computed(backend, [i], function(*[load(buffer, i) for buffer in inputs]), inputs, len(arrays[0]))
-
-
-def assert_close(actual, expected):
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=2e-6 * np.abs(expected).max())
 
 
 @pytest.mark.parametrize("scalar", [I8, U16, I64, U64])
@@ -146,6 +108,15 @@ def test_softmax_of_any_length_is_compiled_once(backend, axis):
     for size in (3, 16, 5000):
         softmax(size)
     assert backend.builds == builds
+
+
+def test_a_long_chain_of_ops():
+    def chain(x):
+        for n in range(200):
+            x = fn.maximum(x, -float(n))
+        return x
+
+    assert mapped(CpuBackend(), chain, F32, np.float32([-1, 2])).tolist() == [0, 2]
 
 
 def test_a_long_sum_stays_accurate(backend):
@@ -255,10 +226,6 @@ def test_a_bad_thread_count_is_refused(monkeypatch, threads):
     monkeypatch.setenv("TWINFER_THREADS", threads)
     with pytest.raises(BackendError, match=threads):
         CpuBackend()
-
-
-def dot(left, right, *over):
-    return node("dot", F32, (left, right, *over))
 
 
 @pytest.mark.parametrize(("columns", "depth"), [(5, 1), (70, 33), (96, 2500)])
