@@ -14,10 +14,10 @@ def save(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
     with zipfile.ZipFile(path, "w") as archive:
         for name, array in tensors.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
-                np.save(file, _storable(array), allow_pickle=False)
+                np.save(file, storable(array), allow_pickle=False)
 
 
-def _storable(array: np.ndarray) -> np.ndarray:
+def storable(array: np.ndarray) -> np.ndarray:
     """NumPy's files have no bf16 or f8, and f32 holds those exactly."""
     dtype = DType.of(array)
     if dtype is DType.string:

@@ -160,7 +160,7 @@ def _floats(got: np.ndarray, want: np.ndarray, bound: Tolerance | Noise) -> tupl
     ranking[finite] = error
     if error.any():
         wrong[finite] = bound.exceeded(error, size)
-        steps = _distance(_ordinal(got[finite]), _ordinal(want[finite]))
+        steps = integer_distance(_ordinal(got[finite]), _ordinal(want[finite]))
         figures = _with_errors(figures, error, size, int(steps.max()))
     return wrong, ranking, figures
 
@@ -169,7 +169,7 @@ def _exact(got: np.ndarray, want: np.ndarray, dtype: DType) -> tuple[np.ndarray,
     wrong = np.asarray(got != want)
     if not dtype.is_integer or not wrong.any():
         return wrong, wrong, _BLANK
-    error = _distance(got, want)
+    error = integer_distance(got, want)
     largest = int(error.max())
     figures = _with_errors(_BLANK, error.astype(np.float64), np.abs(want.astype(np.float64)), largest)
     return wrong, error, replace(figures, max_abs_error=largest)
@@ -186,7 +186,7 @@ def _with_errors(figures: Comparison, error: np.ndarray, size: np.ndarray, steps
     )
 
 
-def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+def integer_distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     """Between integers of any width, as uint64, in which the subtraction cannot lose anything."""
     return np.maximum(a, b).astype(np.uint64) - np.minimum(a, b).astype(np.uint64)
 

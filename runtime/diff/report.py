@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from twinfer.runtime.diff.compare import Comparison
+from twinfer.runtime.diff.compare import Comparison, Noise, Tolerance
 from twinfer.runtime.errors import DeadlineError, TwinferError, UnsupportedError
 from twinfer.runtime.workers import CrashError
 
@@ -43,6 +43,8 @@ class DeviceResult:
     outputs: dict[str, np.ndarray] = field(default_factory=dict)
     """By the model's own names for them, in the order asked for."""
     comparisons: tuple[Comparison, ...] = ()
+    bounds: dict[str, Tolerance | Noise] = field(default_factory=dict)
+    """What each output was held to."""
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class DiffReport:
     def summary(self) -> dict[str, Any]:
         """Everything but the tensors, in types that strict JSON can hold."""
         results = [
-            {key: value for key, value in vars(result).items() if key != "outputs"}
+            {key: value for key, value in vars(result).items() if key not in ("outputs", "bounds")}
             | {"comparisons": [asdict(comparison) for comparison in result.comparisons]}
             for result in self.results
         ]

@@ -11,7 +11,7 @@ import numpy as np
 from twinfer.runtime.devices.base import Progress
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.diff import noise
-from twinfer.runtime.diff.compare import Comparison, Tolerance, compare
+from twinfer.runtime.diff.compare import Tolerance, compare
 from twinfer.runtime.diff.generate import generate
 from twinfer.runtime.diff.report import EXPECTED, DeviceResult, DiffReport, status_of
 from twinfer.runtime.dtypes import DType
@@ -129,12 +129,12 @@ class _Diff:
         sides = [name] if self._expected else [name, baseline.device]
         coarseness = max(noise.precision_level(self._ids[side].precision) for side in sides)
 
-        def judge(output: str, expected: np.ndarray) -> Comparison:
-            level = max(self._levels[output], coarseness)
-            bound = self._request.tolerance or noise.noise_for(expected, level, inputs)
-            return compare(output, result.outputs[output], expected, bound)
-
-        return replace(result, comparisons=tuple(judge(*pair) for pair in baseline.outputs.items()))
+        bounds = {
+            output: self._request.tolerance or noise.noise_for(expected, max(self._levels[output], coarseness), inputs)
+            for output, expected in baseline.outputs.items()
+        }
+        comparisons = (compare(y, result.outputs[y], baseline.outputs[y], bound) for y, bound in bounds.items())
+        return replace(result, comparisons=tuple(comparisons), bounds=bounds)
 
     def _run(self, name: str, inputs: list[np.ndarray]) -> DeviceResult:
         device = DeviceId.parse(name)

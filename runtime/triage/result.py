@@ -42,6 +42,19 @@ class PrecisionAdvice:
 
 
 @dataclass
+class DepthPoint:
+    """The error that has built up by one layer."""
+
+    layer: str
+    op: str
+    position: int
+    """Among the model's layers, producers first."""
+    relative_l2: float | None
+    """None if the difference has no size: a NaN, a truth value or a shape."""
+    match: bool
+
+
+@dataclass
 class TriageResult:
     finding: Finding
     """That of the first fault."""
@@ -59,3 +72,5 @@ class TriageResult:
     """How many graphs the device compiled."""
     seconds: float = 0.0
     notes: list[str] = field(default_factory=list)
+    depth: list[DepthPoint] = field(default_factory=list)
+    """At a sample of the layers, if it was asked for and the device runs the model."""

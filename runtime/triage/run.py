@@ -19,10 +19,11 @@ from twinfer.runtime.graph import Extent, Graph, Node, Value
 from twinfer.runtime.signature import Signature, admits
 from twinfer.runtime.triage.anonymise import anonymise
 from twinfer.runtime.triage.cuts import Cutter
+from twinfer.runtime.triage.depth import measure
 from twinfer.runtime.triage.faults import describe, examine, reproduce
 from twinfer.runtime.triage.lab import BudgetError, Control, Failure, Lab
 from twinfer.runtime.triage.locate import Locator, Suspects
-from twinfer.runtime.triage.result import Fault, PrecisionAdvice, TriageResult
+from twinfer.runtime.triage.result import DepthPoint, Fault, PrecisionAdvice, TriageResult
 from twinfer.runtime.triage.shrink import shrink
 from twinfer.runtime.triage.specimen import Specimen
 from twinfer.runtime.workers import DisposableWorkers
@@ -55,6 +56,7 @@ def triage(
     *,
     budget: float = DEFAULT_BUDGET,
     synthetic: bool = False,
+    depth: bool = False,
     control: Control | None = None,
 ) -> TriageResult:
     """Blocks. Reproducers go in the folder `bundle`. The request's timeout is for one trial on the device."""
@@ -67,7 +69,8 @@ def triage(
         work.advise()
         if bundle:
             work.write_reproducers(bundle, synthetic)
-        return replace(work.result(), seconds=time.monotonic() - started)
+        points = work.depth() if depth else []
+        return replace(work.result(), depth=points, seconds=time.monotonic() - started)
 
 
 class _Triage:
@@ -77,6 +80,7 @@ class _Triage:
         self._graph = replace(graph, outputs=tuple(graph.outputs[n] for n in asked)) if asked else graph
         self._found: list[tuple[Fault, Failure]] = []
         self._whole: Failure | None = None
+        self._cutter: Cutter | None = None
         self._notes: list[str] = []
         self._advice: PrecisionAdvice | None = None
         self._complete, self._rounds = True, False
@@ -84,7 +88,7 @@ class _Triage:
     def search(self) -> None:
         lab, locator = self._lab, None
         try:
-            cutter = self._first_look()
+            cutter = self._cutter = self._first_look()
             locator = Locator(lab, cutter)
             lab.announce("locating")
             for suspects in locator.faults(self._whole):
@@ -189,6 +193,13 @@ class _Triage:
                 return found
         self._notes.append("A fault could not be shown with synthetic weights and names, so it has no reproducer.")
         return None
+
+    def depth(self) -> list[DepthPoint]:
+        if self._cutter and (self._whole is None or self._whole.is_wrong):
+            self._lab.announce("measuring the error along the depth")
+            with contextlib.suppress(BudgetError):
+                return measure(self._lab, self._cutter, [fault for fault, _ in self._found])
+        return []
 
     def result(self) -> TriageResult:
         lab, faults = self._lab, [fault for fault, _ in self._found]

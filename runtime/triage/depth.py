@@ -1,0 +1,54 @@
+"""How far the device is from the reference along the network, with each layer fed the device's own values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from twinfer.runtime.diff.compare import Tolerance, compare
+from twinfer.runtime.graph import Node, Port, Value
+from twinfer.runtime.triage.cuts import Cutter
+from twinfer.runtime.triage.lab import Lab
+from twinfer.runtime.triage.result import DepthPoint, Fault
+from twinfer.runtime.triage.specimen import Call, Specimen
+
+_SPREAD = 48
+_FAULTS_WATCHED = 12
+
+
+def measure(lab: Lab, cutter: Cutter, faults: Sequence[Fault]) -> list[DepthPoint]:
+    """One trial, with a sample of the layers as outputs. Empty if the device cannot run that."""
+    layers = cutter.layers()
+    watched = [Value(node) for node in _watched(layers, faults)]
+    if not watched:
+        return []
+    graph = replace(cutter.graph, outputs=tuple(Port(f"y{n}", value) for n, value in enumerate(watched)))
+    calls = [Call([v[port.value] for port in graph.inputs], [v[value] for value in watched]) for v in cutter.values]
+    specimen, asked = Specimen(graph, calls), lab.tolerance
+    lab.tolerance = Tolerance()  # a trial keeps the outputs only if they differ
+    try:
+        failure = lab.test(specimen)
+    finally:
+        lab.tolerance = asked
+    if failure and not failure.is_wrong:
+        return []
+    last, points = calls[-1], []
+    positions = {node: number for number, node in enumerate(layers)}
+    for n, (value, actual) in enumerate(zip(watched, failure.outputs[-1] if failure else last.expected, strict=True)):
+        found = compare("", actual, last.expected[n], asked or specimen.noise(last, n, lab.device.precision))
+        error = found.relative_l2 if found.match or (found.relative_l2 and not found.nan_mismatched) else None
+        points.append(DepthPoint(value.node.name, value.node.op.type_name, positions[value.node], error, found.match))
+    return points
+
+
+def _watched(layers: list[Node], faults: Sequence[Fault]) -> list[Node]:
+    """An even spread, and both sides of each fault. Never the inside of one, as an output there undoes a fusion."""
+    chosen = {*layers[:: len(layers) // _SPREAD + 1], *layers[-1:]}
+    inside: set[Node] = set()
+    for fault in faults[:_FAULTS_WATCHED]:
+        names = set(fault.layers)
+        blamed = {node for node in layers if node.name in names}
+        feeding = {value.node for node in blamed for value in node.inputs}
+        chosen |= blamed | feeding
+        inside |= blamed & feeding
+    return [node for node in layers if node in chosen and node not in inside and node.outputs]
