@@ -27,8 +27,22 @@ def run(settings: Settings) -> None:
     if settings.models.exists() and not settings.models.is_dir():
         raise InputError(f"--models must be a folder that holds <name>/<version>/, and {settings.models} is a file")
     logs.configure(settings.log_level)
+    if not settings.ray:
+        _serve(settings, Core(settings))
+    elif settings.replicas:
+        from twinfer.service.fleet import replicas
+
+        replicas.run(settings.ray, settings)
+    else:
+        from twinfer.service.fleet.core import cluster_core
+
+        with cluster_core(settings.ray, settings) as core:
+            _serve(settings, core)
+
+
+def _serve(settings: Settings, core: Core) -> None:
     config = uvicorn.Config(
-        create_app(Core(settings)),
+        create_app(core),
         log_config=None,
         access_log=False,
         proxy_headers=False,
@@ -47,8 +61,7 @@ def run(settings: Settings) -> None:
     except ssl.SSLError as error:
         raise InputError(f"the TLS certificate or key cannot be used: {error}") from None
     with _listen(settings) as listener:
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        url = f"{'https' if settings.tls_cert else 'http'}://{host}:{listener.getsockname()[1]}"
+        url = settings.url(listener.getsockname()[1])
         logger.info("listening", extra={"fields": {"url": url, "models": str(settings.models)}})
         gc.freeze()  # or each collection that a large JSON body sets off would walk every imported module
         server = uvicorn.Server(config)

@@ -30,6 +30,11 @@ class Settings(BaseSettings):
     warm_up: bool = False
     """Compile each model for its device before it is served, instead of on its first call."""
 
+    ray: str | None = None
+    """HOST:PORT of a Ray cluster whose nodes' devices are used. Needs the `ray` extra."""
+    replicas: PositiveInt | None = None
+    """With --ray, run as a Ray Serve application of this many replicas."""
+
     api_key: SecretStr | None = None
     """The key that every call but a health check must carry."""
     admin_key: SecretStr | None = None
@@ -67,16 +72,22 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _refuse_unsafe_combinations(self) -> Self:
-        if not (self.api_key or self.no_auth or _is_loopback(self.host)):
+        if not (self.api_key or self.no_auth or is_loopback(self.host)):
             raise ValueError(
                 f"listening on {self.host!r} lets other machines in: set TWINFER_API_KEY, or pass --no-auth"
             )
         if (self.tls_key or self.tls_client_ca) and not self.tls_cert:
             raise ValueError("--tls-key and --tls-client-ca need --tls-cert")
+        if self.replicas and not (self.ray and self.port and not self.tls_client_ca):
+            raise ValueError("--replicas needs --ray and a port other than 0, and cannot check --tls-client-ca")
         return self
 
+    def url(self, port: int) -> str:
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        return f"{'https' if self.tls_cert else 'http'}://{host}:{port}"
 
-def _is_loopback(host: str) -> bool:
+
+def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
-import os
-import platform
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from twinfer.runtime.devices.base import DeviceInfo
+from twinfer.runtime.devices.machine import machine_facts
 from twinfer.runtime.devices.openvino_device import KERNELS_FILE
 from twinfer.runtime.graph import Node, Value
 from twinfer.runtime.ir.attributes import write_attributes
@@ -88,16 +86,10 @@ def _values(label: str, array: np.ndarray) -> str:
 
 
 def _environment(info: DeviceInfo, settings: Mapping[str, Any]) -> dict[str, object]:
-    simd: Mapping[str, Any] = np.show_config(mode="dicts")["SIMD Extensions"]
     return {
         "device": f"{info.id}, {info.name}" + " (emulated)" * info.emulated,
         "driver": info.driver,
         "precision": settings["config"] or settings["device"].partition("@")[2] or "as declared",
-        "system": platform.platform(),
-        "instruction set": " ".join([platform.machine(), *simd.get("baseline", ()), *simd.get("found", ())]),
-        "threads": os.cpu_count(),
-        **info.details,
-        "Python": platform.python_version(),
-        "NumPy": np.__version__,
-        "twinfer": importlib.metadata.version("twinfer"),
+        **machine_facts(),
+        **info.details,  # last, as a device on another node brings that machine's facts
     }

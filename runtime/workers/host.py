@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import gc
-import importlib.metadata
 import logging
 import os
-import platform
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -22,6 +19,7 @@ from twinfer.runtime import limits
 from twinfer.runtime.devices import catalog
 from twinfer.runtime.devices.base import DeviceInfo, Executable, Progress, State
 from twinfer.runtime.devices.catalog import DeviceId
+from twinfer.runtime.devices.machine import machine_facts
 from twinfer.runtime.errors import DeadlineError, DeviceError, InputError, LimitError, TwinferError, UnsupportedError
 from twinfer.runtime.graph import Graph
 from twinfer.runtime.ir.reader import read_model
@@ -29,7 +27,6 @@ from twinfer.runtime.ir.weights import bin_beside
 
 MAX_SEQUENCES = 1000
 SEQUENCE_IDLE_SECONDS = 3600.0
-_LIBRARIES = ("twinfer", "numpy", "numba", "pyopencl", "openvino")
 _TRIP_SECONDS = 0.01
 _WEIGHING_SECONDS = 1.0
 _ALWAYS_SENDABLE = 1 << 20
@@ -143,12 +140,7 @@ class Host:
         return [device.info for device in catalog.devices_of(family)]
 
     def versions(self) -> dict[str, str]:
-        """Of what a device's answers depend on, besides its driver."""
-        found = {"system": platform.platform(), "Python": platform.python_version()}
-        for package in _LIBRARIES:
-            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-                found[package] = importlib.metadata.version(package)
-        return found
+        return machine_facts()
 
     def describe(self, device: DeviceId) -> DeviceInfo:
         return catalog.find(device).info

@@ -7,12 +7,13 @@ from typing import Annotated
 import typer
 
 from twinfer.runtime.errors import InputError, ModelError, TwinferError
-from twinfer.service.cli import bench, devices, diff, probe, run, serve, triage
+from twinfer.service.cli import bench, devices, diff, node, probe, run, serve, triage
 from twinfer.service.cli.terminal import BAD_REQUEST, NO_RESULT, complain
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
 for command in (
     serve.serve,
+    node.node,
     devices.devices,
     run.run,
     diff.diff,

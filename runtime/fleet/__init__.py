@@ -1,0 +1,25 @@
+"""Devices on the nodes of a Ray cluster. Every module here may import Ray, and finds it already silenced."""
+
+import importlib.util
+import os
+
+from twinfer.runtime.errors import InputError
+
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # Despite its name it holds on Linux too. Without it, Ray finds its own address with a socket towards 8.8.8.8.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    # Otherwise a call that comes after disconnecting starts a cluster of its own, dashboard and all.
+    "RAY_ENABLE_AUTO_CONNECT": "0",
+    # Otherwise Ray may hide the GPUs from an actor that has reserved none.
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+}
+"""Ray reads some of these as it is imported, and its processes inherit them."""
+
+NAME_LABEL = "twinfer-node"
+ENVIRONMENTS_VARIABLE = "TWINFER_ENVIRONMENTS"
+"""On a node, in JSON: the Python interpreter of each further environment, by name."""
+
+if importlib.util.find_spec("ray") is None:
+    raise InputError("a cluster needs Ray: pip install 'twinfer[ray]'")
+os.environ.update(QUIET)
