@@ -3,7 +3,15 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, BadParameter, Option
+
+
+def _in_a_folder(file: Path | None) -> Path | None:
+    """Checked before the work, which may be long."""
+    if file and not file.parent.is_dir():
+        raise BadParameter(f"there is no folder {file.parent}")
+    return file
+
 
 Xml = Annotated[Path, Argument(metavar="MODEL.xml", help="An OpenVINO IR.", exists=True, dir_okay=False)]
 Weights = Annotated[Path | None, Option(help="The bin, if it is not beside the XML.", exists=True, dir_okay=False)]
@@ -22,7 +30,12 @@ Baseline = Annotated[str, Option(help="The device that the others are compared w
 Rtol = Annotated[float | None, Option(min=0, help="With --atol, replaces the default tolerance.")]
 Atol = Annotated[float | None, Option(min=0, help="With --rtol, replaces the default tolerance.")]
 Timeout = Annotated[float, Option(min=0, help="Seconds that a device gets, compiling included.")]
+Ray = Annotated[str | None, Option(metavar="HOST:PORT", help="Use the devices of this Ray cluster.")]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
+Html = Annotated[
+    Path | None,
+    Option(help="Also write the console's views to this one file.", dir_okay=False, callback=_in_a_folder),
+]
 
 TIMEOUT = 600.0
 
