@@ -7,8 +7,10 @@ from functools import cached_property
 
 from twinfer.kernels.backend import Backend, BackendError
 from twinfer.kernels.opencl import discovery
+from twinfer.runtime.compiler.byte_products import with_byte_products
 from twinfer.runtime.compiler.executable import CompiledExecutable
 from twinfer.runtime.compiler.passes import as_computed
+from twinfer.runtime.compiler.projections import merge_projections
 from twinfer.runtime.devices.base import Device, DeviceInfo, Progress
 from twinfer.runtime.errors import DeviceError
 from twinfer.runtime.graph import Graph
@@ -33,18 +35,32 @@ class NativeDevice(Device):
         return CompiledExecutable(as_computed(graph, precision), self.backend, progress)
 
 
+class _GpuDevice(NativeDevice):
+    def compile(
+        self, graph: Graph, precision: str | None = None, progress: Progress | None = None
+    ) -> CompiledExecutable:
+        return super().compile(merge_projections(graph), precision, progress)
+
+
+class _ByteDevice(NativeDevice):
+    def compile(
+        self, graph: Graph, precision: str | None = None, progress: Progress | None = None
+    ) -> CompiledExecutable:
+        return CompiledExecutable(with_byte_products(as_computed(graph, precision)), self.backend, progress)
+
+
 def cpu_device(threads: int | None = None) -> NativeDevice:
-    from twinfer.kernels.cpu.backend import CpuBackend  # Numba is slow to import, and a GPU worker has no use for it
+    from twinfer.kernels.cpu.backend import CpuBackend  # LLVM is large, and a GPU worker has no use for it
 
     backend = CpuBackend(threads)
     details = dict(backend.describe())
-    return NativeDevice(
+    return (_ByteDevice if backend.multiplies_bytes else NativeDevice)(
         DeviceInfo("CPU", str(details.pop("name")), str(details.pop("driver")), False, details), lambda: backend
     )
 
 
 def gpu_devices() -> list[NativeDevice]:
     return [
-        NativeDevice(DeviceInfo(f"GPU.{n}", found.name, found.driver, found.emulated, found.details), found.open)
+        _GpuDevice(DeviceInfo(f"GPU.{n}", found.name, found.driver, found.emulated, found.details), found.open)
         for n, found in enumerate(discovery.find_devices())
     ]
