@@ -21,7 +21,7 @@ from twinfer.kernels.cpu.module import SCRATCH, THREADS, Module, Schedule
 from twinfer.kernels.cpu.nests import write_stores
 from twinfer.kernels.cpu.panels import Panel
 from twinfer.kernels.cpu.target import Target
-from twinfer.kernels.expr import F32, I32, ONE, TRUE, ZERO, Expr, var
+from twinfer.kernels.expr import F32, FALSE, I32, ONE, TRUE, ZERO, Expr, var
 from twinfer.kernels.kernel import Buffer
 from twinfer.kernels.rewrite import Rewriter, accesses, load
 
@@ -33,6 +33,7 @@ _FEW_ROWS = 2
 _UNITS_FOR_A_THREAD = 24
 _PRODUCTS_FOR_A_LOAD = 8
 _PREFETCHED_DEPTH = 64
+_CACHED_VALUES = 1 << 19
 
 _UNIT, _FIRST_ROW, _LAST_ROW, _TILE, _PART = (var(-20 - n, None) for n in range(5))
 
@@ -41,11 +42,10 @@ def write_product(module: Module, panel: Panel) -> Schedule:
     height = _tile_height(panel, module.target)
     product, rows = panel.product, panel.product.row.extent
     block, blocks = _row_blocks(panel, height)
-    counts = {product.batch: product.batch.extent, panel.number: panel.count, _FIRST_ROW: blocks}
-    if panel.is_small:
-        counts[panel.number] = counts.pop(panel.number)
-    place = dict(zip(counts, indices.unflatten(_UNIT, list(counts.values())), strict=True))
-    first_row = place.pop(_FIRST_ROW) * block
+    across = _goes_across(panel, height)
+    counts = [product.batch.extent, fn.where(across, blocks, 1), panel.count, fn.where(across, 1, blocks)]
+    batch, slow_block, number, fast_block = indices.unflatten(_UNIT, counts)
+    place, first_row = {product.batch: batch, panel.number: number}, (slow_block + fast_block) * block
     with module.code.loop(module.begin, module.end) as loop:
         frame = Frame(module).bind({_UNIT: loop.counter})
         frame = frame.bind({**place, _FIRST_ROW: first_row, _LAST_ROW: fn.minimum(first_row + block, rows)})
@@ -57,7 +57,7 @@ def write_product(module: Module, panel: Panel) -> Schedule:
                 frame.when(test, variant.write)
     work = indices.product(c.extent for c in (product.batch, product.column, *product.depth)) * (rows + 4)
     scratch = panel.staging_size + _TILES_IN_A_BLOCK * height * panel.width
-    return Schedule(indices.product(counts.values()), work // _PRODUCTS_FOR_A_LOAD, scratch, panel.relayouts)
+    return Schedule(product.batch.extent * panel.count * blocks, work // _PRODUCTS_FOR_A_LOAD, scratch, panel.relayouts)
 
 
 def _tile_height(panel: Panel, target: Target) -> int:
@@ -65,6 +65,15 @@ def _tile_height(panel: Panel, target: Target) -> int:
     vectors = panel.width // panel.lanes
     operands = (vectors + 2) * (2 if panel.right.type is I32 and not target.has_byte_products else 1)
     return min(_TALLEST_TILE, (target.registers - operands) // vectors)
+
+
+def _goes_across(panel: Panel, height: int) -> Expr:
+    """Whether a block of rows meets every panel before the next block starts, since it is the rows that
+    would not stay in the cache. Otherwise a panel meets every row, and is fetched or staged only once."""
+    if not panel.is_ready:
+        return FALSE
+    rows, run = panel.product.row.extent, panel.product.depth[-1].extent
+    return (rows > _TILES_IN_A_BLOCK * height) & (rows * run > _CACHED_VALUES) | panel.is_small
 
 
 def _row_blocks(panel: Panel, height: int) -> tuple[Expr, Expr]:
@@ -149,7 +158,8 @@ class _Block(NamedTuple):
         earlier = [load(self._sums, offset, panel.slab > ZERO, _PART) for offset in offsets]
         sums = [code.spread(vectors[n].value(earlier[row]), panel.lanes) for row, n in cells]
         # The rows that pass over this slab before the next is needed.
-        first, stop = (ZERO, product.row.extent) if panel.slab.extent is ONE else (_FIRST_ROW, _LAST_ROW)
+        only_block = _goes_across(panel, self.height) | (panel.slab.extent is not ONE)
+        first, stop = fn.where(only_block, _FIRST_ROW, 0), fn.where(only_block, _LAST_ROW, product.row.extent)
         turn = (_TILE - first) // self.height, _ceiling(stop - first, ONE * self.height)
         sums = list(panel.over_slab(frame, add_products, sums, turn))
         for (row, n), total in zip(cells, sums, strict=True):

@@ -232,7 +232,7 @@ def test_a_bad_thread_count_is_refused(monkeypatch, threads):
 def test_a_product_with_weights(backend, columns, depth):
     m, n, k = counters(SIZE, columns, depth)
     value = fn.maximum(dot(load(A, at(m, k)), load(WEIGHTS, at(n, k)), k) + load(C, n), 0.0)
-    for rows in (1, 11, 301):
+    for rows in (1, 11, 100, 301):
         a, w, bias = normal(rows, depth), normal(columns, depth), normal(columns)
         actual = computed(backend, [m, n], value, {A: a, WEIGHTS: w, C: bias}, rows)
         assert_close(actual, np.maximum(a.astype(float) @ w.T + bias, 0))

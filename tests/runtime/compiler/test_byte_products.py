@@ -55,3 +55,10 @@ def test_a_matrix_product_after_a_reshape(shape, scales, on_bytes):
     x = parameter("x", DType.f32, (3, 64, 1, 1))
     rows = layer("Reshape", quantised(x, -4, 127 / 32), [3, 64], special_zero=False)
     check(x, (3, 64, 1, 1), [layer("MatMul", rows, weights(shape, scales), transpose_b=shape[1] == 64)], on_bytes)
+
+
+def test_a_nan_is_quantised_as_the_lowest_level():
+    x = parameter("x", DType.f32, (1, 64))
+    graph = model([x], layer("MatMul", quantised(x, -4, 127 / 32), weights((64, 9), (9,))))
+    actual = run("CPU", with_byte_products(graph), [np.full((1, 64), np.nan, np.float32)])
+    assert_agree(graph, actual.outputs, run("REF", graph, [np.full((1, 64), -4, np.float32)]).outputs)
