@@ -7,18 +7,17 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import RedirectResponse
 from starlette.exceptions import HTTPException
 
 from twinfer.service import tracing
 from twinfer.service.access import Gate
 from twinfer.service.core import Core
 from twinfer.service.edge import Edge, Shortcut, problem
-from twinfer.service.routes import diff, inference, jobs, models, repository, server
+from twinfer.service.routes import console, diff, inference, jobs, models, probes, repository, server, stored_diffs
 from twinfer.service.schemas.models import Problem
 from twinfer.service.wire import documents
 
-_ROUTERS = (inference.router, diff.router, jobs.router, models.router, repository.router, server.router)
+_ROUTERS = [part.router for part in (inference, diff, stored_diffs, jobs, probes, models, repository, server, console)]
 
 _SUMMARY = "Serves OpenVINO IR models from generated CPU and GPU kernels, and shows where devices disagree."
 _ERRORS: dict[int | str, dict[str, Any]] = {
@@ -56,6 +55,8 @@ def create_app(core: Core) -> FastAPI:
         summary=_SUMMARY,
         lifespan=lifespan,
         responses=_ERRORS,
+        docs_url=None,  # FastAPI's own pages load their scripts from the internet
+        redoc_url=None,
         redirect_slashes=False,  # a redirect would put a model's name in a header
         generate_unique_id_function=lambda route: route.name,
         exception_handlers={HTTPException: _no_such_route, RequestValidationError: _malformed},
@@ -67,7 +68,6 @@ def create_app(core: Core) -> FastAPI:
     app.add_middleware(Edge, gate=Gate(core.settings), metrics=core.metrics)
     for router in _ROUTERS:
         app.include_router(router)
-    app.add_api_route("/", lambda: RedirectResponse("docs"), name="home", include_in_schema=False)
     return app
 
 

@@ -16,35 +16,45 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from twinfer.runtime.diff.report import Verdict
 from twinfer.runtime.errors import TwinferError
 from twinfer.runtime.triage import Control, TriageResult
 from twinfer.service.errors import BusyError, NotFoundError, message_of
-from twinfer.service.schemas.jobs import Job, JobProgress
+from twinfer.service.schemas.jobs import Job, JobProgress, Kind
 
 MAX_WAITING = 32
-MAX_KEPT = 500
+MAX_KEPT: dict[Kind, int] = {"triage": 500, "probe": 50, "diff": 20}
+"""A diff keeps every tensor."""
+BUNDLE = "repro"
 
-_RECORD, _CANCEL, _BUNDLE = "job.json", "cancel", "repro"
+_RECORD, _CANCEL = "job.json", "cancel"
 _STOPPED = "the server stopped before the job had finished"
 
 logger = logging.getLogger(__name__)
 
-Work = Callable[[Control, Path], TriageResult]
-"""Given the folder for its reproducers."""
+Work = Callable[[Control, Path], TriageResult | Verdict]
+"""Given the job's folder. What it writes under BUNDLE there is zipped."""
 
 
 class Jobs:
-    """Runs one job at a time. Every method blocks on the disk."""
+    """Runs one job of each kind at a time. Every method blocks on the disk."""
 
     def __init__(self, models: Path) -> None:
         self._root = models / ".jobs"
-        self._runner = ThreadPoolExecutor(1, "job")
+        self._runners = {kind: ThreadPoolExecutor(1, kind) for kind in MAX_KEPT}
         self._ours: dict[str, Control] = {}
         self._lock = threading.Lock()
         self._closed = False
 
-    def submit(self, model: str, version: int, device: str, work: Work) -> Job:
-        job = Job(id=uuid.uuid4().hex, model_name=model, model_version=str(version), device=device, created=time.time())
+    def submit(self, model: str | None, version: int | None, device: str, work: Work, kind: Kind = "triage") -> Job:
+        job = Job(
+            id=uuid.uuid4().hex,
+            kind=kind,
+            model_name=model,
+            model_version=None if version is None else str(version),
+            device=device,
+            created=time.time(),
+        )
         with self._lock, contextlib.ExitStack() as held:
             if len(self._ours) > MAX_WAITING:
                 raise BusyError(f"{MAX_WAITING} jobs are already waiting")
@@ -53,8 +63,8 @@ class Jobs:
             fcntl.flock(claim, fcntl.LOCK_EX)
             self._write(job)
             self._ours[job.id] = Control()
-            self._runner.submit(self._run, job.model_copy(), work, held.pop_all())
-        for old in [old for old in self.all() if old.is_over][MAX_KEPT:]:
+            self._runners[kind].submit(self._run, job.model_copy(), work, held.pop_all())
+        for old in [old for old in self.all() if old.is_over and old.kind == kind][MAX_KEPT[kind] :]:
             shutil.rmtree(self._root / old.id, ignore_errors=True)
         return job
 
@@ -94,17 +104,24 @@ class Jobs:
         shutil.rmtree(self._root / job_id, ignore_errors=True)
 
     def bundle(self, job_id: str) -> Path:
-        job, path = self.get(job_id), self._root / job_id / f"{_BUNDLE}.zip"
+        job, path = self.get(job_id), self._root / job_id / f"{BUNDLE}.zip"
         if job.state != "done" or not path.exists():
             reason = "it made none" if job.state == "done" else f"it is {job.state}"
             raise NotFoundError(f"job {job_id!r} has no reproducer: {reason}")
         return path
 
+    def results(self, job_id: str, kind: Kind) -> Path:
+        """The folder of a job of this kind that is done."""
+        if (job := self.get(job_id)).kind != kind or job.state != "done":
+            raise NotFoundError(f"job {job_id!r} has no results of a {kind}: it is a {job.kind} that is {job.state}")
+        return self._root / job_id
+
     def close(self) -> None:
         self._closed = True
         for control in list(self._ours.values()):
             control.cancel()
-        self._runner.shutdown(wait=False)
+        for runner in self._runners.values():
+            runner.shutdown(wait=False)
 
     def _run(self, job: Job, work: Work, held: contextlib.ExitStack) -> None:
         folder, control = self._root / job.id, self._ours[job.id]
@@ -119,14 +136,18 @@ class Jobs:
             try:
                 control.progress = progress
                 progress("starting", 0)
-                result = work(control, folder / _BUNDLE)
-                if (folder / _BUNDLE).exists():
-                    shutil.make_archive(str(folder / _BUNDLE), "zip", folder / _BUNDLE)
-                progress("finished", result.trials)
-                job.state, job.result = "done", result
+                result = work(control, folder)
+                if (folder / BUNDLE).exists():
+                    shutil.make_archive(str(folder / BUNDLE), "zip", folder / BUNDLE)
+                if isinstance(result, TriageResult):
+                    progress("finished", result.trials)
+                    job.state, job.result = "done", result
+                else:
+                    progress("finished", job.progress.trials)
+                    job.state, job.verdict = "done", result
             except Exception as error:
                 self._note_failure(job, error)
-            shutil.rmtree(folder / _BUNDLE, ignore_errors=True)
+            shutil.rmtree(folder / BUNDLE, ignore_errors=True)
             with contextlib.suppress(OSError):  # it was deleted; or the disk is full, and it will read as failed
                 self._write(job, durably=True)
             del self._ours[job.id]

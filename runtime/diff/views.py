@@ -66,7 +66,7 @@ class Pair:
     def heat_map(self, text: str) -> HeatMap:
         """`text` has for each axis an index, a range to plot (two at most), or `*` for the worst along it."""
         window, sides = _parse(text, self.wrong.shape)
-        error, wrong = self._errors(window), np.asarray(self.wrong[(*window, ...)])
+        error, wrong = self._errors(window), np.asarray(self.wrong[window])
         others = tuple(set(range(wrong.ndim)) - {side.axis for side in sides})
         flat = (*[1] * (2 - len(sides)), *(side.stop - side.start for side in sides))
         error, counts = error.max(others).reshape(flat), wrong.sum(others).reshape(flat)
@@ -92,7 +92,7 @@ class Pair:
 
     def _errors(self, window: tuple[slice, ...]) -> np.ndarray:
         """Absolute, and infinite where a NaN or an infinity differs. Unequal booleans or strings count as 1."""
-        actual, expected, wrong = (array[(*window, ...)] for array in (self.actual, self.expected, self.wrong))
+        actual, expected, wrong = (np.asarray(array[window]) for array in (self.actual, self.expected, self.wrong))
         with np.errstate(all="ignore"):
             if actual.dtype.kind in "iu":
                 return np.asarray(integer_distance(actual, expected), np.float64)

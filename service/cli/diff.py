@@ -11,6 +11,7 @@ from typer import Exit, Option
 
 from twinfer.service.cli import options, terminal
 from twinfer.service.cli.terminal import plain, say
+from twinfer.service.cli.workers import disposable_workers
 
 if TYPE_CHECKING:
     from twinfer.runtime.diff import DeviceResult, DiffReport
@@ -36,14 +37,15 @@ def diff(
     weights: options.Weights = None,
     timeout: options.Timeout = options.TIMEOUT,
     as_json: options.Json = False,
+    html: options.Html = None,
+    ray: options.Ray = None,
 ) -> None:
     """Compare devices with a baseline. Exits 1 on a mismatch, and 3 if a device gave no result."""
     from twinfer.runtime import diff as diffing
     from twinfer.runtime.npz import save
-    from twinfer.runtime.workers import DisposableWorkers
     from twinfer.service.cli.files import OpenModel
 
-    with terminal.progress_bar("reading the model") as progress, DisposableWorkers() as workers:
+    with terminal.progress_bar("reading the model") as progress, disposable_workers(ray) as workers:
         model = OpenModel(xml, weights)
         request = replace(
             model.request(inputs, shape, seed, expected),
@@ -59,6 +61,10 @@ def diff(
         terminal.print_json(report.summary())
     else:
         _print(report)
+    if html:
+        from twinfer.service.console.snapshot import write_diff
+
+        write_diff(html, xml.name, report)
     raise Exit(_ENDINGS[report.verdict][0])
 
 

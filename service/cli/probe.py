@@ -12,6 +12,7 @@ from typer import Argument, Exit, Option
 
 from twinfer.service.cli import options, terminal
 from twinfer.service.cli.terminal import plain, say
+from twinfer.service.cli.workers import disposable_workers
 
 if TYPE_CHECKING:
     from twinfer.runtime.probe import ProbeReport
@@ -43,18 +44,21 @@ def probe(
         Path | None, Option("--output", "-o", help="A new folder for the results.", show_default="probe, probe-2, ...")
     ] = None,
     timeout: options.Timeout = 60.0,
+    html: options.Html = None,
+    ray: options.Ray = None,
 ) -> None:
     """Run every op's samples, and random graphs, on a device. Exits 1 if any is wrong or crashes."""
     from twinfer.runtime import probe as probing
-    from twinfer.runtime.workers import DisposableWorkers
     from twinfer.service.cli.files import new_folder
 
     folder = new_folder(output, "probe")
     graphs = random if random is not None else 0 if ops or types else 100
     selection = probing.Selection(options.listed(ops), options.listed(types), graphs, seed, every)
-    with terminal.progress_bar("starting") as progress, DisposableWorkers() as workers:
+    with terminal.progress_bar("starting") as progress, disposable_workers(ray) as workers:
         seconds = math.inf if budget is None else budget
-        report = probing.probe(device, selection, workers, folder, budget=seconds, timeout=timeout, progress=progress)
+        report = probing.sharded_probe(
+            device, selection, workers, folder, budget=seconds, timeout=timeout, progress=progress
+        )
     _print_grid(report)
     for group in report.groups:
         say(f"{folder / (group.fault.reproducer or '')} ({len(group.cases)} cases)", "bold red")
@@ -63,6 +67,10 @@ def probe(
         terminal.complain("warning", "the budget was spent before every case had run")
     counts = ", ".join(f"{count} {outcome}" for outcome, count in report.counts().most_common())
     say(f"{report.device['id']}: {counts or 'no cases'}; {len(report.groups)} faults; reports in {folder}")
+    if html:
+        from twinfer.service.console.snapshot import write_probe
+
+        write_probe(html, report, folder)
     raise Exit(terminal.FAULT_FOUND if report.groups else 0 if report.cases else terminal.NO_RESULT)
 
 

@@ -10,6 +10,7 @@ from typer import Exit, Option
 
 from twinfer.service.cli import options, terminal
 from twinfer.service.cli.terminal import say
+from twinfer.service.cli.workers import disposable_workers
 
 if TYPE_CHECKING:
     from twinfer.runtime.triage import TriageResult
@@ -32,27 +33,32 @@ def triage(
     weights: options.Weights = None,
     timeout: options.Timeout = 180.0,
     as_json: options.Json = False,
+    html: options.Html = None,
+    ray: options.Ray = None,
 ) -> None:
     """Find the layers that a device gets wrong, and shrink them to a reproducer. Exits 1 if there are any."""
     from twinfer.runtime import triage as triaging
     from twinfer.runtime.diff import Tolerance
-    from twinfer.runtime.workers import DisposableWorkers
     from twinfer.service.cli.files import OpenModel, new_folder
 
     folder = new_folder(output, "repro")
-    with terminal.progress_bar("reading the model") as progress, DisposableWorkers() as workers:
+    with terminal.progress_bar("reading the model") as progress, disposable_workers(ray) as workers:
         model = OpenModel(xml, weights)
         request = replace(
             model.request(inputs, shape, seed), devices=[device], tolerance=Tolerance.of(rtol, atol), timeout=timeout
         )
         control = triaging.Control(lambda stage, trials: progress(f"{stage} (trial {trials})", 0, 0))
         result = triaging.triage(
-            model.graph, request, workers, folder, budget=budget, synthetic=synthetic, control=control
+            model.graph, request, workers, folder, budget=budget, synthetic=synthetic, depth=bool(html), control=control
         )
     if as_json:
         terminal.print_json(asdict(result) | {"bundle": str(folder) if folder.exists() else None})
     else:
         _print(result, folder)
+    if html:
+        from twinfer.service.console.snapshot import write_triage
+
+        write_triage(html, xml.name, model.graph, result, folder)
     raise Exit(terminal.FAULT_FOUND if result.faults else 0 if result.complete else terminal.NO_RESULT)
 
 

@@ -3,19 +3,26 @@
 import asyncio
 from pathlib import Path
 
-from fastapi import APIRouter, Request
-from fastapi.responses import FileResponse
+from fastapi import APIRouter, Request, Response
+from fastapi.responses import FileResponse, PlainTextResponse
 
+from twinfer.runtime.diff import DiffRequest
 from twinfer.runtime.triage import DEFAULT_TIMEOUT, Control, TriageResult, triage
 from twinfer.runtime.triage.run import device_of
 from twinfer.service.core import Core, core_of
 from twinfer.service.diffing import decode_request
+from twinfer.service.jobs import BUNDLE
 from twinfer.service.models.model import Model
+from twinfer.service.results import bundles
+from twinfer.service.results.drawing import draw_faults
 from twinfer.service.routes.common import ADMIN, body_of, model_of, model_route, takes
-from twinfer.service.schemas.jobs import Job, JobList, TriageRequest
+from twinfer.service.schemas.jobs import Job, JobList, TriageOptions, TriageRequest
+from twinfer.service.schemas.results import Drawings
 from twinfer.service.wire import bodies, documents
 
 router = APIRouter(tags=["Triage"])
+
+_DRAWINGS = "graph.json"
 
 
 @model_route(router, "POST", "/triage", status_code=202, openapi_extra=takes(TriageRequest, {"devices": ["GPU"]}, True))
@@ -30,6 +37,10 @@ def _submit(core: Core, model: Model, body: bytes, json_length: str | None) -> J
     asked = documents.parse(text, TriageRequest)
     asked = asked.model_copy(update={"timeout": asked.timeout or DEFAULT_TIMEOUT})
     wanted = decode_request(asked, payload, model.signature, core.settings.timeout)
+    return submit_triage(core, model, wanted, asked)
+
+
+def submit_triage(core: Core, model: Model, wanted: DiffRequest, asked: TriageOptions) -> Job:
     # What is wrong with the request is refused now, and does not become a failed job.
     device_of(wanted)
     wanted.given(model.signature)
@@ -37,10 +48,19 @@ def _submit(core: Core, model: Model, body: bytes, json_length: str | None) -> J
         model.signature.output_index(name)
     graph = model.source.read()  # now, as the model may be deleted while the job waits
 
-    def work(control: Control, bundle: Path) -> TriageResult:
-        return triage(
-            graph, wanted, core.disposable, bundle, budget=asked.budget, synthetic=asked.synthetic, control=control
+    def work(control: Control, folder: Path) -> TriageResult:
+        result = triage(
+            graph,
+            wanted,
+            core.disposable,
+            folder / BUNDLE,
+            budget=asked.budget,
+            synthetic=asked.synthetic,
+            depth=True,
+            control=control,
         )
+        (folder / _DRAWINGS).write_text(draw_faults(graph, result.faults).model_dump_json(), encoding="utf-8")
+        return result
 
     return core.jobs.submit(model.name, model.version, wanted.devices[0], work)
 
@@ -70,6 +90,22 @@ def delete_job(request: Request, id: str) -> None:
 @router.get(
     "/v2/jobs/{id}/repro.zip", response_class=FileResponse, responses={200: {"content": {"application/zip": {}}}}
 )
-def get_reproducer(request: Request, id: str) -> FileResponse:
-    """The model, its tensors, repro.py and report.md. Further faults are in folders of their own."""
-    return FileResponse(core_of(request).jobs.bundle(id), media_type="application/zip", filename="repro.zip")
+def get_reproducer(request: Request, id: str, folder: str = ".") -> Response:
+    """The model, its tensors, repro.py and report.md. Further faults are in folders of their own: `folder` gets one."""
+    bundle = core_of(request).jobs.bundle(id)
+    if folder == ".":
+        return FileResponse(bundle, media_type="application/zip", filename="repro.zip")
+    return Response(bundles.part(bundle, folder), media_type="application/zip")
+
+
+@router.get("/v2/jobs/{id}/report.md", response_class=PlainTextResponse)
+def get_report(request: Request, id: str, folder: str = ".") -> Response:
+    """For a bug tracker. `folder` is a fault's `reproducer`."""
+    return PlainTextResponse(bundles.read(core_of(request).jobs.bundle(id), "report.md", folder))
+
+
+@router.get("/v2/jobs/{id}/graph")
+def get_graph(request: Request, id: str) -> Drawings:
+    """The layers around each fault of a triage, laid out."""
+    file = core_of(request).jobs.results(id, "triage") / _DRAWINGS
+    return Drawings.model_validate_json(file.read_bytes()) if file.exists() else Drawings(drawings=[])

@@ -1,21 +1,44 @@
-"""Triage, and the jobs that run it."""
+"""Jobs, and the requests that start them."""
 
 from typing import Annotated, Literal
 
 from pydantic import Field
 
+from twinfer.runtime.diff.report import Verdict
 from twinfer.runtime.triage import DEFAULT_BUDGET, TriageResult
 from twinfer.service.schemas.diff import DiffRequest
-from twinfer.service.schemas.tensors import Schema
+from twinfer.service.schemas.tensors import Count, Schema
+
+Kind = Literal["triage", "diff", "probe"]
+Budget = Annotated[float, Field(gt=0, le=86400)]
 
 
-class TriageRequest(DiffRequest):
-    """A diff's request, with one device. Its `timeout` is for each trial on that device."""
-
-    budget: Annotated[float, Field(gt=0, le=86400)] = DEFAULT_BUDGET
+class TriageOptions(Schema):
+    budget: Budget = DEFAULT_BUDGET
     """Seconds for the whole job. When they are spent, the result is the best so far."""
     synthetic: bool = False
     """Give the reproducer made-up weights, inputs and names."""
+
+
+class TriageRequest(TriageOptions, DiffRequest):
+    """A diff's request, with one device. Its `timeout` is for each trial on that device."""
+
+
+class TriageOfDiff(TriageOptions):
+    device: str
+
+
+class ProbeRequest(Schema):
+    device: str
+    ops: list[str] = Field(default=[], max_length=1000)
+    """By default, all of them, as with the types."""
+    types: list[str] = Field(default=[], max_length=1000)
+    random_graphs: Annotated[Count, Field(le=100_000)] = 0
+    seed: Count = 0
+    every: Annotated[Count, Field(ge=1, le=100_000)] = 1
+    """Take only every Nth case."""
+    budget: Budget = DEFAULT_BUDGET
+    """Seconds, after which the cases that have run are reported."""
 
 
 class JobProgress(Schema):
@@ -26,14 +49,19 @@ class JobProgress(Schema):
 
 class Job(Schema):
     id: str
+    kind: Kind = "triage"
     state: Literal["queued", "running", "done", "failed", "cancelled"] = "queued"
-    model_name: str
-    model_version: str
+    model_name: str | None
+    """A probe has no model."""
+    model_version: str | None
     device: str
     created: float
     """In seconds since 1970."""
     progress: JobProgress = JobProgress()
     result: TriageResult | None = None
+    """Of a triage."""
+    verdict: Verdict | None = None
+    """Of a diff or a probe, whose results have routes of their own."""
     error: str | None = None
 
     @property

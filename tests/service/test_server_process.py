@@ -148,4 +148,3 @@ def test_every_reference_in_the_openapi_document_resolves(client):
     assert (
         {"UINT64Tensor", "COMPLEX64Tensor", "InferParameters"} <= references <= set(document["components"]["schemas"])
     )
-    assert client.get("/").url.path == "/docs"

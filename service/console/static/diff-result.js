@@ -1,0 +1,111 @@
+// The verdict, then devices by outputs, then one output in detail.
+
+import { get, isSaved, jobPath, send } from "./api.js";
+import { fill, go, h } from "./dom.js";
+import { count, duration, figure, list, plural, shape } from "./format.js";
+import { heatMap } from "./heat-map.js";
+import { histogram } from "./histogram.js";
+import { values } from "./values.js";
+import { action, badge, card, empty, facts, notices, table, verdict } from "./widgets.js";
+
+export async function diffResult(job) {
+  const path = `${jobPath(job.id)}/diff`;
+  const diff = await get(path);
+  const detail = h("div.stack");
+  const cells = [];
+
+  function cell(result, comparison, n) {
+    const onclick = () => {
+      for (const other of cells) other.ariaPressed = other === button;
+      fill(detail, outputDetail(path, diff, result.device, comparison, diff.outputs[n]));
+    };
+    const button = h(`button.cell.${comparison.match ? "good" : "bad"}`, { onclick }, cellText(comparison));
+    cells.push(button);
+    return button;
+  }
+
+  const view = [
+    banner(job, diff),
+    notices(diff.warnings),
+    card("Devices and outputs", matrix(diff, cell), generated(diff)),
+    detail,
+  ];
+  (cells.find((button) => button.matches(".bad")) ?? cells[0])?.click();
+  return view;
+}
+
+const differs = (result) => result.comparisons.some((comparison) => !comparison.match);
+
+function banner(job, { verdict: word, baseline, results }) {
+  const names = (chosen) => list(chosen.map((result) => result.device));
+  const against = baseline === "expected" ? "the expected outputs" : baseline;
+  const wrong = results.filter(differs);
+  const silent = results.filter((result) => result.status !== "ok");
+  const right = results.filter((result) => result.comparisons.length && !differs(result));
+  const sentences = [
+    wrong.length && `${names(wrong)} ${wrong.length > 1 ? "differ" : "differs"} from ${against}.`,
+    silent.length && `${names(silent)} gave no result.`,
+    right.length && `${names(right)} ${right.length > 1 ? "agree" : "agrees"} with ${against}.`,
+  ];
+  const title = { match: "Match", mismatch: "Mismatch", error: "No result" }[word];
+  const element = verdict(word, title, h("p", sentences.filter(Boolean).join(" ") || "Only the baseline was run."));
+  const triage = ({ device }) =>
+    action(
+      `Triage ${device}`,
+      async () => go("jobs", (await send("POST", `${jobPath(job.id)}/triage`, { device })).id),
+      "primary",
+    );
+  if (!isSaved) element.append(h("div.row", [...wrong, ...silent].map(triage)));
+  return element;
+}
+
+function matrix({ outputs, results }, cell) {
+  const header = (output) => [h("span.name", output.name), h("small", `${output.datatype} ${shape(output.shape)}`)];
+  function row(result) {
+    const device = h(
+      "th.whole",
+      { scope: "row" },
+      result.device,
+      result.emulated && badge("emulated"),
+      result.seconds != null && h("small", duration(result.seconds)),
+    );
+    if (result.comparisons.length) return [device, ...result.comparisons.map((c, n) => cell(result, c, n))];
+    const text = result.error ? [badge(result.status), h("pre", result.error)] : outputs.length ? "baseline" : "ran";
+    return [device, h("td.muted", { colspan: outputs.length || 1 }, text)];
+  }
+  return table(["Device", ...(outputs.length ? outputs.map(header) : [""])], results.map(row), "matrix");
+}
+
+function cellText({ match, mismatched, total, disagreement, max_abs_error: error }) {
+  if (match) return [h("strong", "✓ match"), h("small", error ? `within ${figure(error)}` : "exact")];
+  return [h("strong", "✕ mismatch"), h("small", disagreement ?? `${count(mismatched)} of ${count(total)}`)];
+}
+
+function generated(diff) {
+  const inputs = Object.entries(diff.generated).map(([name, sizes]) => `${name} ${shape(sizes)}`);
+  return inputs.length > 0 && h("p.muted", `Generated ${inputs.length > 1 ? "inputs" : "input"}: ${inputs.join(", ")}`);
+}
+
+function outputDetail(path, diff, device, comparison, output) {
+  const title = `${output.name} on ${device}`;
+  if (comparison.disagreement) {
+    return card(title, empty("No elements can be compared", `It has ${comparison.disagreement}.`));
+  }
+  if (!comparison.total) return card(title, empty("The output is empty", `Its shape is ${shape(output.shape)}.`));
+  const pair = { path, query: { device, output: output.name }, output, comparison };
+  return [
+    card(
+      title,
+      facts({
+        mismatched: `${count(comparison.mismatched)} of ${plural(comparison.total, "element")}`,
+        "max absolute error": figure(comparison.max_abs_error),
+        "max relative error": figure(comparison.max_rel_error),
+        "relative L2": figure(comparison.relative_l2),
+        "NaN on one side": comparison.nan_mismatched ? count(comparison.nan_mismatched) : null,
+        tolerance: comparison.tolerance,
+      }),
+    ),
+    h("div.columns.even", card("Values", values(pair, diff.baseline)), card("Error map", heatMap(pair))),
+    card("Error histogram", histogram(pair)),
+  ];
+}

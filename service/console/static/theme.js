@@ -1,0 +1,20 @@
+import { fill } from "./dom.js";
+
+const STORED = "twinfer-theme";
+
+/** Follows the system until the button is pressed. Plots listen for "theme" on the document. */
+export function setUpTheme(button) {
+  const system = matchMedia("(prefers-color-scheme: dark)");
+  const root = document.documentElement;
+  const apply = () => {
+    root.dataset.theme = localStorage.getItem(STORED) ?? (system.matches ? "dark" : "light");
+    fill(button, root.dataset.theme === "dark" ? "Light theme" : "Dark theme");
+    document.dispatchEvent(new Event("theme"));
+  };
+  button.addEventListener("click", () => {
+    localStorage.setItem(STORED, root.dataset.theme === "dark" ? "light" : "dark");
+    apply();
+  });
+  system.addEventListener("change", apply);
+  apply();
+}

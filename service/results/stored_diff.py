@@ -1,0 +1,122 @@
+"""A diff with its tensors, in a folder. Files are named by position, never by a name from the model."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from twinfer.runtime import npz
+from twinfer.runtime.diff import DiffReport, Tolerance
+from twinfer.runtime.diff.compare import mismatches, plain_value
+from twinfer.runtime.diff.views import HeatMap, Histogram, Pair, slice_through
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.errors import InputError
+from twinfer.service.errors import NotFoundError
+from twinfer.service.schemas.results import ValueRow, Values
+from twinfer.service.wire.datatypes import datatype_of
+
+PAGE = 16
+_SUMMARY, _INPUTS, _BASELINE = "diff.json", "inputs.npz", "baseline"
+
+
+def store(folder: Path, report: DiffReport, tolerance: Tolerance | None, stamp: str = "") -> None:
+    """`stamp` tells the model's files from others that later take its name."""
+    compared = [result for result in report.results if result.comparisons]
+    # Of the devices that answered, only the baseline is compared with nothing.
+    baseline = next((r.outputs for r in report.results if compared and r.status == "ok" and not r.comparisons), {})
+    for n, (name, expected) in enumerate(baseline.items()):
+        np.save(folder / f"{_BASELINE}-{n}.npy", npz.storable(expected))
+        for position, result in enumerate(report.results):
+            if result.comparisons and not result.comparisons[n].disagreement:
+                actual = result.outputs[name]
+                np.save(folder / f"actual{position}-{n}.npy", npz.storable(actual))
+                np.save(folder / f"wrong{position}-{n}.npy", mismatches(actual, expected, result.bounds[name]))
+    npz.save(folder / _INPUTS, {str(n): array for n, array in enumerate(report.inputs.values())})
+    outputs = [
+        {"name": name, "datatype": datatype_of(DType.of(array)).name, "shape": array.shape}
+        for name, array in baseline.items()
+    ]
+    record = {"summary": report.summary() | {"outputs": outputs}, "tolerance": tolerance and asdict(tolerance)}
+    (folder / _SUMMARY).write_text(json.dumps(record | {"stamp": stamp}), encoding="utf-8")
+
+
+class StoredDiff:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        record = json.loads((folder / _SUMMARY).read_bytes())
+        self.summary: dict[str, Any] = record["summary"]
+        self.stamp: str = record["stamp"]
+        self.tolerance = Tolerance(**record["tolerance"]) if record["tolerance"] else None
+
+    def inputs(self) -> list[np.ndarray]:
+        """In the model's order, and in the types that NumPy's files have."""
+        with np.load(self._folder / _INPUTS) as arrays:
+            return list(arrays.values())
+
+    def heat_map(self, device: str, output: str, text: str | None = None) -> HeatMap:
+        """By default, of the slice through the worst element."""
+        position, n = self._locate(device, output)
+        pair, worst = self._pair(position, n), self.summary["results"][position]["comparisons"][n]["worst"]
+        if text is None:
+            text = slice_through(pair.wrong.shape, worst[0]["index"] if worst else [0] * pair.wrong.ndim)
+        return pair.heat_map(text)
+
+    def histogram(self, device: str, output: str) -> Histogram:
+        return self._pair(*self._locate(device, output)).histogram()
+
+    def values(
+        self, device: str, output: str, start: int = 0, count: int = PAGE, mismatched: bool = False, pairs: bool = False
+    ) -> Values:
+        """Of every device, this one first. With `mismatched`, only the places that this one got wrong."""
+        own, n = self._locate(device, output)
+        results = self.summary["results"]
+        compared = [position for position, result in enumerate(results) if _has_pair(result, n)]
+        sides = {position: self._pair(position, n) for position in dict.fromkeys([own, *compared])}
+        expected, width = sides[own].expected, 2 if pairs else 1
+        if pairs and not is_pairable(self.summary["outputs"][n]):
+            raise InputError(f"output {output!r} is not complex: it must be floats with a last dimension of 2")
+        shape = expected.shape[:-1] if pairs else expected.shape
+        wrong = sides[own].wrong.reshape(-1, width)
+        places = np.flatnonzero(wrong.any(1) if pairs else wrong) if mismatched else range(len(wrong))
+
+        def row(place: int) -> ValueRow:
+            def at(array: np.ndarray) -> np.ndarray:
+                return array.reshape(-1, width)[place]
+
+            return ValueRow(
+                index=[*map(int, np.unravel_index(place, shape))],
+                expected=_text(at(expected)),
+                actual=[_text(at(side.actual)) for side in sides.values()],
+                wrong=[bool(at(side.wrong).any()) for side in sides.values()],
+            )
+
+        devices = [results[position]["device"] for position in sides]
+        return Values(devices=devices, total=len(places), rows=[row(int(at)) for at in places[start : start + count]])
+
+    def _locate(self, device: str, output: str) -> tuple[int, int]:
+        for position, result in enumerate(self.summary["results"]):
+            for n, comparison in enumerate(result["comparisons"]):
+                if (result["device"], comparison["output"]) == (device, output):
+                    if comparison["disagreement"]:
+                        raise InputError(f"no elements could be compared: it has {comparison['disagreement']}")
+                    return position, n
+        raise NotFoundError(f"this diff compared no output {output[:200]!r} of a device {device[:200]!r}")
+
+    def _pair(self, position: int, n: int) -> Pair:
+        stems = (f"actual{position}", _BASELINE, f"wrong{position}")
+        return Pair(*(np.load(self._folder / f"{stem}-{n}.npy", mmap_mode="r") for stem in stems))
+
+
+def is_pairable(output: dict[str, Any]) -> bool:
+    return output["datatype"] in ("FP16", "BF16", "FP32", "FP64") and output["shape"][-1:] == [2]
+
+
+def _has_pair(result: dict[str, Any], n: int) -> bool:
+    return bool(result["comparisons"]) and not result["comparisons"][n]["disagreement"]
+
+
+def _text(parts: np.ndarray) -> str:
+    words = [str(part if parts.dtype.kind == "f" else plain_value(part)) for part in parts]
+    return words[0] if len(words) == 1 else f"({', '.join(words)})"

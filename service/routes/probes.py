@@ -1,0 +1,59 @@
+"""A probe as a job."""
+
+import asyncio
+from pathlib import Path
+
+from fastapi import APIRouter, Request, Response
+
+from twinfer.runtime.devices.catalog import DeviceId
+from twinfer.runtime.diff.report import Verdict
+from twinfer.runtime.probe import ProbeReport, Selection, sharded_probe
+from twinfer.runtime.probe.cases import cases
+from twinfer.runtime.triage import Control
+from twinfer.service.core import Core, core_of
+from twinfer.service.jobs import BUNDLE
+from twinfer.service.results import bundles
+from twinfer.service.routes.common import document_of, takes
+from twinfer.service.schemas.jobs import Job, ProbeRequest
+
+router = APIRouter(tags=["Probe"])
+
+_TIMEOUT = 60.0
+
+
+@router.post("/v2/probe", status_code=202, openapi_extra=takes(ProbeRequest, {"device": "GPU", "ops": ["Add"]}, True))
+async def start_probe(request: Request) -> Job:
+    """Start a job that runs each op's samples on one device, and shrinks what fails to reproducers."""
+    return await asyncio.to_thread(_submit, core_of(request), await document_of(request, ProbeRequest))
+
+
+def _submit(core: Core, asked: ProbeRequest) -> Job:
+    selection = Selection(asked.ops, asked.types, asked.random_graphs, asked.seed, asked.every)
+    # What is wrong with the request is refused now, and does not become a failed job.
+    DeviceId.parse(asked.device)
+    cases(selection)
+
+    def work(control: Control, folder: Path) -> Verdict:
+        def progress(what: str, done: int, total: int) -> None:
+            control.announce(f"case {done + 1} of {total}; {what}", done)
+
+        report = sharded_probe(
+            asked.device,
+            selection,
+            core.disposable,
+            folder / BUNDLE,
+            budget=asked.budget,
+            timeout=min(_TIMEOUT, core.settings.timeout),
+            progress=progress,
+        )
+        return "mismatch" if report.groups else "match" if report.counts()["pass"] else "error"
+
+    return core.jobs.submit(None, None, asked.device, work, "probe")
+
+
+@router.get("/v2/jobs/{id}/probe", response_model=ProbeReport)
+def get_probe(request: Request, id: str) -> Response:
+    """Every case's outcome, and the failures grouped by cause."""
+    jobs = core_of(request).jobs
+    jobs.results(id, "probe")
+    return Response(bundles.read(jobs.bundle(id), "report.json"), media_type="application/json")

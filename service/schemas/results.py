@@ -1,0 +1,79 @@
+"""Views of what a job has found."""
+
+from twinfer.runtime.diff import Comparison
+from twinfer.runtime.diff.report import Status, Verdict
+from twinfer.service.schemas.tensors import Schema
+
+
+class ComparedOutput(Schema):
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+class DeviceSummary(Schema):
+    device: str
+    status: Status
+    error: str | None
+    signal: str | None
+    emulated: bool
+    fallback_layers: int
+    seconds: float | None
+    comparisons: list[Comparison]
+
+
+class DiffSummary(Schema):
+    """A diff's reply without the tensors."""
+
+    verdict: Verdict
+    baseline: str
+    generated: dict[str, list[int]]
+    warnings: list[str]
+    outputs: list[ComparedOutput]
+    """As the baseline gave them."""
+    results: list[DeviceSummary]
+
+
+class ValueRow(Schema):
+    """Values are text, so that a client whose numbers are doubles loses no digit."""
+
+    index: list[int]
+    expected: str
+    actual: list[str]
+    """One for each of the devices."""
+    wrong: list[bool]
+
+
+class Values(Schema):
+    devices: list[str]
+    total: int
+    """How many rows there are in all."""
+    rows: list[ValueRow]
+
+
+class Box(Schema):
+    """A layer, with its centre at (x, y)."""
+
+    name: str
+    op: str
+    output: str
+    """The type and shape of its first output."""
+    faulty: bool
+    more_before: bool
+    """Layers that feed it are left out."""
+    more_after: bool
+    x: float
+    y: float
+    width: float
+    height: float
+
+
+class Drawing(Schema):
+    boxes: list[Box]
+    edges: list[list[tuple[float, float]]]
+    """Each runs from a producer's centre, through its bends, to a user's centre."""
+
+
+class Drawings(Schema):
+    drawings: list[Drawing]
+    """One for each of the first twelve faults."""
