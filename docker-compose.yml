@@ -1,5 +1,7 @@
 # TWINFER_API_KEY=... docker compose up                 the CPU, and the GPU kernels emulated
 # TWINFER_API_KEY=... docker compose up twinfer-gpu     an NVIDIA GPU (the `gpu` profile), on port 8001
+# TWINFER_API_KEY=... RAY_AUTH_TOKEN=... docker compose up head node
+#                                                       three Ray nodes (the `cluster` profile), on port 8002
 
 x-server: &server
   build: .
@@ -8,12 +10,25 @@ x-server: &server
   init: true
   restart: unless-stopped
   stop_grace_period: 30s
-  environment:
+  environment: &keys
     TWINFER_API_KEY: ${TWINFER_API_KEY:?set it to a key of your choice}
     TWINFER_ADMIN_KEY: ${TWINFER_ADMIN_KEY:-}
   volumes:
     - models:/models
     - cache:/cache
+
+x-ray-node: &ray-node
+  profiles: [cluster]
+  build:
+    context: .
+    args:
+      EXTRAS: "[ray]"
+  image: twinfer-ray
+  init: true
+  restart: unless-stopped
+  shm_size: 2gb
+  entrypoint: ["bash", "-c"]
+  networks: [cluster]
 
 services:
   twinfer:
@@ -31,6 +46,33 @@ services:
             - driver: nvidia
               count: all
               capabilities: [gpu]
+
+  # Ray's ports are open on the network `cluster` alone. Only HTTP is published.
+  head:
+    <<: [*ray-node, *server]
+    command:
+      - >-
+        read -r address < <(twinfer node --name head --ip "$$(hostname -i)" --store-mib 1024)
+        && exec twinfer serve --examples --ray "$$address"
+    environment:
+      <<: *keys
+      RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:-}
+    ports: ["127.0.0.1:8002:8000"]
+
+  node:
+    <<: *ray-node
+    command:
+      - exec twinfer node --join head:6379 --ip "$$(hostname -i)" --store-mib 1024
+    environment:
+      RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:-}
+    depends_on: [head]
+    healthcheck:
+      disable: true
+    deploy:
+      replicas: 2
+
+networks:
+  cluster:
 
 volumes:
   models:

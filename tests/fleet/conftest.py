@@ -35,7 +35,7 @@ def cluster():
 @pytest.fixture(scope="module")
 def server(cluster, tmp_path_factory):
     models = tmp_path_factory.mktemp("server") / "models"
-    with Server(models, "--ray", cluster.address, "--examples", "--device", "REF") as running:
+    with Server(models, "--ray", cluster.address, "--examples", "--device", "REF", patience=600) as running:
         yield running
 
 

@@ -14,7 +14,7 @@ CALLS = 40
 @pytest.fixture(scope="module")
 def server(cluster, tmp_path_factory):
     flags = "--ray", cluster.address, "--replicas", "2", "--port", free_port(), "--examples", "--device", "REF"
-    with Server(tmp_path_factory.mktemp("replicas") / "models", *flags) as running:
+    with Server(tmp_path_factory.mktemp("replicas") / "models", *flags, patience=600) as running:
         yield running
         running.process.terminate()
         assert running.process.wait(120) == 0

@@ -19,6 +19,7 @@ INSTRUCTIONS = re.findall(r"^([A-Z]+) (.*)", (ROOT / "Dockerfile").read_text().r
 FINAL = dict(INSTRUCTIONS)
 ENVIRONMENT = dict(pair.split("=", 1) for pair in FINAL["ENV"].split())
 COMPOSE = yaml.safe_load((ROOT / "docker-compose.yml").read_text())
+SERVERS = {name: service for name, service in COMPOSE["services"].items() if name != "node"}
 
 
 def test_the_image_is_built_from_every_source_folder():
@@ -43,7 +44,7 @@ def test_the_image_has_a_health_check_and_starts_the_server():
     assert json.loads(FINAL["ENTRYPOINT"]) + json.loads(FINAL["CMD"]) == [*PROJECT["project"]["scripts"], "serve"]
 
 
-@pytest.mark.parametrize("service", COMPOSE["services"].values(), ids=COMPOSE["services"])
+@pytest.mark.parametrize("service", SERVERS.values(), ids=SERVERS)
 def test_compose_keeps_models_and_publishes_on_loopback_only(service):
     assert f"models:{ENVIRONMENT['TWINFER_MODELS']}" in service["volumes"]
     assert all(port.startswith("127.0.0.1:") for port in service["ports"])
@@ -58,6 +59,14 @@ def test_compose_has_a_gpu_profile():
     service = COMPOSE["services"]["twinfer-gpu"]
     assert service["profiles"] == ["gpu"]
     assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
+
+
+def test_compose_has_a_cluster_profile_that_publishes_none_of_rays_ports():
+    head, node = COMPOSE["services"]["head"], COMPOSE["services"]["node"]
+    assert head["profiles"] == node["profiles"] == ["cluster"]
+    assert head["build"]["args"]["EXTRAS"].strip("[]") in PROJECT["project"]["optional-dependencies"]
+    assert [port.rpartition(":")[2] for port in head["ports"]] == [ENVIRONMENT["TWINFER_PORT"]]
+    assert "ports" not in node
 
 
 def test_every_dependency_is_pinned_to_a_version_that_it_admits():

@@ -16,12 +16,12 @@ TWINFER = os.environ.get("SERVER_UNDER_TEST") or str(Path(sys.executable).with_n
 class Server:
     """`twinfer serve` on a free loopback port."""
 
-    def __init__(self, models, *flags, environment=()):
+    def __init__(self, models, *flags, environment=(), patience=120):
         self._log = Path(f"{models}.log")
         with self._log.open("w") as sink:
             command = [TWINFER, "serve", "--port", "0", "--models", str(models), *flags]
             self.process = subprocess.Popen(command, stderr=sink, env={**os.environ, **dict(environment)})
-        until(lambda: self.process.poll() is not None or self.logged("listening"))
+        until(lambda: self.process.poll() is not None or self.logged("listening"), patience)
         assert self.process.poll() is None, self._log.read_text()
         self.url = self.logged("listening")[0]["url"]
         self.client = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
