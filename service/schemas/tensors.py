@@ -63,6 +63,11 @@ class Tensor(Envelope):
     data: Any = None
 
 
+class _Typed(Envelope):
+    # Looking for docstrings would parse this file again for each datatype, at every start.
+    model_config = ConfigDict(use_attribute_docstrings=False, defer_build=True)
+
+
 def _element(datatype: Datatype) -> Any:
     dtype = datatype.element
     if dtype is DType.string:
@@ -81,7 +86,7 @@ def _schema_of(datatype: Datatype) -> type[Envelope]:
     data = Field(None, description="Row-major. Replies are flat, and requests may nest it by the shape.")
     return create_model(
         f"{datatype.name}Tensor",
-        __base__=Envelope,
+        __base__=_Typed,
         datatype=(_LITERAL[spellings], ...),
         data=(elements | None, data),
     )
