@@ -6,7 +6,7 @@ import math
 from typing import Literal
 
 import numpy as np
-from scipy import special
+import scipy
 
 from twinfer.kernels import functions as fn
 from twinfer.kernels.expr import Expr
@@ -81,7 +81,7 @@ class Gelu(Unary):
 
     def formula(self, x: np.ndarray) -> np.ndarray:
         if self.approximation_mode == "erf":
-            return x * special.ndtr(x)
+            return x * scipy.special.ndtr(x)
         return x / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
 
     def element(self, x: Expr) -> Expr:
@@ -99,7 +99,7 @@ class Gelu(Unary):
 
 @op(1)
 class Sigmoid(Real):
-    formula = special.expit
+    formula = staticmethod(lambda x: scipy.special.expit(x))
 
     def element(self, x: Expr) -> Expr:
         return 1 / (1 + fn.exp(-x))
@@ -170,7 +170,7 @@ class Swish(_Tuned):
         return x.shape
 
     def formula(self, x: np.ndarray, beta: float = 1.0) -> np.ndarray:
-        return x * special.expit(beta * x)
+        return x * scipy.special.expit(beta * x)
 
     def element(self, x: Expr, beta: Expr | float = 1.0) -> Expr:
         return x / (1 + fn.exp(-(x * beta)))

@@ -6,7 +6,7 @@ import math
 import operator
 
 import numpy as np
-from scipy import special
+import scipy
 
 from twinfer.kernels import functions as fn
 from twinfer.kernels.expr import Expr
@@ -73,8 +73,8 @@ class ScaledDotProductAttention(Op):
         if sink is not None:
             rows = np.broadcast_shapes(scores.shape[:-1], sink.shape[:-1])
             parts = [np.broadcast_to(scores, (*rows, key.shape[-2])), np.broadcast_to(sink, (*rows, 1))]
-            return special.softmax(np.concatenate(parts, -1), -1)[..., :-1] @ value
-        return (special.softmax(scores, -1) if scores.size else scores) @ value
+            return scipy.special.softmax(np.concatenate(parts, -1), -1)[..., :-1] @ value
+        return (scipy.special.softmax(scores, -1) if scores.size else scores) @ value
 
     def lower(
         self,

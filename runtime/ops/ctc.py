@@ -1,7 +1,7 @@
 """Connectionist temporal classification: decoding the best path, and the loss of a labelling."""
 
 import numpy as np
-from scipy.special import log_softmax
+import scipy
 
 from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.ops.base import Op, Operand, common_type, require_integers
@@ -111,7 +111,7 @@ class CTCLoss(Op):
     ) -> np.ndarray:
         _check_lengths(logit_lengths, logits.shape[1], "logit")
         _check_lengths(label_lengths, labels.shape[1], "label")
-        rows = zip(log_softmax(logits, axis=2), logit_lengths, labels, label_lengths, strict=True)
+        rows = zip(scipy.special.log_softmax(logits, axis=2), logit_lengths, labels, label_lengths, strict=True)
         losses = [
             -self._log_likelihood(scores[:steps], self._target(row[:count]), _blank(logits, blank))
             for scores, steps, row, count in rows

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
 import numpy as np
-from scipy import ndimage
+import scipy
 
 from twinfer.kernels import functions as fn
 from twinfer.kernels.expr import Expr
@@ -215,7 +215,7 @@ class LRN(_OverAxes):
         total, chosen = x**2, axis_set(axes, x.ndim)
         for axis in chosen:
             window = np.ones(2 * min(self.size // 2, x.shape[axis]) + 1)
-            total = ndimage.correlate1d(total, window, axis, mode="constant")
+            total = scipy.ndimage.correlate1d(total, window, axis, mode="constant")
         return x / (self.bias + self.alpha / np.float64(self.size) ** len(chosen) * total) ** self.beta
 
     def lower(self, k: Builder, x: Tensor, axes: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal
 
 import numpy as np
-from scipy.special import expit
+import scipy
 
 from twinfer.kernels import functions as fn
 from twinfer.kernels.expr import Expr
@@ -21,7 +21,7 @@ from twinfer.runtime.shapes import Dim, Shape, require, same_shape
 Activation = Literal["sigmoid", "tanh", "relu"]
 
 _ON_ARRAYS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "sigmoid": expit,
+    "sigmoid": lambda x: scipy.special.expit(x),
     "tanh": np.tanh,
     "relu": lambda x: np.maximum(x, 0),
 }

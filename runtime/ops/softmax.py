@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy import special
+import scipy
 
 from twinfer.kernels import functions as fn
 from twinfer.runtime.compiler.builder import Builder
@@ -38,7 +38,7 @@ class _AlongAxis(Op):
 @op(1, 8)
 class Softmax(_AlongAxis):
     def reference(self, x: np.ndarray) -> np.ndarray:
-        return special.softmax(x, self.axis)
+        return scipy.special.softmax(x, self.axis)
 
     def lower(self, k: Builder, x: Tensor) -> Tensor:
         return softmax(k, x, axis_of(self.axis, x.rank))

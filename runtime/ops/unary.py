@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import ClassVar, Literal
 
 import numpy as np
-from scipy import special
+import scipy
 
 from twinfer.kernels import functions as fn
 from twinfer.kernels.expr import F64, U64, Expr
@@ -210,7 +210,7 @@ class Acosh(Real):
 
 @op(1)
 class Erf(Real):
-    formula, element = special.erf, staticmethod(fn.erf)
+    formula, element = staticmethod(lambda x: scipy.special.erf(x)), staticmethod(fn.erf)
 
 
 @op(4)
@@ -232,7 +232,7 @@ class Atanh(Real):
 
 @op(17)
 class ErfInv(Unary):
-    formula = special.erfinv
+    formula = staticmethod(lambda x: scipy.special.erfinv(x))
 
     def element(self, x: Expr) -> Expr:
         """Winitzki's closed form, which is good to three digits, then Halley's method."""

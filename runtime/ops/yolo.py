@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from scipy import special
+import scipy
 
 from twinfer.kernels import functions as fn
 from twinfer.kernels.expr import Expr
@@ -61,8 +61,10 @@ class RegionYolo(Op):
         centre, rest, objectness, classes = np.split(
             x.reshape(self._by_region(x.shape)), [2, self.coords, self.coords + 1], 2
         )
-        classes = special.softmax(classes, 2) if self.do_softmax and self.classes else special.expit(classes)
-        y = np.concatenate([special.expit(centre), rest, special.expit(objectness), classes], 2)
+        classes = (
+            scipy.special.softmax(classes, 2) if self.do_softmax and self.classes else scipy.special.expit(classes)
+        )
+        y = np.concatenate([scipy.special.expit(centre), rest, scipy.special.expit(objectness), classes], 2)
         return y.reshape(self._flattened(x.shape))
 
     def lower(self, k: Builder, x: Tensor) -> Tensor:
