@@ -69,6 +69,8 @@ class _Prober:
             return
         lab.varies = False
         failure = lab.test(specimen)
+        if failure and failure.status == "crashed":  # an earlier case may have damaged that process; this one is new
+            failure = lab.test(specimen)
         result = CaseResult(case.name, case.op, case.type, "pass")
         if failure is None or is_rounding(failure, lab.device.precision):
             result.outcome = "fallback" if lab.fallback_layers else "pass"
