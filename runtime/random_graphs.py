@@ -15,7 +15,7 @@ from twinfer.runtime.devices.reference import ReferenceDevice
 from twinfer.runtime.dtypes import INTEGERS, DType
 from twinfer.runtime.graph import Extent, Graph, Node, Port, Value
 from twinfer.runtime.ops.boundary import constant, parameter
-from twinfer.runtime.ops.registry import versions_of
+from twinfer.runtime.ops.registry import newest
 from twinfer.runtime.ops.samples import Case, normal, wide
 
 _LENGTHS = (1, 2, 3, 4, 5, 8, 16, 19, 32)
@@ -92,8 +92,7 @@ class _Growth:
     def layer(self, type_name: str, *operands: Any, **attributes: Any) -> Value:
         """Operands that are not values become i64 constants."""
         inputs = tuple(x if isinstance(x, Value) else constant(self._name("const"), x) for x in operands)
-        definitions = versions_of(type_name)
-        return Value(Node(self._name(type_name.lower()), definitions[max(definitions)](**attributes), inputs))
+        return Value(Node(self._name(type_name.lower()), newest(type_name)(**attributes), inputs))
 
     def _name(self, stem: str) -> str:
         return f"{stem}_{self.rng.integers(1 << 32):08x}"

@@ -9,13 +9,12 @@ from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Extent, Graph, Node, Port, Value
 from twinfer.runtime.ir.writer import write_model
 from twinfer.runtime.ops.boundary import constant, parameter
-from twinfer.runtime.ops.registry import versions_of
+from twinfer.runtime.ops.registry import newest
 from twinfer.service.models.store import XML, Store, versions_in
 
 
 def _layer(name: str, type_name: str, *inputs: Value, **attributes: Any) -> Value:
-    definitions = versions_of(type_name)
-    return Value(Node(name, definitions[max(definitions)](**attributes), inputs))
+    return Value(Node(name, newest(type_name)(**attributes), inputs))
 
 
 def _graph(inputs: list[Value], outputs: list[Value], *sinks: Value) -> Graph:

@@ -50,3 +50,9 @@ def versions_of(type_name: str) -> dict[int, type[Op]]:
 def definitions() -> list[type[Op]]:
     """Every definition once, in order of type and version."""
     return list(dict.fromkeys(found[v] for _, found in sorted(_all().items()) for v in sorted(found)))
+
+
+def newest(type_name: str) -> type[Op]:
+    """For graphs that are built in code."""
+    versions = versions_of(type_name)
+    return versions[max(versions)]

@@ -4,7 +4,7 @@ import itertools
 
 from twinfer.runtime.graph import Graph, Node, Port, Value
 from twinfer.runtime.ops.boundary import constant
-from twinfer.runtime.ops.registry import versions_of
+from twinfer.runtime.ops.registry import newest
 
 _numbers = itertools.count()
 
@@ -12,8 +12,7 @@ _numbers = itertools.count()
 def layer(type_name, *operands, name=None, **attributes):
     """The first output of an op's newest version. Operands that are not values become i64 constants."""
     inputs = tuple(x if isinstance(x, Value) else constant(f"const{next(_numbers)}", x) for x in operands)
-    definitions = versions_of(type_name)
-    return Value(Node(name or f"{type_name}{next(_numbers)}", definitions[max(definitions)](**attributes), inputs))
+    return Value(Node(name or f"{type_name}{next(_numbers)}", newest(type_name)(**attributes), inputs))
 
 
 def model(inputs, *outputs):
