@@ -11,21 +11,21 @@ import transformers as hf
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Extent, Graph, Node, Port, Value
 from twinfer.runtime.ops.boundary import constant, parameter
-from twinfer.runtime.ops.registry import versions_of
+from twinfer.runtime.ops.registry import newest
 
 _numbers = itertools.count()
 
 
 def _layer(type_name: str, *inputs: Any, **attributes: Any) -> Value:
     """Torch tensors become f32 constants, and numbers become i64 ones."""
-    name, definitions = f"{type_name}_{next(_numbers)}", versions_of(type_name)
+    name = f"{type_name}_{next(_numbers)}"
 
     def value(given: Any) -> Value:
         if isinstance(given, torch.Tensor):
             return constant(f"{name}.weight", given.detach().numpy().copy(), DType.f32)
         return given if isinstance(given, Value) else constant(f"{name}.setting", given)
 
-    return Value(Node(name, definitions[max(definitions)](**attributes), tuple(map(value, inputs))))
+    return Value(Node(name, newest(type_name)(**attributes), tuple(map(value, inputs))))
 
 
 def _graph(inputs: list[Value], output: Value) -> Graph:
