@@ -44,7 +44,7 @@ def _gpus() -> Sequence[Device]:
 
 def _plugins() -> Sequence[Device]:
     if importlib.util.find_spec("openvino") is None:
-        raise InputError("OV: devices need OpenVINO: pip install 'twinfer[openvino]'")
+        raise InputError("OV: devices need the openvino extra: pip install openvino")
     from twinfer.runtime.devices.openvino_device import openvino_devices
 
     return openvino_devices()

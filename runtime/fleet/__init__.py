@@ -21,5 +21,5 @@ ENVIRONMENTS_VARIABLE = "TWINFER_ENVIRONMENTS"
 """On a node, in JSON: the Python interpreter of each further environment, by name."""
 
 if importlib.util.find_spec("ray") is None:
-    raise InputError("a cluster needs Ray: pip install 'twinfer[ray]'")
+    raise InputError("a cluster needs the ray extra: pip install '.[ray]' in a checkout")
 os.environ.update(QUIET)
