@@ -13,6 +13,8 @@ QUIET = {
     "RAY_ENABLE_AUTO_CONNECT": "0",
     # Otherwise Ray may hide the GPUs from an actor that has reserved none.
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    # Otherwise a Serve proxy sends every request to the replica on its own node, and the others stay idle.
+    "RAY_SERVE_PROXY_PREFER_LOCAL_NODE_ROUTING": "0",
 }
 """Ray reads some of these as it is imported, and its processes inherit them."""
 

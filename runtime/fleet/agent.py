@@ -35,6 +35,8 @@ _QUICK_CALL_SECONDS = 120.0
 class Portable(Protocol):
     """A ModelSource that can be read on another machine."""
 
+    def __hash__(self) -> int: ...
+
     def read(self) -> Graph: ...
 
     def files(self) -> dict[str, Path]:

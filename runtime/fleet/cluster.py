@@ -16,6 +16,7 @@ import ray
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray.exceptions import AuthenticationError
 
+from twinfer.runtime.devices.base import DeviceInfo
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.errors import InputError, NodeLostError, TwinferError
 from twinfer.runtime.fleet import NAME_LABEL, QUIET
@@ -106,7 +107,7 @@ class Cluster:
     def listing(self) -> Listing:
         members = sorted(self._members.items())
         unavailable = dict.fromkeys(sorted(self._departed), "the node was lost")
-        devices = []
+        devices: list[DeviceInfo] = []
         for name, member in members:
             if member.node.lost or member.listing is None:
                 unavailable[name] = "the node was lost" if member.node.lost else "its devices are being listed"
