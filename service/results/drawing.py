@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 from types import SimpleNamespace
 
 from grandalf import graphs, layouts
@@ -87,6 +88,9 @@ def _lay_out(component: graphs.graph_core, left: float) -> float:
     layout.xspace, layout.yspace = _GAP, 1.5 * _GAP
     layout.init_all(optimize=True)
     layout.draw()
+    for row in layout.layers:  # grandalf now and then puts two boxes in one place
+        for a, b in pairwise(vertex.view for vertex in row):
+            b.xy = (max(b.xy[0], a.xy[0] + (a.w + b.w) / 2 + _GAP), b.xy[1])
     views = [vertex.view for layer in layout.layers for vertex in layer]  # with the bends of long edges
     shift = left - min(view.xy[0] - view.w / 2 for view in views)
     for view in views:

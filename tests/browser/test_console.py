@@ -63,7 +63,7 @@ def download(page, folder):
 def assert_shows_the_last_column(page):
     expect(page.locator(".verdict")).to_contain_text("PLANTED differs from REF.")
     assert (np.array(drawn(page, "The absolute error")[0]["z"]) > 0).tolist() == [[False] * 15 + [True]] * 6
-    assert sum(drawn(page, "each size of error")[1]["y"]) == 18
+    assert sum(filter(None, drawn(page, "each size of error")[1]["y"])) == 18
     expect(page.locator(".values mark")).to_have_count(16)
     press(page, "Next")
     expect(page.locator(".values mark")).to_have_count(2)

@@ -11,6 +11,11 @@ export const when = (seconds) =>
 
 export const duration = (seconds) => (seconds < 1 ? `${figure(seconds * 1000)} ms` : `${figure(seconds)} s`);
 
+export function bytes(size) {
+  const power = Math.floor(Math.log10(size || 1) / 3);
+  return `${figure(size / 1000 ** power)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
+}
+
 /** Three digits. The API spells NaN and the infinities as strings. */
 export function figure(value) {
   if (typeof value !== "number" || value === 0) return String(value);

@@ -31,6 +31,7 @@ function bars({ edges, tolerated, mismatched }) {
     customdata: starts.map((edge) => `${figure(10 ** edge)} to ${figure(10 ** (edge + width))}`),
     hovertemplate: "%{y} with an error of %{customdata}<extra></extra>",
   });
+  const range = [edges[0] - 2 * width, edges.at(-1) + 2 * width]; // Plotly drops a label at the very edge
   const most = Math.max(...tolerated, ...mismatched);
   const scale =
     most > 30 ? { type: "log", dtick: 1, range: [-0.3, Math.log10(most) + 0.3] } : { dtick: Math.ceil(most / 5) };
@@ -44,7 +45,7 @@ function bars({ edges, tolerated, mismatched }) {
       showlegend: true,
       barmode: "overlay",
       bargap: 0.1,
-      xaxis: axis("absolute error", { range: [edges[0], edges.at(-1)], dtick: step, tickprefix: "1e", tickformat: "d" }),
+      xaxis: axis("absolute error", { range, dtick: step, tickprefix: "1e", tickformat: "d" }),
       yaxis: axis("elements", scale),
     },
   };

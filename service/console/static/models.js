@@ -1,6 +1,6 @@
 import { get, modelPath, send } from "./api.js";
 import { fill, go, h, link } from "./dom.js";
-import { figure } from "./format.js";
+import { bytes } from "./format.js";
 import { card, dropZone, empty, field, form, heading, table } from "./widgets.js";
 
 const PARTS = ["xml", "bin", "zip"];
@@ -51,7 +51,7 @@ function uploadForm() {
       files.set(part, file);
       if (part !== "bin") name.value ||= file.name.slice(0, -4);
     }
-    const item = (file) => h("li", h("span.name", file.name), h("span.muted", `${figure(file.size / 1e6)} MB`));
+    const item = (file) => h("li", h("span.name", file.name), h("span.muted", bytes(file.size)));
     fill(chosen, [...files.values()].map(item), refused);
   }
 
