@@ -98,7 +98,7 @@ def get_reproducer(request: Request, id: str, folder: str = ".") -> Response:
     return Response(bundles.part(bundle, folder), media_type="application/zip")
 
 
-@router.get("/v2/jobs/{id}/report.md", response_class=PlainTextResponse)
+@router.get("/v2/jobs/{id}/report.md", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 def get_report(request: Request, id: str, folder: str = ".") -> Response:
     """For a bug tracker. `folder` is a fault's `reproducer`."""
     return PlainTextResponse(bundles.read(core_of(request).jobs.bundle(id), "report.md", folder))
