@@ -1,8 +1,12 @@
-"""What the hop through Ray costs a request, beside a local worker. One client calls the three servers in turn."""
+"""What the hop through Ray costs a request, beside a local worker. One client calls the three servers in turn.
+
+`--without-serve` leaves out Ray Serve, whose health checks end its proxy on an overloaded machine.
+"""
 
 import contextlib
 import json
 import os
+import sys
 import time
 from functools import partial
 
@@ -86,6 +90,8 @@ def main():
             "`--ray`": ["--ray", head.address],
             "`--replicas 2`": ["--ray", head.address, "--replicas", "2", "--port", free_port()],
         }
+        if "--without-serve" in sys.argv:
+            ways.popitem()
         servers = {}
         for number, (way, flags) in enumerate(ways.items()):
             for name, shape in SHAPES.items():

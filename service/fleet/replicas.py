@@ -8,8 +8,9 @@ from typing import Any
 
 from fastapi import FastAPI
 from ray import serve
+from ray.exceptions import RayError
 
-from twinfer.runtime.errors import InputError
+from twinfer.runtime.errors import DeviceError, InputError
 from twinfer.runtime.fleet.cluster import Cluster, connected
 from twinfer.service import logs
 from twinfer.service.app import create_app
@@ -58,7 +59,10 @@ def run(address: str, settings: Settings) -> None:
     }
     with connected(address):
         stopped = threading.Event()
-        serve.start("HeadOnly" if is_loopback(settings.host) else "EveryNode", http, logging_config=_SERVE_LOGS)
+        try:
+            serve.start("HeadOnly" if is_loopback(settings.host) else "EveryNode", http, logging_config=_SERVE_LOGS)
+        except RayError as error:
+            raise DeviceError(f"Ray Serve's proxy did not start at {settings.url(settings.port)}: {error}") from None
         if serve.status().applications:
             raise InputError("the cluster already runs a Ray Serve application")
         try:
