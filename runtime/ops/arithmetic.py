@@ -16,9 +16,7 @@ from twinfer.runtime.compiler.tensors import Tensor
 from twinfer.runtime.dtypes import FLOATS, INTEGERS, NUMBERS, SIGNED, DType
 from twinfer.runtime.ops.elementwise import ANY_NUMBER, AT_THE_LIMITS, Binary
 from twinfer.runtime.ops.registry import op
-from twinfer.runtime.ops.samples import Sample, fixed, given, normal, uniform, wide
-
-_F32 = [DType.f32]
+from twinfer.runtime.ops.samples import F32_ONLY, Sample, fixed, given, normal, uniform, wide
 
 
 @op()
@@ -34,11 +32,11 @@ class Add(_Arithmetic):
 
     samples = (
         *Binary.samples,
-        Sample(normal(), normal(), types=_F32),
-        Sample(normal(2, 0, 3), normal(1, 3), types=_F32),
-        Sample(normal(2, 1, 2, 1, 2, 1, 2, 1, 3), normal(2, 1, 2, 1, 2, 1, 2, 1).const(), types=_F32),
-        Sample(normal(2, 3, 4, 5), normal(4, 5), auto_broadcast="pdpd", broadcast_axis=-1, types=_F32),
-        Sample(normal(2, 3, 4, 5), normal(3, 1), auto_broadcast="pdpd", broadcast_axis=1, types=_F32),
+        Sample(normal(), normal(), types=F32_ONLY),
+        Sample(normal(2, 0, 3), normal(1, 3), types=F32_ONLY),
+        Sample(normal(2, 1, 2, 1, 2, 1, 2, 1, 3), normal(2, 1, 2, 1, 2, 1, 2, 1).const(), types=F32_ONLY),
+        Sample(normal(2, 3, 4, 5), normal(4, 5), auto_broadcast="pdpd", broadcast_axis=-1, types=F32_ONLY),
+        Sample(normal(2, 3, 4, 5), normal(3, 1), auto_broadcast="pdpd", broadcast_axis=1, types=F32_ONLY),
     )
 
 

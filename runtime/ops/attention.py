@@ -18,11 +18,10 @@ from twinfer.runtime.ops.elementwise import require_spreads
 from twinfer.runtime.ops.matmul import product
 from twinfer.runtime.ops.movement import only, require_single
 from twinfer.runtime.ops.registry import op
-from twinfer.runtime.ops.samples import Sample, fixed, given, normal
+from twinfer.runtime.ops.samples import F32_ONLY, Sample, fixed, given, normal
 from twinfer.runtime.shapes import Shape, broadcast, require, same
 
 _QKV = normal(2, 3, 5, 8), normal(2, 3, 7, 8), normal(2, 3, 7, 8)
-_F32 = [DType.f32]
 
 
 @op(13)
@@ -96,15 +95,15 @@ class ScaledDotProductAttention(Op):
 
     samples = (
         Sample(*_QKV),
-        Sample(normal(2, 19, 16), normal(2, 37, 16), normal(2, 37, 16), normal(2, 1, 37), types=_F32),
-        Sample(*_QKV, given(np.tri(5, 7, 1), DType.boolean), given([0.2]), types=_F32),
-        Sample(*_QKV, causal=True, types=_F32),
-        Sample(*_QKV, normal(5, 7), fixed(0.5, None), causal=True, types=_F32),
-        Sample(*_QKV, fixed(0, None), fixed(40, None), types=_F32),
-        Sample(*_QKV, normal(2, 1, 5, 7), fixed(0.3, None), normal(1, 3, 1, 1), types=_F32),
-        Sample(normal(2, 2, 3, 1, 8), normal(2, 2, 1, 9, 8), normal(1, 2, 1, 9, 5), types=_F32),  # grouped heads
-        Sample(*_QKV, given(np.tri(5, 7, -1), DType.boolean), types=_F32),
-        Sample(normal(1, 3, 4), normal(1, 0, 4), normal(1, 0, 4), types=_F32, differs="there are no keys"),
+        Sample(normal(2, 19, 16), normal(2, 37, 16), normal(2, 37, 16), normal(2, 1, 37), types=F32_ONLY),
+        Sample(*_QKV, given(np.tri(5, 7, 1), DType.boolean), given([0.2]), types=F32_ONLY),
+        Sample(*_QKV, causal=True, types=F32_ONLY),
+        Sample(*_QKV, normal(5, 7), fixed(0.5, None), causal=True, types=F32_ONLY),
+        Sample(*_QKV, fixed(0, None), fixed(40, None), types=F32_ONLY),
+        Sample(*_QKV, normal(2, 1, 5, 7), fixed(0.3, None), normal(1, 3, 1, 1), types=F32_ONLY),
+        Sample(normal(2, 2, 3, 1, 8), normal(2, 2, 1, 9, 8), normal(1, 2, 1, 9, 5), types=F32_ONLY),  # grouped heads
+        Sample(*_QKV, given(np.tri(5, 7, -1), DType.boolean), types=F32_ONLY),
+        Sample(normal(1, 3, 4), normal(1, 0, 4), normal(1, 0, 4), types=F32_ONLY, differs="there are no keys"),
     )
 
 

@@ -16,7 +16,7 @@ from twinfer.runtime.compiler.tensors import Index, Tensor
 from twinfer.runtime.dtypes import FLOATS, NUMBERS, DType
 from twinfer.runtime.ops.base import Operand, common_type, require_integers
 from twinfer.runtime.ops.registry import op
-from twinfer.runtime.ops.samples import Sample, fixed, given, integers, normal, wide
+from twinfer.runtime.ops.samples import F32_ONLY, Sample, fixed, given, integers, normal, wide
 from twinfer.runtime.ops.windows import (
     Slide,
     Windowed,
@@ -29,8 +29,6 @@ from twinfer.runtime.ops.windows import (
     under_window,
 )
 from twinfer.runtime.shapes import Dim, Shape, ceil_div, greatest, require, same
-
-_F32 = [DType.f32]
 
 
 @op()
@@ -78,14 +76,14 @@ class _Forward(_Filtering):
 class Convolution(_Forward):
     samples = (
         Sample(normal(2, 3, 7, 6), normal(5, 3, 3, 2).const(), pads_begin=(1, 0), pads_end=(2, 1), strides=(2, 1)),
-        Sample(normal(1, 19, 5, 7), normal(37, 19, 1, 1).const(), types=_F32),
-        Sample(normal(1, 16, 9, 9), normal(32, 16, 3, 3).const(), pads_begin=(1, 1), pads_end=(1, 1), types=_F32),
-        Sample(normal(2, 2, 17), normal(3, 2, 4), dilations=(2,), strides=(3,), auto_pad="same_upper", types=_F32),
-        Sample(normal(1, 2, 6, 7), normal(4, 2, 2, 4).const(), auto_pad="same_lower", strides=(1, 2), types=_F32),
-        Sample(normal(1, 2, 4, 5, 6), normal(3, 2, 2, 3, 2), auto_pad="valid", pads_begin=(1, 1, 1), types=_F32),
-        Sample(normal(1, 2, 1), normal(1, 2, 2), pads_begin=(4,), pads_end=(3,), types=_F32),
-        Sample(normal(0, 3, 5, 5), normal(4, 3, 3, 3).const(), types=_F32),
-        Sample(normal(2, 0, 5), normal(4, 0, 3), types=_F32, differs="it leaves a sum over no channels unwritten"),
+        Sample(normal(1, 19, 5, 7), normal(37, 19, 1, 1).const(), types=F32_ONLY),
+        Sample(normal(1, 16, 9, 9), normal(32, 16, 3, 3).const(), pads_begin=(1, 1), pads_end=(1, 1), types=F32_ONLY),
+        Sample(normal(2, 2, 17), normal(3, 2, 4), dilations=(2,), strides=(3,), auto_pad="same_upper", types=F32_ONLY),
+        Sample(normal(1, 2, 6, 7), normal(4, 2, 2, 4).const(), auto_pad="same_lower", strides=(1, 2), types=F32_ONLY),
+        Sample(normal(1, 2, 4, 5, 6), normal(3, 2, 2, 3, 2), auto_pad="valid", pads_begin=(1, 1, 1), types=F32_ONLY),
+        Sample(normal(1, 2, 1), normal(1, 2, 2), pads_begin=(4,), pads_end=(3,), types=F32_ONLY),
+        Sample(normal(0, 3, 5, 5), normal(4, 3, 3, 3).const(), types=F32_ONLY),
+        Sample(normal(2, 0, 5), normal(4, 0, 3), types=F32_ONLY, differs="it leaves a sum over no channels unwritten"),
     )
 
 
@@ -95,10 +93,12 @@ class GroupConvolution(_Forward):
 
     samples = (
         Sample(normal(2, 6, 7, 6), normal(2, 5, 3, 3, 2).const(), pads_begin=(1, 0), pads_end=(2, 1), strides=(2, 1)),
-        Sample(normal(1, 19, 8, 9), normal(19, 1, 1, 3, 3).const(), auto_pad="same_upper", strides=(2, 2), types=_F32),
-        Sample(normal(2, 3, 11), normal(3, 2, 1, 3), dilations=(3,), auto_pad="same_lower", types=_F32),
-        Sample(normal(1, 4, 3, 4, 5), normal(2, 1, 2, 2, 2, 2), types=_F32),
-        Sample(normal(0, 4, 5), normal(2, 3, 2, 3).const(), types=_F32),
+        Sample(
+            normal(1, 19, 8, 9), normal(19, 1, 1, 3, 3).const(), auto_pad="same_upper", strides=(2, 2), types=F32_ONLY
+        ),
+        Sample(normal(2, 3, 11), normal(3, 2, 1, 3), dilations=(3,), auto_pad="same_lower", types=F32_ONLY),
+        Sample(normal(1, 4, 3, 4, 5), normal(2, 1, 2, 2, 2, 2), types=F32_ONLY),
+        Sample(normal(0, 4, 5), normal(2, 3, 2, 3).const(), types=F32_ONLY),
     )
 
 
@@ -207,13 +207,18 @@ class _Transposed(_Filtering):
 class ConvolutionBackpropData(_Transposed):
     samples = (
         Sample(normal(2, 3, 4, 5), normal(3, 5, 3, 2).const(), strides=(2, 3), pads_begin=(1, 0), pads_end=(0, 1)),
-        Sample(normal(1, 9, 5, 4), normal(9, 7, 4, 4).const(), strides=(2, 2), output_padding=(1, 0), types=_F32),
-        Sample(normal(1, 2, 5, 4), normal(2, 3, 3, 3), strides=(1, 3), dilations=(2, 2), types=_F32),
-        Sample(normal(1, 2, 2, 3, 4), normal(2, 1, 2, 2, 3), strides=(2, 1, 2), auto_pad="same_upper", types=_F32),
+        Sample(normal(1, 9, 5, 4), normal(9, 7, 4, 4).const(), strides=(2, 2), output_padding=(1, 0), types=F32_ONLY),
+        Sample(normal(1, 2, 5, 4), normal(2, 3, 3, 3), strides=(1, 3), dilations=(2, 2), types=F32_ONLY),
+        Sample(normal(1, 2, 2, 3, 4), normal(2, 1, 2, 2, 3), strides=(2, 1, 2), auto_pad="same_upper", types=F32_ONLY),
         Sample(
-            normal(2, 2, 5), normal(2, 3, 3), fixed([10], DType.i32), strides=(2,), auto_pad="same_upper", types=_F32
+            normal(2, 2, 5),
+            normal(2, 3, 3),
+            fixed([10], DType.i32),
+            strides=(2,),
+            auto_pad="same_upper",
+            types=F32_ONLY,
         ),
-        Sample(normal(2, 2, 5), normal(2, 3, 3), fixed([8]), strides=(2,), auto_pad="same_lower", types=_F32),
+        Sample(normal(2, 2, 5), normal(2, 3, 3), fixed([8]), strides=(2,), auto_pad="same_lower", types=F32_ONLY),
         Sample(
             normal(1, 2, 5),
             normal(2, 3, 3),
@@ -221,21 +226,21 @@ class ConvolutionBackpropData(_Transposed):
             strides=(2,),
             pads_begin=(2,),
             pads_end=(0,),
-            types=_F32,
+            types=F32_ONLY,
             differs="it heeds stated pads beside an output_shape",
         ),
-        Sample(normal(1, 2, 4), normal(2, 3, 3), fixed([10]), strides=(2,), auto_pad="same_upper", types=_F32),
+        Sample(normal(1, 2, 4), normal(2, 3, 3), fixed([10]), strides=(2,), auto_pad="same_upper", types=F32_ONLY),
         Sample(
             normal(1, 2, 4),
             normal(2, 3, 4),
             given([7], DType.i64),
             strides=(2,),
             auto_pad="same_upper",
-            types=_F32,
+            types=F32_ONLY,
             differs="it needs a constant output_shape",
         ),
-        Sample(wide(1, 2, 9), normal(2, 5, 3).const(), strides=(2,), types=_F32, differs="infinities"),
-        Sample(normal(0, 2, 5), normal(2, 3, 3).const(), types=_F32),
+        Sample(wide(1, 2, 9), normal(2, 5, 3).const(), strides=(2,), types=F32_ONLY, differs="infinities"),
+        Sample(normal(0, 2, 5), normal(2, 3, 3).const(), types=F32_ONLY),
     )
 
 
@@ -245,8 +250,8 @@ class GroupConvolutionBackpropData(_Transposed):
 
     samples = (
         Sample(normal(2, 6, 4, 3), normal(2, 3, 5, 3, 2).const(), strides=(2, 1), pads_begin=(1, 0), pads_end=(1, 1)),
-        Sample(normal(1, 5, 7), normal(5, 1, 1, 4), fixed([14]), strides=(2,), auto_pad="same_lower", types=_F32),
-        Sample(normal(1, 4, 2, 3, 2), normal(2, 2, 1, 2, 2, 2), dilations=(1, 2, 1), types=_F32),
+        Sample(normal(1, 5, 7), normal(5, 1, 1, 4), fixed([14]), strides=(2,), auto_pad="same_lower", types=F32_ONLY),
+        Sample(normal(1, 4, 2, 3, 2), normal(2, 2, 1, 2, 2, 2), dilations=(1, 2, 1), types=F32_ONLY),
     )
 
 

@@ -25,11 +25,9 @@ from twinfer.runtime.ops.boxes import (
     terminated,
 )
 from twinfer.runtime.ops.registry import op
-from twinfer.runtime.ops.samples import Feed, Sample, given, normal, uniform
+from twinfer.runtime.ops.samples import F32_ONLY, Feed, Sample, given, normal, uniform
 from twinfer.runtime.ops.windows import require_between
 from twinfer.runtime.shapes import Dim, Shape, greatest, require, same
-
-_F32 = [DType.f32]
 
 
 def _priors(batch: int, planes: int, extent: float = 1) -> Feed:
@@ -44,7 +42,7 @@ def _priors(batch: int, planes: int, extent: float = 1) -> Feed:
 
 
 def _sample(*feeds: Feed, locations: int = 1, **rest: Any) -> Sample:
-    usual = {"num_classes": 3, "nms_threshold": 0.4, "keep_top_k": (8,), "normalized": True, "types": _F32}
+    usual = {"num_classes": 3, "nms_threshold": 0.4, "keep_top_k": (8,), "normalized": True, "types": F32_ONLY}
     return Sample(normal(2, 40 * locations, scale=0.3), uniform(0, 1, 2, 30), *feeds, **{**usual, **rest})
 
 

@@ -15,14 +15,13 @@ from twinfer.runtime.dtypes import NUMBERS, DType
 from twinfer.runtime.ops.base import Op, Operand, common_type
 from twinfer.runtime.ops.elementwise import ANY_NUMBER, AT_THE_LIMITS
 from twinfer.runtime.ops.registry import op
-from twinfer.runtime.ops.samples import Sample, normal, wide
+from twinfer.runtime.ops.samples import F32_ONLY, Sample, normal, wide
 from twinfer.runtime.shapes import Dim, Shape, broadcast, require, same
 
 Labels = tuple[int, ...]
 
 _SUBSCRIPT = re.compile(r"[A-Za-z]*(\.\.\.[A-Za-z]*)?")
 _MOST_LABELS = 52
-_F32 = [DType.f32]
 
 
 class _Term(NamedTuple):
@@ -99,13 +98,15 @@ class Einsum(Op):
 
     samples = (
         Sample(normal(2, 5, 3), normal(2, 3, 19), equation="bij,bjk->bik"),
-        Sample(normal(2, 3, 4), normal(2, 7, 1), normal(2, 4, 7), equation="ab...,ac...,ade->...bc", types=_F32),
-        Sample(normal(2, 1, 4, 3), normal(3, 5, 2, 1), equation="a...b,b...->a...", types=_F32),
-        Sample(normal(2, 4, 5, 4), equation="ijkj->ji", types=_F32),
-        Sample(normal(2, 3, 3, 4), normal(4, 5), equation="dbbc, cA", types=_F32, differs="it keeps a repeated label"),
-        Sample(normal(3, 1), normal(1, 4), normal(), equation="ij,ij,->ji", types=_F32),
-        Sample(normal(2, 3, 4), equation="...i->i", types=_F32),
-        Sample(normal(3, 0), normal(0, 2), equation="ij,jk", types=_F32),
+        Sample(normal(2, 3, 4), normal(2, 7, 1), normal(2, 4, 7), equation="ab...,ac...,ade->...bc", types=F32_ONLY),
+        Sample(normal(2, 1, 4, 3), normal(3, 5, 2, 1), equation="a...b,b...->a...", types=F32_ONLY),
+        Sample(normal(2, 4, 5, 4), equation="ijkj->ji", types=F32_ONLY),
+        Sample(
+            normal(2, 3, 3, 4), normal(4, 5), equation="dbbc, cA", types=F32_ONLY, differs="it keeps a repeated label"
+        ),
+        Sample(normal(3, 1), normal(1, 4), normal(), equation="ij,ij,->ji", types=F32_ONLY),
+        Sample(normal(2, 3, 4), equation="...i->i", types=F32_ONLY),
+        Sample(normal(3, 0), normal(0, 2), equation="ij,jk", types=F32_ONLY),
         Sample(wide(9), wide(9), equation="i,i", types=[DType.i64, DType.u8], differs=AT_THE_LIMITS),
     )
 

@@ -13,11 +13,10 @@ from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.ops import fft
 from twinfer.runtime.ops.base import Op, Operand, common_type, require_integers
 from twinfer.runtime.ops.registry import op
-from twinfer.runtime.ops.samples import Sample, fixed, given, normal
+from twinfer.runtime.ops.samples import F32_ONLY, Sample, fixed, given, normal
 from twinfer.runtime.shapes import Dim, Shape, axes_of, choose, require
 from twinfer.runtime.stepping import HostTensor
 
-_F32 = [DType.f32]
 _WIDE = [DType.f32, DType.f64]
 _OVERRUNS = "it gives garbage or crashes on this padded signal"
 
@@ -106,11 +105,11 @@ class DFT(_Transform):
 
     samples = (
         Sample(normal(3, 12, 2), fixed([-1])),
-        Sample(normal(5, 2, 6, 2), fixed([2, 0], DType.i32), given([-1, 7], DType.i32), types=_F32),
-        Sample(normal(9, 3, 2), fixed([0, 1]), fixed([4, 1]), types=_F32),
+        Sample(normal(5, 2, 6, 2), fixed([2, 0], DType.i32), given([-1, 7], DType.i32), types=F32_ONLY),
+        Sample(normal(9, 3, 2), fixed([0, 1]), fixed([4, 1]), types=F32_ONLY),
         Sample(normal(2, 400, 2), fixed([1]), types=_WIDE, differs="it keeps four digits at this length"),
         Sample(normal(67, 2), fixed([0]), types=_WIDE),  # a prime
-        Sample(normal(0, 2), fixed([0]), fixed([3]), types=_F32),
+        Sample(normal(0, 2), fixed([0]), fixed([3]), types=F32_ONLY),
     )
 
 
@@ -132,9 +131,9 @@ class RDFT(_Transform):
 
     samples = (
         Sample(normal(3, 12), fixed([-1])),
-        Sample(normal(5, 2, 6), fixed([2, 0]), fixed([4, 7]), types=_F32, differs=_OVERRUNS),
-        Sample(normal(2, 5, 6), fixed([1, 2]), types=_F32),
-        Sample(normal(130), fixed([0]), types=_F32),
+        Sample(normal(5, 2, 6), fixed([2, 0]), fixed([4, 7]), types=F32_ONLY, differs=_OVERRUNS),
+        Sample(normal(2, 5, 6), fixed([1, 2]), types=F32_ONLY),
+        Sample(normal(130), fixed([0]), types=F32_ONLY),
     )
 
 
@@ -151,8 +150,8 @@ class IRDFT(_Transform):
 
     samples = (
         Sample(normal(3, 7, 2), fixed([-1])),
-        Sample(normal(4, 2, 6, 2), fixed([2, 0]), fixed([-1, 7]), types=_F32, differs=_OVERRUNS),
-        Sample(normal(2, 5, 4, 2), fixed([1, 2]), types=_F32),
-        Sample(normal(2, 9, 2), fixed([1]), fixed([6]), types=_F32),
-        Sample(normal(2, 3, 2), fixed([1]), fixed([11]), types=_F32, differs=_OVERRUNS),
+        Sample(normal(4, 2, 6, 2), fixed([2, 0]), fixed([-1, 7]), types=F32_ONLY, differs=_OVERRUNS),
+        Sample(normal(2, 5, 4, 2), fixed([1, 2]), types=F32_ONLY),
+        Sample(normal(2, 9, 2), fixed([1]), fixed([6]), types=F32_ONLY),
+        Sample(normal(2, 3, 2), fixed([1]), fixed([11]), types=F32_ONLY, differs=_OVERRUNS),
     )

@@ -19,12 +19,11 @@ from twinfer.runtime.ops import resampling
 from twinfer.runtime.ops.base import Op, Operand, common_type, require_integers
 from twinfer.runtime.ops.registry import op
 from twinfer.runtime.ops.resampling import Stretch
-from twinfer.runtime.ops.samples import Sample, fixed, given, normal, uniform
+from twinfer.runtime.ops.samples import F32_ONLY, Sample, fixed, given, normal, uniform
 from twinfer.runtime.ops.windows import require_between
 from twinfer.runtime.shapes import Dim, Shape, axes_of, greatest, identical, least, require
 from twinfer.runtime.stepping import HostTensor, check_size
 
-_F32 = [DType.f32]
 Transform = Literal["half_pixel", "pytorch_half_pixel", "asymmetric", "tf_half_pixel_for_nn", "align_corners"]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "simple"]
 
@@ -179,17 +178,19 @@ class Interpolate1(_Resize):
     samples = (
         Sample(normal(1, 2, 4, 7), fixed([9, 5]), axes=(2, 3), mode="linear", types=FLOATS),
         *(
-            Sample(normal(1, 2, 4, 7), fixed([9, 5]), axes=(2, 3), mode=mode, align_corners=aligned, types=_F32)
+            Sample(normal(1, 2, 4, 7), fixed([9, 5]), axes=(2, 3), mode=mode, align_corners=aligned, types=F32_ONLY)
             for mode, aligned in (("nearest", True), ("nearest", False), ("linear", False), ("cubic", False))
         ),
-        Sample(normal(1, 2, 4, 7), fixed([9, 3]), axes=(2, 3), mode="area", types=_F32, differs="it has no area mode"),
+        Sample(
+            normal(1, 2, 4, 7), fixed([9, 3]), axes=(2, 3), mode="area", types=F32_ONLY, differs="it has no area mode"
+        ),
         Sample(
             normal(1, 2, 4, 3),
             fixed([9, 5]),
             axes=(2, 3),
             mode="linear",
             pads_begin=(1,),
-            types=_F32,
+            types=F32_ONLY,
             differs="it pads the batch axis with a single number",
         ),
     )
@@ -258,7 +259,7 @@ def _sample(mode: str, target: Sequence[float], transform: str = "half_pixel", *
         mode=mode,
         shape_calculation_mode="scales" if is_scale else "sizes",
         coordinate_transformation_mode=transform,
-        **{"types": _F32, **rest},
+        **{"types": F32_ONLY, **rest},
     )
 
 
@@ -293,7 +294,7 @@ class Interpolate(_Transformed):
             fixed([4, 2, 3]),
             mode="linear_onnx",
             shape_calculation_mode="sizes",
-            types=_F32,
+            types=F32_ONLY,
         ),
         Sample(
             normal(1, 2, 7, 4, 9),
@@ -302,10 +303,10 @@ class Interpolate(_Transformed):
             mode="linear",
             antialias=True,
             shape_calculation_mode="sizes",
-            types=_F32,
+            types=F32_ONLY,
         ),
-        Sample(normal(9), fixed([4]), mode="linear", shape_calculation_mode="sizes", types=_F32),
-        Sample(normal(0, 2, 3), fixed([5]), fixed([2]), mode="nearest", shape_calculation_mode="sizes", types=_F32),
+        Sample(normal(9), fixed([4]), mode="linear", shape_calculation_mode="sizes", types=F32_ONLY),
+        Sample(normal(0, 2, 3), fixed([5]), fixed([2]), mode="nearest", shape_calculation_mode="sizes", types=F32_ONLY),
     )
 
 

@@ -13,12 +13,10 @@ from twinfer.runtime.dtypes import NUMBERS, DType
 from twinfer.runtime.ops.base import Op, Operand, common_type, require_integers
 from twinfer.runtime.ops.elementwise import ANY_NUMBER, AT_THE_LIMITS
 from twinfer.runtime.ops.registry import op
-from twinfer.runtime.ops.samples import Sample, given, normal, wide
+from twinfer.runtime.ops.samples import F32_ONLY, Sample, given, normal, wide
 from twinfer.runtime.shapes import Shape, broadcast, require, same, same_shape
 
 T = TypeVar("T")
-
-_F32 = [DType.f32]
 
 
 def product(k: Builder, a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False) -> Tensor:
@@ -73,13 +71,13 @@ class MatMul(Op):
     samples = (
         Sample(normal(7, 3), normal(3, 19)),
         Sample(normal(2, 13, 37), normal(35, 37).const(), transpose_b=True, types=[DType.f32, DType.f16]),
-        Sample(normal(2, 1, 9, 7), normal(3, 9, 18), transpose_a=True, types=_F32),
-        Sample(normal(9, 5).const(), normal(2, 17, 9), transpose_a=True, transpose_b=True, types=_F32),
-        Sample(normal(9), normal(2, 9, 5), transpose_a=True, types=_F32),
-        Sample(normal(2, 5, 9), normal(9), transpose_b=True, types=_F32),
-        Sample(normal(1031), normal(1031), types=_F32),
-        Sample(normal(3, 0), normal(0, 5), types=_F32),
-        Sample(normal(0, 3, 4), normal(4, 5), types=_F32),
+        Sample(normal(2, 1, 9, 7), normal(3, 9, 18), transpose_a=True, types=F32_ONLY),
+        Sample(normal(9, 5).const(), normal(2, 17, 9), transpose_a=True, transpose_b=True, types=F32_ONLY),
+        Sample(normal(9), normal(2, 9, 5), transpose_a=True, types=F32_ONLY),
+        Sample(normal(2, 5, 9), normal(9), transpose_b=True, types=F32_ONLY),
+        Sample(normal(1031), normal(1031), types=F32_ONLY),
+        Sample(normal(3, 0), normal(0, 5), types=F32_ONLY),
+        Sample(normal(0, 3, 4), normal(4, 5), types=F32_ONLY),
         Sample(wide(5, 3), wide(3, 6), types=[DType.f32, DType.i64, DType.u64, DType.i8], differs=AT_THE_LIMITS),
     )
 
@@ -128,7 +126,11 @@ class GroupedMatMul(Op):
 
     samples = (
         Sample(normal(10, 7), normal(4, 5, 7).const(), given([3, 3, 8, 10], DType.i32)),
-        Sample(normal(3, 4, 7), normal(3, 19, 7).const(), types=_F32),
-        Sample(normal(6, 3), normal(3, 2, 3), given([4, -1, 2], DType.i64), types=_F32, differs="the offsets are bad"),
-        Sample(normal(6, 3), normal(2, 2, 3), given([2, 2**62], DType.i64), types=_F32, differs="the offsets are bad"),
+        Sample(normal(3, 4, 7), normal(3, 19, 7).const(), types=F32_ONLY),
+        Sample(
+            normal(6, 3), normal(3, 2, 3), given([4, -1, 2], DType.i64), types=F32_ONLY, differs="the offsets are bad"
+        ),
+        Sample(
+            normal(6, 3), normal(2, 2, 3), given([2, 2**62], DType.i64), types=F32_ONLY, differs="the offsets are bad"
+        ),
     )

@@ -19,7 +19,7 @@ from twinfer.runtime.compiler.tensors import Index, Tensor
 from twinfer.runtime.dtypes import FLOATS, NUMBERS, DType
 from twinfer.runtime.ops.base import Op, Operand, common_type, require_integers
 from twinfer.runtime.ops.registry import op
-from twinfer.runtime.ops.samples import Sample, fixed, given, normal, wide
+from twinfer.runtime.ops.samples import F32_ONLY, Sample, fixed, given, normal, wide
 from twinfer.runtime.ops.windows import (
     LONGEST,
     Slide,
@@ -31,7 +31,6 @@ from twinfer.runtime.ops.windows import (
 )
 from twinfer.runtime.shapes import Dim, Shape, axis_of, ceil_div, choose, least, require
 
-_F32 = [DType.f32]
 _MAX_CHOICES = "NaN beats every number, and the first of equal values is taken."
 
 
@@ -97,9 +96,9 @@ class MaxPool(_Pool):
 
     samples = (
         Sample(normal(2, 3, 7, 8), kernel=(3, 3), strides=(2, 2), pads_begin=(1, 1), pads_end=(1, 0)),
-        Sample(normal(1, 19, 6, 7), kernel=(2, 3), strides=(2, 2), rounding_type="ceil", types=_F32),
-        Sample(normal(2, 2, 11), kernel=(4,), strides=(2,), auto_pad="same_lower", types=_F32),
-        Sample(normal(1, 2, 4, 5, 6), kernel=(2, 2, 3), strides=(1, 2, 2), auto_pad="same_upper", types=_F32),
+        Sample(normal(1, 19, 6, 7), kernel=(2, 3), strides=(2, 2), rounding_type="ceil", types=F32_ONLY),
+        Sample(normal(2, 2, 11), kernel=(4,), strides=(2,), auto_pad="same_lower", types=F32_ONLY),
+        Sample(normal(1, 2, 4, 5, 6), kernel=(2, 2, 3), strides=(1, 2, 2), auto_pad="same_upper", types=F32_ONLY),
         Sample(
             normal(2, 2, 7, 6),
             kernel=(2, 2),
@@ -107,7 +106,7 @@ class MaxPool(_Pool):
             axis=2,
             index_element_type=DType.i32,
             versions=(8, 14),
-            types=_F32,
+            types=F32_ONLY,
         ),
         Sample(
             normal(2, 2, 5, 6),
@@ -118,7 +117,7 @@ class MaxPool(_Pool):
             rounding_type="ceil_torch",
             axis=-3,
             versions=(14,),
-            types=_F32,
+            types=F32_ONLY,
         ),
         Sample(
             wide(2, 2, 9),
@@ -128,7 +127,7 @@ class MaxPool(_Pool):
             versions=(14,),
             differs="NaN, and windows of only padding",
         ),
-        Sample(normal(0, 2, 5), kernel=(2,), auto_pad="valid", types=_F32),
+        Sample(normal(0, 2, 5), kernel=(2,), auto_pad="valid", types=F32_ONLY),
     )
 
 
@@ -194,7 +193,7 @@ class AvgPool(_Pool):
 
     samples = (
         Sample(normal(2, 3, 7, 8), kernel=(3, 2), strides=(2, 2), pads_begin=(1, 1), pads_end=(1, 0), exclude_pad=True),
-        Sample(normal(1, 19, 7, 7), kernel=(7, 7), types=_F32),
+        Sample(normal(1, 19, 7, 7), kernel=(7, 7), types=F32_ONLY),
         Sample(
             normal(1, 2, 6, 7),
             kernel=(3, 3),
@@ -202,11 +201,11 @@ class AvgPool(_Pool):
             pads_begin=(1, 0),
             pads_end=(1, 1),
             rounding_type="ceil",
-            types=_F32,
+            types=F32_ONLY,
         ),
-        Sample(normal(1, 2, 6, 8), kernel=(3, 3), strides=(2, 2), rounding_type="ceil", types=_F32),
-        Sample(normal(2, 2, 11), kernel=(4,), strides=(2,), auto_pad="same_lower", types=_F32),
-        Sample(normal(1, 2, 4, 5, 6), kernel=(2, 2, 3), auto_pad="same_upper", exclude_pad=True, types=_F32),
+        Sample(normal(1, 2, 6, 8), kernel=(3, 3), strides=(2, 2), rounding_type="ceil", types=F32_ONLY),
+        Sample(normal(2, 2, 11), kernel=(4,), strides=(2,), auto_pad="same_lower", types=F32_ONLY),
+        Sample(normal(1, 2, 4, 5, 6), kernel=(2, 2, 3), auto_pad="same_upper", exclude_pad=True, types=F32_ONLY),
         Sample(
             normal(2, 2, 5, 6),
             kernel=(2, 3),
@@ -215,7 +214,7 @@ class AvgPool(_Pool):
             pads_end=(1, 1),
             rounding_type="ceil_torch",
             versions=(14, 16),
-            types=_F32,
+            types=F32_ONLY,
         ),
         Sample(
             normal(1, 2, 9),
@@ -225,7 +224,7 @@ class AvgPool(_Pool):
             pads_end=(2,),
             exclude_pad=True,
             versions=(16,),
-            types=_F32,
+            types=F32_ONLY,
         ),
         Sample(
             normal(1, 2, 4),
@@ -233,10 +232,10 @@ class AvgPool(_Pool):
             pads_begin=(3,),
             pads_end=(0,),
             exclude_pad=True,
-            types=_F32,
+            types=F32_ONLY,
             differs="it refuses windows of only padding",
         ),
-        Sample(normal(0, 2, 5), kernel=(2,), auto_pad="valid", types=_F32),
+        Sample(normal(0, 2, 5), kernel=(2,), auto_pad="valid", types=F32_ONLY),
     )
 
 
@@ -301,10 +300,10 @@ class AdaptiveAvgPool(_Adaptive):
 
     samples = (
         Sample(normal(2, 3, 7, 10), fixed([3, 4])),
-        Sample(normal(1, 19, 7, 7), fixed([1, 1]), types=_F32),
-        Sample(normal(2, 2, 3), given([7], DType.i32), types=_F32),
-        Sample(normal(1, 2, 4, 5, 6), fixed([2, 3, 6]), types=_F32),
-        Sample(normal(0, 2, 4), fixed([2]), types=_F32),
+        Sample(normal(1, 19, 7, 7), fixed([1, 1]), types=F32_ONLY),
+        Sample(normal(2, 2, 3), given([7], DType.i32), types=F32_ONLY),
+        Sample(normal(1, 2, 4, 5, 6), fixed([2, 3, 6]), types=F32_ONLY),
+        Sample(normal(0, 2, 4), fixed([2]), types=F32_ONLY),
     )
 
 
@@ -341,7 +340,7 @@ class AdaptiveMaxPool(_Adaptive):
 
     samples = (
         *(Sample(*s.feeds, types=s.types, index_element_type=DType.i32) for s in AdaptiveAvgPool.samples),
-        Sample(wide(2, 2, 5, 3), fixed([2, 2]), types=_F32, differs="NaN, and it refuses i64 indices"),
+        Sample(wide(2, 2, 5, 3), fixed([2, 2]), types=F32_ONLY, differs="NaN, and it refuses i64 indices"),
     )
 
 

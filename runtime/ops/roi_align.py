@@ -17,11 +17,10 @@ from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.ops.base import Op, Operand, common_type, require_integers
 from twinfer.runtime.ops.pixels import Plane, clamped
 from twinfer.runtime.ops.registry import op
-from twinfer.runtime.ops.samples import Sample, given, integers, normal, uniform
+from twinfer.runtime.ops.samples import F32_ONLY, Sample, given, integers, normal, uniform
 from twinfer.runtime.ops.windows import require_between
 from twinfer.runtime.shapes import Dim, Shape, greatest, require, same_shape
 
-_F32 = [DType.f32]
 _BOXES = [[0.3, 1.2, 7.6, 6.1], [-3.1, -2.2, 4.4, 3.3], [5.2, 4.1, 5.6, 4.4], [2.6, 0.4, 17.2, 12.3]]
 _WILD = [[np.nan, 0, 3, 3], [0, 0, np.inf, 2], [-1e4, 0, 1e4, 3], [4, 4, 1, 1], [1, 1, 3, 3], [1, 1, 3, 3]]
 _CHOICES = (
@@ -201,7 +200,7 @@ class ROIAlign(_Aligned):
             spatial_scale=0.7,
             aligned_mode="half_pixel",
             versions=(9,),
-            types=_F32,
+            types=F32_ONLY,
         ),
         Sample(
             uniform(0, 1, 1, 2, 8, 9),
@@ -214,7 +213,7 @@ class ROIAlign(_Aligned):
             mode="max",
             aligned_mode="half_pixel_for_nn",
             versions=(9,),
-            types=_F32,
+            types=F32_ONLY,
         ),
         Sample(
             normal(1, 2, 8, 9),
@@ -225,7 +224,7 @@ class ROIAlign(_Aligned):
             sampling_ratio=2,
             spatial_scale=1.0,
             mode="max",
-            types=_F32,
+            types=F32_ONLY,
             differs="its maximum is never negative",
         ),
         Sample(
@@ -236,7 +235,7 @@ class ROIAlign(_Aligned):
             pooled_w=2,
             sampling_ratio=0,
             spatial_scale=1.0,
-            types=_F32,
+            types=F32_ONLY,
             differs="regions and batch indices that make no sense",
         ),
         Sample(
@@ -247,7 +246,7 @@ class ROIAlign(_Aligned):
             pooled_w=2,
             sampling_ratio=1,
             spatial_scale=1.0,
-            types=_F32,
+            types=F32_ONLY,
         ),
     )
 
@@ -300,7 +299,7 @@ class ROIAlignRotated(_Aligned):
             sampling_ratio=0,
             spatial_scale=1.5,
             clockwise_mode=True,
-            types=_F32,
+            types=F32_ONLY,
         ),
     )
 

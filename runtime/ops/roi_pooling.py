@@ -22,11 +22,10 @@ from twinfer.runtime.ops.base import Op, Operand, common_type
 from twinfer.runtime.ops.pixels import Plane, clamped
 from twinfer.runtime.ops.registry import op
 from twinfer.runtime.ops.roi_align import require_regions, require_samples
-from twinfer.runtime.ops.samples import Sample, given, normal
+from twinfer.runtime.ops.samples import F32_ONLY, Sample, given, normal
 from twinfer.runtime.ops.windows import require_between
 from twinfer.runtime.shapes import Dim, Shape, greatest, require, same, same_shape
 
-_F32 = [DType.f32]
 _FAR = 2.0**24
 _IN_PIXELS = given([[0, 0.3, 1.2, 13.6, 12.1], [1, 2.5, 0, 9, 7.5], [1, 10.2, 8.1, 10.6, 8.4], [0, 5, 3, 30, 21]])
 _NORMALISED = given([[0, 0.1, 0.2, 0.8, 0.9], [1, 0, 0, 1, 1], [1, 0.7, 0.6, 0.3, 0.2], [0, 0.45, 0.55, 1.4, 1.3]])
@@ -133,7 +132,13 @@ class ROIPooling(_RegionPool):
         Sample(normal(2, 3, 8, 9), _IN_PIXELS, pooled_h=2, pooled_w=3, spatial_scale=0.5),
         Sample(normal(2, 3, 8, 9), _NORMALISED, pooled_h=4, pooled_w=3, spatial_scale=1.0, method="bilinear"),
         Sample(
-            normal(2, 3, 8, 9), _NORMALISED, pooled_h=1, pooled_w=1, spatial_scale=1.0, method="bilinear", types=_F32
+            normal(2, 3, 8, 9),
+            _NORMALISED,
+            pooled_h=1,
+            pooled_w=1,
+            spatial_scale=1.0,
+            method="bilinear",
+            types=F32_ONLY,
         ),
         *(
             Sample(
@@ -143,12 +148,12 @@ class ROIPooling(_RegionPool):
                 pooled_w=2,
                 spatial_scale=1.0,
                 method=method,
-                types=_F32,
+                types=F32_ONLY,
                 differs=_NONSENSE,
             )
             for method in ("max", "bilinear")
         ),
-        Sample(normal(1, 2, 4, 5), normal(0, 5), pooled_h=2, pooled_w=2, spatial_scale=1.0, types=_F32),
+        Sample(normal(1, 2, 4, 5), normal(0, 5), pooled_h=2, pooled_w=2, spatial_scale=1.0, types=F32_ONLY),
     )
 
 
@@ -261,10 +266,12 @@ class PSROIPooling(_PositionSensitive):
             spatial_scale=0.7,
             mode="bilinear",
             spatial_bins_x=2,
-            types=_F32,
+            types=F32_ONLY,
         ),
         *(
-            Sample(normal(2, 2, 4, 5), _WILD, output_dim=2, spatial_scale=1.0, mode=mode, types=_F32, differs=_NONSENSE)
+            Sample(
+                normal(2, 2, 4, 5), _WILD, output_dim=2, spatial_scale=1.0, mode=mode, types=F32_ONLY, differs=_NONSENSE
+            )
             for mode in ("average", "bilinear")
         ),
     )
@@ -353,7 +360,7 @@ class DeformablePSROIPooling(_PositionSensitive):
             spatial_bins_x=3,
             trans_std=0.2,
         ),
-        Sample(normal(2, 2, 4, 5), _WILD, output_dim=2, spatial_scale=1.0, types=_F32, differs=_NONSENSE),
+        Sample(normal(2, 2, 4, 5), _WILD, output_dim=2, spatial_scale=1.0, types=F32_ONLY, differs=_NONSENSE),
     )
 
 

@@ -13,6 +13,9 @@ from twinfer.runtime.graph import Extent, Graph, Node, Port
 from twinfer.runtime.ops.base import Op
 from twinfer.runtime.ops.boundary import constant, parameter
 
+F32_ONLY = (DType.f32,)
+"""The `types` of a sample about geometry, which other types would only repeat."""
+
 
 @dataclass(frozen=True)
 class Feed:

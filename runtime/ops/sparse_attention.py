@@ -21,11 +21,10 @@ from twinfer.runtime.ops.elementwise import NOT_IN_PLUGIN, require_spreads
 from twinfer.runtime.ops.matmul import product
 from twinfer.runtime.ops.movement import require_single
 from twinfer.runtime.ops.registry import op
-from twinfer.runtime.ops.samples import Sample, fixed, given, integers, normal
+from twinfer.runtime.ops.samples import F32_ONLY, Sample, fixed, given, integers, normal
 from twinfer.runtime.ops.sorting import best_positions
 from twinfer.runtime.shapes import Dim, Shape, ceil_div, greatest, least, require, same_shape
 
-_F32 = [DType.f32]
 _QKV = normal(2, 4, 3, 8), normal(2, 2, 11, 8), normal(2, 2, 11, 5)
 _LONGEST = 2**31 - 1
 
@@ -132,14 +131,14 @@ class SparseAttentionIndexer(Op):
             token_budget=7,
             num_selection_heads=2,
             differs=NOT_IN_PLUGIN,
-            types=_F32,
+            types=F32_ONLY,
         ),
-        Sample(normal(1, 1, 2, 4), normal(1, 0, 4), fixed([2]), key_block_size=4, token_budget=8, types=_F32),
+        Sample(normal(1, 1, 2, 4), normal(1, 0, 4), fixed([2]), key_block_size=4, token_budget=8, types=F32_ONLY),
         Sample(
             *(normal(2, 1, 2, 4), normal(2, 3, 4), given([2**62, -5], DType.i64)),
             key_block_size=2,
             token_budget=8,
-            types=_F32,
+            types=F32_ONLY,
             differs="the lengths are out of range",
         ),
     )
@@ -289,19 +288,19 @@ class SparseAttention(Op):
             query_block_size=2,
             causal=False,
             differs=NOT_IN_PLUGIN,
-            types=_F32,
+            types=F32_ONLY,
         ),
         Sample(
             *(*_QKV, integers(0, 1, 2, 4, 3, 1), given(np.arange(2).repeat(12).reshape(2, 4, 3), DType.i64)),
             *(given([2, 9], DType.i64), fixed(0.7, None), normal(4)),
             differs=NOT_IN_PLUGIN,
             key_block_size=2,
-            types=_F32,
+            types=F32_ONLY,
         ),
         Sample(
             *(*_QKV, integers(-2, 9, 2, 1, 3, 6), integers(-1, 9, 2, 1, 3), given([2**62], DType.i64)),
             key_block_size=2,
-            types=_F32,
+            types=F32_ONLY,
             differs="blocks are out of range and repeated",
         ),
     )

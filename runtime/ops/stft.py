@@ -16,10 +16,8 @@ from twinfer.runtime.ops import fft
 from twinfer.runtime.ops.base import Op, Operand, common_type, require_integers
 from twinfer.runtime.ops.fourier import as_complex, as_pairs, require_complex
 from twinfer.runtime.ops.registry import op
-from twinfer.runtime.ops.samples import Sample, fixed, given, normal, uniform
+from twinfer.runtime.ops.samples import F32_ONLY, Sample, fixed, given, normal, uniform
 from twinfer.runtime.shapes import Dim, Shape, ceil_div, least, require, same
-
-_F32 = [DType.f32]
 
 
 @op()
@@ -80,8 +78,10 @@ class STFT(_Framed):
 
     samples = (
         Sample(normal(2, 56), uniform(0, 1, 7), fixed(12), fixed(5)),
-        Sample(normal(37), normal(11), given(11, DType.i32), given(3, DType.i32), transpose_frames=True, types=_F32),
-        Sample(normal(1, 300), normal(128).const(), fixed(128), fixed(160), types=_F32),
+        Sample(
+            normal(37), normal(11), given(11, DType.i32), given(3, DType.i32), transpose_frames=True, types=F32_ONLY
+        ),
+        Sample(normal(1, 300), normal(128).const(), fixed(128), fixed(160), types=F32_ONLY),
     )
 
 
@@ -141,10 +141,20 @@ class ISTFT(_Framed):
 
     samples = (
         Sample(normal(2, 7, 5, 2), uniform(0.5, 1, 9), fixed(12), fixed(5)),
-        Sample(normal(5, 6, 2), uniform(0.5, 1, 8), fixed(8), fixed(2), center=True, normalized=True, types=_F32),
+        Sample(normal(5, 6, 2), uniform(0.5, 1, 8), fixed(8), fixed(2), center=True, normalized=True, types=F32_ONLY),
         Sample(
-            normal(6, 4, 2), uniform(0.5, 1, 11), fixed(11), fixed(3), given([25], DType.i64), center=True, types=_F32
+            normal(6, 4, 2),
+            uniform(0.5, 1, 11),
+            fixed(11),
+            fixed(3),
+            given([25], DType.i64),
+            center=True,
+            types=F32_ONLY,
         ),
-        Sample(normal(3, 3, 2), uniform(0.5, 1, 4), given(4, DType.i64), given(6, DType.i64), fixed(14), types=_F32),
-        Sample(normal(3, 4, 2), normal(5), fixed(5), fixed(2), center=True, types=_F32, differs="it adds one sample"),
+        Sample(
+            normal(3, 3, 2), uniform(0.5, 1, 4), given(4, DType.i64), given(6, DType.i64), fixed(14), types=F32_ONLY
+        ),
+        Sample(
+            normal(3, 4, 2), normal(5), fixed(5), fixed(2), center=True, types=F32_ONLY, differs="it adds one sample"
+        ),
     )

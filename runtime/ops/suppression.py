@@ -25,10 +25,9 @@ from twinfer.runtime.ops.boxes import (
 )
 from twinfer.runtime.ops.pooling import index_type
 from twinfer.runtime.ops.registry import op
-from twinfer.runtime.ops.samples import Feed, Sample, fixed, given, uniform, wide
+from twinfer.runtime.ops.samples import F32_ONLY, Feed, Sample, fixed, given, uniform, wide
 from twinfer.runtime.shapes import Dim, Shape, greatest, least, require
 
-_F32 = [DType.f32]
 _BOXES, _SCORES = scattered(2, 12), uniform(0, 1, 2, 3, 12)
 
 Picks = tuple[np.ndarray, np.ndarray]
@@ -116,29 +115,34 @@ class NonMaxSuppression(_PerClass):
             sort_result_descending=False,
             output_type=DType.i32,
             versions=(5, 9),
-            types=_F32,
+            types=F32_ONLY,
         ),
-        Sample(_BOXES, _SCORES, *_limits(9, 0.5, 0.2, 0.5), versions=(9,), types=_F32),
+        Sample(_BOXES, _SCORES, *_limits(9, 0.5, 0.2, 0.5), versions=(9,), types=F32_ONLY),
         Sample(
             _BOXES,
             _SCORES,
             *_limits(9, 0.5, 0.2, 0.5),
             versions=(5,),
-            types=_F32,
+            types=F32_ONLY,
             differs="it ignores iou_threshold in soft suppression, as version 9 does",
         ),
-        Sample(scattered(1, 12), uniform(0, 1, 1, 2, 12), *_limits(2, 0.5, 0.1), versions=(1, 3, 4), types=_F32),
+        Sample(scattered(1, 12), uniform(0, 1, 1, 2, 12), *_limits(2, 0.5, 0.1), versions=(1, 3, 4), types=F32_ONLY),
         Sample(
-            _BOXES, _SCORES, *_limits(5, 0.2, 0.5), versions=(1, 3, 4), types=_F32, differs="it does not pad its output"
+            _BOXES,
+            _SCORES,
+            *_limits(5, 0.2, 0.5),
+            versions=(1, 3, 4),
+            types=F32_ONLY,
+            differs="it does not pad its output",
         ),
-        Sample(_BOXES, _SCORES, versions=(9,), types=_F32),
-        Sample(scattered(1, 0), uniform(0, 1, 1, 2, 0), *_limits(3, 0.5, 0), types=_F32),
+        Sample(_BOXES, _SCORES, versions=(9,), types=F32_ONLY),
+        Sample(scattered(1, 0), uniform(0, 1, 1, 2, 0), *_limits(3, 0.5, 0), types=F32_ONLY),
         Sample(
             wide(1, 12, 4),
             wide(1, 2, 12),
             *_limits(9, 0.5, 0),
             versions=(9,),
-            types=_F32,
+            types=F32_ONLY,
             differs="NaN, and scores equal to the threshold",
         ),
     )
@@ -171,7 +175,7 @@ class NMSRotated(_PerClass):
             clockwise=False,
             sort_result_descending=False,
             output_type=DType.i32,
-            types=_F32,
+            types=F32_ONLY,
         ),
     )
 
@@ -254,9 +258,9 @@ class MatrixNms(_PerImage):
             nms_top_k=5,
             keep_top_k=7,
             background_class=1,
-            types=_F32,
+            types=F32_ONLY,
         ),
-        Sample(_BOXES, _SCORES, sort_result_type="classid", types=_F32, differs="it sorts by score instead"),
+        Sample(_BOXES, _SCORES, sort_result_type="classid", types=F32_ONLY, differs="it sorts by score instead"),
         Sample(
             _BOXES,
             _SCORES,
@@ -264,9 +268,9 @@ class MatrixNms(_PerImage):
             sort_result_type="score",
             sort_result_across_batch=True,
             output_type=DType.i32,
-            types=_F32,
+            types=F32_ONLY,
         ),
-        Sample(_BOXES, _SCORES, score_threshold=2.0, types=_F32),
+        Sample(_BOXES, _SCORES, score_threshold=2.0, types=F32_ONLY),
     )
 
 
@@ -314,7 +318,7 @@ class MulticlassNms(_PerImage):
             keep_top_k=7,
             background_class=1,
             sort_result_type="classid",
-            types=_F32,
+            types=F32_ONLY,
         ),
         Sample(
             _BOXES,
@@ -324,7 +328,7 @@ class MulticlassNms(_PerImage):
             sort_result_type="classid",
             sort_result_across_batch=True,
             output_type=DType.i32,
-            types=_F32,
+            types=F32_ONLY,
         ),
         Sample(
             scattered(3, 12),
@@ -332,7 +336,7 @@ class MulticlassNms(_PerImage):
             given([5, 0, 7], DType.i32),
             iou_threshold=0.3,
             versions=(9,),
-            types=_F32,
+            types=F32_ONLY,
         ),
     )
 

@@ -15,10 +15,8 @@ from twinfer.runtime.dtypes import FLOATS, NUMBERS, DType
 from twinfer.runtime.ops.base import Held, Machine, Op, Operand, common_type, require_integers
 from twinfer.runtime.ops.elementwise import ANY_NUMBER, AT_THE_LIMITS
 from twinfer.runtime.ops.registry import op
-from twinfer.runtime.ops.samples import Sample, fixed, given, normal, uniform, wide
+from twinfer.runtime.ops.samples import F32_ONLY, Sample, fixed, given, normal, uniform, wide
 from twinfer.runtime.shapes import Shape, axis_of, require
-
-_F32 = [DType.f32]
 
 
 @op(3)
@@ -59,12 +57,12 @@ class CumSum(Op):
 
     samples = (
         Sample(normal(3, 19), fixed(-1)),
-        Sample(normal(5, 3, 2), exclusive=True, types=_F32, differs="it needs the axis"),
-        Sample(normal(2, 7, 3), fixed(1, DType.i32), reverse=True, types=_F32),
-        Sample(normal(2, 7, 3), given(1, DType.i64), reverse=True, exclusive=True, types=_F32),
+        Sample(normal(5, 3, 2), exclusive=True, types=F32_ONLY, differs="it needs the axis"),
+        Sample(normal(2, 7, 3), fixed(1, DType.i32), reverse=True, types=F32_ONLY),
+        Sample(normal(2, 7, 3), given(1, DType.i64), reverse=True, exclusive=True, types=F32_ONLY),
         Sample(uniform(0, 2, 4099), fixed(0), types=[DType.f16]),
         Sample(wide(4, 5), fixed(0), exclusive=True, differs=AT_THE_LIMITS),
-        Sample(normal(2, 0), fixed(1), types=_F32),
+        Sample(normal(2, 0), fixed(1), types=F32_ONLY),
     )
 
 
@@ -123,9 +121,9 @@ class Histc(Op):
         Sample(normal(3, 37), bins=7),
         Sample(given([1, 2, 1, 3, 4]), bins=4, min=0.0, max=3.0, preserve_input_type=False),
         Sample(wide(41), bins=5, min=-2.0, max=3.0, types=FLOATS),
-        Sample(given(5), bins=3, types=_F32),
-        Sample(given([1e30, 1e30]), bins=4, types=_F32),
-        Sample(normal(0, 3), bins=2, types=_F32),
+        Sample(given(5), bins=3, types=F32_ONLY),
+        Sample(given([1e30, 1e30]), bins=4, types=F32_ONLY),
+        Sample(normal(0, 3), bins=2, types=F32_ONLY),
     )
 
 

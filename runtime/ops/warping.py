@@ -18,11 +18,10 @@ from twinfer.runtime.ops.interpolation import cubic_filter
 from twinfer.runtime.ops.pixels import Plane, bilinear, clamped, pixels
 from twinfer.runtime.ops.registry import op
 from twinfer.runtime.ops.resampling import cubic_weights
-from twinfer.runtime.ops.samples import Sample, given, normal, uniform
+from twinfer.runtime.ops.samples import F32_ONLY, Sample, given, normal, uniform
 from twinfer.runtime.ops.windows import Slide, Windowed, require_between
 from twinfer.runtime.shapes import Dim, Shape, greatest, require, same, same_shape
 
-_F32 = [DType.f32]
 _CUBE = -0.75
 _FAR = 2.0**22
 """Where coordinates stop, while f32 can still tell neighbouring pixels apart."""
@@ -111,7 +110,7 @@ class GridSample(Op):
                 mode=mode,
                 padding_mode=padding,
                 align_corners=aligned,
-                types=_F32,
+                types=F32_ONLY,
             )
             for mode, padding, aligned in (
                 ("bilinear", "border", True),
@@ -134,10 +133,10 @@ class GridSample(Op):
             normal(1, 2, 3, 3),
             given([[[[np.nan, 0], [np.inf, 0.5], [0, -1e30]]]]),
             padding_mode="reflection",
-            types=_F32,
+            types=F32_ONLY,
             differs="coordinates that are not finite",
         ),
-        Sample(normal(1, 2, 0, 3), uniform(-1, 1, 1, 2, 2, 2), padding_mode="border", types=_F32),
+        Sample(normal(1, 2, 0, 3), uniform(-1, 1, 1, 2, 2, 2), padding_mode="border", types=F32_ONLY),
     )
 
 
@@ -243,7 +242,7 @@ class DeformableConvolution(Windowed):
             normal(1, 8, 3, 3),
             normal(1, 2, 2, 2),
             versions=(8,),
-            types=_F32,
+            types=F32_ONLY,
             differs="it reads 0 just before the first row or column",
         ),
         Sample(
@@ -257,14 +256,14 @@ class DeformableConvolution(Windowed):
             auto_pad="same_upper",
             bilinear_interpolation_pad=True,
             versions=(8,),
-            types=_F32,
+            types=F32_ONLY,
         ),
         Sample(
             normal(1, 1, 2, 2),
             given([[[[np.nan, 0], [1e30, 0.5]], [[0, -np.inf], [0, 0.5]]]]),
             normal(2, 1, 1, 1),
-            types=_F32,
+            types=F32_ONLY,
             differs="offsets that are not finite",
         ),
-        Sample(normal(0, 1, 2, 2), normal(0, 2, 2, 2), normal(2, 1, 1, 1), types=_F32),
+        Sample(normal(0, 1, 2, 2), normal(0, 2, 2, 2), normal(2, 1, 1, 1), types=F32_ONLY),
     )

@@ -1,4 +1,4 @@
-"""The CPU back end on hand-made kernels, against NumPy, with every access bounds-checked."""
+"""The CPU back end on kernels written directly in the IR, against NumPy, with every access bounds-checked."""
 
 import math
 from concurrent.futures import ThreadPoolExecutor

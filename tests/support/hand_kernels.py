@@ -1,4 +1,4 @@
-"""Makes kernels by hand and runs them on a back end, with no compiler in between."""
+"""Writes kernels directly in the IR and runs them on a back end, with no compiler in between."""
 
 from dataclasses import replace
 
