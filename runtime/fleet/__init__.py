@@ -25,3 +25,5 @@ ENVIRONMENTS_VARIABLE = "TWINFER_ENVIRONMENTS"
 if importlib.util.find_spec("ray") is None:
     raise InputError("a cluster needs the ray extra: pip install '.[ray]' in a checkout")
 os.environ.update(QUIET)
+# Ray lowers its workers' priority, so that any busy process on a node would starve the devices.
+os.environ.setdefault("RAY_worker_niceness", "0")
