@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import mmap
 import time
 from collections.abc import Iterator, Sequence
 
@@ -15,6 +16,9 @@ from twinfer.runtime.errors import DeadlineError, DeviceError, InputError, Limit
 from twinfer.runtime.graph import Node
 from twinfer.runtime.ops.base import Held, Op, Operand, as_list
 from twinfer.runtime.shapes import require
+
+interruption: bytes | mmap.mmap = bytes(1)
+"""In a worker, a byte that the parent sets when nobody waits for the call any more."""
 
 
 class HostTensor(Operand):
@@ -70,6 +74,8 @@ def blaming(node: Node | str, kind: type[TwinferError] = InputError) -> Iterator
 def check_deadline(deadline: float | None) -> None:
     if deadline is not None and time.monotonic() > deadline:
         raise DeadlineError("the call did not finish before its deadline")
+    if interruption[0]:
+        raise DeadlineError("the call was given up by its caller")
 
 
 def owned(array: np.ndarray) -> np.ndarray:

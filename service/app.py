@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
 
 from twinfer.service import tracing
 from twinfer.service.access import Gate
@@ -27,6 +28,16 @@ _ERRORS: dict[int | str, dict[str, Any]] = {
 
 
 class _App(FastAPI):
+    core: Core
+    is_traced: bool
+
+    def edge(self, app: ASGIApp) -> ASGIApp:
+        return Edge(app, Gate(self.core.settings), self.core.metrics)
+
+    def build_middleware_stack(self) -> ASGIApp:
+        stack = super().build_middleware_stack()
+        return stack if self.is_traced else Shortcut(stack, inference.router, self.edge)  # routing names the spans
+
     def openapi(self) -> dict[str, Any]:
         """Adds the API key, and the definitions behind the bodies that routes read for themselves."""
         document = super().openapi()
@@ -62,10 +73,8 @@ def create_app(core: Core) -> FastAPI:
         exception_handlers={HTTPException: _no_such_route, RequestValidationError: _malformed},
         telemetry=tracing.telemetry(traces),
     )
-    app.state.core = core
-    if not traces:  # spans are named by the routing
-        app.add_middleware(Shortcut, router=inference.router)
-    app.add_middleware(Edge, gate=Gate(core.settings), metrics=core.metrics)
+    app.core, app.is_traced = core, traces is not None
+    app.add_middleware(app.edge)
     for router in _ROUTERS:
         app.include_router(router)
     return app

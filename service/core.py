@@ -80,5 +80,5 @@ class Core:
 
 
 def core_of(request: Request) -> Core:
-    core: Core = request.app.state.core
+    core: Core = request.scope["app"].core
     return core

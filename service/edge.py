@@ -1,9 +1,10 @@
 """What every request passes through: an id, the gate, one shape for every error, and a line in the log."""
 
 import logging
-import os
+import random
 import re
 import time
+from collections.abc import Awaitable, Callable
 
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
@@ -15,7 +16,7 @@ from twinfer.service import logs
 from twinfer.service.access import Gate
 from twinfer.service.errors import message_of, status_of
 from twinfer.service.metrics import Metrics
-from twinfer.service.wire import documents
+from twinfer.service.wire import bodies, documents
 
 CLIENT_LEFT = 499
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
@@ -40,18 +41,18 @@ class Edge:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         started, status, cause = time.perf_counter(), 0, None
-        headers = dict(scope["headers"])
-        given = headers.get(b"x-request-id", b"")
-        identity = given if _REQUEST_ID.fullmatch(given) else os.urandom(8).hex().encode()
+        headers = scope[bodies.HEADERS] = dict(scope["headers"])
+        given = headers.get(b"x-request-id")
+        identity = given if given and _REQUEST_ID.fullmatch(given) else b"%016x" % random.getrandbits(64)
         logs.request_id.set(identity.decode())
 
-        async def send_marked(message: Message) -> None:
+        def send_marked(message: Message) -> Awaitable[None]:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
                 marks = (b"x-request-id", identity), (b"x-content-type-options", b"nosniff")
                 message["headers"] = [*message.get("headers", ()), *marks]
-            await send(message)
+            return send(message)
 
         try:
             scope["twinfer.admin"] = self._gate.admit(scope["path"].removeprefix(scope.get("root_path", "")), headers)
@@ -79,18 +80,23 @@ class Edge:
 
 
 class Shortcut:
-    """Calls a router's endpoints directly, as FastAPI's routing and dependencies would be a third of a small call.
+    """Calls a router's endpoints directly, as FastAPI's middleware and routing would be half of a small call.
 
-    Each endpoint must take only the request, and return a Response.
+    Each endpoint must take only the request, and return a Response. `edge` wraps them, as it does the other routes.
     """
 
-    def __init__(self, app: ASGIApp, router: APIRouter) -> None:
-        self._app, self._routes = app, [route for route in router.routes if isinstance(route, APIRoute)]
+    def __init__(self, app: ASGIApp, router: APIRouter, edge: Callable[[ASGIApp], ASGIApp]) -> None:
+        self._app, self._direct = app, edge(_call_endpoint)
+        self._routes = [route for route in router.routes if isinstance(route, APIRoute)]
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         for route in self._routes:
             if scope.get("method") in (route.methods or ()) and (match := route.path_regex.fullmatch(scope["path"])):
-                scope.update(route=route, path_params=match.groupdict())
-                reply: Response = await route.endpoint(Request(scope, receive))
-                return await reply(scope, receive, send)
-        return await self._app(scope, receive, send)
+                scope["route"], scope["path_params"] = route, match.groupdict()
+                return self._direct(scope, receive, send)
+        return self._app(scope, receive, send)
+
+
+async def _call_endpoint(scope: Scope, receive: Receive, send: Send) -> None:
+    reply: Response = await scope["route"].endpoint(Request(scope, receive))
+    await reply(scope, receive, send)

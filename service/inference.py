@@ -1,24 +1,18 @@
 """An inference call, from the request's bytes to the reply's."""
 
 import time
-from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 from fastapi import Response
 
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.errors import InputError
 from twinfer.runtime.workers import Run, SequenceStep
 from twinfer.service.models.model import Model
 from twinfer.service.models.repository import Repository
 from twinfer.service.scheduling.lane import Call
 from twinfer.service.scheduling.scheduler import Scheduler
-from twinfer.service.schemas.inference import InferParameters, InferRequest
-from twinfer.service.wire import bodies, documents, tensors
+from twinfer.service.wire import bodies, envelopes, tensors
 
-_DEFAULTS = InferParameters()
-_BARE = InferRequest(inputs=[], parameters=InferParameters(binary_data_output=True))
 _REMEMBERED_SEQUENCES = 100_000
 _BINARY_SPEEDUP = 32
 """About how many times faster than JSON a tensor's bytes are handled."""
@@ -29,25 +23,28 @@ class Inference:
         self._repository, self._scheduler, self._timeout = repository, scheduler, timeout
         self._sequence_versions: dict[tuple[str, int | str], int] = {}
 
-    async def answer(self, name: str, version: str | None, body: bytes, headers: Mapping[str, str]) -> Response:
+    async def answer(self, name: str, version: str | None, body: bytes, headers: bodies.Headers) -> Response:
         started = time.monotonic()
         model = await self._repository.get(name, version)
         try:
-            text, payload = bodies.split(body, json_length := headers.get(bodies.JSON_LENGTH))
-            bare = json_length is not None and not text
-            request = _BARE if bare else await bodies.in_proportion(len(text), documents.parse, text, InferRequest)
-            options = request.parameters or _DEFAULTS
-            if (step := _step(options)) and version is None:
+            text, payload = bodies.split(body, json_length := bodies.json_length(headers))
+            if json_length is not None and not text:
+                letter = envelopes.BARE
+            else:
+                letter = await bodies.in_proportion(len(text), envelopes.open_letter, text)
+            options, step = letter.envelope.options, letter.envelope.step
+            if step and version is None:
                 model = await self._holder_of(step, model)
-            wanted = tensors.wanted_outputs(request.outputs, model.signature, options.binary_data_output)
-            effort = len(body) if bare else _decoding_effort(request, len(text), len(body))
-            inputs = await bodies.in_proportion(effort, _inputs, model, request, payload)
+            form = letter.envelope.form(model)
+            # In bytes of JSON that would take as long. Strings may be images, which are slow whatever their size.
+            effort = bodies.QUICK_BYTES if form.has_strings else len(text) + len(body) // _BINARY_SPEEDUP
+            inputs = await bodies.in_proportion(effort if text else len(body), letter.inputs, model, form, payload)
             timeout = min(options.timeout / 1e6 or self._timeout, self._timeout)
             call = Call(inputs, started + timeout, step, options.priority)
             run = await self._scheduler.run(model, self._scheduler.device_for(model, options.device), call)
-            computed, encoding = time.monotonic(), headers.get("accept-encoding", "")
-            effort = _encoding_effort(wanted, run, encoding)
-            reply = await bodies.in_proportion(effort, _reply, model, request.id, wanted, run, encoding)
+            computed, encoding = time.monotonic(), headers.get(b"accept-encoding", b"").decode("latin-1")
+            effort = _encoding_effort(form.wanted, run, encoding)
+            reply = await bodies.in_proportion(effort, _reply, model, letter.id, form.wanted, run, encoding)
         except BaseException:
             model.statistics.stages.fail.add(time.monotonic() - started)
             raise
@@ -70,40 +67,13 @@ class Inference:
         return model
 
 
-def _step(options: InferParameters) -> SequenceStep | None:
-    if options.sequence_id:
-        return SequenceStep(options.sequence_id, options.sequence_start, options.sequence_end)
-    if options.sequence_start or options.sequence_end:
-        raise InputError("sequence_start and sequence_end need a sequence_id")
-    return None
-
-
-def _decoding_effort(request: InferRequest, text_size: int, body_size: int) -> int:
-    """In bytes of JSON that would take as long. BYTES may be images, which are slow whatever their size."""
-    if any(tensor.datatype.upper() in ("BYTES", "STRING") for tensor in request.inputs):
-        return bodies.QUICK_BYTES
-    return text_size + body_size // _BINARY_SPEEDUP
-
-
 def _encoding_effort(wanted: list[tensors.Wanted], run: Run, encoding: str) -> int:
-    def effort(output: tensors.Wanted) -> int:
+    effort = 0
+    for output in wanted:
         copied = output.binary and not output.classes and output.datatype.element is not DType.string
         array = run.outputs[output.position]
-        return array.nbytes // _BINARY_SPEEDUP if copied and encoding not in bodies.ENCODINGS else 16 * array.size
-
-    return sum(map(effort, wanted))
-
-
-def _inputs(model: Model, request: InferRequest, payload: tensors.Payload) -> list[np.ndarray]:
-    if request is _BARE:
-        named = tensors.decode_bare(payload, model.signature)
-    else:
-        named = tensors.decode_inputs(request.inputs, payload, model.signature)
-    payload.finish()
-    inputs = model.signature.arrange(named)
-    if model.options.max_batch_size and len(sizes := set(map(len, inputs))) > 1:
-        raise InputError(f"the inputs must share one batch size, but have {sorted(sizes)}")
-    return inputs
+        effort += array.nbytes // _BINARY_SPEEDUP if copied and encoding not in bodies.ENCODINGS else 16 * array.size
+    return effort
 
 
 def _reply(model: Model, identity: str | None, wanted: list[tensors.Wanted], run: Run, encoding: str) -> Response:

@@ -12,13 +12,14 @@ import numpy as np
 
 from twinfer.kernels.backend import Backend, BackendError, Batch, Launch, Routine
 from twinfer.kernels.cpu.driver import NUMBA_VERSION, Crew
-from twinfer.kernels.cpu.memory import Block
-from twinfer.kernels.cpu.module import SCRATCH, STEP_FIELDS, TABLE_HEADER
+from twinfer.kernels.cpu.memory import Block, address_of
+from twinfer.kernels.cpu.module import SCRATCH, TABLE_HEADER
 from twinfer.kernels.cpu.routine import CpuRoutine, remembered
 from twinfer.kernels.cpu.target import Target, host
 from twinfer.kernels.kernel import Kernel
 
 _KEPT_ROUTINES = 2048
+_NO_FAULT = bytes(8)
 _WORK_FOR_A_THREAD = 1 << 18
 """With less than this to do, a run is over before another thread has woken."""
 
@@ -26,7 +27,7 @@ _WORK_FOR_A_THREAD = 1 << 18
 class _Plan(NamedTuple):
     """A batch's launches for one set of arguments."""
 
-    steps: np.ndarray
+    steps: Block
     launches: list[int]
     """Which launch each step is a stage of."""
     arguments: np.ndarray
@@ -55,10 +56,10 @@ class CpuBatch(Batch):
     def _replay(self, plan: _Plan, memories: Sequence[Block], timed: bool) -> list[float]:
         if self._workspace.size < plan.workspace:
             self._workspace = Block.allocated(plan.workspace)
-        entries = [bytes(8), self._workspace.entry, *[memory.entry for memory in memories]]
-        table = np.frombuffer(bytearray().join(entries), np.int64)
-        seconds = self._crew.run(plan.steps, table[TABLE_HEADER:].ctypes.data, plan.scratch, plan.threads, timed)
-        if table[0]:
+        entries = [_NO_FAULT, self._workspace.entry, *[memory.entry for memory in memories]]
+        table = bytearray().join(entries)
+        seconds = self._crew.run(plan.steps, address_of(table) + 8 * TABLE_HEADER, plan.scratch, plan.threads, timed)
+        if not table.startswith(_NO_FAULT):
             raise BackendError("a kernel reached outside one of its buffers")
         return seconds
 
@@ -77,9 +78,7 @@ class CpuBatch(Batch):
                     scratch, workspace = max(scratch, stage.scratch), max(workspace, stage.workspace)
             slots_at, values_at = slots_at + 8 * len(launch.memories), values_at + 8 * len(listed)
         busy, size = min(threads, max(1, work // _WORK_FOR_A_THREAD)), SCRATCH.type.numpy.itemsize
-        return _Plan(
-            np.array(steps, np.int64).reshape(-1, STEP_FIELDS), owners, values, scratch * size, workspace * size, busy
-        )
+        return _Plan(Block(np.array(steps, np.int64)), owners, values, scratch * size, workspace * size, busy)
 
 
 def _own(launch: Launch) -> CpuRoutine:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import importlib.metadata
-import math
 import queue
+import struct
 import threading
 import time
 import weakref
@@ -17,8 +17,8 @@ import numpy as np
 
 from twinfer.kernels.cpu.jit import Function
 from twinfer.kernels.cpu.listings import kept
-from twinfer.kernels.cpu.memory import CACHE_LINE, Block
-from twinfer.kernels.cpu.module import SCRATCH_HEADER, SIZE
+from twinfer.kernels.cpu.memory import CACHE_LINE, Block, address_of
+from twinfer.kernels.cpu.module import SCRATCH_HEADER, SIZE, STEP_FIELDS
 from twinfer.kernels.cpu.target import host
 
 NUMBA_VERSION = importlib.metadata.version("numba")
@@ -38,9 +38,10 @@ def _cached_replay() -> Function:
     return Function(kept(("replay", NUMBA_VERSION, host()), write), host())
 
 
-def _replay_function() -> Function:
+@cache
+def _replay() -> Callable[..., int]:
     with _loading:  # a second copy would be unloaded while its thread was in it
-        return _cached_replay()
+        return _Replay(_cached_replay().address)
 
 
 class _Scratch(threading.local):
@@ -49,7 +50,7 @@ class _Scratch(threading.local):
     def address(self, size: int) -> int:
         if self.block.size < 8 * SCRATCH_HEADER + size:
             self.block = Block.allocated(8 * SCRATCH_HEADER + size)
-        self.block.bytes[: 8 * SCRATCH_HEADER].view(np.int64)[SIZE] = size
+        struct.pack_into("q", self.block.bytes.data, 8 * (SCRATCH_HEADER + SIZE), size)
         return self.block.address + 8 * SCRATCH_HEADER
 
 
@@ -66,20 +67,20 @@ class Crew:
         self._hiring = threading.Lock()
         weakref.finalize(self, _dismiss, self._jobs, threads - 1)
 
-    def run(self, steps: np.ndarray, table: int, scratch: int, threads: int, timed: bool = False) -> list[float]:
-        """If timed, gives the seconds that each launch took. Each must have at least one unit."""
-        shape = len(steps), threads + 1, CACHE_LINE // 8  # a counter for each thread's range, and one of units done
-        progress = Block.allocated(8 * math.prod(shape)).bytes.view(np.int64).reshape(shape)
-        progress.fill(0)
-        replay = _Replay(_replay_function().address)
+    def run(self, steps: Block, table: int, scratch: int, threads: int, timed: bool = False) -> list[float]:
+        """If timed, gives the seconds that each step took. Each must have at least one unit."""
+        count = steps.size // (8 * STEP_FIELDS)
+        # For each step, a counter for each thread's range, and one of units done.
+        counters = bytearray(CACHE_LINE * (count * (threads + 1) + 1))
+        replay, clock = _replay(), _CLOCK if timed else 0
 
         def work(me: int) -> None:
-            own, clock = _scratch.address(scratch), _CLOCK if timed else 0
-            where = steps.ctypes.data, len(steps), progress.ctypes.data, table
-            replay(ctypes.c_int64(), ctypes.c_int64(), *where, me, threads, own, _YIELD, clock)
+            first = (address_of(counters) + CACHE_LINE - 1) & -CACHE_LINE
+            own, unused = _scratch.address(scratch), ctypes.c_int64()
+            replay(unused, unused, steps.address, count, first, table, me, threads, own, _YIELD, clock)
 
-        _scratch.address(scratch)  # if memory is short, fail before any helper has started
         if threads > 1:
+            _scratch.address(scratch)  # if memory is short, fail before any helper has started
             self._hire()
         for helper in range(1, threads):
             self._jobs.put(partial(work, helper))
@@ -91,6 +92,8 @@ class Crew:
             raise
         if not timed:
             return []
+        shape = count, threads + 1, CACHE_LINE // 8
+        progress = np.ndarray(shape, np.int64, counters, -address_of(counters) % CACHE_LINE)
         finished = progress[:, -1, 1] * 10**9 + progress[:, -1, 2]
         return list(map(float, np.diff(finished, prepend=start) / 1e9))
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ctypes
 import struct
+from typing import Any
 
 import numpy as np
 
@@ -12,9 +14,9 @@ CACHE_LINE = 64
 class Block:
     __slots__ = ("address", "bytes", "entry", "size")
 
-    def __init__(self, data: np.ndarray) -> None:
+    def __init__(self, data: np.ndarray, address: int | None = None) -> None:
         self.bytes = data
-        self.address: int = data.ctypes.data
+        self.address: int = data.ctypes.data if address is None else address
         self.size: int = data.nbytes
         self.entry = struct.pack("Pq", self.address, self.size)
         """Its row in a launch's table of memories."""
@@ -25,5 +27,10 @@ class Block:
             padded = np.empty(size + CACHE_LINE, np.uint8)
         except ValueError as error:
             raise MemoryError(f"cannot allocate {size} bytes") from error
-        start = -padded.ctypes.data % CACHE_LINE
-        return cls(padded[start : start + size])
+        start = -(address := address_of(padded)) % CACHE_LINE
+        return cls(padded[start : start + size], address + start)
+
+
+def address_of(writable: Any) -> int:
+    """Several times quicker than NumPy's way, which would be a fifth of a small call."""
+    return ctypes.addressof(ctypes.c_char.from_buffer(writable))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from twinfer.kernels.evaluate import evaluate
@@ -104,7 +105,7 @@ class Conditions:
             tuple(traced.k.scope.guards.items()),
         )
 
-    @property
+    @cached_property
     def watched(self) -> set[int]:
         """The inputs whose values matter, and not only their shapes."""
         return {n for n, _, _ in self.bound} | {n for n, _ in self.pinned}

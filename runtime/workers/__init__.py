@@ -4,7 +4,7 @@ from twinfer.runtime.workers.host import ModelFiles, ModelSource, Run, SequenceS
 from twinfer.runtime.workers.pools import DisposableWorkers, Listing, ServingWorkers, list_devices
 from twinfer.runtime.workers.process import ProcessTransport
 from twinfer.runtime.workers.transport import Connect, CrashError, LocalTransport, Transport
-from twinfer.runtime.workers.worker import DEFAULT_TIMEOUT, Worker
+from twinfer.runtime.workers.worker import DEFAULT_TIMEOUT, Trip, Worker
 
 __all__ = [
     "DEFAULT_TIMEOUT",
@@ -20,6 +20,7 @@ __all__ = [
     "SequenceStep",
     "ServingWorkers",
     "Transport",
+    "Trip",
     "Worker",
     "list_devices",
 ]

@@ -12,6 +12,7 @@ import sys
 import threading
 from typing import Any
 
+from twinfer.runtime import stepping
 from twinfer.runtime.errors import TwinferError
 from twinfer.runtime.workers.channel import Channel
 from twinfer.runtime.workers.host import Host
@@ -54,6 +55,7 @@ def main() -> None:
     for descriptor in (socket, memory):
         os.set_inheritable(descriptor, False)
     host, channel = Host(budget or None), Channel(socket, memory)
+    stepping.interruption = channel.flag
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             _answer(host, channel)

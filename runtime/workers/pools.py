@@ -113,6 +113,11 @@ class ServingWorkers(_Pool):
         """See `Worker.run_each`."""
         return self._worker(device).run_each(device, model, calls, timeout)
 
+    def interrupt(self, device: DeviceId) -> None:
+        """See `Worker.interrupt`. This one does not block."""
+        if worker := self.by_device.get(device.name):
+            worker.interrupt()
+
     def unload(self, model: ModelSource) -> None:
         """From every device, at every precision."""
         for worker in list(self.by_device.values()):

@@ -29,7 +29,10 @@ class ProcessTransport:
 
         `python` is the interpreter of another environment, which keeps to its own packages.
         """
-        self._grace = grace
+        self._grace, self._timeout = grace, 0.0
+        self._progress: Progress | None = None
+        self.due = 0.0
+        """The `time.monotonic()` at which the call in flight is given up."""
         program = [python or sys.executable, "-P", "-m", "twinfer.runtime.workers.child"]
         path = {} if python else {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         ours, theirs = socket.socketpair()
@@ -56,10 +59,36 @@ class ProcessTransport:
         return self._process.poll() is None
 
     def call(self, method: str, arguments: Sequence[Any], timeout: float, progress: Progress | None) -> Any:
+        self.post(method, arguments, timeout, progress)
+        return self.collect()
+
+    def post(self, method: str, arguments: Sequence[Any], timeout: float, progress: Progress | None = None) -> None:
+        """The first half of `call`. It never waits for the process."""
         self._output.clear()
+        self._timeout, self._progress, self.due = timeout, progress, time.monotonic() + timeout + self._grace
+        self._channel.flag[0] = False
         try:
             self._channel.send((method, arguments, timeout, progress is not None))
-            failed, answer = self._await_answer(timeout, progress)
+        except ConnectionError:
+            pass  # `collect` finds that it has died
+        except BaseException:
+            self._end()
+            raise
+
+    def fileno(self) -> int:
+        """Readable once there is something to collect."""
+        return self._channel.fileno()
+
+    def has_answered(self, most_bytes: int) -> bool:
+        """Whether `collect` would neither wait nor copy more than this, for a call without progress."""
+        try:
+            return self._channel.wait(0) and self._channel.next_size() <= most_bytes
+        except (EOFError, ConnectionError):
+            return False
+
+    def collect(self) -> Any:
+        try:
+            failed, answer = self._await_answer()
         except (EOFError, ConnectionError):
             raise self._crash() from None
         except BaseException:
@@ -68,6 +97,11 @@ class ProcessTransport:
         if failed:
             raise answer
         return answer
+
+    def interrupt(self) -> None:
+        """From any thread: the call in flight, if any, fails when it next checks its deadline."""
+        with contextlib.suppress(ValueError):  # it has been closed
+            self._channel.flag[0] = True
 
     def kill(self) -> None:
         self._process.kill()
@@ -78,15 +112,15 @@ class ProcessTransport:
         if self._process.stdin:
             self._process.stdin.close()
 
-    def _await_answer(self, timeout: float, progress: Progress | None) -> tuple[bool, Any]:
-        limit = time.monotonic() + timeout + self._grace
-        while self._channel.wait(limit - time.monotonic()):
+    def _await_answer(self) -> tuple[bool, Any]:
+        progress, self._progress = self._progress, None
+        while self._channel.wait(self.due - time.monotonic()):
             kind, content = self._channel.receive()
             if kind != "progress":
                 return kind == "error", content
             if progress:
                 progress(*content)
-        raise DeadlineError(f"the device gave no answer in {timeout:.3g} s, so its worker was killed")
+        raise DeadlineError(f"the device gave no answer in {self._timeout:.3g} s, so its worker was killed")
 
     def _end(self) -> None:
         self.kill()

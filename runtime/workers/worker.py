@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,25 @@ _START_TIMEOUT = 120.0
 _FIRST_PAUSE = 0.1
 
 
+class Trip:
+    """Calls that a worker's process has been sent. The worker takes no others until this is finished."""
+
+    def __init__(self, transport: ProcessTransport, end_turn: Callable[[bool], None]) -> None:
+        self.transport, self._end_turn, self._finishing = transport, end_turn, threading.Lock()
+
+    def finish(self) -> list[Run | TwinferError]:
+        """From any thread. Waits, answers and raises as `Worker.run_each` does."""
+        if not self._finishing.acquire(blocking=False):
+            raise DeviceError("the device's worker has been stopped")
+        failed = True
+        try:
+            outcomes: list[Run | TwinferError] = self.transport.collect()
+            failed = False
+            return outcomes
+        finally:
+            self._end_turn(failed)
+
+
 class Worker:
     """Safe to share between threads: calls take turns, and the wait counts against each one's timeout."""
 
@@ -29,6 +49,7 @@ class Worker:
         self._connect, self._longest_pause = connect, longest_pause
         self._turn = threading.Lock()
         self._transport: Transport | None = None
+        self._trip: Trip | None = None
         self._opened: set[str] = set()
         self._models: set[ModelSource] = set()
         self._pause = self._restart_at = 0.0
@@ -74,6 +95,28 @@ class Worker:
         """
         return self._call("run_each", [calls], timeout, None, (device, model))
 
+    def send_each(self, device: DeviceId, model: ModelSource, calls: Calls, timeout: float) -> Trip | None:
+        """Starts `run_each` without waiting for anything, or gives None if that cannot be done."""
+        if timeout <= 0 or not self._turn.acquire(blocking=False):
+            return None
+        transport = self._transport
+        if not isinstance(transport, ProcessTransport) or device.name not in self._opened or not transport.alive:
+            self._turn.release()
+            return None
+        self._models.add(model)
+        try:
+            transport.post("run_each", [device, model, calls], timeout)
+        except BaseException:
+            self._end_turn(failed=True)
+            raise
+        self._trip = Trip(transport, self._end_turn)
+        return self._trip
+
+    def interrupt(self) -> None:
+        """See `ProcessTransport.interrupt`. A call on another kind of transport runs on."""
+        if isinstance(transport := self._transport, ProcessTransport):
+            transport.interrupt()
+
     def profile(
         self, device: DeviceId, model: ModelSource, inputs: Sequence[np.ndarray], timeout: float = DEFAULT_TIMEOUT
     ) -> list[Any]:
@@ -100,6 +143,9 @@ class Worker:
         self._closed = True
         if transport := self._transport:
             transport.kill()
+        if trip := self._trip:  # whoever would finish it may be the caller
+            with contextlib.suppress(TwinferError):
+                trip.finish()
         with self._turn:
             self._bury()
 
@@ -114,6 +160,7 @@ class Worker:
         deadline = time.monotonic() + timeout
         if not self._turn.acquire(timeout=min(max(timeout, 0), threading.TIMEOUT_MAX)):
             raise DeadlineError(f"the device was busy with other calls for all of {timeout:.3g} s")
+        failed = True
         try:
             transport = self._living(deadline)
             remaining = deadline - time.monotonic()
@@ -123,13 +170,19 @@ class Worker:
                 self._models.add(target[1])
                 self._open(transport, target[0])
             answer = transport.call(method, [*(target or ()), *arguments], remaining, progress)
-            self._pause = 0.0
+            failed = False
             return answer
-        except BaseException:
-            if self._transport and not self._transport.alive:
-                self._note_death()
-            raise
         finally:
+            self._end_turn(failed)
+
+    def _end_turn(self, failed: bool) -> None:
+        try:
+            if not failed:
+                self._pause = 0.0
+            elif self._transport and not self._transport.alive:
+                self._note_death()
+        finally:
+            self._trip = None
             self._turn.release()
 
     def _open(self, transport: Transport, device: DeviceId) -> None:

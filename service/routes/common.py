@@ -1,7 +1,7 @@
 """What routes share: reading bodies, noticing that a client has left, and describing themselves."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, Request
@@ -20,7 +20,6 @@ VERSION = MODEL + "/versions/{version}"
 _WATCH_AFTER = 0.05
 """Most calls are over sooner, and are spared the cost of a task that watches their connection."""
 
-Result = TypeVar("Result")
 Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 
@@ -58,26 +57,40 @@ async def body_of(request: Request) -> bytes:
     return await bodies.read(request, core_of(request).settings.max_body)
 
 
+def json_length_of(request: Request) -> str | None:
+    return bodies.json_length(request.scope[bodies.HEADERS])
+
+
 async def document_of(request: Request, schema: type[documents.Schema]) -> documents.Schema:
     body = await body_of(request)
     return await bodies.in_proportion(len(body), documents.parse, body, schema)
 
 
-async def while_connected(request: Request, work: Awaitable[Result]) -> Result:
-    """Cancel the work if the client leaves. The body must have been read."""
-    watchers: list[asyncio.Task[None]] = []
+class WhileConnected:
+    """Cancels the block's work if the client leaves. The body must have been read."""
 
-    async def watch() -> None:
-        await request.receive()  # after the body, the only message is the disconnection
-        scope.reschedule(0)
+    _watcher: asyncio.Task[None] | None = None
+    _left = False
 
-    timer = asyncio.get_running_loop().call_later(_WATCH_AFTER, lambda: watchers.append(asyncio.create_task(watch())))
-    try:
-        async with asyncio.timeout(None) as scope:
-            return await work
-    except TimeoutError:
-        raise ClientDisconnect from None
-    finally:
-        timer.cancel()
-        for watcher in watchers:
-            watcher.cancel()
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    def __enter__(self) -> None:
+        loop = asyncio.get_running_loop()
+        task = asyncio.current_task(loop)
+        assert task is not None
+        self._task, self._timer = task, loop.call_later(_WATCH_AFTER, self._start_watching)
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._timer.cancel()
+        if self._watcher:
+            self._watcher.cancel()
+        if self._left and not self._task.uncancel() and kind is asyncio.CancelledError:
+            raise ClientDisconnect from None
+
+    def _start_watching(self) -> None:
+        self._watcher = asyncio.create_task(self._watch())
+
+    async def _watch(self) -> None:
+        await self._request.receive()  # after the body, the only message is the disconnection
+        self._left = self._task.cancel()

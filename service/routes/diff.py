@@ -3,9 +3,8 @@
 from fastapi import APIRouter, Request, Response
 
 from twinfer.service.core import core_of
-from twinfer.service.routes.common import body_of, model_of, model_route, takes, while_connected
+from twinfer.service.routes.common import WhileConnected, body_of, json_length_of, model_of, model_route, takes
 from twinfer.service.schemas.diff import DiffReply, DiffRequest
-from twinfer.service.wire.bodies import JSON_LENGTH
 
 router = APIRouter(tags=["Diff"])
 
@@ -21,6 +20,5 @@ router = APIRouter(tags=["Diff"])
 async def diff(request: Request) -> Response:
     """Run the model on several devices, and compare each with a baseline. The reply is 200 whatever they did."""
     body, model = await body_of(request), await model_of(request)
-    return await while_connected(
-        request, core_of(request).diffing.answer(model, body, request.headers.get(JSON_LENGTH))
-    )
+    with WhileConnected(request):
+        return await core_of(request).diffing.answer(model, body, json_length_of(request))

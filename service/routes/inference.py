@@ -3,8 +3,9 @@
 from fastapi import APIRouter, Request, Response
 
 from twinfer.service.core import core_of
-from twinfer.service.routes.common import body_of, model_route, takes, while_connected
+from twinfer.service.routes.common import WhileConnected, model_route, takes
 from twinfer.service.schemas.inference import InferReply, InferRequest
+from twinfer.service.wire import bodies
 
 router = APIRouter(tags=["Inference"])
 
@@ -31,5 +32,7 @@ async def infer(request: Request) -> Response:
     Tensors may also follow the JSON as bytes, both ways. The header `Inference-Header-Content-Length`
     then gives the JSON's length, and each tensor's `parameters.binary_data_size` its own.
     """
-    name, version, body = request.path_params["name"], request.path_params.get("version"), await body_of(request)
-    return await while_connected(request, core_of(request).inference.answer(name, version, body, request.headers))
+    core, path, headers = core_of(request), request.scope["path_params"], request.scope[bodies.HEADERS]
+    body = await bodies.read(request, core.settings.max_body)
+    with WhileConnected(request):
+        return await core.inference.answer(path["name"], path.get("version"), body, headers)

@@ -15,7 +15,7 @@ from twinfer.service.jobs import BUNDLE
 from twinfer.service.models.model import Model
 from twinfer.service.results import bundles
 from twinfer.service.results.drawing import draw_faults
-from twinfer.service.routes.common import ADMIN, body_of, model_of, model_route, takes
+from twinfer.service.routes.common import ADMIN, body_of, json_length_of, model_of, model_route, takes
 from twinfer.service.schemas.jobs import Job, JobList, TriageOptions, TriageRequest
 from twinfer.service.schemas.results import Drawings
 from twinfer.service.wire import bodies, documents
@@ -29,7 +29,7 @@ _DRAWINGS = "graph.json"
 async def start_triage(request: Request) -> Job:
     """Start a job that finds the layers at fault on one device, explains the fault and shrinks it to a reproducer."""
     body, model = await body_of(request), await model_of(request)
-    return await asyncio.to_thread(_submit, core_of(request), model, body, request.headers.get(bodies.JSON_LENGTH))
+    return await asyncio.to_thread(_submit, core_of(request), model, body, json_length_of(request))
 
 
 def _submit(core: Core, model: Model, body: bytes, json_length: str | None) -> Job:

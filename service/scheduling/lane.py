@@ -46,6 +46,7 @@ class Lane:
     model: Model
     device: DeviceId
     waiting: list[Call] = field(default_factory=list)
+    running: list[Call] = field(default_factory=list)
     callers: int = 0
     """Those waiting and those being served."""
     warm: bool = False

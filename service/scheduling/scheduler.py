@@ -56,7 +56,7 @@ class Scheduler:
         return parse_device(asked or model.default_device or self._settings.device)
 
     async def run(self, model: Model, target: DeviceId, call: Call) -> Run:
-        """Cancelling it takes the call out of the queue, unless its turn has begun."""
+        """Cancelling it takes the call out of the queue, or interrupts its turn if no other call there is wanted."""
         device, lane = self._lane(model, target)
         if len(lane.waiting) >= self._settings.max_queue:
             raise BusyError(f"{len(lane.waiting)} calls already wait for model {model.name!r} on {target}")
@@ -73,6 +73,8 @@ class Scheduler:
             lane.callers -= 1
             if call in lane.waiting:
                 lane.waiting.remove(call)
+            elif call in lane.running and all(other.answer.done() for other in lane.running):
+                self._serving.interrupt(target)
             if not lane.callers and model.retired:
                 self._spawn(self._unload(model))
             elif not lane.callers and not lane.warm:
@@ -138,7 +140,9 @@ class Scheduler:
 
     async def _give_turn(self, lane: Lane) -> None:
         calls, started = lane.take(), time.monotonic()
-        turn = await self._in_thread(take_turn, self._serving, lane, calls, self._settings.timeout)
+        lane.running = calls
+        turn = await take_turn(self._serving, lane, calls, self._settings.timeout, self._in_thread)
+        lane.running = []
         lane.last_turn = time.monotonic()
         calls, unserved = calls[: len(turn.outcomes)], calls[len(turn.outcomes) :]
         lane.put_back(unserved)

@@ -1,14 +1,20 @@
-"""One lane's turn on its device. It blocks, so it runs in a thread."""
+"""One lane's turn on its device."""
 
+import asyncio
+import os
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from twinfer.runtime.errors import InputError
-from twinfer.runtime.workers import CrashError, Run, ServingWorkers
+from twinfer.runtime.workers import CrashError, Run, ServingWorkers, Trip
 from twinfer.service.scheduling.lane import Call, Lane
+
+_QUICK_BYTES = 4 << 20
+"""The event loop copies tensors up to this size itself, in about a millisecond."""
 
 
 class Turn(NamedTuple):
@@ -17,12 +23,60 @@ class Turn(NamedTuple):
     batched: bool = False
 
 
-def take_turn(workers: ServingWorkers, lane: Lane, calls: Sequence[Call], load_timeout: float) -> Turn:
-    """A kill from outside says nothing against the calls, so they get another try, unless they need the lost state."""
-    turn = _attempt(workers, lane, calls, load_timeout)
+async def take_turn(
+    workers: ServingWorkers,
+    lane: Lane,
+    calls: Sequence[Call],
+    load_timeout: float,
+    in_thread: Callable[[Callable[[], Turn]], asyncio.Future[Turn]],
+) -> Turn:
+    """Whatever may block goes to a thread. A usual turn does not, as the hop would cost more than a small call.
+
+    A kill from outside says nothing against the calls, so they get another try, unless they need the lost state.
+    """
+    attempt = partial(_attempt, workers, lane, calls, load_timeout)
+    try:
+        if trip := _sent(workers, lane, calls):
+            turn = _finished(trip) if await _answered(trip) else await in_thread(partial(_finished, trip))
+        else:
+            turn = await in_thread(attempt)
+    except Exception as error:
+        turn = Turn([error] * len(calls))
     if _was_killed(turn.outcomes[0]) and not any(call.step and not call.step.start for call in calls):
-        return _attempt(workers, lane, calls, load_timeout)
+        return await in_thread(attempt)
     return turn
+
+
+def _sent(workers: ServingWorkers, lane: Lane, calls: Sequence[Call]) -> Trip | None:
+    size = sum([np.inf if array.dtype.hasobject else array.nbytes for call in calls for array in call.inputs])
+    worker = workers.by_device.get(lane.device.name)
+    if not (worker and lane.warm) or size > _QUICK_BYTES or (lane.batches and len(calls) > 1):
+        return None
+    return worker.send_each(lane.device, lane.model.source, [(c.inputs, c.step) for c in calls], _time_left(calls))
+
+
+async def _answered(trip: Trip) -> bool:
+    """Waits until the worker answers, dies or runs out of time. True if the trip can be finished at once."""
+    loop = asyncio.get_running_loop()
+    woken = asyncio.Event()
+    try:
+        watched = os.dup(trip.transport.fileno())  # the original is closed if the server stops meanwhile
+    except OSError:
+        return False
+    timer = loop.call_later(trip.transport.due - time.monotonic(), woken.set)
+    try:
+        loop.add_reader(watched, woken.set)
+        os.set_blocking(watched, True)  # uvloop has just unset that, for the original too
+        await woken.wait()
+    finally:
+        timer.cancel()
+        loop.remove_reader(watched)
+        os.close(watched)
+    return trip.transport.has_answered(_QUICK_BYTES)
+
+
+def _finished(trip: Trip) -> Turn:
+    return Turn(trip.finish())
 
 
 def _was_killed(outcome: Run | Exception) -> bool:

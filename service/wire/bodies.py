@@ -6,22 +6,26 @@ Content-Type is never consulted, because stock clients send none or a wrong one.
 import asyncio
 import re
 import zlib
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
 
 from twinfer.runtime.errors import InputError
 from twinfer.service.errors import EncodingError, TooLargeError
 from twinfer.service.wire import documents
 from twinfer.service.wire.tensors import Payload
 
-JSON_LENGTH = "inference-header-content-length"
+HEADERS = "twinfer.headers"
+"""The key in a request's scope of its headers as a dict, which is quicker to search than Starlette's list."""
+_JSON_LENGTH = b"inference-header-content-length"
 ENCODINGS = {"gzip": 31, "x-gzip": 31, "deflate": 15}
 """With zlib's `wbits` for each."""
 _PIECE = 1 << 20
 QUICK_BYTES = 1 << 16
 
+Headers = Mapping[bytes, bytes]
 Result = TypeVar("Result")
 
 
@@ -32,28 +36,28 @@ async def in_proportion(size: int, work: Callable[..., Result], *arguments: Any)
 
 async def chunks(request: Request, limit: int, flag: str) -> AsyncIterator[bytes]:
     """The body, decompressed as it comes. `flag` is the option that sets the limit."""
-
-    def check(size: int, what: str) -> None:
-        if size > limit:
-            raise TooLargeError(f"{what} is larger than the limit of {limit} bytes ({flag})")
-
-    check(int(request.headers.get("content-length", 0)), "the request body")
+    _check(int(request.headers.get("content-length", 0)), limit, flag)
     encoding = request.headers.get("content-encoding", "").strip().lower()
     if encoding not in ("", "identity", *ENCODINGS):
         raise EncodingError(f"Content-Encoding {encoding[:40]!r} is not supported; use gzip or deflate")
     inflater = zlib.decompressobj(ENCODINGS[encoding]) if encoding in ENCODINGS else None
     received = inflated = 0
     async for chunk in request.stream():
-        check(received := received + len(chunk), "the request body")
+        _check(received := received + len(chunk), limit, flag)
         if inflater is None:
             yield chunk
         while inflater and (piece := _inflate(inflater, chunk, encoding)):
-            check(inflated := inflated + len(piece), "the decompressed request body")
+            _check(inflated := inflated + len(piece), limit, flag, "the decompressed request body")
             yield piece
             chunk = inflater.unconsumed_tail
             await asyncio.sleep(0)
     if inflater and received and not inflater.eof:
         raise InputError(f"the request's {encoding} stream is cut short")
+
+
+def _check(size: int, limit: int, flag: str, what: str = "the request body") -> None:
+    if size > limit:
+        raise TooLargeError(f"{what} is larger than the limit of {limit} bytes ({flag})")
 
 
 def _inflate(inflater: Any, chunk: bytes, encoding: str) -> bytes:
@@ -67,11 +71,25 @@ def _inflate(inflater: Any, chunk: bytes, encoding: str) -> bytes:
 
 
 async def read(request: Request, limit: int) -> bytes:
-    return b"".join([chunk async for chunk in chunks(request, limit, "--max-body")])
+    headers: Headers = request.scope[HEADERS]
+    if b"content-encoding" in headers:
+        return b"".join([chunk async for chunk in chunks(request, limit, "--max-body")])
+    _check(int(headers.get(b"content-length", 0)), limit, "--max-body")
+    parts, size, receive = [], 0, request.receive
+    while (message := await receive())["type"] == "http.request":
+        parts.append(message.get("body", b""))
+        _check(size := size + len(parts[-1]), limit, "--max-body")
+        if not message.get("more_body"):
+            return b"".join(parts)
+    raise ClientDisconnect
+
+
+def json_length(headers: Headers) -> str | None:
+    """The value of the Inference-Header-Content-Length header."""
+    return None if (value := headers.get(_JSON_LENGTH)) is None else value.decode("latin-1")
 
 
 def split(body: bytes, json_length: str | None) -> tuple[memoryview, Payload]:
-    """`json_length` is the value of the Inference-Header-Content-Length header."""
     whole = memoryview(body)
     if json_length is None:
         return whole, Payload(whole[:0])
@@ -80,14 +98,23 @@ def split(body: bytes, json_length: str | None) -> tuple[memoryview, Payload]:
     return whole[: int(json_length)], Payload(whole[int(json_length) :])
 
 
+class _Reply(Response):
+    """Skips the constructor's work on headers, which takes as long as encoding a small reply."""
+
+    def __init__(self, body: bytes, headers: list[tuple[bytes, bytes]]) -> None:
+        self.status_code, self.background, self.body, self.raw_headers = 200, None, body, headers
+
+
 def reply(document: Any, blobs: Sequence[memoryview] = (), accept_encoding: str = "") -> Response:
-    body, headers = documents.dump(document), {}
+    body = documents.dump(document)
+    headers = [(b"content-type", b"application/octet-stream" if blobs else b"application/json")]
     if blobs:
-        headers[JSON_LENGTH] = str(len(body))
+        headers.append((_JSON_LENGTH, b"%d" % len(body)))
         body = b"".join([body, *blobs])
     # Only for a client that names one encoding, and so means it. HTTP libraries list several on every
     # call, and compressing a tensor takes longer than a fast link takes to carry it.
     if accept_encoding in ENCODINGS:
-        headers["content-encoding"] = accept_encoding
+        headers.append((b"content-encoding", accept_encoding.encode()))
         body = zlib.compress(body, 1, ENCODINGS[accept_encoding])
-    return Response(body, headers=headers, media_type="application/octet-stream" if blobs else "application/json")
+    headers.append((b"content-length", b"%d" % len(body)))
+    return _Reply(body, headers)

@@ -18,18 +18,28 @@ Schema = TypeVar("Schema", bound=BaseModel)
 
 
 def parse(text: bytes | memoryview, schema: type[Schema], what: str = "the request") -> Schema:
+    return check(load(text, what), schema, what)
+
+
+def load(text: bytes | memoryview, what: str = "the request") -> dict[str, Any]:
     """An empty text counts as {}, which is how stock clients send a request with no options."""
     if len(text) > MAX_VALUES and sum(map(bytes(text).count, b",[{")) > MAX_VALUES:
         raise LimitError(f"{what} holds more than the limit of {MAX_VALUES} JSON values; send tensors as binary")
     try:
         document = _load(text) if len(text) else {}
-        _walk(document, MAX_DEPTH)
-    except RecursionError:
-        raise LimitError(f"{what} nests JSON deeper than the limit of {MAX_DEPTH}") from None
-    except ValueError as error:
-        raise InputError(f"{what} is not valid JSON: {error}") from None
+    except (RecursionError, ValueError) as error:
+        raise _refusal(error, what) from None
     if not isinstance(document, dict):
         raise InputError(f"{what} must be a JSON object")
+    return document
+
+
+def check(document: dict[str, Any], schema: type[Schema], what: str = "the request") -> Schema:
+    """What `load` gave."""
+    try:
+        _walk(document, MAX_DEPTH)
+    except (RecursionError, ValueError) as error:
+        raise _refusal(error, what) from None
     return validate(document, schema, what)
 
 
@@ -52,6 +62,12 @@ def describe(problems: Sequence[Mapping[str, Any]]) -> str:
         cause = problem["msg"].removeprefix("Value error, ")
         lines.append(f"{place}: {cause}" if place else cause)
     return "; ".join(lines)
+
+
+def _refusal(error: Exception, what: str) -> InputError:
+    if isinstance(error, RecursionError):
+        return LimitError(f"{what} nests JSON deeper than the limit of {MAX_DEPTH}")
+    return InputError(f"{what} is not valid JSON: {error}")
 
 
 def _load(text: bytes | memoryview) -> Any:

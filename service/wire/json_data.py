@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+import struct
 from collections.abc import Callable
 from itertools import chain
 from types import NoneType
@@ -20,6 +21,9 @@ _SPECIALS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf, None
 
 _EXACT_FLOATS = 2.0**53
 """From here on a float no longer says which integer was written."""
+
+_PACKED = {DType.f32: "f", DType.f64: "d"}
+"""`struct`'s codes. It refuses a number that is too large for the type, and is twice as fast as NumPy."""
 
 _SATURATION = {DType.nf4: 1.0, DType.f4e2m1: 6.0}
 """These types have no infinity or NaN for an overflow to show as."""
@@ -48,9 +52,11 @@ def encode(array: np.ndarray, datatype: Datatype) -> np.ndarray | list[Any]:
             raise InputError("it holds bytes that are not UTF-8, which JSON cannot carry: ask for binary") from None
     if not datatype.element.is_float:
         return flat
-    with np.errstate(invalid="ignore"):  # widening a signalling NaN
-        wide = flat if datatype.name == "FP32" else flat.astype(np.float64)
-    if np.isfinite(wide).all():
+    wide = flat
+    if datatype.name != "FP32":
+        with np.errstate(invalid="ignore"):  # widening a signalling NaN
+            wide = flat.astype(np.float64)
+    if np.count_nonzero(np.isfinite(wide)) == wide.size:
         return wide
     spelled = np.array(orjson.loads(documents.dump(wide)), object)  # the same digits, and None for the rest
     spelled[np.isnan(wide)], spelled[wide == np.inf], spelled[wide == -np.inf] = "NaN", "Infinity", "-Infinity"
@@ -119,6 +125,12 @@ def _integers(values: list[Any], kinds: set[type], dtype: DType) -> np.ndarray:
 
 
 def _floats(values: list[Any], kinds: set[type], dtype: DType) -> np.ndarray:
+    if kinds <= {int, float} and (code := _PACKED.get(dtype)):
+        try:
+            if math.isfinite(sum(values)):
+                return np.frombuffer(struct.Struct(f"={len(values)}{code}").pack(*values), dtype.numpy)
+        except (OverflowError, struct.error):
+            pass  # the element is found below
     takes = 'it takes numbers, "NaN", "Infinity" and "-Infinity"'
     _require_kinds(values, kinds, {int, float, str, NoneType}, dtype, takes)
     numbers, spelled_infinities = values, 0

@@ -1,8 +1,7 @@
 """A request's tensors to arrays, and arrays to a reply's tensors."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,13 +23,8 @@ class Payload:
     def __init__(self, data: memoryview) -> None:
         self._rest = data
 
-    def take(self, tensor: Tensor, datatype: Datatype) -> memoryview | None:
-        """None for a tensor that has its data in the JSON."""
+    def take(self, tensor: Tensor, datatype: Datatype) -> memoryview:
         size = tensor.parameters.binary_data_size if tensor.parameters else None
-        if tensor.data is not None:
-            if size:
-                raise InputError("it has both `data` and `binary_data_size`")
-            return None
         if size is None:  # OpenVINO Model Server lets the shape imply it
             size = len(self._rest) if datatype.element is DType.string else binary_data.size_of(datatype, tensor.shape)
             if size and not self._rest:
@@ -53,29 +47,57 @@ class Payload:
 
 
 def decode(tensor: Tensor, payload: Payload) -> tuple[DType, np.ndarray]:
-    with _blaming(f"tensor {tensor.name!r}"):
-        datatype = datatype_named(tensor.datatype)
-        data = payload.take(tensor, datatype)
-        if data is None:
-            return datatype.element, json_data.decode(tensor.data, datatype, tensor.shape)
-        if datatype.element is DType.string and tensor.shape == [1] and images.is_image(data):
-            return DType.string, np.array([bytes(data)], object)  # one image may come without its length
-        return datatype.element, binary_data.decode(data, datatype, tensor.shape)
+    datatype = _datatype(tensor)
+    return datatype.element, _array(tensor, datatype, tensor.data, payload)
+
+
+def _datatype(tensor: Tensor) -> Datatype:
+    try:
+        return datatype_named(tensor.datatype)
+    except InputError as error:
+        raise InputError(f"tensor {tensor.name!r}: {error}") from None
+
+
+def _array(tensor: Tensor, datatype: Datatype, data: Any, payload: Payload) -> np.ndarray:
+    """`data` is the tensor's in the JSON, if it has any."""
+    try:
+        if data is not None:
+            if tensor.parameters and tensor.parameters.binary_data_size:
+                raise InputError("it has both `data` and `binary_data_size`")
+            return json_data.decode(data, datatype, tensor.shape)
+        octets = payload.take(tensor, datatype)
+        if datatype.element is DType.string and tensor.shape == [1] and images.is_image(octets):
+            return np.array([bytes(octets)], object)  # one image may come without its length
+        return binary_data.decode(octets, datatype, tensor.shape)
+    except InputError as error:
+        raise InputError(f"tensor {tensor.name!r}: {error}") from None
+
+
+class Feed(NamedTuple):
+    """A tensor whose name and type suit an input of the model. Its shape is checked by whoever takes the array."""
+
+    tensor: Tensor
+    datatype: Datatype
+    pixels: TensorSpec | None
+    """The input, if the tensor holds images to be decoded for it."""
+
+    def read(self, data: Any, payload: Payload) -> tuple[str, np.ndarray]:
+        array = _array(self.tensor, self.datatype, data, payload)
+        return self.tensor.name, images.decode(array, self.pixels) if self.pixels else array
+
+
+def feed(tensor: Tensor, signature: Signature) -> Feed:
+    spec, datatype = signature.inputs[signature.input_index(tensor.name)], _datatype(tensor)
+    if datatype.element is DType.string and images.suit(spec):
+        return Feed(tensor, datatype, spec)
+    if datatype.element is not spec.dtype:
+        wanted = f"{datatype_of(spec.dtype).name} ({spec.dtype})"
+        raise InputError(f"input {tensor.name!r} has datatype {tensor.datatype}, but the model takes {wanted}")
+    return Feed(tensor, datatype, None)
 
 
 def decode_inputs(tensors: Sequence[Tensor], payload: Payload, signature: Signature) -> list[tuple[str, np.ndarray]]:
-    """Their names and types are checked here, and their shapes by whoever takes them."""
-    named = []
-    for tensor in tensors:
-        spec = signature.inputs[signature.input_index(tensor.name)]
-        dtype, array = decode(tensor, payload)
-        if dtype is DType.string and images.suit(spec):
-            array = images.decode(array, spec)
-        elif dtype is not spec.dtype:
-            wanted = f"{datatype_of(spec.dtype).name} ({spec.dtype})"
-            raise InputError(f"input {tensor.name!r} has datatype {tensor.datatype}, but the model takes {wanted}")
-        named.append((tensor.name, array))
-    return named
+    return [feed(tensor, signature).read(tensor.data, payload) for tensor in tensors]
 
 
 def decode_bare(payload: Payload, signature: Signature) -> list[tuple[str, np.ndarray]]:
@@ -92,8 +114,10 @@ def decode_bare(payload: Payload, signature: Signature) -> list[tuple[str, np.nd
         raise InputError(f"input {spec.name!r} has more than one dynamic dimension, so the request needs JSON")
     free = 8 * len(data) // max(spec.dtype.bits * math.prod(fixed), 1)
     shape = [dim if isinstance(dim, int) else free for dim in spec.shape]
-    with _blaming(f"input {spec.name!r}"):
+    try:
         return [(spec.name, binary_data.decode(data, datatype_of(spec.dtype), shape))]
+    except InputError as error:
+        raise InputError(f"input {spec.name!r}: {error}") from None
 
 
 class Wanted(NamedTuple):
@@ -131,7 +155,7 @@ def _output_datatype(spec: TensorSpec, spelling: str | None) -> Datatype:
 def encode(wanted: Wanted, array: np.ndarray, blobs: list[memoryview], labels: Sequence[str] = ()) -> dict[str, Any]:
     """A reply's tensor. If it is binary, its bytes are added to `blobs`."""
     datatype = wanted.datatype
-    with _blaming(f"output {wanted.name!r}"):
+    try:
         if wanted.classes:
             array = classification.best(array, datatype, wanted.classes, labels)
             datatype = datatype_of(DType.string)
@@ -144,12 +168,6 @@ def encode(wanted: Wanted, array: np.ndarray, blobs: list[memoryview], labels: S
             tensor["parameters"] = {"binary_data_size": len(blobs[-1])}
         else:
             tensor["data"] = json_data.encode(array, datatype)
-    return tensor
-
-
-@contextmanager
-def _blaming(culprit: str) -> Iterator[None]:
-    try:
-        yield
     except InputError as error:
-        raise InputError(f"{culprit}: {error}") from None
+        raise InputError(f"output {wanted.name!r}: {error}") from None
+    return tensor
