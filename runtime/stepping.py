@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import mmap
 import time
 from collections.abc import Iterator, Sequence
 
@@ -17,7 +16,7 @@ from twinfer.runtime.graph import Node
 from twinfer.runtime.ops.base import Held, Op, Operand, as_list
 from twinfer.runtime.shapes import require
 
-interruption: bytes | mmap.mmap = bytes(1)
+interruption: bytes | memoryview = bytes(1)
 """In a worker, a byte that the parent sets when nobody waits for the call any more."""
 
 

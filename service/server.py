@@ -8,10 +8,12 @@ import ssl
 
 import uvicorn
 
+from twinfer.runtime import heap
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.errors import InputError
 from twinfer.service import logs
 from twinfer.service.app import create_app
+from twinfer.service.connections import Connection
 from twinfer.service.core import Core
 from twinfer.service.settings import Settings
 
@@ -43,6 +45,7 @@ def run(settings: Settings) -> None:
 def _serve(settings: Settings, core: Core) -> None:
     config = uvicorn.Config(
         create_app(core),
+        http=Connection,
         log_config=None,
         access_log=False,
         proxy_headers=False,
@@ -64,6 +67,7 @@ def _serve(settings: Settings, core: Core) -> None:
         url = settings.url(listener.getsockname()[1])
         logger.info("listening", extra={"fields": {"url": url, "models": str(settings.models)}})
         gc.freeze()  # or each collection that a large JSON body sets off would walk every imported module
+        heap.reuse_freed_memory()
         server = uvicorn.Server(config)
         for stop in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises it again once drained, which must not kill us
             signal.signal(stop, server.handle_exit)

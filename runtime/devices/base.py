@@ -51,6 +51,7 @@ class Executable(ABC):
 
         Kernels may be compiled here, the first time that a kind of shape is seen. `state` is read and
         updated; without one, variables start fresh. `deadline` is a `time.monotonic()` reading.
+        The inputs are only lent: whatever outlives the call must be a copy.
         """
 
     def sources(self) -> dict[str, str]:

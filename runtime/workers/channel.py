@@ -12,7 +12,8 @@ import select
 import socket
 import struct
 import tempfile
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,10 +21,17 @@ _INLINE_BYTES = 16 << 10
 """Well below a socket's buffer, so that sending never waits for a peer that hangs."""
 _KEPT_BYTES = 64 << 20
 _LONGEST_POLL = 86400.0
-_START = mmap.PAGESIZE
-"""Of tensors in the memory. The flag comes before them."""
-_COUNTS = struct.Struct("II")
-"""A message starts with its number of inline bytes, and of parts in the memory. Those bytes and the sizes follow."""
+_ALIGNMENT = 64
+_MAPPED_BYTES = 8 << 20
+"""The start of the memory holds the flag and the parts that are lent. Parts that are copied come after."""
+_HEAD = struct.Struct("II?")
+"""A message's number of inline bytes and of parts, and whether those are lent. The bytes and the sizes follow."""
+
+
+class _Message(NamedTuple):
+    inline: bytes
+    sizes: tuple[int, ...]
+    is_lent: bool
 
 
 def shared_memory() -> int:
@@ -32,7 +40,7 @@ def shared_memory() -> int:
     else:
         with tempfile.TemporaryFile() as file:
             memory = os.dup(file.fileno())
-    os.ftruncate(memory, _START)
+    os.ftruncate(memory, _MAPPED_BYTES)
     return memory
 
 
@@ -44,15 +52,17 @@ class Channel:
         self._socket.setblocking(True)
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
-        self._next: tuple[bytes, tuple[int, ...]] | None = None
+        self._next: _Message | None = None
         """A message that has been taken from the socket."""
-        self.flag = mmap.mmap(memory, 1)
+        self._mapped = memoryview(mmap.mmap(memory, _MAPPED_BYTES))
+        self.flag = self._mapped[:1]
         """A byte that either end may write at any time."""
 
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def send(self, message: Any) -> None:
+    def send(self, message: Any, lend: bool = False) -> None:
+        """With `lend`, the peer's arrays may lie in the shared memory, and so last only until the next message."""
         large: list[memoryview] = []
 
         def stays_inline(buffer: pickle.PickleBuffer) -> bool:
@@ -64,14 +74,13 @@ class Channel:
         if len(body) > 2 * _INLINE_BYTES:
             large.append(memoryview(body))
             body = b""
-        offset = _START
-        for part in large:
-            rest = part
-            while rest.nbytes:
-                written = os.pwrite(self._memory, rest, offset)
-                rest, offset = rest[written:], offset + written
-        sizes = struct.pack(f"{len(large)}Q", *map(len, large))
-        self._socket.sendall(_COUNTS.pack(len(body), len(large)) + body + sizes)
+        sizes = [part.nbytes for part in large]
+        if lend := lend and sum(sizes) + _ALIGNMENT * (len(sizes) + 1) <= _MAPPED_BYTES:
+            for place, part in zip(self._lent(sizes), large, strict=True):
+                place[:] = part
+        else:
+            self._write(large)
+        self._socket.sendall(_HEAD.pack(len(body), len(sizes), lend) + body + struct.pack(f"{len(sizes)}Q", *sizes))
 
     def wait(self, seconds: float) -> bool:
         """Whether a message, or the peer's end, came in time."""
@@ -85,33 +94,50 @@ class Channel:
 
     def next_size(self) -> int:
         """How many bytes `receive` will copy from the memory. Waits and raises as that does."""
-        return sum(self._peek()[1])
+        return sum(self._peek().sizes)
 
     def receive(self) -> Any:
         """Raises EOFError or ConnectionError if the peer has gone."""
-        (body, sizes), self._next = self._peek(), None
-        parts, offset = [np.empty(size, np.uint8).data for size in sizes], _START
-        for part in parts:
-            rest = part
+        (body, sizes, is_lent), self._next = self._peek(), None
+        parts = self._lent(sizes) if is_lent else self._copied(sizes)
+        return pickle.loads(body or parts.pop(), buffers=parts)
+
+    def close(self) -> None:
+        if self._socket.fileno() >= 0:
+            self._socket.close()
+            os.close(self._memory)
+            self.flag = self._mapped = memoryview(bytearray(1))  # the mapping goes with its last view
+
+    def _lent(self, sizes: Sequence[int]) -> list[memoryview]:
+        places, offset = [], _ALIGNMENT
+        for size in sizes:
+            places.append(self._mapped[offset : offset + size])
+            offset += size + -size % _ALIGNMENT
+        return places
+
+    def _write(self, parts: Sequence[memoryview]) -> None:
+        offset = _MAPPED_BYTES
+        for rest in parts:
+            while rest.nbytes:
+                written = os.pwrite(self._memory, rest, offset)
+                rest, offset = rest[written:], offset + written
+
+    def _copied(self, sizes: Sequence[int]) -> list[memoryview]:
+        parts, offset = [np.empty(size, np.uint8).data for size in sizes], _MAPPED_BYTES
+        for rest in parts:
             while rest.nbytes:
                 if not (read := os.preadv(self._memory, [rest], offset)):
                     raise EOFError
                 rest, offset = rest[read:], offset + read
         if offset > _KEPT_BYTES:
-            os.ftruncate(self._memory, _START)
-        return pickle.loads(body or parts.pop(), buffers=parts)
+            os.ftruncate(self._memory, _MAPPED_BYTES)
+        return parts
 
-    def close(self) -> None:
-        if not self.flag.closed:
-            self.flag.close()
-            self._socket.close()
-            os.close(self._memory)
-
-    def _peek(self) -> tuple[bytes, tuple[int, ...]]:
+    def _peek(self) -> _Message:
         if self._next is None:
-            inline, parts = _COUNTS.unpack(self._read(_COUNTS.size))
+            inline, parts, is_lent = _HEAD.unpack(self._read(_HEAD.size))
             rest = self._read(inline + 8 * parts)
-            self._next = rest[:inline], struct.unpack_from(f"{parts}Q", rest, inline)
+            self._next = _Message(rest[:inline], struct.unpack_from(f"{parts}Q", rest, inline), is_lent)
         return self._next
 
     def _read(self, size: int) -> bytes:

@@ -12,7 +12,7 @@ import sys
 import threading
 from typing import Any
 
-from twinfer.runtime import stepping
+from twinfer.runtime import heap, stepping
 from twinfer.runtime.errors import TwinferError
 from twinfer.runtime.workers.channel import Channel
 from twinfer.runtime.workers.host import Host
@@ -49,6 +49,7 @@ def _answer(host: Host, channel: Channel) -> None:
 def main() -> None:
     _die_with_parent()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected, and a dump holds every weight
+    heap.reuse_freed_memory()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("twinfer").setLevel(logging.INFO)
     socket, memory, budget = map(int, sys.argv[1:])

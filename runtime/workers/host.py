@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
-import gc
 import logging
 import os
 import time
@@ -15,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 import psutil
 
-from twinfer.runtime import limits
+from twinfer.runtime import heap, limits
 from twinfer.runtime.devices import catalog
 from twinfer.runtime.devices.base import DeviceInfo, Executable, Progress, State
 from twinfer.runtime.devices.catalog import DeviceId
@@ -186,7 +184,7 @@ class Host:
     def unload(self, model: ModelSource, thorough: bool) -> None:
         self._loaded = {key: loaded for key, loaded in self._loaded.items() if key[1] != model}
         if thorough:
-            _return_memory()
+            heap.return_freed_memory()
 
     def _get(self, device: DeviceId, model: ModelSource) -> _Loaded:
         if (loaded := self._loaded.pop((device, model), None)) is None:
@@ -205,7 +203,7 @@ class Host:
                 return
             if not self._loaded[key].has_live_sequence():
                 del self._loaded[key]
-                _return_memory()
+                heap.return_freed_memory()
                 logger.info("dropped an idle executable on %s, to keep to the memory budget", key[0])
 
     def _report(self, what: str, done: int, total: int) -> None:
@@ -228,9 +226,3 @@ def _require_sendable(outputs: Sequence[np.ndarray]) -> None:
             f"the outputs take {size:,} bytes, above the limit of {allowed:,} "
             f"(a quarter of {limits.TENSOR_BYTES_VARIABLE})"
         )
-
-
-def _return_memory() -> None:
-    gc.collect()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps freed pages unless asked
-        trim(0)

@@ -68,7 +68,7 @@ class ProcessTransport:
         self._timeout, self._progress, self.due = timeout, progress, time.monotonic() + timeout + self._grace
         self._channel.flag[0] = False
         try:
-            self._channel.send((method, arguments, timeout, progress is not None))
+            self._channel.send((method, arguments, timeout, progress is not None), lend=method == "run_each")
         except ConnectionError:
             pass  # `collect` finds that it has died
         except BaseException:
@@ -100,8 +100,7 @@ class ProcessTransport:
 
     def interrupt(self) -> None:
         """From any thread: the call in flight, if any, fails when it next checks its deadline."""
-        with contextlib.suppress(ValueError):  # it has been closed
-            self._channel.flag[0] = True
+        self._channel.flag[0] = True
 
     def kill(self) -> None:
         self._process.kill()

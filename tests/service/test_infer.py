@@ -216,3 +216,18 @@ def test_json_is_bounded_by_its_count_of_values_both_ways(client, monkeypatch):
 def test_half_of_a_surrogate_pair_is_refused(client, text):
     upload(client, "m", model([], constant("one", 1)))
     assert refusal(client.post(URL, content=text))
+
+
+def test_a_repeated_envelope_carries_nothing_over(client):
+    def call(identity, values, **changes):
+        return client.post(URL, json={"id": identity, "inputs": [tensor(values) | changes]})
+
+    upload(client, "m", adder(1))
+    replies = [ok(call(identity, [n])) for n, identity in enumerate(["a", "é", "", None])]
+    assert [(r.get("id"), r["outputs"][0]["data"]) for r in replies] == [("a", [1]), ("é", [2]), ("", [3]), (None, [4])]
+    assert "element 0 is 0.5" in refusal(call("a", [0.5]))
+    assert "neither `data`" in refusal(call("a", [1], data=None))
+    assert "not true or false" in refusal(call("a", [1], shape=[True]))
+    assert "id: Input should be a valid string" in refusal(call(7, [1]))
+    upload(client, "m", adder(1, dtype=DType.i32))
+    assert "the model takes INT32" in refusal(call("a", [1]))

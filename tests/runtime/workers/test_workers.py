@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -160,3 +161,16 @@ def test_without_opencl_the_listing_says_what_to_install(plant, monkeypatch):
     monkeypatch.setattr(catalog, "families", lambda: ["GPU", "PLANTED"])
     listing = list_devices(LocalTransport)
     assert ([device.id for device in listing.devices], listing.unavailable) == (["PLANTED"], {"GPU": native.GPU_ADVICE})
+
+
+@pytest.mark.parametrize("device", ["REF", "CPU"])
+def test_a_sequence_keeps_its_own_copy_of_a_lent_input(workers, tmp_path, device):
+    x = parameter("x", DType.i64, (9000,))
+    variable = {"variable_id": "v", "variable_type": DType.i64, "variable_shape": (9000,)}
+    before = layer("ReadValue", x, **variable)
+    graph = replace(model([x], before), sinks=(layer("Assign", x, variable_id="v").node,))
+    files = stored(graph, tmp_path)
+    for n in range(3):
+        call = [np.full(9000, n + 1)], SequenceStep(1, start=n == 0)
+        (run,) = workers.run_each(DeviceId.parse(device), files, [call], 60)
+        assert set(run.outputs[0]) == {max(n, 1)}

@@ -1,0 +1,21 @@
+"""When glibc's allocator hands memory back to the system. Under another C library these do nothing."""
+
+import ctypes
+import gc
+
+_LIBC = ctypes.CDLL(None)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_REUSED_BYTES = 16 << 20
+
+
+def reuse_freed_memory() -> None:
+    """For a process that serves. By default each call's tensors get new pages, which costs more than copying them."""
+    if hasattr(_LIBC, "gnu_get_libc_version"):
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES)
+        _LIBC.mallopt(_M_TRIM_THRESHOLD, 2 * _REUSED_BYTES)
+
+
+def return_freed_memory() -> None:
+    gc.collect()
+    if trim := getattr(_LIBC, "malloc_trim", None):
+        trim(0)

@@ -1,0 +1,91 @@
+"""Warm calls, which the event loop sends to a real worker by itself, when something goes wrong on the way."""
+
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import httpx
+import numpy as np
+import psutil
+import pytest
+from building import layer, model
+from server_process import Server, until
+from serving import ANY, adder, data_of, echo, infer, local_server, refusal, tensor, upload
+
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.graph import Node, Value
+from twinfer.runtime.ops.bodies import body_of
+from twinfer.runtime.ops.boundary import constant, parameter
+from twinfer.runtime.ops.loops import BodyInput, BodyOutput, Loop
+from twinfer.runtime.workers import ProcessTransport
+
+ENDLESS = tensor([-1])
+
+
+def counter():
+    """Counts to its input, or for ever."""
+    trips, count = parameter("x", DType.i64, (1,)), parameter("count", DType.i64, (1,))
+    body = body_of([count], [layer("Add", count, 1), constant("go on", True, DType.boolean)])
+    loop = Loop(body=body, inputs=(BodyInput(2, carried=0),), outputs=(BodyOutput(0),), condition=1)
+    operands = trips, constant("begin", True, DType.boolean), constant("zero", [0])
+    return model([trips], Value(Node("loop", loop, operands)))
+
+
+def warmed(client):
+    upload(client, "m", counter())
+    assert data_of(infer(client, "m", tensor([3]))) == [3]
+
+
+def wait_for_work(worker):
+    idle = sum(worker.cpu_times()[:2])
+    until(lambda: sum(worker.cpu_times()[:2]) > idle + 0.2)
+
+
+@pytest.mark.parametrize("device", ["REF", "CPU"])
+def test_a_running_call_stops_when_its_client_leaves(models, device):
+    with Server(models, "--device", device) as server:
+        warmed(server.client)
+        (worker,) = server.workers()
+        with pytest.raises(httpx.ReadTimeout):
+            server.client.post("/v2/models/m/infer", json={"inputs": [ENDLESS]}, timeout=0.3)
+        assert data_of(infer(server.client, "m", tensor([5]))) == [5]
+        assert server.workers() == [worker]
+
+
+def test_a_call_outlives_a_kill_of_its_worker_but_not_the_drain(models):
+    with Server(models, "--device", "REF", "--drain-timeout", "1") as server, ThreadPoolExecutor() as pool:
+        warmed(server.client)
+        (first,) = server.workers()
+        call = pool.submit(infer, server.client, "m", ENDLESS)
+        wait_for_work(first)
+        first.kill()
+        (second,) = until(lambda: [worker for worker in server.workers() if worker != first])
+        wait_for_work(second)
+        assert not call.done()
+        server.process.terminate()
+        assert server.process.wait(120) == 0
+        assert not psutil.pid_exists(second.pid)
+
+
+def test_a_hung_worker_is_replaced_and_does_not_hold_up_the_end(models):
+    ones = tensor([1])
+    with local_server(models, partial(ProcessTransport, 0.1)) as client:
+        upload(client, "m", adder())
+        right = data_of(infer(client, "m", ones))
+        worker = client.core.serving.by_device["REF"]
+        psutil.Process(worker.pid).suspend()
+        assert "deadline" in refusal(infer(client, "m", ones, timeout=100_000), 504)
+        assert (data_of(infer(client, "m", ones)), worker.deaths) == (right, 1)
+        last = worker.pid
+        psutil.Process(last).suspend()
+        worker._transport._grace = 600
+        assert "deadline" in refusal(infer(client, "m", ones, timeout=100_000), 504)
+    assert not psutil.pid_exists(last)
+
+
+def test_tensors_of_every_size_cross_intact(models):
+    with local_server(models, ProcessTransport) as client:
+        upload(client, "m", echo(DType.u8, (ANY,)))
+        for size in (1, 1, 20_001, 3 << 20, 6 << 20, 9 << 20, 20_001):
+            sent = np.random.default_rng(size).bytes(size)
+            reply = client.post("/v2/models/m/infer", content=sent, headers={"Inference-Header-Content-Length": "0"})
+            assert reply.content[int(reply.headers["Inference-Header-Content-Length"]) :] == sent
