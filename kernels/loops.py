@@ -27,8 +27,7 @@ class Nest:
 
 def loop_nest(kernel: Kernel) -> Nest:
     """Any dot becomes a reduce, each reduce has one counter if it can, and axes that run on are merged."""
-    kernel = kernel.mapped(Rewriter(rule=_as_reduce, enter=lambda e: e.holds & DOT))
-    kernel = _with_reduces_merged(kernel)
+    kernel = _with_reduces_merged(without_dots(kernel))
     if not kernel.axes:
         kernel = replace(kernel, axes=(kernel.fresh_counter(ONE),))
     rows = _row_axes(kernel)
@@ -40,6 +39,10 @@ def loop_nest(kernel: Kernel) -> Nest:
                 ordered = trial
     rows = _row_axes(ordered)
     return Nest(ordered, rows, tuple(axis for axis in ordered.axes if axis not in rows), _reductions(ordered))
+
+
+def without_dots(kernel: Kernel) -> Kernel:
+    return kernel.mapped(Rewriter(rule=_as_reduce, enter=lambda e: e.holds & DOT))
 
 
 def hoistable(roots: Iterable[Expr], bound: Collection[Expr]) -> list[Expr]:

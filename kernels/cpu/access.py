@@ -105,9 +105,7 @@ def _checked(frame: Frame, buffer: Buffer, offset: Expr, place: _Place) -> _Plac
     position = (frame if place.width > 1 else place.frame).value(offset)
     outside = code.both(code.binary("icmp uge", position, count), place.mask)
     assert outside is not None
-    if outside.width > 1:
-        outside = code.call(f"llvm.vector.reduce.or.{mangled('i1', outside.width)}", "i1", 1, outside)
-    _store_if(frame, outside, code.index(1), frame.module.fault_flag())
+    _store_if(frame, code.in_any_lane(outside), code.index(1), frame.module.fault_flag())
     return place._replace(mask=code.both(place.mask, code.binary("icmp ult", position, count)))
 
 

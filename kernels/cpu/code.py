@@ -151,6 +151,11 @@ class Code:
         """Of two masks, where None is true everywhere."""
         return a if b is None else b if a is None else self.binary("and", a, b)
 
+    def in_any_lane(self, mask: Value) -> Value:
+        return (
+            mask if mask.width == 1 else self.call(f"llvm.vector.reduce.or.{mangled('i1', mask.width)}", "i1", 1, mask)
+        )
+
     def convert(self, instruction: str, value: Value, element: str) -> Value:
         return self.pure(f"{instruction} {value} to {vector_type(element, value.width)}", element, value.width, value)
 

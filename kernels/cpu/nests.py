@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 from twinfer.kernels import functions as fn
 from twinfer.kernels import indices
@@ -25,7 +26,10 @@ _USUAL_SIZE = 64
 
 def write_nest(module: Module, kernel: Kernel) -> Schedule:
     kernel, relayouts = _with_weights_turned(kernel)
-    nest = loop_nest(kernel)
+    return replace(write_points(module, loop_nest(kernel), write_stores), relayouts=relayouts)
+
+
+def write_points(module: Module, nest: Nest, write_point: Callable[[Frame, Kernel], None]) -> Schedule:
     kernel, axes = _anchored(nest.kernel), nest.kernel.axes
     lane, width = _lanes(nest, module.target.lanes)
     inner_work = _point_work(kernel)
@@ -38,7 +42,7 @@ def write_nest(module: Module, kernel: Kernel) -> Schedule:
 
     def write_loops(frame: Frame, remaining: Sequence[Expr], span: tuple[Like, Like] | None = None) -> None:
         if not remaining:
-            return write_stores(frame, kernel)
+            return write_point(frame, kernel)
         axis, *rest = remaining
         frame.sweep(axis, span or (0, axis.extent), width if axis is lane else 1, lambda f, _: write_loops(f, rest))
         return None
@@ -47,7 +51,7 @@ def write_nest(module: Module, kernel: Kernel) -> Schedule:
         frame = Frame(module).bind({unit: loop.counter})
         frame = frame.bind(dict(zip(axes[:split], outer, strict=True)))
         write_loops(frame, axes[split:], (piece * chunk, fn.minimum((piece + 1) * chunk, axes[split].extent)))
-    return Schedule(unit.extent, indices.product(axis.extent for axis in axes) * inner_work, relayouts=relayouts)
+    return Schedule(unit.extent, indices.product(axis.extent for axis in axes) * inner_work)
 
 
 def write_stores(frame: Frame, kernel: Kernel) -> None:

@@ -97,9 +97,5 @@ def _writers(kernel: Kernel, target: Target) -> tuple[Sequence[Callable[[Module]
         return [partial(write_nest, kernel=copy.before), middle], copy.workspace
     if window and (steps := winograd(kernel, product, window)):
         middle = partial(write_product, panel=panels.worked_out(steps.product, steps.weights, spare_id, target))
-        return [
-            partial(write_nest, kernel=steps.before),
-            middle,
-            partial(write_nest, kernel=steps.after),
-        ], steps.workspace
+        return [partial(write_nest, kernel=steps.before), middle, steps.write_after], steps.workspace
     return [partial(write_product, panel=panels.planned(product, target))], ZERO

@@ -1,22 +1,29 @@
 """A 3×3 convolution of stride 1 in 16 multiplications for each 2×2 tile of outputs, where the direct way takes 36.
 
 This is Winograd's F(2×2, 3×3). Larger tiles would save more, but they lose accuracy and let a NaN reach outputs
-whose window does not hold it. Here the transforms only add and halve.
+whose window does not hold it. Here the transforms only add and halve. Since they subtract, an infinity would still
+become NaN, so a tile whose sums are not finite is computed again the direct way.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 from twinfer.kernels import functions as fn
 from twinfer.kernels import indices
 from twinfer.kernels.contraction import Contraction, sides
-from twinfer.kernels.cpu.module import WORKSPACE
+from twinfer.kernels.cpu.frames import Frame
+from twinfer.kernels.cpu.module import WORKSPACE, Module, Schedule
+from twinfer.kernels.cpu.nests import write_points, write_stores
 from twinfer.kernels.cpu.sliding import Sliding
 from twinfer.kernels.expr import F32, Expr, const, node, var
 from twinfer.kernels.kernel import Kernel, Store
+from twinfer.kernels.loops import Nest, without_dots
 from twinfer.kernels.rewrite import Rewriter, accesses, load, masked, substituter
 
 _FEWEST_CHANNELS = 64
@@ -34,7 +41,7 @@ class Winograd(NamedTuple):
     product: Contraction
     weights: list[Expr]
     """The product's right operand, at each value of its batch counter."""
-    after: Kernel
+    write_after: Callable[[Module], Schedule]
     workspace: Expr
     """In elements."""
 
@@ -73,8 +80,18 @@ def winograd(kernel: Kernel, direct: Contraction, found: Sliding) -> Winograd | 
     sums = _both_ways(_gather_sums, [load(WORKSPACE, summed_at(tile, n)) for n in range(_POINTS)])
     stores = [store for at, e in zip(_square(2), sums, strict=True) for store in _stores(kernel, found, tiles, at, e)]
     workspace = count * _POINTS * (channel.extent + column.extent + 2 * _SKEW)
-    after = Kernel((*rows, column), tuple(stores))
-    return Winograd(before, product, _both_ways(_spread_weights, window), after, workspace)
+    after = Nest(Kernel((*rows, column), tuple(stores)), (), (*rows, column), ())
+    is_spoilt = ~(abs(sum(sums[1:], sums[0])) < math.inf)
+
+    def write_tile(frame: Frame, quick: Kernel) -> None:
+        write_stores(frame, quick)
+        with frame.code.only_if(frame.code.in_any_lane(frame.value(is_spoilt))), ExitStack() as loops:
+            for axis, counter in zip(found.axes, tiles, strict=True):
+                frame = loops.enter_context(frame.loop(axis, counter * 2, fn.minimum(counter * 2 + 2, axis.extent)))
+            write_stores(frame, without_dots(kernel))
+
+    write_after = partial(write_points, nest=after, write_point=write_tile)
+    return Winograd(before, product, _both_ways(_spread_weights, window), write_after, workspace)
 
 
 def _patch(found: Sliding, tiles: Sequence[Expr]) -> list[Expr]:

@@ -2,33 +2,38 @@
 
 A FakeQuantize gives `low + step * q`, and a weight is `scale * w`, where q and w are bytes. So a convolution
 or a matrix product of the two is `step * scale * sum(q * w) + low * scale * sum(w)`. The first sum is exact,
-and the second is known beforehand. A byte cannot hold a NaN, so here one is quantised as the lowest level.
+and the second is known beforehand. A byte cannot hold a NaN, so a call that has one to quantise is run in floats.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from twinfer.runtime.compiler.builder import Builder
+from twinfer.runtime.compiler.executable import CompiledExecutable
+from twinfer.runtime.compiler.magnitudes import nan_sources
 from twinfer.runtime.compiler.tensors import Tensor
+from twinfer.runtime.devices.base import Executable, KernelTime, Outcome, State
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.graph import Graph, Node, Value
+from twinfer.runtime.graph import Graph, Node, Port, Value
 from twinfer.runtime.ops.arithmetic import Add, Multiply
-from twinfer.runtime.ops.base import Op
+from twinfer.runtime.ops.base import Op, Operand
 from twinfer.runtime.ops.boundary import Constant, constant
 from twinfer.runtime.ops.conversion import Convert
 from twinfer.runtime.ops.convolution import Convolution
 from twinfer.runtime.ops.matmul import MatMul
 from twinfer.runtime.ops.quantization import FakeQuantize
 from twinfer.runtime.ops.registry import op
+from twinfer.runtime.shapes import Shape
 
 _KEEP_LEVELS = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze")
 _DEPTH_STEP = 4
 _SHALLOWEST = 32
+_WIDEST_RANGE = 1e30
 
 
 @op()
@@ -39,6 +44,23 @@ class _Widen(Convert):
 
     def lower(self, k: Builder, x: Tensor) -> Tensor:
         return k.unstored(k.convert(x, self.destination_type))
+
+
+@op()
+class _Greatest(Op):
+    """Of all of a tensor's elements. NaN if any is."""
+
+    def dtypes(self, x: DType) -> DType:
+        return x
+
+    def shapes(self, x: Operand) -> Shape:
+        return ()
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return np.asarray(x.max(initial=-np.inf))
+
+    def lower(self, k: Builder, x: Tensor) -> Tensor:
+        return k.reduce_axes("max", x, range(x.rank), keep=False)
 
 
 class _Levels(NamedTuple):
@@ -61,8 +83,35 @@ class _Product(NamedTuple):
     shift: np.ndarray
 
 
+class ByteExecutable(Executable):
+    def __init__(self, graph: Graph, quick: Graph, build: Callable[[Graph], CompiledExecutable]) -> None:
+        """`quick` is what `with_byte_products` gave."""
+        self._graph, self._quick, self._floats = graph, build(quick), build(graph)  # each compiles when first run
+
+    def run(self, inputs: Sequence[np.ndarray], state: State | None = None, deadline: float | None = None) -> Outcome:
+        trial = None if state is None else dict(state)
+        outcome, count = self._quick.run(inputs, trial, deadline), len(self._graph.outputs)
+        if any(map(np.isnan, outcome.outputs[count:])):
+            return self._floats.run(inputs, state, deadline)
+        if state is not None and trial is not None:
+            state.update(trial)
+        return replace(outcome, outputs=outcome.outputs[:count])
+
+    def profile(self, inputs: Sequence[np.ndarray]) -> list[KernelTime]:
+        return self._quick.profile(inputs)
+
+    def sources(self) -> dict[str, str]:
+        return self._quick.sources() | {f"floats_{name}": text for name, text in self._floats.sources().items()}
+
+
 def with_byte_products(graph: Graph) -> Graph:
+    """Its extra outputs are scalars. If one is NaN, a NaN may have been lost, and the others cannot be trusted."""
     products = {node: found for node in graph.nodes if (found := _product(node))}
+    if not products:
+        return graph
+    watched = nan_sources(graph, {product.levels.quantiser for product in products.values()})
+    alarms = (Port(f"nan{n}", _applied(value.node.name, _Greatest(), value)) for n, value in enumerate(watched))
+    graph = replace(graph, outputs=(*graph.outputs, *alarms))
     quantisers = {
         p.levels.quantiser: p.levels for node, p in products.items() if node.inputs[0].node is p.levels.quantiser
     }
@@ -83,7 +132,7 @@ def with_byte_products(graph: Graph) -> Graph:
             return [_scaled(Value(replace(node, inputs=tuple(widened))), product.factor, product.shift)]
         return None
 
-    return graph.rewritten(rule) if products else graph
+    return graph.rewritten(rule)
 
 
 def _product(node: Node) -> _Product | None:
@@ -115,9 +164,11 @@ def _levels(x: Value) -> _Levels | None:
     layer = x.node.op
     if not isinstance(layer, FakeQuantize) or layer.levels > 256:
         return None
-    limits = [_stored(value) for value in x.node.inputs[3:]]
-    numbers = [limit.item() for limit in limits if limit is not None and limit.size == 1]
-    if len(numbers) < 2 or not 0 < numbers[1] - numbers[0] < np.inf or layer.auto_broadcast != "numpy":
+    limits = [found for found in map(_stored, x.node.inputs[1:]) if found is not None]
+    if len(limits) < 4 or not all((np.abs(limit) < _WIDEST_RANGE).all() for limit in limits):
+        return None
+    numbers = [limit.item() for limit in limits[2:] if limit.size == 1]
+    if len(numbers) < 2 or numbers[1] <= numbers[0] or layer.auto_broadcast != "numpy":
         return None
     return _Levels(x.node, numbers[0], numbers[1], layer.levels - 1)
 

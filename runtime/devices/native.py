@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 
 from twinfer.kernels.backend import Backend, BackendError
 from twinfer.kernels.opencl import discovery
-from twinfer.runtime.compiler.byte_products import with_byte_products
+from twinfer.runtime.compiler.byte_products import ByteExecutable, with_byte_products
 from twinfer.runtime.compiler.executable import CompiledExecutable
 from twinfer.runtime.compiler.passes import as_computed
 from twinfer.runtime.compiler.projections import merge_projections
-from twinfer.runtime.devices.base import Device, DeviceInfo, Progress
+from twinfer.runtime.devices.base import Device, DeviceInfo, Executable, Progress
 from twinfer.runtime.errors import DeviceError
 from twinfer.runtime.graph import Graph
 
@@ -29,24 +29,23 @@ class NativeDevice(Device):
         except BackendError as error:
             raise DeviceError(f"{self.info.id} could not be opened: {error}") from error
 
-    def compile(
-        self, graph: Graph, precision: str | None = None, progress: Progress | None = None
-    ) -> CompiledExecutable:
+    def compile(self, graph: Graph, precision: str | None = None, progress: Progress | None = None) -> Executable:
         return CompiledExecutable(as_computed(graph, precision), self.backend, progress)
 
 
 class _GpuDevice(NativeDevice):
-    def compile(
-        self, graph: Graph, precision: str | None = None, progress: Progress | None = None
-    ) -> CompiledExecutable:
+    def compile(self, graph: Graph, precision: str | None = None, progress: Progress | None = None) -> Executable:
         return super().compile(merge_projections(graph), precision, progress)
 
 
 class _ByteDevice(NativeDevice):
-    def compile(
-        self, graph: Graph, precision: str | None = None, progress: Progress | None = None
-    ) -> CompiledExecutable:
-        return CompiledExecutable(with_byte_products(as_computed(graph, precision)), self.backend, progress)
+    def compile(self, graph: Graph, precision: str | None = None, progress: Progress | None = None) -> Executable:
+        graph, build = (
+            as_computed(graph, precision),
+            partial(CompiledExecutable, backend=self.backend, progress=progress),
+        )
+        quick = with_byte_products(graph)
+        return build(graph) if quick is graph else ByteExecutable(graph, quick, build)
 
 
 def cpu_device(threads: int | None = None) -> NativeDevice:

@@ -287,6 +287,21 @@ def test_winograd_keeps_a_nan_in_its_window(monkeypatch, tmp_path):
     assert spy.call_args.kwargs["panel"].product.batch.extent is const(16)
 
 
+@pytest.mark.parametrize("spoilt", ["pixel", "weight", "large pixels"])
+def test_winograd_gives_the_infinities_of_the_direct_sum(backend, spoilt):
+    x, w = normal(7, 7, 65), normal(70, 65, 3, 3) / 100
+    if spoilt == "pixel":
+        x[3, 2, 5], x[6, 6, 0], x[5, 6, 1] = np.inf, -np.inf, np.inf
+    elif spoilt == "weight":
+        w[69, 3, 1, 1] = np.inf
+    else:
+        x[2, 2, 0], x[2, 4, 0] = 3e38, -3e38  # their difference overflows
+    with np.errstate(invalid="ignore"):
+        actual, exact = convolution(backend, x, w)
+    assert np.isinf(exact).any() == (spoilt != "large pixels")
+    np.testing.assert_allclose(actual, exact, rtol=1e-4, atol=1e-5)
+
+
 @pytest.mark.parametrize("extreme", [False, True])
 def test_products_of_bytes_are_exact(backend, extreme):
     rng = np.random.default_rng(0)

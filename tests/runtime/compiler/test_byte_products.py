@@ -1,5 +1,7 @@
 """Quantised convolutions and matrix products, which the CPU computes on bytes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from building import layer, model
@@ -57,8 +59,29 @@ def test_a_matrix_product_after_a_reshape(shape, scales, on_bytes):
     check(x, (3, 64, 1, 1), [layer("MatMul", rows, weights(shape, scales), transpose_b=shape[1] == 64)], on_bytes)
 
 
-def test_a_nan_is_quantised_as_the_lowest_level():
+def two_layers(x, between):
+    first = layer("MatMul", quantised(x, -4, 127 / 32), weights((64, 64), (64,)))
+    return model([x], layer("MatMul", quantised(layer(between, first), 0, 255 / 8), weights((64, 9), (9,))))
+
+
+@pytest.mark.parametrize(("between", "watched"), [("Relu", 1), ("Sqrt", 2)])
+def test_a_nan_reaches_the_outputs_that_it_should(between, watched):
+    graph = two_layers(parameter("x", DType.f32, (3, 64)), between)
+    assert len(with_byte_products(graph).outputs) == 1 + watched
+    executable, values = device("CPU").compile(graph), np.zeros((3, 64), np.float32)
+    for spoilt in (0, np.inf, np.nan, 0):  # infinity gives negative sums, whose roots are NaN
+        values[1, 5] = spoilt
+        (actual,), (expected,) = executable.run([values]).outputs, run("REF", graph, [values]).outputs
+        assert np.isnan(expected[1]).all() == (np.isnan(spoilt) or (spoilt > 0 and between == "Sqrt"))
+        assert_agree(graph, [actual], [expected])
+
+
+def test_a_call_that_is_run_again_in_floats_changes_the_state_once():
     x = parameter("x", DType.f32, (1, 64))
-    graph = model([x], layer("MatMul", quantised(x, -4, 127 / 32), weights((64, 9), (9,))))
-    actual = run("CPU", with_byte_products(graph), [np.full((1, 64), np.nan, np.float32)])
-    assert_agree(graph, actual.outputs, run("REF", graph, [np.full((1, 64), -4, np.float32)]).outputs)
+    variable = {"variable_id": "calls", "variable_type": DType.i64, "variable_shape": (1,)}
+    calls = layer("Add", layer("ReadValue", constant("zero", [0]), **variable), 1)
+    graph = model([x], two_layers(x, "Relu").outputs[0].value, calls)
+    graph = replace(graph, sinks=(layer("Assign", calls, variable_id="calls").node,))
+    executable, state = device("CPU").compile(graph), {}
+    outputs = [executable.run([np.full((1, 64), n, np.float32)], state).outputs for n in (1, np.nan, 1)]
+    assert [(np.isnan(y).all(), count.item()) for y, count in outputs] == [(False, 1), (True, 2), (False, 3)]
