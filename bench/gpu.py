@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from gpu_models import Bert, ResNet
 from timing import alternate, print_table, relative_error, require_close, seconds, verdict
+from torch.utils.flop_counter import FlopCounterMode
 from workloads import TOKENS, Feed, images, tokens
 
 from twinfer.runtime.devices import catalog
@@ -20,6 +21,7 @@ from twinfer.runtime.devices.base import Device, Executable
 
 MODELS = {"ResNet-50": (ResNet, images), "BERT-base": (Bert, tokens)}
 BATCHES = (1, 32)
+_PEAK_SIDE = 8192
 
 
 class Precision(NamedTuple):
@@ -39,6 +41,7 @@ class Row(NamedTuple):
     ours: float
     peer: float
     error: float
+    operations: int
 
 
 def captured(module: torch.nn.Module, feed: Feed) -> Callable[[], np.ndarray]:
@@ -60,6 +63,24 @@ def captured(module: torch.nn.Module, feed: Feed) -> Callable[[], np.ndarray]:
     return call
 
 
+def operations(module: torch.nn.Module, feed: Feed) -> int:
+    """In its matrix products and convolutions."""
+    with FlopCounterMode(display=False) as counter:
+        module(**{name: torch.from_numpy(array).cuda() for name, array in feed.items()})
+    return counter.get_total_flops()
+
+
+def peak_flops(dtype: torch.dtype) -> float:
+    """The best rate of cuBLAS on a large square product."""
+    square = torch.randn(_PEAK_SIDE, _PEAK_SIDE, dtype=dtype, device="cuda")
+
+    def multiply() -> None:
+        torch.mm(square, square)
+        torch.cuda.synchronize()
+
+    return 2 * _PEAK_SIDE**3 / min(seconds(multiply) for _ in range(20))
+
+
 def runner(executable: Executable, feed: Feed) -> Callable[[], np.ndarray]:
     return lambda: executable.run(list(feed.values())).outputs[0]
 
@@ -79,7 +100,8 @@ def measured(device: Device, model: str, precisions: list[str], rounds: int) -> 
             for who, call in calls.items():
                 require_close(f"{model}, {name}, {who}", call(), expected[batch], PRECISIONS[name].tolerance)
             error = relative_error(calls["twinfer"](), expected[batch])
-            yield name, Row(model, batch, *alternate(calls, rounds, burst=10).values(), error)
+            times = alternate(calls, rounds, burst=10).values()
+            yield name, Row(model, batch, *times, error, operations(module, feed))
         if make_feed is tokens:
             print(
                 f"{model}, {name}: a new length costs {new_length_cost(executable) * 1e3:.1f} ms more", file=sys.stderr
@@ -93,18 +115,18 @@ def new_length_cost(executable: Executable) -> float:
 
 def report(name: str, rows: list[Row], hardware: str) -> None:
     header = ["model", "batch", "twinfer ms", "PyTorch ms", "ratio", "our error"]
+    peak = peak_flops(PRECISIONS[name].dtype)
     cells = [
         [
             r.model,
             str(r.batch),
-            f"{r.ours * 1e3:.2f}",
-            f"{r.peer * 1e3:.2f}",
+            *(f"{taken * 1e3:.2f} ({r.operations / taken / peak:.0%})" for taken in (r.ours, r.peer)),
             f"{r.ours / r.peer:.2f}",
             f"{r.error:.0e}",
         ]
         for r in rows
     ]
-    print_table(f"{name} on {hardware}", header, cells)
+    print_table(f"{name} on {hardware}, with the share of a measured peak of {peak / 1e12:.0f} TFLOP/s", header, cells)
     ratios, precision = [row.ours / row.peer for row in rows], PRECISIONS[name]
     mean = statistics.geometric_mean(ratios)
     print(f"\ngeometric mean {mean:.2f} ({verdict(mean, precision.mean_limit)})")

@@ -17,6 +17,10 @@ class LimitError(InputError):
     """The model or the request asks for more than a stated limit allows."""
 
 
+class NoRoomError(LimitError):
+    """The memory that is free now is too little."""
+
+
 class UnsupportedError(TwinferError):
     """The device cannot run this model as it is declared."""
 

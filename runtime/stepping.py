@@ -11,7 +11,15 @@ import numpy as np
 
 from twinfer.runtime import limits
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.errors import DeadlineError, DeviceError, InputError, LimitError, OperandError, TwinferError
+from twinfer.runtime.errors import (
+    DeadlineError,
+    DeviceError,
+    InputError,
+    LimitError,
+    NoRoomError,
+    OperandError,
+    TwinferError,
+)
 from twinfer.runtime.graph import Node
 from twinfer.runtime.ops.base import Held, Op, Operand, as_list
 from twinfer.runtime.shapes import require
@@ -65,9 +73,9 @@ def blaming(node: Node | str, kind: type[TwinferError] = InputError) -> Iterator
     except OperandError as error:
         raise kind(f"{node}: {error}") from None
     except LimitError as error:
-        raise LimitError(f"{node}: {error}") from None
+        raise type(error)(f"{node}: {error}") from None
     except MemoryError:
-        raise LimitError(f"{node}: there is not enough memory to compute it") from None
+        raise NoRoomError(f"{node}: there is not enough memory to compute it") from None
 
 
 def check_deadline(deadline: float | None) -> None:

@@ -18,7 +18,7 @@ from twinfer.runtime.compiler.program import Plan, Program, Target
 from twinfer.runtime.compiler.trace import trace
 from twinfer.runtime.devices.base import Executable, KernelTime, Outcome, Progress, State
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.errors import DeviceError, LimitError, UnsupportedError
+from twinfer.runtime.errors import DeviceError, NoRoomError, UnsupportedError
 from twinfer.runtime.graph import Graph, Node, Port, Value
 from twinfer.runtime.inference import infer
 from twinfer.runtime.ops.base import Held, Op, as_list
@@ -74,7 +74,7 @@ def _device_errors() -> Iterator[None]:
     except BackendError as error:
         raise DeviceError(str(error)) from error
     except MemoryError:
-        raise LimitError("the device does not have enough memory for this call") from None
+        raise NoRoomError("the device does not have enough memory for this call") from None
 
 
 @dataclass

@@ -18,7 +18,15 @@ from twinfer.runtime.devices import catalog
 from twinfer.runtime.devices.base import DeviceInfo, Executable, Progress, State
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.devices.machine import machine_facts
-from twinfer.runtime.errors import DeadlineError, DeviceError, InputError, LimitError, TwinferError, UnsupportedError
+from twinfer.runtime.errors import (
+    DeadlineError,
+    DeviceError,
+    InputError,
+    LimitError,
+    NoRoomError,
+    TwinferError,
+    UnsupportedError,
+)
 from twinfer.runtime.graph import Graph
 from twinfer.runtime.ir.reader import read_model
 from twinfer.runtime.ir.weights import bin_beside
@@ -150,7 +158,13 @@ class Host:
         loaded = self._get(device, model)
         state = loaded.state_before(step) if step else None
         started = time.perf_counter()
-        outcome = loaded.executable.run(inputs, state, self._deadline)
+        try:
+            outcome = loaded.executable.run(inputs, state, self._deadline)
+        except NoRoomError:  # a card's memory is not in the budget, so this is how its idle executables go
+            if not (idle := self._idle()):
+                raise
+            self._drop(idle, "to make room for a call")
+            outcome = loaded.executable.run(inputs, state, self._deadline)
         seconds = time.perf_counter() - started
         _require_sendable(outcome.outputs)
         if step and state is not None:
@@ -194,17 +208,23 @@ class Host:
         return loaded
 
     def _keep_to_budget(self) -> None:
-        """Spares the executable that has just run, and any whose sequences would be lost with it."""
         if self._memory_budget is None or time.monotonic() < self._next_weighing:
             return
         self._next_weighing = time.monotonic() + _WEIGHING_SECONDS
-        for key in list(self._loaded)[:-1]:
+        for key in self._idle():
             if psutil.Process().memory_info().rss <= self._memory_budget:
                 return
-            if not self._loaded[key].has_live_sequence():
-                del self._loaded[key]
-                heap.return_freed_memory()
-                logger.info("dropped an idle executable on %s, to keep to the memory budget", key[0])
+            self._drop([key], "to keep to the memory budget")
+
+    def _idle(self) -> list[tuple[DeviceId, ModelSource]]:
+        """All but the executable that ran last, and any whose sequences would be lost with it."""
+        return [key for key in list(self._loaded)[:-1] if not self._loaded[key].has_live_sequence()]
+
+    def _drop(self, keys: Sequence[tuple[DeviceId, ModelSource]], why: str) -> None:
+        for key in keys:
+            del self._loaded[key]
+            logger.info("dropped an idle executable on %s, %s", key[0], why)
+        heap.return_freed_memory()
 
     def _report(self, what: str, done: int, total: int) -> None:
         if time.monotonic() > self._deadline:

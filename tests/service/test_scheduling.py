@@ -1,6 +1,7 @@
 """Queues, batches and swaps, on a device that the test can hold still."""
 
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,7 +14,7 @@ from twinfer.runtime.devices import catalog
 from twinfer.runtime.devices.base import Device, DeviceInfo, Executable
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.errors import DeviceError, InputError
+from twinfer.runtime.errors import DeviceError, InputError, NoRoomError
 from twinfer.runtime.ops.boundary import constant, parameter
 from twinfer.runtime.workers.host import Host
 
@@ -199,6 +200,22 @@ def test_over_the_budget_idle_executables_go_and_sequences_stay(models, device, 
         assert [data_of(infer(client, name, tensor([0]))) for name in "aaba"] == [[1], [1], [2], [1]]
         assert data_of(infer(client, "running-sum", tensor([1]), sequence_id=1)) == [2]
         assert device.compiles == 4
+
+
+def test_a_device_that_is_full_drops_idle_executables(client, device, monkeypatch):
+    alive, run = weakref.WeakSet(), HeldExecutable.run
+
+    def run_with_room_for_one(executable, inputs, *rest):
+        alive.add(executable)
+        if len(alive) > 1 or inputs[0].size > 1:
+            raise NoRoomError("the card is full")
+        return run(executable, inputs, *rest)
+
+    monkeypatch.setattr(HeldExecutable, "run", run_with_room_for_one)
+    upload(client, "a", adder(1))
+    upload(client, "b", adder(2))
+    assert [data_of(infer(client, name, tensor([0]))) for name in "aba"] == [[1], [2], [1]]
+    assert refusal(infer(client, "b", tensor([0, 0]))) == "the card is full"
 
 
 def test_a_model_compiles_aside_while_another_is_served(models, device, monkeypatch):
