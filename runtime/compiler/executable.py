@@ -12,8 +12,8 @@ from typing import TypeVar
 import numpy as np
 
 from twinfer.kernels.backend import Backend, BackendError, MissingFeatureError
+from twinfer.runtime.compiler.folding import fold_constants
 from twinfer.runtime.compiler.memory import Resident
-from twinfer.runtime.compiler.passes import fold_constants
 from twinfer.runtime.compiler.program import Plan, Program, Target
 from twinfer.runtime.compiler.trace import trace
 from twinfer.runtime.devices.base import Executable, KernelTime, Outcome, Progress, State

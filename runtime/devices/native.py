@@ -9,7 +9,7 @@ from twinfer.kernels.backend import Backend, BackendError
 from twinfer.kernels.opencl import discovery
 from twinfer.runtime.compiler.byte_products import ByteExecutable, with_byte_products
 from twinfer.runtime.compiler.executable import CompiledExecutable
-from twinfer.runtime.compiler.passes import as_computed
+from twinfer.runtime.compiler.precision import as_computed
 from twinfer.runtime.compiler.projections import merge_projections
 from twinfer.runtime.devices.base import Device, DeviceInfo, Executable, Progress
 from twinfer.runtime.errors import DeviceError

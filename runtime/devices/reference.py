@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from twinfer.runtime.compiler.passes import as_computed
+from twinfer.runtime.compiler.precision import as_computed
 from twinfer.runtime.devices.base import Device, DeviceInfo, Executable, Outcome, Progress, State
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Graph, Node, Port, Value

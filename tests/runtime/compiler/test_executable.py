@@ -149,6 +149,26 @@ def test_a_lower_precision_rounds_between_layers(name):
     assert device(name).compile(graph, "f16").run(inputs).outputs[0].tolist() == [-np.inf, -9]
 
 
+@EVERY
+def test_a_norm_that_is_spelled_out_does_not_overflow_f16(name):
+    x = parameter("x", DType.f32, (1, 2))
+    mean = layer("ReduceMean", layer("Power", x, constant("two", 2, DType.f32)), [1], keep_dims=True)
+    root = layer("Sqrt", layer("Add", mean, constant("epsilon", 1e-5, DType.f32)))
+    graph = model([x], layer("Multiply", x, layer("Divide", constant("one", 1, DType.f32), root)))
+    (y,) = device(name).compile(graph, "f16").run([np.float32([[1000, 7000]])]).outputs
+    np.testing.assert_allclose(y, [[0.2, 1.4]], rtol=1e-6)
+
+
+@EVERY
+@pytest.mark.parametrize("precision", ["f16", "bf16"])
+def test_a_row_of_padding_stays_finite_at_a_lower_precision(name, precision):
+    x, keep = parameter("x", DType.f32, (2, 2)), parameter("keep", DType.boolean, (2, 2))
+    least = constant("least", np.finfo(np.float32).min, DType.f32)
+    graph = model([x, keep], layer("SoftMax", layer("Select", keep, x, least), axis=1))
+    (y,) = device(name).compile(graph, precision).run([floats(2, 2), np.bool_([[1, 0], [0, 0]])]).outputs
+    assert y.tolist() == [[1, 0], [0.5, 0.5]]
+
+
 def test_a_chain_of_two_thousand_layers_compiles():
     x = y = parameter("x", DType.i64, (ANY,))
     for n in range(2000):

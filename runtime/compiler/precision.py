@@ -1,50 +1,28 @@
-"""Passes from graph to graph."""
+"""The types that a graph is computed in, with or without a device's `@f16` or `@bf16`."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
 
 from twinfer.runtime.compiler.decompression import widen_decompression
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.errors import LimitError, OperandError, UnsupportedError
+from twinfer.runtime.errors import UnsupportedError
 from twinfer.runtime.graph import Graph, Node, Value
-from twinfer.runtime.ops.base import as_list
-from twinfer.runtime.ops.boundary import Constant, Parameter, constant
+from twinfer.runtime.ops.boundary import Constant, Parameter
 from twinfer.runtime.ops.conversion import Convert
 from twinfer.runtime.ops.registry import op
-from twinfer.runtime.stepping import HostTensor, run_reference
 
 PRECISIONS = ("f32", "f16", "bf16")
 
-_FREELY_FOLDED_BYTES = 1 << 16
 _FEWEST_LOWERED = 65
 """Smaller constants are scales, limits and epsilons rather than weights."""
-
-
-def fold_constants(graph: Graph) -> Graph:
-    """Compute layers of constants once, unless the result is much larger: compressed weights stay so."""
-    return graph.rewritten(_folded)
-
-
-def _folded(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
-    constants = [value.node.op for value in inputs if isinstance(value.node.op, Constant)]
-    if not inputs or len(constants) < len(inputs) or not node.op.foldable or node.op.reference is None:
-        return None
-    held = sum(c.data.nbytes for c in constants)
-    # An op that only moves a large constant costs nothing in a kernel, and a folded copy would cost memory.
-    if held > _FREELY_FOLDED_BYTES and (not node.op.widens or any(c.element_type.is_packed for c in constants)):
-        return None
-    operands = [HostTensor(c.reference(), c.element_type) for c in constants]
-    try:
-        shapes = as_list(node.op.shapes(*operands))
-        sizes = [math.prod(dim or 0 for dim in s) * t.bits // 8 for s, t in zip(shapes, node.dtypes, strict=True)]
-        if sum(sizes) > max(held, _FREELY_FOLDED_BYTES):
-            return None
-        results = run_reference(node.op, operands)
-    except (OperandError, LimitError):
-        return None  # reported if and when the layer runs
-    return [constant(node.name, result.array(), result.dtype) for result in results]
+_SUMS = ("ReduceMean", "ReduceSum")
+_GROWING = ("Exp", "Power", "SquaredDifference")
 
 
 def as_computed(graph: Graph, precision: str | None) -> Graph:
@@ -62,7 +40,8 @@ class _Widen(Convert):
 def with_precision(graph: Graph, precision: str | None) -> Graph:
     """Round f32 weights and activations to a narrower float. Sums inside a layer are still kept in f32.
 
-    Shape arithmetic, small constants and the layers that the file marks as precise are left alone.
+    Shape arithmetic, small constants, the statistics of norms and the layers that the file marks as precise are
+    left alone.
     """
     if precision in (None, "f32"):
         return graph
@@ -71,6 +50,8 @@ def with_precision(graph: Graph, precision: str | None) -> Graph:
     narrow, lowered = DType[precision], _lowered_values(graph)
 
     def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
+        if isinstance(node.op, Constant):
+            return _with_narrow_extremes(node, node.op, narrow).outputs
         op = node.op.with_bodies(lambda body: with_precision(body, precision)) if node.op.bodies else node.op
         operands = tuple(
             rounded(new) if old in lowered and not node.precise else new
@@ -99,4 +80,36 @@ def _lowered_values(graph: Graph) -> set[Value]:
                 bulk.add(node)
         elif node.op.type_name != "ShapeOf" and any(value.node in bulk for value in node.inputs):
             bulk.add(node)
-    return {value for node in bulk if not node.precise for value in node.outputs if value.dtype is DType.f32}
+    lowered = bulk - _statistics(graph, bulk)
+    return {value for node in lowered if not node.precise for value in node.outputs if value.dtype is DType.f32}
+
+
+def _statistics(graph: Graph, bulk: set[Node]) -> set[Node]:
+    """Where a norm or a softmax is spelled out: its terms, their sum, and what is computed from that alone.
+
+    A language model's activations reach the thousands, so their squares overflow f16 and the norm gives zeros.
+    """
+    terms: set[Node] = set()
+    sums: set[Node] = set()
+    for node in graph.nodes:
+        if node.op.type_name in _SUMS and _grows(term := node.inputs[0].node):
+            terms.add(term)
+            sums.add(node)
+        elif node in bulk and node.inputs and sums.issuperset(x.node for x in node.inputs if x.node in bulk):
+            sums.add(node)
+    return terms | sums
+
+
+def _grows(node: Node) -> bool:
+    return node.op.type_name in _GROWING or (node.op.type_name == "Multiply" and node.inputs[0] == node.inputs[1])
+
+
+def _with_narrow_extremes(node: Node, layer: Constant, narrow: DType) -> Node:
+    """Attention masks hold f32's least value. Rounded to -inf, it would make NaN of a row that is all padding."""
+    if layer.element_type is not DType.f32 or math.prod(layer.shape) >= _FEWEST_LOWERED:
+        return node
+    values = layer.reference()
+    if not (is_extreme := np.abs(values) == np.finfo(np.float32).max).any():
+        return node
+    extremes = np.copysign(float(ml_dtypes.finfo(narrow.numpy).max), values)
+    return replace(node, op=Constant.of(np.where(is_extreme, extremes, values), DType.f32))
