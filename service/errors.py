@@ -21,6 +21,10 @@ class NotFoundError(HttpError):
     status = 404
 
 
+class TimeIsUpError(HttpError):
+    status = 408
+
+
 class ConflictError(HttpError):
     status = 409
 

@@ -6,7 +6,9 @@ from typing import Any
 from fastapi import Response
 
 from twinfer.runtime.dtypes import DType
+from twinfer.runtime.errors import DeadlineError
 from twinfer.runtime.workers import Run, SequenceStep
+from twinfer.service.errors import TimeIsUpError
 from twinfer.service.models.model import Model
 from twinfer.service.models.repository import Repository
 from twinfer.service.scheduling.lane import Call
@@ -41,7 +43,12 @@ class Inference:
             inputs = await bodies.in_proportion(effort if text else len(body), letter.inputs, model, form, payload)
             timeout = min(options.timeout / 1e6 or self._timeout, self._timeout)
             call = Call(inputs, started + timeout, step, options.priority)
-            run = await self._scheduler.run(model, self._scheduler.device_for(model, options.device), call)
+            try:
+                run = await self._scheduler.run(model, self._scheduler.device_for(model, options.device), call)
+            except DeadlineError:
+                if timeout < self._timeout:  # the caller's choice, which is no fault of the server's
+                    raise TimeIsUpError(f"the call's own timeout of {options.timeout} µs has passed") from None
+                raise
             computed, encoding = time.monotonic(), headers.get(b"accept-encoding", b"").decode("latin-1")
             effort = _encoding_effort(form.wanted, run, encoding)
             reply = await bodies.in_proportion(effort, _reply, model, letter.id, form.wanted, run, encoding)

@@ -199,7 +199,7 @@ class Scheduler:
 
 
 def _expire(call: Call) -> None:
-    call.settle(DeadlineError(f"the call's deadline of {call.deadline - call.arrived:.3g} s has passed"))
+    call.settle(DeadlineError("the call's deadline has passed (--timeout)"))
 
 
 def _record(lane: Lane, calls: list[Call], turn: Turn, started: float) -> None:

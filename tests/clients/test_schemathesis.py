@@ -12,10 +12,8 @@ import pytest
 
 CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
 
-# With real names the requests get past the 404. A made-up deadline of a microsecond is rightly a 504.
+# With real names the requests get past the 404.
 EXISTING = """
-[checks.not_a_server_error]
-expected-statuses = ["2xx", "4xx", "504"]
 [parameters]
 "path.name" = "shift"
 "path.version" = "1"

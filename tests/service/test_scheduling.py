@@ -98,10 +98,19 @@ def test_a_full_queue_says_when_to_retry_and_health_still_answers(client, device
 def test_a_call_that_runs_out_of_time_in_the_queue_never_runs(client, device):
     upload(client, "m", adder())
     first = block(client, device)
-    assert "deadline" in refusal(infer(client, "m", tensor([1]), timeout=1000), 504)
+    assert "timeout of 1000 µs" in refusal(infer(client, "m", tensor([1]), timeout=1000), 408)
     device.go.set()
     assert [data_of(first.result()), data_of(infer(client, "m", tensor([2])))] == [[1], [3]]
     assert device.calls == [[0], [2]]
+
+
+def test_the_servers_own_deadline_is_a_504(models, device):
+    with local_server(models, timeout=0.05) as client:
+        upload(client, "m", adder())
+        device.go.clear()
+        reply = infer(client, "m", tensor([1]), timeout=60_000_000)
+        device.go.set()
+    assert "deadline" in refusal(reply, 504)
 
 
 def test_urgent_calls_go_first(client, device):

@@ -73,12 +73,12 @@ def test_a_hung_worker_is_replaced_and_does_not_hold_up_the_end(models):
         right = data_of(infer(client, "m", ones))
         worker = client.core.serving.by_device["REF"]
         psutil.Process(worker.pid).suspend()
-        assert "deadline" in refusal(infer(client, "m", ones, timeout=100_000), 504)
+        assert "timeout" in refusal(infer(client, "m", ones, timeout=100_000), 408)
         assert (data_of(infer(client, "m", ones)), worker.deaths) == (right, 1)
         last = worker.pid
         psutil.Process(last).suspend()
         worker._transport._grace = 600
-        assert "deadline" in refusal(infer(client, "m", ones, timeout=100_000), 504)
+        assert "timeout" in refusal(infer(client, "m", ones, timeout=100_000), 408)
     assert not psutil.pid_exists(last)
 
 
