@@ -11,7 +11,9 @@ note that the kernel may leave for its next call, which is 0 when a launch start
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from twinfer.kernels.backend import Relayout
 from twinfer.kernels.cpu.code import Code, Value
@@ -41,6 +43,14 @@ class Schedule:
     scratch: Expr = ZERO
     """How many elements of SCRATCH it uses."""
     relayouts: tuple[Relayout, ...] = ()
+
+
+class Writers(NamedTuple):
+    """What writes each stage of a launch."""
+
+    stages: Sequence[Callable[[Module], Schedule]]
+    workspace: Expr = ZERO
+    """How many elements of WORKSPACE they share."""
 
 
 class Module:

@@ -59,9 +59,13 @@ def worked_out(product: Contraction, rights: Sequence[Expr], buffer_id: int, tar
     return Panel(replace(product, right=right), number, lane, target.lanes, (relayout,))
 
 
+def widest(target: Target) -> int:
+    return target.registers // 8 * target.lanes
+
+
 def _counters(columns: Expr, target: Target) -> tuple[Expr, Expr]:
     """Of the panels, and of the columns in one: as many as the registers allow, unless that wastes lanes."""
-    widths = [vectors * target.lanes for vectors in range(target.registers // 8, 0, -1)]
+    widths = range(widest(target), 0, -target.lanes)
 
     def cost(width: int) -> float:
         return -(-columns.value // width) * width * (1 + (target.lanes / width) ** 2 / 4)
@@ -105,6 +109,7 @@ class Panel:
     """Counts the columns in one."""
     lanes: int
     relayouts: tuple[Relayout, ...]
+    given_thickness: int = 0
 
     @property
     def count(self) -> Expr:
@@ -170,6 +175,18 @@ class Panel:
 
         return nested(frame, self.product.depth, carried)
 
+    def in_one_loop(self) -> Panel:
+        """For multiplying a slab once it is staged, when the counters that decompression split off only cost time."""
+        depth, steps = self.product.depth, self._inner_steps
+        if len(depth) == 1 or not self.relayouts:
+            return self
+        joint = var(-17, depth[0].extent * steps)
+        merge = substituter(dict(zip(depth, indices.unflatten(joint, [c.extent for c in depth]), strict=True)))
+        product = replace(self.product, depth=(joint,), left=merge(self.product.left), right=merge(self.right))
+        if any(e.op in ("floordiv", "mod") and joint in e.free for e in walk([product.left])):
+            return self
+        return replace(self, product=product, given_thickness=self._thickness * steps.value)
+
     def stage(self, frame: Frame) -> None:
         """Work out the slab into scratch memory."""
         column, right = self.product.column, self.right
@@ -222,6 +239,8 @@ class Panel:
     @cached_property
     def _thickness(self) -> int:
         """How many values of the first depth counter a slab takes."""
+        if self.given_thickness:
+            return self.given_thickness
         extent, inner = self.product.depth[0].extent, self._inner_steps
         values = _SLAB_VALUES * (1 if self.is_ready else 2)  # a ready slab shares the cache with the next
         most = max(1, values // (self.width * max(inner.value, 1))) if inner.is_const else 1

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeVar
 
@@ -12,7 +12,7 @@ from twinfer.kernels.contraction import contraction
 from twinfer.kernels.cpu import panels
 from twinfer.kernels.cpu.jit import Function
 from twinfer.kernels.cpu.listings import Listing, kept_listing
-from twinfer.kernels.cpu.module import THREADS, Module, Schedule
+from twinfer.kernels.cpu.module import THREADS, Module, Writers
 from twinfer.kernels.cpu.nests import write_nest
 from twinfer.kernels.cpu.quads import in_quads
 from twinfer.kernels.cpu.sliding import padded, sliding
@@ -20,7 +20,6 @@ from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.cpu.tiles import write_product
 from twinfer.kernels.cpu.winograd import winograd
 from twinfer.kernels.evaluate import evaluate
-from twinfer.kernels.expr import ZERO, Expr
 from twinfer.kernels.kernel import Kernel
 
 T = TypeVar("T")
@@ -84,18 +83,17 @@ def _written(kernel: Kernel, target: Target, checked: bool) -> Listing:
     return Listing([module.source() for module in modules], schedules, unused, workspace)
 
 
-def _writers(kernel: Kernel, target: Target) -> tuple[Sequence[Callable[[Module], Schedule]], Expr]:
-    """What writes each stage, and how many elements of workspace they share."""
-    product, spare_id = contraction(kernel), len(kernel.buffers)
+def _writers(kernel: Kernel, target: Target) -> Writers:
+    product = contraction(kernel)
     if product is None:
-        return [partial(write_nest, kernel=kernel)], ZERO
+        return Writers([partial(write_nest, kernel=kernel)])
     if quads := in_quads(product, target):
-        return [partial(write_product, panel=panels.worked_out(quads, [quads.right], spare_id, target))], ZERO
+        panel = panels.worked_out(quads, [quads.right], len(kernel.buffers), target)
+        return Writers([partial(write_product, panel=panel)])
     window = sliding(kernel)
     if window and (copy := padded(kernel, window)) and (easier := contraction(copy.product)):
         middle = partial(write_product, panel=panels.planned(easier, target))
-        return [partial(write_nest, kernel=copy.before), middle], copy.workspace
-    if window and (steps := winograd(kernel, product, window)):
-        middle = partial(write_product, panel=panels.worked_out(steps.product, steps.weights, spare_id, target))
-        return [partial(write_nest, kernel=steps.before), middle, steps.write_after], steps.workspace
-    return [partial(write_product, panel=panels.planned(product, target))], ZERO
+        return Writers([partial(write_nest, kernel=copy.before), middle], copy.workspace)
+    if window and (steps := winograd(kernel, product, window, target)):
+        return steps
+    return Writers([partial(write_product, panel=panels.planned(product, target))])

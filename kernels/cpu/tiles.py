@@ -21,7 +21,7 @@ from twinfer.kernels.cpu.module import SCRATCH, THREADS, Module, Schedule
 from twinfer.kernels.cpu.nests import write_stores
 from twinfer.kernels.cpu.panels import Panel
 from twinfer.kernels.cpu.target import Target
-from twinfer.kernels.expr import F32, FALSE, I32, ONE, TRUE, ZERO, Expr, var
+from twinfer.kernels.expr import BOOL, F32, FALSE, I32, ONE, TRUE, ZERO, Expr, var
 from twinfer.kernels.kernel import Buffer
 from twinfer.kernels.rewrite import Rewriter, accesses, load
 
@@ -35,11 +35,11 @@ _PRODUCTS_FOR_A_LOAD = 8
 _PREFETCHED_DEPTH = 64
 _CACHED_VALUES = 1 << 19
 
-_UNIT, _FIRST_ROW, _LAST_ROW, _TILE, _PART = (var(-20 - n, None) for n in range(5))
+_UNIT, FIRST_ROW, LAST_ROW, _TILE, _PART = (var(-20 - n, None) for n in range(5))
 
 
 def write_product(module: Module, panel: Panel) -> Schedule:
-    height = _tile_height(panel, module.target)
+    height = tile_height(panel, module.target)
     product, rows = panel.product, panel.product.row.extent
     block, blocks = _row_blocks(panel, height)
     across = _goes_across(panel, height)
@@ -48,19 +48,33 @@ def write_product(module: Module, panel: Panel) -> Schedule:
     place, first_row = {product.batch: batch, panel.number: number}, (slow_block + fast_block) * block
     with module.code.loop(module.begin, module.end) as loop:
         frame = Frame(module).bind({_UNIT: loop.counter})
-        frame = frame.bind({**place, _FIRST_ROW: first_row, _LAST_ROW: fn.minimum(first_row + block, rows)})
+        frame = frame.bind({**place, FIRST_ROW: first_row, LAST_ROW: fn.minimum(first_row + block, rows)})
         few = rows <= _FEW_ROWS
         if panel.is_ready or not panel.relayouts:
             _Block(panel, height, staged=not panel.is_ready).write(frame)
         else:
             for test, variant in ((few, _Block(panel, 1)), (~few, _Block(panel, height, True))):
                 frame.when(test, variant.write)
-    work = indices.product(c.extent for c in (product.batch, product.column, *product.depth)) * (rows + 4)
     scratch = panel.staging_size + _TILES_IN_A_BLOCK * height * panel.width
-    return Schedule(product.batch.extent * panel.count * blocks, work // _PRODUCTS_FOR_A_LOAD, scratch, panel.relayouts)
+    return Schedule(product.batch.extent * panel.count * blocks, work(panel), scratch, panel.relayouts)
 
 
-def _tile_height(panel: Panel, target: Target) -> int:
+def write_rows(frame: Frame, panel: Panel) -> None:
+    """The rows from FIRST_ROW up to LAST_ROW against every panel of ready weights, as part of a larger kernel.
+
+    They lie in the thread's own cache. The sums take the start of its scratch memory, a panel's width for each row.
+    """
+    with frame.loop(panel.product.batch) as batch, batch.loop(panel.number) as unit:
+        _Block(panel, tile_height(panel, frame.module.target), is_local=True).write(unit)
+
+
+def work(panel: Panel) -> Expr:
+    product = panel.product
+    for_a_row = indices.product(c.extent for c in (product.batch, product.column, *product.depth))
+    return for_a_row * (product.row.extent + 4) // _PRODUCTS_FOR_A_LOAD
+
+
+def tile_height(panel: Panel, target: Target) -> int:
     """The rows whose sums fit in the registers beside the operands, which widened bytes need twice as many of."""
     vectors = panel.width // panel.lanes
     operands = (vectors + 2) * (2 if panel.right.type is I32 and not target.has_byte_products else 1)
@@ -97,16 +111,21 @@ class _Block(NamedTuple):
     height: int
     staged: bool = False
     """Whether each slab of the right operand is first worked out into scratch memory."""
+    is_local: bool = False
+    """See `write_rows`."""
 
     def write(self, frame: Frame) -> None:
         panel = self.panel
         is_last = panel.slab.eq(panel.slab.extent - 1)
         with frame.loop(panel.slab) as slab:
-            if self.staged:
-                self._stage_if_new(slab)
-            with slab.loop(_TILE, _FIRST_ROW, _LAST_ROW, self.height) as tile:
-                start, stop = _TILE, fn.minimum(_TILE + self.height, _LAST_ROW)
-                tile.when(is_last, self._write_prefetches)
+            slab, is_due = self._stage_if_new(slab) if self.staged else (slab, FALSE)
+            with slab.loop(_TILE, FIRST_ROW, LAST_ROW, self.height) as tile:
+                start, stop = _TILE, fn.minimum(_TILE + self.height, LAST_ROW)
+                tile.when(FALSE if self.is_local else is_last, self._write_prefetches)
+                if is_due is not FALSE:
+                    start += fn.where(is_due & _TILE.eq(FIRST_ROW), self._staging_height, 0)
+                    with tile.loop(_PART, _TILE, start, self._staging_height) as part:
+                        self._write_sums(part, self._staging_height, stages=True)
                 for height in self._heights():
                     end = start + (stop - start) // height * height
                     with tile.loop(_PART, start, end, height) as part:
@@ -114,18 +133,29 @@ class _Block(NamedTuple):
                     start = end
                 tile.when(is_last, self._write_epilogue)
 
-    def _stage_if_new(self, frame: Frame) -> None:
-        """The thread's last unit may have been other rows against the same slab."""
+    def _stage_if_new(self, frame: Frame) -> tuple[Frame, Expr]:
+        """The thread's last unit may have been other rows against the same slab.
+
+        Also gives whether the staging is left to the first tile, whose multiplications hide most of a decompression.
+        """
         counters = self.panel.product.batch, self.panel.number, self.panel.slab
         note = frame.value(indices.flatten(counters, [counter.extent for counter in counters]) + 1)
-        with frame.code.only_if(frame.code.binary("icmp ne", frame.module.swap_note(note), note)):
-            self.panel.stage(frame)
+        frame, is_new = frame.named(frame.code.binary("icmp ne", frame.module.swap_note(note), note), BOOL)
+        has_tile = self.height <= LAST_ROW - FIRST_ROW if self.panel.relayouts else FALSE
+        frame.when(is_new & ~has_tile, self.panel.stage)
+        return frame, is_new & has_tile
+
+    @property
+    def _staging_height(self) -> int:
+        """Fewer rows than a tile has, which leaves registers for scales and zero points."""
+        return self.height * 2 // 3
 
     def _heights(self) -> list[int]:
         """A whole tile, and smaller ones for the rows left over."""
         rows, height = self.panel.product.row.extent, self.height
         if rows.is_const:
-            return [h for h in (height * (rows.value >= height), rows.value % height) if h]
+            whole = [height, height - self._staging_height] if self.staged and self.panel.relayouts else [height]
+            return sorted({*(whole if rows.value >= height else ()), rows.value % height} - {0}, reverse=True)
         return [height, 2, 1] if height > 2 else [1]
 
     @property
@@ -134,13 +164,16 @@ class _Block(NamedTuple):
 
     def _sum_offset(self, row: Expr, lane: Expr) -> Expr:
         """Where a sum waits for the next slab, or for the epilogue."""
-        origin = _TILE if self.panel.slab.extent is ONE else _FIRST_ROW
+        origin = _TILE if self.panel.slab.extent is ONE else FIRST_ROW
         return self.panel.staging_size * self.staged + (row - origin) * self.panel.width + lane
 
-    def _write_sums(self, frame: Frame, height: int) -> None:
-        panel, product, code = self.panel, self.panel.product, frame.code
+    def _write_sums(self, frame: Frame, height: int, stages: bool = False) -> None:
+        is_staged = self.staged and not stages
+        panel = self.panel.in_one_loop() if is_staged else self.panel
+        product, code = panel.product, frame.code
         cells = list(itertools.product(range(height), range(panel.width // panel.lanes)))
-        right = load(SCRATCH, panel.staged_offset(panel.lane), TRUE, _PART) if self.staged else panel.right
+        staged_at = panel.staged_offset(panel.lane)
+        right = load(SCRATCH, staged_at, TRUE, _PART) if is_staged else panel.right
 
         is_float = panel.right.type is F32
         multiply_add = (
@@ -148,7 +181,11 @@ class _Block(NamedTuple):
         )
 
         def add_products(step: Frame, sums: Sequence[Value]) -> list[Value]:
-            rights = [vector.value(right) for vector in panel.vectors(step)]
+            rights = []
+            for vector in panel.vectors(step):
+                rights.append(vector.value(right))
+                if stages:
+                    access.store(vector, SCRATCH, staged_at, rights[-1])
             lefts = (step.bind({product.row: _PART + row}).value(product.left) for row in range(height))
             pairs = ((left, vector) for left in lefts for vector in rights)
             return [multiply_add(*pair, total) for pair, total in zip(pairs, sums, strict=True)]
@@ -158,8 +195,8 @@ class _Block(NamedTuple):
         earlier = [load(self._sums, offset, panel.slab > ZERO, _PART) for offset in offsets]
         sums = [code.spread(vectors[n].value(earlier[row]), panel.lanes) for row, n in cells]
         # The rows that pass over this slab before the next is needed.
-        only_block = _goes_across(panel, self.height) | (panel.slab.extent is not ONE)
-        first, stop = fn.where(only_block, _FIRST_ROW, 0), fn.where(only_block, _LAST_ROW, product.row.extent)
+        only_block = _goes_across(panel, self.height) | (panel.slab.extent is not ONE or self.is_local)
+        first, stop = fn.where(only_block, FIRST_ROW, 0), fn.where(only_block, LAST_ROW, product.row.extent)
         turn = (_TILE - first) // self.height, _ceiling(stop - first, ONE * self.height)
         sums = list(panel.over_slab(frame, add_products, sums, turn))
         for (row, n), total in zip(cells, sums, strict=True):
@@ -186,5 +223,5 @@ class _Block(NamedTuple):
         total = load(self._sums, self._sum_offset(product.row, product.column - panel.columns[0])).to(F32)
         kernel = product.kernel.mapped(Rewriter({product.dot: total}))
         width = reductions.lane_width(product.column, kernel.roots, panel.lanes)
-        with frame.loop(product.row, _TILE, fn.minimum(_TILE + self.height, _LAST_ROW)) as row:
+        with frame.loop(product.row, _TILE, fn.minimum(_TILE + self.height, LAST_ROW)) as row:
             row.sweep(product.column, panel.columns, width, lambda inner, _: write_stores(inner, kernel))

@@ -11,17 +11,19 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
-from typing import NamedTuple
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 from twinfer.kernels import functions as fn
 from twinfer.kernels import indices
 from twinfer.kernels.contraction import Contraction, sides
+from twinfer.kernels.cpu import panels, tiles
 from twinfer.kernels.cpu.frames import Frame
-from twinfer.kernels.cpu.module import WORKSPACE, Module, Schedule
-from twinfer.kernels.cpu.nests import write_points, write_stores
+from twinfer.kernels.cpu.module import SCRATCH, THREADS, WORKSPACE, Module, Schedule, Writers
+from twinfer.kernels.cpu.nests import write_nest, write_points, write_stores
 from twinfer.kernels.cpu.sliding import Sliding
-from twinfer.kernels.expr import F32, Expr, const, node, var
+from twinfer.kernels.cpu.target import Target
+from twinfer.kernels.expr import F32, ZERO, Expr, const, node, var
 from twinfer.kernels.kernel import Kernel, Store
 from twinfer.kernels.loops import Nest, without_dots
 from twinfer.kernels.rewrite import Rewriter, accesses, load, masked, substituter
@@ -32,21 +34,13 @@ _SHORTEST_SIDE = 4
 _POINTS = 16
 _SKEW = 16
 """Keeps rows whose length is a power of two from meeting in one set of the cache."""
+_MOST_CACHED_WEIGHTS = 128 * 128
+"""For each point. With more, it is cheaper to pass the tiles through memory than to fetch the weights for each few."""
+_MOST_LOCAL_TILES = 24
+_UNITS_FOR_A_THREAD = 8
 
 
-class Winograd(NamedTuple):
-    """Three steps, which hand their results on in the workspace."""
-
-    before: Kernel
-    product: Contraction
-    weights: list[Expr]
-    """The product's right operand, at each value of its batch counter."""
-    write_after: Callable[[Module], Schedule]
-    workspace: Expr
-    """In elements."""
-
-
-def winograd(kernel: Kernel, direct: Contraction, found: Sliding) -> Winograd | None:
+def winograd(kernel: Kernel, direct: Contraction, found: Sliding, target: Target) -> Writers | None:
     """None unless it is such a convolution, with enough channels, and weights that are one constant."""
     if found.stride != 1 or any(tap.extent is not const(3) for tap in found.taps):
         return None
@@ -54,57 +48,116 @@ def winograd(kernel: Kernel, direct: Contraction, found: Sliding) -> Winograd | 
         return None
     if direct.column not in kernel.axes or min(axis.extent.high for axis in found.axes) < _SHORTEST_SIDE:
         return None
-    channel, column = found.channel, direct.column
-    if min(channel.extent.low, column.extent.low) < _FEWEST_CHANNELS:
+    channels, columns = found.channel.extent, direct.column.extent
+    if min(channels.low, columns.low) < _FEWEST_CHANNELS:
         return None
-    tiles = [var(-30 - n, (axis.extent + 1) // 2) for n, axis in enumerate(found.axes)]
-    rows = [*(axis for axis in kernel.axes if axis not in (*found.axes, column)), *tiles]
-    count = indices.product(axis.extent for axis in rows)
-    tile, row, point = indices.flatten(rows, [axis.extent for axis in rows]), var(-32, count), var(-33, const(_POINTS))
-
-    def spread_at(tile: Expr, point: Expr | int) -> Expr:
-        return (tile * _POINTS + point) * (channel.extent + _SKEW) + channel
-
-    def summed_at(tile: Expr, point: Expr | int) -> Expr:
-        return count * _POINTS * (channel.extent + _SKEW) + (tile * _POINTS + point) * (column.extent + _SKEW) + column
-
-    spread = _both_ways(_spread_pixels, _patch(found, tiles))
-    before = Kernel((*rows, channel), tuple(Store(WORKSPACE, spread_at(tile, n), e) for n, e in enumerate(spread)))
-
-    weight, left = sides(found.dot)[1], load(WORKSPACE, spread_at(row, point))
-    window = [substituter(dict(zip(found.taps, map(const, at), strict=True)))(weight) for at in _square(3)]
-    dot = node("dot", F32, (left, weight, channel))
-    middle = Kernel((point, row, column), (Store(WORKSPACE, summed_at(row, point), dot),))
-    product = Contraction(middle, dot, point, row, column, (channel,), left, weight)
-
-    sums = _both_ways(_gather_sums, [load(WORKSPACE, summed_at(tile, n)) for n in range(_POINTS)])
-    stores = [store for at, e in zip(_square(2), sums, strict=True) for store in _stores(kernel, found, tiles, at, e)]
-    workspace = count * _POINTS * (channel.extent + column.extent + 2 * _SKEW)
-    after = Nest(Kernel((*rows, column), tuple(stores)), (), (*rows, column), ())
-    is_spoilt = ~(abs(sum(sums[1:], sums[0])) < math.inf)
-
-    def write_tile(frame: Frame, quick: Kernel) -> None:
-        write_stores(frame, quick)
-        with frame.code.only_if(frame.code.in_any_lane(frame.value(is_spoilt))), ExitStack() as loops:
-            for axis, counter in zip(found.axes, tiles, strict=True):
-                frame = loops.enter_context(frame.loop(axis, counter * 2, fn.minimum(counter * 2 + 2, axis.extent)))
-            write_stores(frame, without_dots(kernel))
-
-    write_after = partial(write_points, nest=after, write_point=write_tile)
-    return Winograd(before, product, _both_ways(_spread_weights, window), write_after, workspace)
+    steps = _Steps(kernel, found, direct.column, target, (channels * columns).high <= _MOST_CACHED_WEIGHTS)
+    if steps.are_local:
+        return Writers([steps.write_together])
+    after = Nest(steps.after, (), steps.after.axes, ())
+    stages = [
+        partial(write_nest, kernel=steps.before),
+        partial(tiles.write_product, panel=steps.panel),
+        partial(write_points, nest=after, write_point=steps.write_outputs),
+    ]
+    return Writers(stages, steps.size)
 
 
-def _patch(found: Sliding, tiles: Sequence[Expr]) -> list[Expr]:
+@dataclass
+class _Steps:
+    """Spreading each tile's pixels over 16 points, a product at each point, and gathering those into outputs."""
+
+    kernel: Kernel
+    found: Sliding
+    column: Expr
+    target: Target
+    are_local: bool
+    """Whether a thread takes a few tiles through all three in its own cache. Otherwise each is a stage."""
+
+    def __post_init__(self) -> None:
+        self._corners = [var(-30 - n, (axis.extent + 1) // 2) for n, axis in enumerate(self.found.axes)]
+        self._axes = [*(a for a in self.kernel.axes if a not in (*self.found.axes, self.column)), *self._corners]
+        self._extents = [axis.extent for axis in self._axes]
+        self._row = var(-32, indices.product(self._extents))
+        self._tile = self._row if self.are_local else indices.flatten(self._axes, self._extents)
+        self._buffer = SCRATCH if self.are_local else WORKSPACE
+        self._held = const(_MOST_LOCAL_TILES) if self.are_local else self._row.extent
+        self._start = _MOST_LOCAL_TILES * panels.widest(self.target) * self.are_local  # after the product's own sums
+        self.size = (self.found.channel.extent + self.column.extent + 2 * _SKEW) * _POINTS * self._held + self._start
+
+    @cached_property
+    def before(self) -> Kernel:
+        spread = _both_ways(_spread_pixels, _patch(self.found, self._corners))
+        stores = (Store(self._buffer, self._spread_at(self._tile, n), e) for n, e in enumerate(spread))
+        return Kernel((*self._axes, self.found.channel), tuple(stores))
+
+    @cached_property
+    def panel(self) -> panels.Panel:
+        point, row, column, channel = var(-33, const(_POINTS)), self._row, self.column, self.found.channel
+        weight, left = sides(self.found.dot)[1], load(self._buffer, self._spread_at(row, point))
+        window = [substituter(dict(zip(self.found.taps, map(const, at), strict=True)))(weight) for at in _square(3)]
+        dot = node("dot", F32, (left, weight, channel))
+        middle = Kernel((point, row, column), (Store(self._buffer, self._summed_at(row, point), dot),))
+        product = Contraction(middle, dot, point, row, column, (channel,), left, weight)
+        return panels.worked_out(product, _both_ways(_spread_weights, window), len(self.kernel.buffers), self.target)
+
+    @cached_property
+    def after(self) -> Kernel:
+        parts = zip(_square(2), self._sums, strict=True)
+        stores = (store for at, e in parts for store in _stores(self.kernel, self.found, self._corners, at, e))
+        return Kernel((*self._axes, self.column), tuple(stores))
+
+    def write_outputs(self, frame: Frame, after: Kernel) -> None:
+        write_stores(frame, after)
+        is_spoilt = frame.value(~(abs(sum(self._sums[1:], self._sums[0])) < math.inf))
+        with frame.code.only_if(frame.code.in_any_lane(is_spoilt)), ExitStack() as loops:
+            for axis, corner in zip(self.found.axes, self._corners, strict=True):
+                frame = loops.enter_context(frame.loop(axis, corner * 2, fn.minimum(corner * 2 + 2, axis.extent)))
+            write_stores(frame, without_dots(self.kernel))
+
+    def write_together(self, module: Module) -> Schedule:
+        count, height, unit = self._row.extent, tiles.tile_height(self.panel, self.target), var(-37, None)
+        block = fn.clamp(count // (THREADS * _UNITS_FOR_A_THREAD * height), 1, _MOST_LOCAL_TILES // height) * height
+        span = {tiles.FIRST_ROW: unit * block, tiles.LAST_ROW: fn.minimum((unit + 1) * block, count)}
+        with module.code.loop(module.begin, module.end) as loop:
+            frame = Frame(module).bind({unit: loop.counter}).bind(span)
+            self._write_each_tile(frame, self.before, write_stores)
+            tiles.write_rows(frame, self.panel)
+            self._write_each_tile(frame, self.after, self.write_outputs)
+        return Schedule((count + block - 1) // block, tiles.work(self.panel), self.size, self.panel.relayouts)
+
+    def _write_each_tile(self, frame: Frame, kernel: Kernel, write: Callable[[Frame, Kernel], None]) -> None:
+        with frame.loop(self._row, tiles.FIRST_ROW, tiles.LAST_ROW) as row:
+            tile = row.bind(dict(zip(self._axes, indices.unflatten(self._row, self._extents), strict=True)))
+            lane = kernel.axes[-1]
+            tile.sweep(lane, (0, lane.extent), self.target.lanes, lambda inner, _: write(inner, kernel))
+
+    @cached_property
+    def _sums(self) -> list[Expr]:
+        return _both_ways(_gather_sums, [load(self._buffer, self._summed_at(self._tile, n)) for n in range(_POINTS)])
+
+    def _spread_at(self, tile: Expr, point: Expr | int) -> Expr:
+        return self._place(tile, point, self.found.channel)
+
+    def _summed_at(self, tile: Expr, point: Expr | int) -> Expr:
+        return (self.found.channel.extent + _SKEW) * _POINTS * self._held + self._place(tile, point, self.column)
+
+    def _place(self, tile: Expr, point: Expr | int, counter: Expr) -> Expr:
+        first = tiles.FIRST_ROW if self.are_local else ZERO
+        return ((tile - first) * _POINTS + point) * (counter.extent + _SKEW) + counter + self._start
+
+
+def _patch(found: Sliding, corners: Sequence[Expr]) -> list[Expr]:
     """The 4×4 inputs of a tile."""
     patch = []
     for at in _square(4):
-        places, inside = _placed(found.places, tiles, at, 3)
+        places, inside = _placed(found.places, corners, at, 3)
         patch.append(masked(substituter(places)(found.pixel), inside))
     return patch
 
 
-def _stores(kernel: Kernel, found: Sliding, tiles: Sequence[Expr], at: Sequence[int], total: Expr) -> list[Store]:
-    places, inside = _placed(found.axes, tiles, at, 1)
+def _stores(kernel: Kernel, found: Sliding, corners: Sequence[Expr], at: Sequence[int], total: Expr) -> list[Store]:
+    places, inside = _placed(found.axes, corners, at, 1)
     stand_in = node("carry", F32, (), -34)
     placed = kernel.mapped(Rewriter({found.dot: stand_in, **places}))
     finished = placed.mapped(lambda e: substituter({stand_in: total})(masked(e, inside)))
@@ -112,10 +165,10 @@ def _stores(kernel: Kernel, found: Sliding, tiles: Sequence[Expr], at: Sequence[
 
 
 def _placed(
-    counters: Sequence[Expr], tiles: Sequence[Expr], at: Sequence[int], last: int
+    counters: Sequence[Expr], corners: Sequence[Expr], at: Sequence[int], last: int
 ) -> tuple[dict[Expr, Expr], Expr]:
     """The counters at a position in a tile, and whether they are in range: only the last position may not be."""
-    places = {counter: tile * 2 + n for counter, tile, n in zip(counters, tiles, at, strict=True)}
+    places = {counter: corner * 2 + n for counter, corner, n in zip(counters, corners, at, strict=True)}
     return places, fn.every(places[c] < c.extent for c, n in zip(counters, at, strict=True) if n == last)
 
 

@@ -3,7 +3,6 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -271,31 +270,37 @@ def convolution(backend, x, w, stride=1, pad=1):
     return computed(backend, [y, z, o], value, {image: x, weights: w, C: residual}, len(x)), exact + residual
 
 
-@pytest.mark.parametrize(("channels", "stride", "pad"), [(3, 2, 1), (40, 1, 1), (64, 2, 1), (67, 1, 1), (64, 1, 0)])
+@pytest.mark.parametrize(
+    ("channels", "stride", "pad"), [(3, 2, 1), (40, 1, 1), (64, 2, 1), (67, 1, 1), (64, 1, 0), (241, 1, 1)]
+)
 def test_a_convolution(backend, channels, stride, pad):
-    for size in (3, 8, 9):
+    for size in (3, 8, 9, 53):
         assert_close(*convolution(backend, normal(size, size, channels), normal(70, channels, 3, 3), stride, pad))
 
 
-def test_winograd_keeps_a_nan_in_its_window(monkeypatch, tmp_path):
+@pytest.mark.parametrize(("outputs", "stages"), [(64, 1), (260, 3)])
+def test_winograd_keeps_a_nan_in_its_window(monkeypatch, tmp_path, outputs, stages):
     monkeypatch.setenv("TWINFER_CACHE", str(tmp_path))
-    monkeypatch.setattr(scheduling, "write_product", spy := Mock(wraps=scheduling.write_product))
+    chosen, winograd = [], scheduling.winograd
+    monkeypatch.setattr(scheduling, "winograd", lambda *given: chosen.append(winograd(*given)) or chosen[-1])
     x = normal(9, 9, 65)
     x[4, 3, 5] = x[8, 8, 0] = np.nan
-    actual, exact = convolution(CpuBackend(), x, normal(64, 65, 3, 3))
+    actual, exact = convolution(CpuBackend(), x, normal(outputs, 65, 3, 3))
     np.testing.assert_array_equal(np.isnan(actual), np.isnan(exact))
-    assert spy.call_args.kwargs["panel"].product.batch.extent is const(16)
+    assert [len(writers.stages) for writers in chosen] == [stages]
 
 
 @pytest.mark.parametrize("spoilt", ["pixel", "weight", "large pixels"])
-def test_winograd_gives_the_infinities_of_the_direct_sum(backend, spoilt):
-    x, w = normal(7, 7, 65), normal(70, 65, 3, 3) / 100
+@pytest.mark.parametrize("outputs", [70, 270])
+def test_winograd_gives_the_infinities_of_the_direct_sum(backend, spoilt, outputs):
+    x, w = normal(7, 7, 65), normal(outputs, 65, 3, 3) / 100
     if spoilt == "pixel":
         x[3, 2, 5], x[6, 6, 0], x[5, 6, 1] = np.inf, -np.inf, np.inf
     elif spoilt == "weight":
         w[69, 3, 1, 1] = np.inf
     else:
         x[2, 2, 0], x[2, 4, 0] = 3e38, -3e38  # their difference overflows
+        w[:, 0] = np.arange(1, 10).reshape(3, 3) / 100
     with np.errstate(invalid="ignore"):
         actual, exact = convolution(backend, x, w)
     assert np.isinf(exact).any() == (spoilt != "large pixels")
@@ -311,13 +316,15 @@ def test_products_of_bytes_are_exact(backend, extreme):
     assert (np.abs(actual - exact) <= np.spacing(np.abs(actual)) * extreme).all()
 
 
-def test_four_bit_weights_stay_compressed(backend):
-    codes, scales = np.random.default_rng(0).integers(0, 16, (80, 96), np.uint8), normal(80, 3)
-    m, n, k = counters(SIZE, 80, 96)
+@pytest.mark.parametrize(("groups", "fixed_rows"), [(3, None), (90, None), (3, 5), (3, 6), (3, 13), (3, 23)])
+def test_four_bit_weights_stay_compressed(backend, groups, fixed_rows):
+    codes, scales = np.random.default_rng(0).integers(0, 16, (80, 32 * groups), np.uint8), normal(80, groups)
+    scales = np.rint(scales * 4) / 4  # with whole activations, even a long sum is exact
+    m, n, k = counters(fixed_rows or SIZE, 80, 32 * groups)
     stored, scale = Buffer(2, U8, constant=True, nibbles=True), Buffer(3, F32, constant=True)
-    value = dot(load(A, at(m, k)), (load(stored, at(n, k)).to(F32) - 8.0) * load(scale, n * 3 + k // 32), k)
-    for rows in (1, 2, 15):
-        inputs = {A: normal(rows, 96), stored: codes[:, ::2] | codes[:, 1::2] << 4, scale: scales}
+    value = dot(load(A, at(m, k)), (load(stored, at(n, k)).to(F32) - 8.0) * load(scale, n * groups + k // 32), k)
+    for rows in [fixed_rows] if fixed_rows else (1, 2, 5, 6, 15, 301):
+        inputs = {A: np.rint(normal(rows, 32 * groups)), stored: codes[:, ::2] | codes[:, 1::2] << 4, scale: scales}
         expected = inputs[A] @ ((codes - 8.0) * scales.repeat(32, 1)).T
         assert_close(computed(backend, [m, n], value, inputs, rows), expected)
     routine = backend.schedule(abstracted(Kernel((m, n), (Store(OUT, at(m, n), value),))).kernel)
