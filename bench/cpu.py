@@ -24,6 +24,7 @@ HERE = Path(__file__).parent
 HEADLINE = ("resnet50", "minilm", "bert", "vit", "distilgpt2", "whisper_tiny")
 STUDIED = ("resnet50", "bert")
 LARGE_BATCH = 10
+LENGTHS = (1, 16, TOKENS)
 
 
 @dataclass
@@ -45,10 +46,6 @@ class Bench:
         expected = calls[PEER]().copy()
         for name, call in calls.items():
             require_close(f"{workload.name} on {name}", call(), expected, workload.tolerance)
-        if workload.unquantised:
-            calls["f32"] = partial(
-                ENGINES[OURS](WORKLOADS[workload.unquantised].xml(self.folder), self.threads), workload.feed()
-            )
         return alternate(calls, self.rounds)
 
     def fresh(self, engine: str, workload: Workload, batch: int = 1, cache: str | None = None) -> list[float]:
@@ -67,12 +64,21 @@ class Bench:
             times = [f"{taken[n] * 1e3:.1f} ({rate / taken[n]:.0%})" if n in taken else "" for n in (OURS, PEER, ONNX)]
             target = verdict(ratio, 2.0 if workload.quantised else 1.0 if workload.name == "resnet50" else 1.35)
             yield [workload.name, *times, f"{ratio:.2f}", target]
-            if workload.unquantised:
-                own = taken[OURS] / taken["f32"]
-                yield ["  over twinfer's f32", "", "", "", f"{own:.2f}", verdict(own, 1.0)]
         if ratios.keys() >= set(HEADLINE):
             mean = statistics.geometric_mean(ratios[name] for name in HEADLINE)
             yield ["geometric mean of the first six", "", "", "", f"{mean:.2f}", verdict(mean, 1.10)]
+
+    def quantised_rows(self, workloads: Sequence[Workload]) -> Iterator[list[str]]:
+        """The two may be within a percent, so they take many short turns."""
+        for workload in (w for w in workloads if w.unquantised):
+            pair = [workload, WORKLOADS[workload.unquantised]]
+            runs = {w.name: ENGINES[OURS](w.xml(self.folder), self.threads) for w in pair}
+            for length in LENGTHS if workload.feed is tokens else [None]:
+                feed, name = (
+                    (tokens(1, length), f"{workload.name}, {length}") if length else (workload.feed(), workload.name)
+                )
+                ours, f32 = alternate({n: partial(run, feed) for n, run in runs.items()}, 5 * self.rounds, 2).values()
+                yield [name, f"{ours * 1e3:.1f}", f"{f32 * 1e3:.1f}", f"{ours / f32:.3f}", verdict(ours / f32, 1.0)]
 
     def memory_row(self, workload: Workload) -> list[str]:
         ours, theirs = (self.fresh(engine, workload)[1] for engine in (OURS, PEER))
@@ -109,6 +115,8 @@ class Bench:
         print(", ".join(f"{key}: {value}" for key, value in machine.items()), f"peak: {peak_flops / 1e9:.0f} GFLOP/s")
         header = ["model", OURS, PEER, ONNX, "ratio", "target"]
         print_table("Batch 1: median ms (share of the f32 peak)", header, self.latency_rows(workloads, peak_flops))
+        header = ["model, tokens", "quantised", "f32", "ratio", "target"]
+        print_table("Beside twinfer's own f32: median ms", header, self.quantised_rows(workloads))
         print_table("Peak memory, MB", ["model", OURS, PEER, "ratio", "target"], map(self.memory_row, workloads))
         studied = [workload for workload in workloads if workload.name in STUDIED]
         header = ["model", "empty cache", "target", "warm cache", "target"]

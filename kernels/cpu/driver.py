@@ -49,7 +49,7 @@ class _Scratch(threading.local):
 
     def address(self, size: int) -> int:
         if self.block.size < 8 * SCRATCH_HEADER + size:
-            self.block = Block.allocated(8 * SCRATCH_HEADER + size)
+            self.block = Block.on_huge_pages(8 * SCRATCH_HEADER + size)
         struct.pack_into("q", self.block.bytes.data, 8 * (SCRATCH_HEADER + SIZE), size)
         return self.block.address + 8 * SCRATCH_HEADER
 

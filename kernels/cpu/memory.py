@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import struct
 from typing import Any
 
 import numpy as np
 
 CACHE_LINE = 64
+_HUGE_PAGE = 2 << 20
+_WORTH_A_HUGE_PAGE = 64 << 10
 
 
 class Block:
@@ -29,6 +32,19 @@ class Block:
             raise MemoryError(f"cannot allocate {size} bytes") from error
         start = -(address := address_of(padded)) % CACHE_LINE
         return cls(padded[start : start + size], address + start)
+
+    @classmethod
+    def on_huge_pages(cls, size: int) -> Block:
+        """Where the system has them. Small pages fall unevenly on the sets of the level 2 cache."""
+        if size < _WORTH_A_HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
+            return cls.allocated(size)
+        size += -size % _HUGE_PAGE
+        try:
+            pages = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        except (OSError, OverflowError):
+            return cls.allocated(size)
+        return cls(np.frombuffer(pages, np.uint8, size, -address_of(pages) % _HUGE_PAGE))
 
 
 def address_of(writable: Any) -> int:

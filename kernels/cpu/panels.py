@@ -134,6 +134,10 @@ class Panel:
         return bool(self.relayouts) and self.right.op == "load"
 
     @property
+    def is_compressed(self) -> bool:
+        return bool(self.relayouts) and not self.is_ready
+
+    @property
     def columns(self) -> tuple[Expr, Expr]:
         first = self.number * self.lane.extent
         return first, fn.minimum(first + self.lane.extent, self.product.column.extent)
@@ -178,7 +182,7 @@ class Panel:
     def in_one_loop(self) -> Panel:
         """For multiplying a slab once it is staged, when the counters that decompression split off only cost time."""
         depth, steps = self.product.depth, self._inner_steps
-        if len(depth) == 1 or not self.relayouts:
+        if len(depth) == 1 or not self.is_compressed:
             return self
         joint = var(-17, depth[0].extent * steps)
         merge = substituter(dict(zip(depth, indices.unflatten(joint, [c.extent for c in depth]), strict=True)))

@@ -35,22 +35,25 @@ _PRODUCTS_FOR_A_LOAD = 8
 _PREFETCHED_DEPTH = 64
 _CACHED_VALUES = 1 << 19
 
-_UNIT, FIRST_ROW, LAST_ROW, _TILE, _PART = (var(-20 - n, None) for n in range(5))
+_UNIT, FIRST_ROW, LAST_ROW, _SLOT, _TILE, _TILE_END, _PART = (var(-20 - n, None) for n in range(7))
 
 
 def write_product(module: Module, panel: Panel) -> Schedule:
     height = tile_height(panel, module.target)
     product, rows = panel.product, panel.product.row.extent
-    block, blocks = _row_blocks(panel, height)
+    lack = _lack(panel, height)
+    block, blocks = _row_blocks(panel, height, rows + lack)
     across = _goes_across(panel, height)
     counts = [product.batch.extent, fn.where(across, blocks, 1), panel.count, fn.where(across, 1, blocks)]
     batch, slow_block, number, fast_block = indices.unflatten(_UNIT, counts)
-    place, first_row = {product.batch: batch, panel.number: number}, (slow_block + fast_block) * block
+    place, first_row = {product.batch: batch, panel.number: number}, (slow_block + fast_block) * block - lack
     with module.code.loop(module.begin, module.end) as loop:
         frame = Frame(module).bind({_UNIT: loop.counter})
-        frame = frame.bind({**place, FIRST_ROW: first_row, LAST_ROW: fn.minimum(first_row + block, rows)})
+        frame = frame.bind(
+            {**place, FIRST_ROW: fn.maximum(first_row, 0), LAST_ROW: fn.minimum(first_row + block, rows)}
+        )
         few = rows <= _FEW_ROWS
-        if panel.is_ready or not panel.relayouts:
+        if not panel.is_compressed:
             _Block(panel, height, staged=not panel.is_ready).write(frame)
         else:
             for test, variant in ((few, _Block(panel, 1)), (~few, _Block(panel, height, True))):
@@ -81,6 +84,11 @@ def tile_height(panel: Panel, target: Target) -> int:
     return min(_TALLEST_TILE, (target.registers - operands) // vectors)
 
 
+def _lack(panel: Panel, height: int) -> int:
+    """The first tile decompresses its panel. It is shorter by this, to leave registers for scales and zero points."""
+    return height // 3 if panel.is_compressed else 0
+
+
 def _goes_across(panel: Panel, height: int) -> Expr:
     """Whether a block of rows meets every panel before the next block starts, since it is the rows that
     would not stay in the cache. Otherwise a panel meets every row, and is fetched or staged only once."""
@@ -90,10 +98,9 @@ def _goes_across(panel: Panel, height: int) -> Expr:
     return (rows > _TILES_IN_A_BLOCK * height) & (rows * run > _CACHED_VALUES) | panel.is_small
 
 
-def _row_blocks(panel: Panel, height: int) -> tuple[Expr, Expr]:
+def _row_blocks(panel: Panel, height: int, rows: Expr) -> tuple[Expr, Expr]:
     """The rows in a block and the count of blocks: as few as keep every thread busy to the end."""
-    rows, others = panel.product.row.extent, panel.product.batch.extent * panel.count
-    tiles = _ceiling(rows, ONE * height)
+    tiles, others = _ceiling(rows, ONE * height), panel.product.batch.extent * panel.count
     wanted = (THREADS - 1) * (_UNITS_FOR_A_THREAD if panel.is_ready or panel.slab.extent is ONE else 4) + 1
     blocks = fn.maximum(_ceiling(tiles, ONE * _TILES_IN_A_BLOCK), _ceiling(wanted, others))
     block = fn.maximum(_ceiling(tiles, blocks), 2) * height
@@ -115,23 +122,26 @@ class _Block(NamedTuple):
     """See `write_rows`."""
 
     def write(self, frame: Frame) -> None:
-        panel = self.panel
-        is_last = panel.slab.eq(panel.slab.extent - 1)
-        with frame.loop(panel.slab) as slab:
+        with frame.loop(self.panel.slab) as slab:
             slab, is_due = self._stage_if_new(slab) if self.staged else (slab, FALSE)
-            with slab.loop(_TILE, FIRST_ROW, LAST_ROW, self.height) as tile:
-                start, stop = _TILE, fn.minimum(_TILE + self.height, LAST_ROW)
-                tile.when(FALSE if self.is_local else is_last, self._write_prefetches)
-                if is_due is not FALSE:
-                    start += fn.where(is_due & _TILE.eq(FIRST_ROW), self._staging_height, 0)
-                    with tile.loop(_PART, _TILE, start, self._staging_height) as part:
-                        self._write_sums(part, self._staging_height, stages=True)
-                for height in self._heights():
-                    end = start + (stop - start) // height * height
-                    with tile.loop(_PART, start, end, height) as part:
-                        self._write_sums(part, height)
-                    start = end
-                tile.when(is_last, self._write_epilogue)
+            lack = fn.where(is_due, _lack(self.panel, self.height), 0)
+            with slab.loop(_SLOT, FIRST_ROW, LAST_ROW + lack, self.height) as slot:
+                start = _SLOT if lack is ZERO else fn.maximum(_SLOT - lack, FIRST_ROW)
+                tile = slot.bind({_TILE: start, _TILE_END: fn.minimum(_SLOT + self.height - lack, LAST_ROW)})
+                self._write_tile(tile, is_due & _SLOT.eq(FIRST_ROW))
+
+    def _write_tile(self, tile: Frame, stages: Expr) -> None:
+        is_last, start = self.panel.slab.eq(self.panel.slab.extent - 1), fn.where(stages, _TILE_END, _TILE)
+        tile.when(FALSE if self.is_local else is_last, self._write_prefetches)
+        if stages is not FALSE:
+            with tile.loop(_PART, _TILE, start, self._staging_height) as part:
+                self._write_sums(part, self._staging_height, stages=True)
+        for height in self._heights():
+            end = start + (_TILE_END - start) // height * height
+            with tile.loop(_PART, start, end, height) as part:
+                self._write_sums(part, height)
+            start = end
+        tile.when(is_last, self._write_epilogue)
 
     def _stage_if_new(self, frame: Frame) -> tuple[Frame, Expr]:
         """The thread's last unit may have been other rows against the same slab.
@@ -141,21 +151,19 @@ class _Block(NamedTuple):
         counters = self.panel.product.batch, self.panel.number, self.panel.slab
         note = frame.value(indices.flatten(counters, [counter.extent for counter in counters]) + 1)
         frame, is_new = frame.named(frame.code.binary("icmp ne", frame.module.swap_note(note), note), BOOL)
-        has_tile = self.height <= LAST_ROW - FIRST_ROW if self.panel.relayouts else FALSE
+        has_tile = self._staging_height <= LAST_ROW - FIRST_ROW if self.panel.is_compressed else FALSE
         frame.when(is_new & ~has_tile, self.panel.stage)
         return frame, is_new & has_tile
 
     @property
     def _staging_height(self) -> int:
-        """Fewer rows than a tile has, which leaves registers for scales and zero points."""
-        return self.height * 2 // 3
+        return self.height - _lack(self.panel, self.height)
 
     def _heights(self) -> list[int]:
         """A whole tile, and smaller ones for the rows left over."""
         rows, height = self.panel.product.row.extent, self.height
-        if rows.is_const:
-            whole = [height, height - self._staging_height] if self.staged and self.panel.relayouts else [height]
-            return sorted({*(whole if rows.value >= height else ()), rows.value % height} - {0}, reverse=True)
+        if rows.is_const and not self.panel.is_compressed:
+            return [h for h in (height * (rows.value >= height), rows.value % height) if h]
         return [height, 2, 1] if height > 2 else [1]
 
     @property
@@ -197,7 +205,7 @@ class _Block(NamedTuple):
         # The rows that pass over this slab before the next is needed.
         only_block = _goes_across(panel, self.height) | (panel.slab.extent is not ONE or self.is_local)
         first, stop = fn.where(only_block, FIRST_ROW, 0), fn.where(only_block, LAST_ROW, product.row.extent)
-        turn = (_TILE - first) // self.height, _ceiling(stop - first, ONE * self.height)
+        turn = (_TILE - first + self.height - 1) // self.height, _ceiling(stop - first, ONE * self.height)
         sums = list(panel.over_slab(frame, add_products, sums, turn))
         for (row, n), total in zip(cells, sums, strict=True):
             access.store(vectors[n], self._sums, offsets[row], total)
@@ -223,5 +231,5 @@ class _Block(NamedTuple):
         total = load(self._sums, self._sum_offset(product.row, product.column - panel.columns[0])).to(F32)
         kernel = product.kernel.mapped(Rewriter({product.dot: total}))
         width = reductions.lane_width(product.column, kernel.roots, panel.lanes)
-        with frame.loop(product.row, _TILE, fn.minimum(_TILE + self.height, LAST_ROW)) as row:
+        with frame.loop(product.row, _TILE, _TILE_END) as row:
             row.sweep(product.column, panel.columns, width, lambda inner, _: write_stores(inner, kernel))
