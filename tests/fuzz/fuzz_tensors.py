@@ -21,9 +21,8 @@ with atheris.instrument_imports(include=["twinfer.service.wire", "twinfer.runtim
     from twinfer.runtime.errors import InputError
     from twinfer.runtime.graph import Extent
     from twinfer.runtime.signature import TensorSpec
-    from twinfer.service.schemas.inference import InferRequest
     from twinfer.service.schemas.tensors import Tensor
-    from twinfer.service.wire import binary_data, documents, images, tensors
+    from twinfer.service.wire import binary_data, documents, envelopes, images, tensors
     from twinfer.service.wire.datatypes import DATATYPES, SPELLINGS, datatype_named
 
 EDGES = [
@@ -76,8 +75,9 @@ def decode(data):
     text, _, rest = data.partition(b"\0")
     payload = tensors.Payload(memoryview(rest))
     with contextlib.suppress(InputError):
-        for tensor in documents.parse(text, InferRequest).inputs:
-            dtype, array = tensors.decode(tensor, payload)
+        letter = envelopes.open_letter(memoryview(text))
+        for tensor, values in zip(letter.envelope.request.inputs, letter.data, strict=True):
+            dtype, array = tensors.decode(tensor.model_copy(update={"data": values}), payload)
             datatype = datatype_named(tensor.datatype)
             assert (array.dtype, array.shape) == (dtype.numpy, datatype.held_shape(tensor.shape))
             require_round_trip(array, datatype, binary=True)
