@@ -5,7 +5,7 @@ BIN := .venv/bin
 ENV := .venv/.installed
 TYPES := build/types/twinfer
 
-.PHONY: docs serve env test test-all test-browser fuzz-ir fuzz-tensors test-clients test-fleet bench bench-gpu bench-fleet bench-serve bench-triage soak lint format constraints clean
+.PHONY: docs serve env test test-all test-browser fuzz-ir fuzz-tensors test-clients test-fleet bench bench-gpu bench-fleet bench-serve bench-triage soak record-release lint format constraints clean
 
 serve: $(ENV)
 	$(BIN)/twinfer serve --examples $(ARGS)
@@ -82,6 +82,9 @@ bench-triage: $(ENV)
 
 soak: $(ENV)
 	PYTHONPATH=tests/support $(BIN)/python bench/soak.py $(ARGS)
+
+record-release: $(ENV)
+	PYTHONPATH=tests/support $(BIN)/python tests/released/record.py
 
 # mypy cannot follow setuptools' package-dir, so links give it the layout that is installed.
 lint: $(ENV)

@@ -8,21 +8,13 @@ import numpy as np
 import pytest
 from building import layer, model
 from planting import network
-from server_process import until
-from serving import adder, echo, local_server, ok, refusal, tensor, upload
+from serving import adder, echo, finished, local_server, ok, refusal, tensor, upload
 
 from twinfer.runtime.diff.views import Pair
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError
 from twinfer.runtime.ops.boundary import parameter
 from twinfer.service import jobs
-
-
-def done(client, reply):
-    url = f"/v2/jobs/{ok(reply, 202)['id']}"
-    job = until(lambda: (now := ok(client.get(url)))["state"] not in ("queued", "running") and now)
-    assert job["state"] == "done", job
-    return url
 
 
 def start(client, name, files=(), **request):
@@ -74,13 +66,15 @@ def test_a_bad_slice_is_refused(text):
 def test_every_kind_of_value_is_shown_exactly(client, dtype, given, expected, texts, error):
     upload(client, "echo", echo(dtype, ()))
     files = [("input", json.dumps({"x": given})), ("expected", json.dumps({"y0": expected}))]
-    url = done(client, start(client, "echo", files))
+    url = finished(client, start(client, "echo", files))
     assert ok(view(client, url, "values"))["rows"] == [
         {"index": [], "actual": [texts[0]], "expected": texts[1], "wrong": [True]}
     ]
     assert ok(view(client, url, "heatmap"))["error"] == [[error]]
     assert ok(view(client, url, "histogram"))["equal"] == 0
-    assert ok(client.get(done(client, client.post(f"{url}/triage", json={"device": "REF"}))))["result"]["depth"] == []
+    assert (
+        ok(client.get(finished(client, client.post(f"{url}/triage", json={"device": "REF"}))))["result"]["depth"] == []
+    )
 
 
 def test_tensors_come_from_every_kind_of_file(client):
@@ -92,7 +86,7 @@ def test_tensors_come_from_every_kind_of_file(client):
         ("input", json.dumps({"inputs": [tensor([7], name="b")]})),
         ("expected", saved(np.save, [26])),
     ]
-    summary = ok(client.get(done(client, start(client, "sum", files)) + "/diff"))
+    summary = ok(client.get(finished(client, start(client, "sum", files)) + "/diff"))
     assert (summary["verdict"], summary["baseline"], summary["generated"]) == ("match", "expected", {})
     assert "give its position" in refusal(start(client, "sum", [("input", saved(np.save, [1]))]))
 
@@ -120,8 +114,8 @@ def test_bad_files_are_refused_before_there_is_a_job(models):
 def test_triage_of_a_diff_draws_a_fused_fault_without_undoing_it(plant, client):
     plant(("tanh2", "zeros", ["bias2"]))
     upload(client, "net", network(4))
-    diffed = done(client, start(client, "net", devices=["PLANTED"]))
-    url = done(client, client.post(f"{diffed}/triage", json={"device": "PLANTED"}))
+    diffed = finished(client, start(client, "net", devices=["PLANTED"]))
+    url = finished(client, client.post(f"{diffed}/triage", json={"device": "PLANTED"}))
     depth = ok(client.get(url))["result"]["depth"]
     assert next(point["layer"] for point in depth if not point["match"]) == "tanh2"
     (drawing,) = ok(client.get(f"{url}/graph"))["drawings"]
@@ -138,7 +132,7 @@ def test_triage_of_a_diff_draws_a_fused_fault_without_undoing_it(plant, client):
 
 def test_a_diff_is_not_triaged_on_another_model_of_the_same_name(client):
     upload(client, "add", adder(1))
-    url = done(client, start(client, "add"))
+    url = finished(client, start(client, "add"))
     client.delete("/v2/models/add")
     upload(client, "add", adder(2))
     assert "replaced" in refusal(client.post(f"{url}/triage", json={"device": "REF"}), 409)
@@ -147,6 +141,6 @@ def test_a_diff_is_not_triaged_on_another_model_of_the_same_name(client):
 def test_old_diffs_make_room_and_triages_stay(client, monkeypatch):
     monkeypatch.setitem(jobs.MAX_KEPT, "diff", 1)
     upload(client, "add", adder())
-    triaged = done(client, client.post("/v2/models/add/triage", json={"devices": ["REF"]}))
-    diffs = [done(client, start(client, "add")) for _ in range(3)]
+    triaged = finished(client, client.post("/v2/models/add/triage", json={"devices": ["REF"]}))
+    diffs = [finished(client, start(client, "add")) for _ in range(3)]
     assert [client.get(url).status_code for url in (triaged, diffs[0], diffs[2])] == [200, 404, 200]

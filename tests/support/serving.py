@@ -74,6 +74,14 @@ def ok(reply, status=200):
     return reply.json()
 
 
+def finished(client, reply):
+    """The URL of the job that this reply started, once it is done."""
+    url = f"/v2/jobs/{ok(reply, 202)['id']}"
+    job = until(lambda: (now := ok(client.get(url)))["state"] not in ("queued", "running") and now)
+    assert job["state"] == "done", job
+    return url
+
+
 def data_of(reply):
     return ok(reply)["outputs"][0]["data"]
 

@@ -10,6 +10,7 @@ from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Extent
 from twinfer.runtime.ir.reader import read_model
 from twinfer.runtime.ops.boundary import constant, parameter
+from twinfer.runtime.ops.unary import Negative
 from twinfer.runtime.triage import Control, triage
 from twinfer.runtime.triage.lab import Lab
 from twinfer.runtime.workers import DisposableWorkers, LocalTransport
@@ -162,6 +163,22 @@ def test_a_spent_budget_gives_the_best_so_far(plant, tmp_path, monkeypatch):
     result = triaged(network(), tmp_path / "repro")
     assert (result.complete, "product5" in result.layers, len(result.layers)) == (False, True, 6)
     assert (tmp_path / "repro" / "repro.py").exists()
+
+
+def test_a_hang_is_located(plant):
+    plant(("tanh0", "hang"))
+    x = parameter("x", DType.f32, (4,))
+    graph = model([x], layer("Tanh", layer("Abs", x), name="tanh0"))
+    (fault,) = triaged(graph, transport=None, request={"timeout": 3}).faults
+    assert (fault.finding, fault.layers) == ("crash", ["tanh0"])
+
+
+def test_a_bundle_for_our_own_device_holds_its_kernels(tmp_path, monkeypatch):
+    monkeypatch.setattr(Negative, "lower", lambda self, k, x: k.elementwise(abs, x))
+    x = parameter("x", DType.f32, (9,))
+    result = triaged(model([x], layer("Negative", layer("Exp", x), name="minus")), tmp_path, device="CPU")
+    assert (result.finding, result.layers) == ("op", ["minus"])
+    assert "fabs" in (tmp_path / "kernels/kernel0.ll").read_text()
 
 
 def test_a_crash_is_located_with_its_signal(plant):
