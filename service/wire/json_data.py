@@ -31,7 +31,7 @@ _SATURATION = {DType.nf4: 1.0, DType.f4e2m1: 6.0}
 
 def decode(data: Any, datatype: Datatype, shape: list[int]) -> np.ndarray:
     held = datatype.held_shape(shape)
-    values, kinds = _flatten(data, held)
+    values, kinds = _flatten(data, held if shape else (1, *held))  # a scalar comes as a list of one
     if len(values) != math.prod(held):
         wanted = f"{math.prod(shape)} [re, im] pairs" if datatype.paired else math.prod(shape)
         raise InputError(f"data has {len(values)} elements, but shape {shape} takes {wanted}")
@@ -68,7 +68,7 @@ def _flatten(data: Any, shape: tuple[int, ...]) -> tuple[list[Any], set[type]]:
     values = data if isinstance(data, list) else [data]
     nesting = [len(values)]
     while list in (kinds := set(map(type, values))):
-        if len(nesting) >= max(len(shape), 1):
+        if len(nesting) >= len(shape):
             raise InputError(f"data is nested deeper than shape {list(shape)}")
         if kinds != {list} or len(lengths := set(map(len, values))) > 1:
             raise InputError("data is ragged: its lists differ in length or depth")

@@ -198,3 +198,9 @@ def test_any_data_gives_the_stated_tensor_or_a_refusal(data, datatype, shape):
     except InputError:
         return
     assert (array.shape, array.dtype) == (datatype.held_shape(shape), datatype.element.numpy)
+
+
+@pytest.mark.parametrize("data", ["[[1, 2]]", "[1, 2]"])
+def test_a_complex_scalar_is_read_as_it_is_written(data):
+    array = read(data, "COMPLEX64", [])
+    assert (array.tolist(), written(array, "COMPLEX64")) == ([1, 2], "[[1.0,2.0]]")
