@@ -11,16 +11,19 @@ import scipy
 from twinfer.kernels import functions as fn
 from twinfer.kernels.expr import Expr
 from twinfer.runtime.compiler.builder import Builder
-from twinfer.runtime.compiler.tensors import Index, Tensor
+from twinfer.runtime.compiler.tensors import Tensor
 from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.ops.base import Op, Operand, common_type
 from twinfer.runtime.ops.elementwise import require_spreads
+from twinfer.runtime.ops.joining import Concat
 from twinfer.runtime.ops.matmul import product
 from twinfer.runtime.ops.movement import only, require_single
 from twinfer.runtime.ops.registry import op
 from twinfer.runtime.ops.samples import F32_ONLY, Sample, fixed, given, normal
-from twinfer.runtime.shapes import Shape, broadcast, require, same
+from twinfer.runtime.shapes import Dim, Shape, broadcast, require, same
 
+_MOST_SCORES, _MOST_BANDS = 1 << 26, 32
+"""With more scores than this, the queries are taken in bands, whose scores share the same memory."""
 _QKV = normal(2, 3, 5, 8), normal(2, 3, 7, 8), normal(2, 3, 7, 8)
 
 
@@ -85,13 +88,28 @@ class ScaledDotProductAttention(Op):
         scale: Tensor | None = None,
         sink: Tensor | None = None,
     ) -> Tensor:
-        factor = score_factor(query, scale)
-        scores = k.elementwise(lambda score: score * factor, product(k, query, key, transpose_b=True))
-        if self.causal:
-            mask = k.map(scores.shape[-2:], _is_in_the_past)
-        if mask is not None and mask.rank:
-            scores = k.elementwise(_biased, scores, mask)
-        return _attend(k, scores, value, sink)
+        *batch, length, _ = self.shapes(query, key, value, mask, scale, sink)
+        factor, count = score_factor(query, scale), 1
+        pairs = math.prod(batch) * length * key.shape[-2]
+        while count < _MOST_BANDS and (pairs > count * _MOST_SCORES) & (length >= 2 * count):
+            count *= 2
+
+        def band(start: Dim, stop: Dim) -> Tensor:
+            def rows(x: Tensor) -> Tensor:
+                if count == 1 or x.rank < 2 or x.shape[-2] == 1:
+                    return x
+                shape = (*x.shape[:-2], stop - start, x.shape[-1])
+                return k.map(shape, lambda i: x.at(*i[:-2], i[-2] + start, i[-1]), x.dtype)
+
+            scores = k.elementwise(lambda score: score * factor, product(k, rows(query), key, transpose_b=True))
+            if self.causal:
+                scores = k.elementwise(_biased, scores, k.map(scores.shape[-2:], lambda i: i[1] <= i[0] + start))
+            elif mask is not None and mask.rank:
+                scores = k.elementwise(_biased, scores, rows(mask))
+            return _attend(k, scores, value, None if sink is None else rows(sink))
+
+        bands = [band(length * n // count, length * (n + 1) // count) for n in range(count)]
+        return bands[0] if count == 1 else Concat(axis=-2).lower(k, *bands)
 
     samples = (
         Sample(*_QKV),
@@ -129,10 +147,6 @@ def softmax_parts(k: Builder, scores: Tensor, sink: Tensor | None) -> tuple[Tens
 
 def score_factor(query: Tensor, scale: Tensor | None) -> Expr:
     return 1 / fn.sqrt(fn.as_expr(query.shape[-1], query.scalar)) if scale is None else only(scale)
-
-
-def _is_in_the_past(i: Index) -> Expr:
-    return i[1] <= i[0]
 
 
 def _biased(score: Expr, mask: Expr) -> Expr:
