@@ -5,7 +5,8 @@ import gc
 
 _LIBC = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_REUSED_BYTES = 16 << 20
+_REUSED_BYTES = 32 << 20
+"""The most that glibc allows."""
 
 
 def reuse_freed_memory() -> None:

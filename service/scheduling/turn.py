@@ -4,6 +4,7 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import NamedTuple
 
@@ -57,21 +58,15 @@ def _sent(workers: ServingWorkers, lane: Lane, calls: Sequence[Call]) -> Trip | 
 
 async def _answered(trip: Trip) -> bool:
     """Waits until the worker answers, dies or runs out of time. True if the trip can be finished at once."""
-    loop = asyncio.get_running_loop()
-    woken = asyncio.Event()
-    try:
+    loop, woken = asyncio.get_running_loop(), asyncio.Event()
+    with suppress(OSError), ExitStack() as held:  # with no descriptors to spare, a thread does the waiting
         watched = os.dup(trip.transport.fileno())  # the original is closed if the server stops meanwhile
-    except OSError:
-        return False
-    timer = loop.call_later(trip.transport.due - time.monotonic(), woken.set)
-    try:
+        held.callback(os.close, watched)
+        held.callback(loop.call_later(trip.transport.due - time.monotonic(), woken.set).cancel)
         loop.add_reader(watched, woken.set)
+        held.callback(loop.remove_reader, watched)
         os.set_blocking(watched, True)  # uvloop has just unset that, for the original too
         await woken.wait()
-    finally:
-        timer.cancel()
-        loop.remove_reader(watched)
-        os.close(watched)
     return trip.transport.has_answered(_QUICK_BYTES)
 
 
