@@ -76,7 +76,7 @@ def throughput(server, seconds, scratch):
 
 
 def overhead(server, models):
-    """The bodies are encoded beforehand, so that the client's own work is not counted."""
+    """The bodies are encoded beforehand. The rest of the work of the client, about 0.3 ms, is counted."""
     image = np.random.default_rng(0).random((1, 3, 224, 224), np.float32)
     library = twinfer.load(models / "convnet/1/model.xml")
     described = {"name": "image", "datatype": "FP32", "shape": image.shape}
@@ -97,7 +97,7 @@ def overhead(server, models):
     }
     for name, call in calls.items():
         require_close(name, call(), calls["library"](), 1e-6)
-    times = {name: seconds * 1e3 for name, seconds in alternate(calls, rounds=10, burst=10).items()}
+    times = {name: seconds * 1e3 for name, seconds in alternate(calls, rounds=25, burst=20).items()}
     rows = [["library", f"{times['library']:.2f}", "", ""]]
     for name, limit in (("binary", 2), ("JSON", 30)):
         added = times[name] - times["library"]

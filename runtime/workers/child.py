@@ -14,6 +14,7 @@ from typing import Any
 
 from twinfer.runtime import heap, stepping
 from twinfer.runtime.errors import TwinferError
+from twinfer.runtime.workers import parcels
 from twinfer.runtime.workers.channel import Channel
 from twinfer.runtime.workers.host import Host
 
@@ -40,7 +41,13 @@ def _answer(host: Host, channel: Channel) -> None:
     method, arguments, timeout, wants_progress = channel.receive()
     reply: tuple[str, Any]
     try:
-        reply = "result", host.handle(method, arguments, timeout, progress if wants_progress else None)
+        if method == parcels.METHOD:
+            reply = (
+                "result",
+                parcels.pack_outcomes(host.handle(method, parcels.unpack_calls(*arguments), timeout, None)),
+            )
+        else:
+            reply = "result", host.handle(method, arguments, timeout, progress if wants_progress else None)
     except TwinferError as error:
         reply = "error", error.with_traceback(None)
     channel.send(reply)

@@ -17,6 +17,7 @@ from typing import IO, Any
 
 from twinfer.runtime.devices.base import Progress
 from twinfer.runtime.errors import DeadlineError
+from twinfer.runtime.workers import parcels
 from twinfer.runtime.workers.channel import Channel, shared_memory
 from twinfer.runtime.workers.transport import CrashError
 
@@ -29,7 +30,7 @@ class ProcessTransport:
 
         `python` is the interpreter of another environment, which keeps to its own packages.
         """
-        self._grace, self._timeout = grace, 0.0
+        self._grace, self._timeout, self._is_parcel = grace, 0.0, False
         self._progress: Progress | None = None
         self.due = 0.0
         """The `time.monotonic()` at which the call in flight is given up."""
@@ -67,8 +68,10 @@ class ProcessTransport:
         self._output.clear()
         self._timeout, self._progress, self.due = timeout, progress, time.monotonic() + timeout + self._grace
         self._channel.flag[0] = False
+        self._is_parcel = method == parcels.METHOD
         try:
-            self._channel.send((method, arguments, timeout, progress is not None), lend=method == "run_each")
+            given = parcels.pack_calls(*arguments) if self._is_parcel else arguments
+            self._channel.send((method, given, timeout, progress is not None), lend=self._is_parcel)
         except ConnectionError:
             pass  # `collect` finds that it has died
         except BaseException:
@@ -96,7 +99,7 @@ class ProcessTransport:
             raise
         if failed:
             raise answer
-        return answer
+        return parcels.unpack_outcomes(answer) if self._is_parcel else answer
 
     def interrupt(self) -> None:
         """From any thread: the call in flight, if any, fails when it next checks its deadline."""

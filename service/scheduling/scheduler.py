@@ -1,7 +1,6 @@
 """Gives each device's waiting calls their turns. All of its state belongs to the event loop."""
 
 import asyncio
-import contextlib
 import contextvars
 import logging
 import math
@@ -133,9 +132,10 @@ class Scheduler:
                 await self._give_turn(chosen)
             elif device.lanes:
                 device.changed.clear()
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(None if soonest == math.inf else soonest - now):
-                        await device.changed.wait()
+                timer = soonest < math.inf and asyncio.get_running_loop().call_later(soonest - now, device.changed.set)
+                await device.changed.wait()
+                if timer:
+                    timer.cancel()
         del self._devices[name]
 
     async def _give_turn(self, lane: Lane) -> None:
