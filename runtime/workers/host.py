@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -40,7 +40,7 @@ _ALWAYS_SENDABLE = 1 << 20
 logger = logging.getLogger(__name__)
 
 
-class ModelSource(Protocol):
+class ModelSource(Hashable, Protocol):
     """Where a worker gets a graph. It is small, picklable and hashable, and equal sources give the same graph."""
 
     def read(self) -> Graph: ...

@@ -34,7 +34,7 @@ def unpack_outcomes(outcomes: Sequence[Any]) -> list[Run | TwinferError]:
 
 
 @lru_cache(_REMEMBERED_TARGETS)
-def _packed_target(device: DeviceId, model: object) -> bytes:
+def _packed_target(device: DeviceId, model: ModelSource) -> bytes:
     return pickle.dumps((device, model))
 
 
