@@ -73,10 +73,8 @@ class Bench:
         for workload in (w for w in workloads if w.unquantised):
             pair = [workload, WORKLOADS[workload.unquantised]]
             runs = {w.name: ENGINES[OURS](w.xml(self.folder), self.threads) for w in pair}
-            for length in LENGTHS if workload.feed is tokens else [None]:
-                feed, name = (
-                    (tokens(1, length), f"{workload.name}, {length}") if length else (workload.feed(), workload.name)
-                )
+            texts = {f"{workload.name}, {length}": tokens(1, length) for length in LENGTHS}
+            for name, feed in (texts if workload.feed is tokens else {workload.name: workload.feed()}).items():
                 ours, f32 = alternate({n: partial(run, feed) for n, run in runs.items()}, 5 * self.rounds, 2).values()
                 yield [name, f"{ours * 1e3:.1f}", f"{f32 * 1e3:.1f}", f"{ours / f32:.3f}", verdict(ours / f32, 1.0)]
 

@@ -42,10 +42,8 @@ def _answer(host: Host, channel: Channel) -> None:
     reply: tuple[str, Any]
     try:
         if method == parcels.METHOD:
-            reply = (
-                "result",
-                parcels.pack_outcomes(host.handle(method, parcels.unpack_calls(*arguments), timeout, None)),
-            )
+            outcomes = host.handle(method, parcels.unpack_calls(*arguments), timeout, None)
+            reply = "result", parcels.pack_outcomes(outcomes)
         else:
             reply = "result", host.handle(method, arguments, timeout, progress if wants_progress else None)
     except TwinferError as error:

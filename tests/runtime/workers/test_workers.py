@@ -48,8 +48,17 @@ def test_tensors_cross_intact(workers, tmp_path, dtype, size):
     x = parameter("x", dtype, (Extent(),))
     numbers = np.arange(size, dtype=np.uint64) + 2**63
     sent = np.array([b"%d\0" % n for n in numbers], object) if dtype is DType.string else dtype.cast(numbers)
-    (got,) = workers.run("ref", stored(model([x], x), tmp_path), [sent]).outputs
-    assert (got.dtype, got.tolist(), got.flags.writeable) == (sent.dtype, sent.tolist(), True)
+    files = stored(model([x], x), tmp_path)
+    for run in (workers.run("ref", files, [sent]), *workers.run_each(REF, files, [([sent], None)] * 2, 60)):
+        (got,) = run.outputs
+        assert (got.dtype, got.tolist(), got.flags.writeable) == (sent.dtype, sent.tolist(), True)
+
+
+@pytest.mark.parametrize("sent", [np.array(True), np.eye(3, 2, 1, np.float16).T, np.arange(6, dtype=np.uint64)[::2]])
+def test_scalars_and_views_cross_intact(workers, tmp_path, sent):
+    x = parameter("x", DType.of(sent), sent.shape)
+    (run,) = workers.run_each(REF, stored(model([x], x), tmp_path), [([sent], None)], 60)
+    np.testing.assert_array_equal(run.outputs[0], sent, strict=True)
 
 
 def test_threads_get_their_own_answers(workers, tmp_path):
