@@ -37,7 +37,7 @@ class Score(NamedTuple):
     seconds: float
 
 
-def real_model(name: str, folder: Path) -> Callable[[Rng], Planted]:
+def real_model(name: str, folder: Path) -> Callable[[Rng], Planted | None]:
     graph, inputs = read_model(WORKLOADS[name].xml(folder)), list(WORKLOADS[name].feed().values())
     return lambda rng: anywhere(graph, inputs, rng, fused=rng.random() < 0.5)
 
@@ -55,10 +55,10 @@ def shows(case: Planted) -> bool:
     return any(not compare("", y, call.expected[n], specimen.noise(call, n, None)).match for n, y in enumerate(outputs))
 
 
-def faults(make: Callable[[Rng], Planted], count: int, seed: int) -> Iterator[Planted]:
+def faults(make: Callable[[Rng], Planted | None], count: int, seed: int) -> Iterator[Planted]:
     for number in range(count):
         rng = np.random.default_rng([seed, number])
-        while not shows(case := make(rng)):
+        while (case := make(rng)) is None or not shows(case):
             pass
         yield case
 

@@ -107,18 +107,20 @@ def _buried(motif: Callable[[_Network], Plant]) -> Callable[[Rng], Planted]:
     return make
 
 
-def anywhere(graph: Graph, inputs: list[np.ndarray], rng: Rng, fused: bool) -> Planted:
-    """A fault in a random layer that carries data. If `fused`, it shows only together with the layer before."""
+def anywhere(graph: Graph, inputs: list[np.ndarray], rng: Rng, fused: bool) -> Planted | None:
+    """A fault in a random layer that carries data, if there is one. If `fused`, it needs the layer before too."""
     live = varying(graph)
     layers = [node for node in graph.nodes if node in live and node.inputs and node.dtypes[0].is_number]
     pairs = [(node, value.node) for node in layers for value in node.inputs if value.node.inputs and value.node in live]
+    if not (pairs if fused else layers):
+        return None
     node, before = pairs[rng.integers(len(pairs))] if fused else (layers[rng.integers(len(layers))], None)
     damage = str(rng.choice(_FLOAT_DAMAGES if node.dtypes[0].is_float else _INTEGER_DAMAGES))
     return Planted(graph, inputs, Plant(node.name, damage, (before.name,) if before else ()))
 
 
-def _random(fused: bool) -> Callable[[Rng], Planted]:
-    def make(rng: Rng) -> Planted:
+def _random(fused: bool) -> Callable[[Rng], Planted | None]:
+    def make(rng: Rng) -> Planted | None:
         graph, inputs = random_case(int(rng.integers(1 << 30)), layers=40)
         return anywhere(replace(graph, outputs=graph.outputs[:1]), inputs, rng, fused)
 
