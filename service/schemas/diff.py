@@ -43,7 +43,7 @@ class DiffRequest(Schema):
     """False leaves the tensors out of the reply."""
 
 
-class DeviceResult(Schema):
+class DeviceSummary(Schema):
     device: str
     """As the request spelled it."""
     status: Status
@@ -54,16 +54,22 @@ class DeviceResult(Schema):
     fallback_layers: int
     seconds: float | None
     """One inference, after compiling."""
-    outputs: list[TypedTensor]
     comparisons: list[Comparison]
 
 
-class DiffReply(Schema):
-    model_name: str
-    model_version: str
+class DeviceResult(DeviceSummary):
+    outputs: list[TypedTensor]
+
+
+class DiffFindings(Schema):
     verdict: Verdict
     baseline: str
     generated: dict[str, list[int]]
     """The shape of each input that was generated."""
     warnings: list[str]
+
+
+class DiffReply(DiffFindings):
+    model_name: str
+    model_version: str
     results: list[DeviceResult]

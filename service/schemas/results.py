@@ -1,7 +1,6 @@
 """Views of what a job has found."""
 
-from twinfer.runtime.diff import Comparison
-from twinfer.runtime.diff.report import Status, Verdict
+from twinfer.service.schemas.diff import DeviceSummary, DiffFindings
 from twinfer.service.schemas.tensors import Schema
 
 
@@ -11,24 +10,9 @@ class ComparedOutput(Schema):
     shape: list[int]
 
 
-class DeviceSummary(Schema):
-    device: str
-    status: Status
-    error: str | None
-    signal: str | None
-    emulated: bool
-    fallback_layers: int
-    seconds: float | None
-    comparisons: list[Comparison]
-
-
-class DiffSummary(Schema):
+class DiffSummary(DiffFindings):
     """A diff's reply without the tensors."""
 
-    verdict: Verdict
-    baseline: str
-    generated: dict[str, list[int]]
-    warnings: list[str]
     outputs: list[ComparedOutput]
     """As the baseline gave them."""
     results: list[DeviceSummary]
