@@ -7,10 +7,9 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import psutil
 from fastapi import Request
 
-from twinfer.runtime.workers import DisposableWorkers, ProcessTransport, ServingWorkers
+from twinfer.runtime.workers import DisposableWorkers, ProcessTransport, ServingWorkers, default_memory_budget
 from twinfer.service.diffing import Diffing
 from twinfer.service.examples import add_examples
 from twinfer.service.inference import Inference
@@ -40,7 +39,7 @@ class Core:
     ) -> None:
         """The workers are child processes, unless others are given."""
         self.settings = settings
-        budget = int(settings.memory_budget or psutil.virtual_memory().total // 2)
+        budget = int(settings.memory_budget or default_memory_budget())
         self.serving = serving or ServingWorkers(partial(ProcessTransport, SERVING_GRACE, budget))
         self.disposable = disposable or DisposableWorkers()
         self.store = Store(settings.models)

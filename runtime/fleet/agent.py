@@ -19,25 +19,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self, TypeGuard
 
-import psutil
-
 from twinfer.kernels import cache
 from twinfer.runtime.devices.base import DeviceInfo
 from twinfer.runtime.errors import DeadlineError, DeviceError, InputError, TwinferError
 from twinfer.runtime.fleet import ENVIRONMENTS_VARIABLE
 from twinfer.runtime.fleet.blobs import Blobs, Manifest
-from twinfer.runtime.graph import Graph
-from twinfer.runtime.workers import Listing, ProcessTransport, list_devices
+from twinfer.runtime.workers import Listing, ModelSource, ProcessTransport, default_memory_budget, list_devices
 
 _QUICK_CALL_SECONDS = 120.0
 
 
-class Portable(Protocol):
+class Portable(ModelSource, Protocol):
     """A ModelSource that can be read on another machine."""
-
-    def __hash__(self) -> int: ...
-
-    def read(self) -> Graph: ...
 
     def files(self) -> dict[str, Path]:
         """By the names that they must have there."""
@@ -152,7 +145,7 @@ class Agent:
     def _living(self, slot: _Slot, seat: Seat) -> ProcessTransport:
         if slot.transport is None or not slot.transport.alive:
             slot.clear()
-            budget = seat.memory_budget or psutil.virtual_memory().total // 2
+            budget = seat.memory_budget or default_memory_budget()
             slot.transport = ProcessTransport(seat.grace, budget, self._pythons[seat.environment])
         return slot.transport
 

@@ -1,6 +1,6 @@
 """Devices in supervised processes, so that a driver's crash or hang is a result and not an outage."""
 
-from twinfer.runtime.workers.host import ModelFiles, ModelSource, Run, SequenceStep
+from twinfer.runtime.workers.host import ModelFiles, ModelSource, Run, SequenceStep, default_memory_budget
 from twinfer.runtime.workers.pools import DisposableWorkers, Listing, ServingWorkers, list_devices
 from twinfer.runtime.workers.process import ProcessTransport
 from twinfer.runtime.workers.transport import Connect, CrashError, LocalTransport, Transport
@@ -22,5 +22,6 @@ __all__ = [
     "Transport",
     "Trip",
     "Worker",
+    "default_memory_budget",
     "list_devices",
 ]

@@ -119,6 +119,10 @@ class _Loaded:
             self.sequences[step.id] = state, time.monotonic()
 
 
+def default_memory_budget() -> int:
+    return int(psutil.virtual_memory().total) // 2
+
+
 class Host:
     """Takes one call at a time, through `handle`."""
 
