@@ -14,7 +14,7 @@ from building import layer, model
 from planting import network
 from ray_nodes import RayNode
 from server_process import until
-from serving import adder, data_of, files_of, infer, ok, refusal, tensor, upload
+from serving import adder, data_of, ended, files_of, infer, ok, refusal, tensor, upload
 
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.ops.boundary import constant, parameter
@@ -33,14 +33,6 @@ def diff(client, name, *devices, **request):
 
 def matches(result):
     return result["status"] == "ok" and all(comparison["match"] for comparison in result["comparisons"])
-
-
-def finished(client, job):
-    def over():
-        state = ok(client.get(f"/v2/jobs/{job['id']}"))
-        return state if state["state"] in ("done", "failed") else None
-
-    return until(over)
 
 
 def test_every_nodes_devices_are_listed_with_their_versions(client):
@@ -75,7 +67,7 @@ def test_a_diff_across_nodes_catches_the_one_at_fault_and_triage_finds_the_layer
     verdict, results = diff(client, "net", "a/PLANTED", "b/PLANTED")
     assert (verdict, matches(results["a/PLANTED"]), matches(results["b/PLANTED"])) == ("mismatch", True, False)
 
-    job = finished(client, ok(client.post("/v2/models/net/triage", json={"devices": ["b/PLANTED"]}), 202))
+    job = ended(client, ok(client.post("/v2/models/net/triage", json={"devices": ["b/PLANTED"]}), 202))
     assert (job["result"]["device"], job["result"]["layers"]) == ("b/PLANTED", ["bias2"])
     with zipfile.ZipFile(io.BytesIO(client.get(f"/v2/jobs/{job['id']}/repro.zip").content)) as bundle:
         assert json.loads(bundle.read("repro.json"))["device"] == "PLANTED"
@@ -150,7 +142,7 @@ def test_a_node_joins_and_is_killed_under_load(cluster, client):
     verdict, results = diff(client, "add", "c/REF", "b/REF")
     assert (verdict, results["c/REF"]["status"], matches(results["b/REF"])) == ("error", "failed", True)
     assert "node 'c' was lost" in results["c/REF"]["error"]
-    job = finished(client, ok(client.post("/v2/models/add/triage", json={"devices": ["c/REF"]}), 202))
+    job = ended(client, ok(client.post("/v2/models/add/triage", json={"devices": ["c/REF"]}), 202))
     assert (job["state"], "node 'c' was lost" in job["error"]) == ("failed", True)
     until(lambda: ok(client.get("/v2/devices"))["unavailable"].get("c") == "the node was lost")
     assert "c/REF" not in listed(client)

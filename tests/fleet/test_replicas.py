@@ -6,7 +6,7 @@ import pytest
 from planting import network
 from ray_nodes import free_port
 from server_process import Server, until
-from serving import adder, data_of, infer, ok, refusal, tensor, upload
+from serving import adder, data_of, ended, infer, ok, refusal, tensor, upload
 
 CALLS = 40
 
@@ -46,7 +46,7 @@ def test_an_upload_through_one_replica_is_served_by_both(client):
 def test_a_job_made_through_one_replica_is_seen_by_both(client):
     upload(client, "net", network(4))
     job = ok(client.post("/v2/models/net/triage", json={"devices": ["b/PLANTED"]}), 202)
-    until(lambda: ok(client.get(f"/v2/jobs/{job['id']}"))["state"] in ("done", "failed"))
+    ended(client, job)
     assert [ok(client.get(f"/v2/jobs/{job['id']}"))["result"]["layers"] for _ in range(CALLS)] == [["bias2"]] * CALLS
     assert min(replies_by_replica(client, "get_job")) > 0
 

@@ -3,21 +3,17 @@ import threading
 import zipfile
 
 from planting import network
-from serving import local_server, ok, refusal, until, upload
+from serving import ended, local_server, ok, refusal, until, upload
 
 from twinfer.runtime.triage import TriageResult
 from twinfer.service.jobs import Jobs
-
-
-def finished(client, job):
-    return until(lambda: (now := ok(client.get(f"/v2/jobs/{job['id']}")))["state"] not in ("queued", "running") and now)
 
 
 def test_a_triage_and_its_reproducer_survive_a_restart(plant, models):
     plant(("bias2", "zeros"))
     with local_server(models) as client:
         upload(client, "net", network(4))
-        job = finished(client, ok(client.post("/v2/models/net/triage", json={"devices": ["planted"]}), 202))
+        job = ended(client, ok(client.post("/v2/models/net/triage", json={"devices": ["planted"]}), 202))
     assert (job["state"], job["result"]["finding"], job["result"]["layers"]) == ("done", "op", ["bias2"])
     with local_server(models) as client:
         assert ok(client.get("/v2/jobs")) == {"jobs": [job]}
@@ -43,7 +39,7 @@ def test_bad_requests_make_no_job(client):
 
 def test_a_job_that_finds_nothing_has_no_reproducer(client):
     upload(client, "net", network(1))
-    job = finished(client, ok(client.post("/v2/models/net/triage", json={"devices": ["REF"]}), 202))
+    job = ended(client, ok(client.post("/v2/models/net/triage", json={"devices": ["REF"]}), 202))
     assert job["result"]["finding"] == "none"
     assert "made none" in refusal(client.get(f"/v2/jobs/{job['id']}/repro.zip"), 404)
 

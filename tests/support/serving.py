@@ -74,12 +74,16 @@ def ok(reply, status=200):
     return reply.json()
 
 
+def ended(client, job):
+    """The job, once it is over."""
+    return until(lambda: (now := ok(client.get(f"/v2/jobs/{job['id']}")))["state"] not in ("queued", "running") and now)
+
+
 def finished(client, reply):
     """The URL of the job that this reply started, once it is done."""
-    url = f"/v2/jobs/{ok(reply, 202)['id']}"
-    job = until(lambda: (now := ok(client.get(url)))["state"] not in ("queued", "running") and now)
+    job = ended(client, ok(reply, 202))
     assert job["state"] == "done", job
-    return url
+    return f"/v2/jobs/{job['id']}"
 
 
 def data_of(reply):
