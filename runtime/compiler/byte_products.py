@@ -48,7 +48,7 @@ class _Widen(Convert):
 
 @op()
 class _Greatest(Op):
-    """Of all of a tensor's elements. NaN if any is."""
+    """Of all of a tensor's elements. NaN if any is. ReduceMax would need the rank, which may be dynamic."""
 
     def dtypes(self, x: DType) -> DType:
         return x

@@ -40,10 +40,8 @@ class _GpuDevice(NativeDevice):
 
 class _ByteDevice(NativeDevice):
     def compile(self, graph: Graph, precision: str | None = None, progress: Progress | None = None) -> Executable:
-        graph, build = (
-            as_computed(graph, precision),
-            partial(CompiledExecutable, backend=self.backend, progress=progress),
-        )
+        graph = as_computed(graph, precision)
+        build = partial(CompiledExecutable, backend=self.backend, progress=progress)
         quick = with_byte_products(graph)
         return build(graph) if quick is graph else ByteExecutable(graph, quick, build)
 

@@ -23,7 +23,7 @@ _EXACT_FLOATS = 2.0**53
 """From here on a float no longer says which integer was written."""
 
 _PACKED = {DType.f32: "f", DType.f64: "d"}
-"""`struct`'s codes. It refuses a number that is too large for the type, and is twice as fast as NumPy."""
+"""`struct`'s codes. It refuses a number that is too large for the type, and is quicker than NumPy."""
 
 _SATURATION = {DType.nf4: 1.0, DType.f4e2m1: 6.0}
 """These types have no infinity or NaN for an overflow to show as."""
