@@ -1,7 +1,7 @@
 FROM python:3.11-slim AS build
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
-COPY library library
+COPY src src
 COPY kernels kernels
 COPY runtime runtime
 COPY service service

@@ -3,7 +3,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 ENV := .venv/.installed
-TYPES := build/types/twinfer
 
 .PHONY: docs serve env test test-all test-browser fuzz-ir fuzz-tensors test-clients test-fleet bench bench-gpu bench-fleet bench-serve bench-triage soak record-release lint format constraints clean
 
@@ -86,14 +85,11 @@ soak: $(ENV)
 record-release: $(ENV)
 	PYTHONPATH=tests/support $(BIN)/python tests/released/record.py
 
-# mypy cannot follow setuptools' package-dir, so links give it the layout that is installed.
 lint: $(ENV)
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
-	mkdir -p $(TYPES)
-	for source in service runtime kernels library/*.py library/py.typed; do ln -sfn ../../../$$source $(TYPES)/$${source##*/}; done
-	cd $(TYPES)/.. && ../../$(BIN)/mypy --config-file ../../pyproject.toml -p twinfer
-	cd $(TYPES)/.. && ../../$(BIN)/lint-imports --config ../../pyproject.toml
+	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 format: $(ENV)
 	$(BIN)/ruff format .
@@ -104,7 +100,7 @@ constraints:
 	$(BIN)/pip list --format freeze --exclude twinfer --exclude pip --exclude setuptools > constraints.txt
 
 clean:
-	rm -rf build dist .venv .venv-* *.egg-info
+	rm -rf build dist .venv .venv-* src/*.egg-info
 
 # Writes the op support table from the registry.
 docs: $(ENV)

@@ -18,8 +18,8 @@ from server_process import Server
 from serving import place
 from timing import alternate, print_table
 
+from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.ops.boundary import constant, parameter
 
 SHAPES = {"16 bytes": (4,), "602 kB": (1, 3, 224, 224)}
 COUNTED_CALLS = 300

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import transformers as hf
 
+from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Extent, Graph, Node, Port, Value
-from twinfer.runtime.ops.boundary import constant, parameter
 from twinfer.runtime.ops.registry import newest
 
 _numbers = itertools.count()

@@ -7,11 +7,11 @@ import operator
 
 from timing import seconds
 
-from twinfer.kernels import functions as fn
 from twinfer.kernels.backend import Launch
 from twinfer.kernels.cpu.backend import CpuBackend
-from twinfer.kernels.expr import F32, const, node, var
-from twinfer.kernels.kernel import Buffer, Kernel, Store
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir.expr import F32, const, node, var
+from twinfer.kernels.ir.kernel import Buffer, Kernel, Store
 
 _CHAINS, _TRIPS, _POINTS_FOR_A_THREAD = 12, 20_000, 2048
 

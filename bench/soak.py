@@ -13,8 +13,8 @@ from soak_kills import kill_during_uploads
 from soak_traffic import memory_of, mixed_traffic
 from timing import print_table
 
+from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.ops.boundary import constant, parameter
 
 
 def memory_after_delete(models):

@@ -9,11 +9,11 @@ import numpy as np
 from building import layer
 from twinfer_planted import Plant
 
+from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.diff.noise import varying
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Extent, Graph, Port, Value
-from twinfer.runtime.ops.boundary import constant, parameter
-from twinfer.runtime.random_graphs import random_case
+from twinfer.runtime.probe.random_graphs import random_case
 
 Rng = np.random.Generator
 ROWS, WIDTH = 6, 16

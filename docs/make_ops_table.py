@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from twinfer.runtime.ops.base import Op
+from twinfer.runtime.op import Op
 from twinfer.runtime.ops.registry import definitions
 
 PAGE = Path(__file__).with_name("ops.md")

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from twinfer.kernels.expr import Expr
-from twinfer.kernels.kernel import Kernel
+from twinfer.kernels.ir.expr import Expr
+from twinfer.kernels.ir.kernel import Kernel
 
 Memory = Any
 """A back end's handle to some bytes. They are freed when it is dropped."""
@@ -35,7 +35,7 @@ class Relayout(NamedTuple):
 
 
 @dataclass(eq=False)
-class Routine:
+class CompiledKernel:
     """A kernel as a back end has scheduled it."""
 
     relayouts: tuple[Relayout, ...]
@@ -47,14 +47,14 @@ class Routine:
 
 
 class Launch(NamedTuple):
-    routine: Routine
+    routine: CompiledKernel
     memories: tuple[int, ...]
     """For each buffer id, a position in the batch's list of memories."""
     arguments: tuple[int, ...]
     """For each symbol id, a position in the batch's list of arguments."""
 
 
-class Batch(ABC):
+class CommandList(ABC):
     """Launches that run in order, again and again. It keeps whatever makes the next run cheap."""
 
     @abstractmethod
@@ -84,11 +84,11 @@ class Backend(ABC):
         """Its first bytes. The result may share them."""
 
     @abstractmethod
-    def schedule(self, kernel: Kernel) -> Routine:
+    def schedule(self, kernel: Kernel) -> CompiledKernel:
         """Choose loops and generate code, for a kernel from `abstracted`. Equal kernels share a routine."""
 
     @abstractmethod
-    def prepare(self, launches: Sequence[Launch], progress: Callable[[int, int], None] | None = None) -> Batch:
+    def prepare(self, launches: Sequence[Launch], progress: Callable[[int, int], None] | None = None) -> CommandList:
         """Compile whichever routines are new, reporting (done, total)."""
 
 

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from twinfer.kernels import indices
 from twinfer.kernels.backend import Relayout
-from twinfer.kernels.expr import DOT, F32, ONE, SYMBOL, TRUE, U8, Expr, var
-from twinfer.kernels.kernel import Buffer, Kernel, Store, abstracted
-from twinfer.kernels.rewrite import Rewriter, accesses, load, masked, substituter, walk
+from twinfer.kernels.ir import indices
+from twinfer.kernels.ir.expr import DOT, F32, ONE, SYMBOL, TRUE, U8, Expr, var
+from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, abstracted
+from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, masked, substituter, walk
 
 FEWEST_COLUMNS = 4
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import ml_dtypes
 import numpy as np
 
-from twinfer.kernels.formats import NF4_LEVELS
+from twinfer.kernels.ir.formats import NF4_LEVELS
 
 Kind = Literal["boolean", "signed", "unsigned", "float", "string"]
 

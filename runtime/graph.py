@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import ModelError, OperandError
-
-if TYPE_CHECKING:
-    from twinfer.runtime.ops.base import Op
+from twinfer.runtime.op import Op
 
 
 @dataclass(frozen=True)
@@ -105,6 +103,18 @@ class Graph:
             outputs=tuple(replace(port, value=renamed[port.value]) for port in self.outputs),
             sinks=tuple(renamed[Value(sink)].node for sink in self.sinks),
         )
+
+
+class ControlFlowOp(Op):
+    """An op that runs graphs of its own."""
+
+    @property
+    def bodies(self) -> Sequence[Graph]:
+        raise NotImplementedError
+
+    def with_bodies(self, change: Callable[[Graph], Graph]) -> Op:
+        """Return the same op with `change` applied to each of its bodies."""
+        raise NotImplementedError
 
 
 def ancestry(roots: Iterable[Node]) -> tuple[Node, ...]:

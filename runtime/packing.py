@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from twinfer.kernels.formats import NF4_LEVELS
+from twinfer.kernels.ir.formats import NF4_LEVELS
 from twinfer.runtime.dtypes import DType, nf4_codes
 
 

@@ -13,9 +13,9 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from twinfer.kernels import functions as fn
-from twinfer.kernels.evaluate import evaluate
-from twinfer.kernels.expr import BOOL, Expr, symbol
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir.evaluate import evaluate
+from twinfer.kernels.ir.expr import BOOL, Expr, symbol
 from twinfer.runtime.errors import OperandError
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from fastapi import Response
 
+from twinfer.runtime.analysis.signature import Signature
 from twinfer.runtime.diff import DiffReport, DiffRequest, Tolerance, diff
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import DeadlineError
-from twinfer.runtime.signature import Signature
 from twinfer.runtime.workers import DisposableWorkers
 from twinfer.service.errors import BusyError
 from twinfer.service.models.model import Model

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Extent, Graph, Node, Port, Value
 from twinfer.runtime.ir.writer import write_model
-from twinfer.runtime.ops.boundary import constant, parameter
 from twinfer.runtime.ops.registry import newest
 from twinfer.service.models.store import XML, Store, versions_in
 

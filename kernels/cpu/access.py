@@ -5,12 +5,12 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from twinfer.kernels import indices
 from twinfer.kernels.cpu.code import Value, element_type, mangled, vector_type
 from twinfer.kernels.cpu.memory import CACHE_LINE
-from twinfer.kernels.expr import BOOL, MEMORY, ONE, TRUE, ZERO, Expr, var
-from twinfer.kernels.kernel import Buffer
-from twinfer.kernels.rewrite import substituter
+from twinfer.kernels.ir import indices
+from twinfer.kernels.ir.expr import BOOL, MEMORY, ONE, TRUE, ZERO, Expr, var
+from twinfer.kernels.ir.kernel import Buffer
+from twinfer.kernels.ir.rewrite import substituter
 
 if TYPE_CHECKING:
     from twinfer.kernels.cpu.frames import Frame

@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 import numpy as np
 
-from twinfer.kernels.backend import Backend, BackendError, Batch, Launch, Routine
+from twinfer.kernels.backend import Backend, BackendError, CommandList, CompiledKernel, Launch
 from twinfer.kernels.cpu.driver import NUMBA_VERSION, Crew
 from twinfer.kernels.cpu.memory import Block, address_of
 from twinfer.kernels.cpu.module import SCRATCH, TABLE_HEADER
 from twinfer.kernels.cpu.routine import CpuRoutine, remembered
 from twinfer.kernels.cpu.target import Target, host
-from twinfer.kernels.kernel import Kernel
+from twinfer.kernels.ir.kernel import Kernel
 
 _KEPT_ROUTINES = 2048
 _NO_FAULT = bytes(8)
@@ -37,7 +37,7 @@ class _Plan(NamedTuple):
     threads: int
 
 
-class CpuBatch(Batch):
+class CpuBatch(CommandList):
     def __init__(self, launches: Sequence[Launch], crew: Crew) -> None:
         self._launches, self._crew = list(launches), crew
         self._slots = np.array([slot for launch in launches for slot in launch.memories], np.int64)
@@ -116,10 +116,10 @@ class CpuBackend(Backend):
     def download(self, memory: Block, size: int) -> np.ndarray:
         return memory.bytes[:size]
 
-    def schedule(self, kernel: Kernel) -> Routine:
+    def schedule(self, kernel: Kernel) -> CompiledKernel:
         return _routine(kernel, self._target, self._checked)
 
-    def prepare(self, launches: Sequence[Launch], progress: Callable[[int, int], None] | None = None) -> Batch:
+    def prepare(self, launches: Sequence[Launch], progress: Callable[[int, int], None] | None = None) -> CommandList:
         fresh = [routine for routine in dict.fromkeys(map(_own, launches)) if not routine.functions]
         for done, routine in enumerate(fresh, 1):
             routine.build()

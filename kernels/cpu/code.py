@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from twinfer.kernels.expr import Scalar
+from twinfer.kernels.ir.expr import Scalar
 
 
 @dataclass(eq=False)

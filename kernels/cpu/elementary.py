@@ -8,8 +8,8 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from twinfer.kernels import functions as fn
-from twinfer.kernels.expr import F32, I32, Expr, const
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir.expr import F32, I32, Expr, const
 
 _EXP = (0.0013814558, 0.00836873613, 0.041668389, 0.166665211, 0.49999994, 1.0, 1.0)
 _LOG = (-0.0763220862, 0.127608299, -0.131606475, 0.14201887, -0.166233256, 0.200012207, -0.250008225, 0.333333313)

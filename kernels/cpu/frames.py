@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from functools import reduce
 from typing import NamedTuple
 
-from twinfer.kernels import functions as fn
-from twinfer.kernels import indices
 from twinfer.kernels.cpu import access, elementary, operations, reductions
 from twinfer.kernels.cpu.code import Code, Value
 from twinfer.kernels.cpu.module import Module
-from twinfer.kernels.expr import FALSE, INDEX, TRUE, Expr, Like, Scalar, node
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir import indices
+from twinfer.kernels.ir.expr import FALSE, INDEX, TRUE, Expr, Like, Scalar, node
 
 
 class Lanes(NamedTuple):

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from twinfer.kernels import cache as disk
 from twinfer.kernels.cpu.module import Schedule
-from twinfer.kernels.expr import Expr, node
-from twinfer.kernels.kernel import Kernel
+from twinfer.kernels.ir.expr import Expr, node
+from twinfer.kernels.ir.kernel import Kernel
 
 T = TypeVar("T")
 
@@ -56,7 +56,11 @@ def _spelled(kernel: Kernel) -> object:
 def _generator_digest() -> str:
     here = Path(__file__).parent
     return disk.key(
-        *(path.read_text("utf-8") for folder in (here.parent, here) for path in sorted(folder.glob("*.py")))
+        *(
+            path.read_text("utf-8")
+            for folder in (here.parent / "ir", here.parent, here)
+            for path in sorted(folder.glob("*.py"))
+        )
     )
 
 

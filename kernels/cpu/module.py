@@ -19,9 +19,9 @@ from twinfer.kernels.backend import Relayout
 from twinfer.kernels.cpu.code import Code, Value
 from twinfer.kernels.cpu.jit import ENTRY
 from twinfer.kernels.cpu.target import Target
-from twinfer.kernels.expr import F32, ZERO, Expr, symbol
-from twinfer.kernels.kernel import Buffer
-from twinfer.kernels.legalise import Legaliser
+from twinfer.kernels.ir.expr import F32, ZERO, Expr, symbol
+from twinfer.kernels.ir.kernel import Buffer
+from twinfer.kernels.ir.legalise import Legaliser
 
 THREADS = symbol(-1, 1)
 TABLE_HEADER, SCRATCH_HEADER = 3, 8

@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from twinfer.kernels import functions as fn
-from twinfer.kernels import indices
 from twinfer.kernels.backend import Relayout
 from twinfer.kernels.cpu import access, reductions
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.module import Module, Schedule
-from twinfer.kernels.expr import LOOP, MEMORY, ONE, TRUE, Expr, Like, var
-from twinfer.kernels.kernel import Buffer, Kernel, Store, abstracted
-from twinfer.kernels.loops import Nest, loop_nest
-from twinfer.kernels.rewrite import Rewriter, accesses, load, walk
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir import indices
+from twinfer.kernels.ir.expr import LOOP, MEMORY, ONE, TRUE, Expr, Like, var
+from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, abstracted
+from twinfer.kernels.ir.loops import Nest, loop_nest
+from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, walk
 
 UNIT_WORK = 8192
 """Enough loads for a unit of work to outweigh handing it to a thread."""

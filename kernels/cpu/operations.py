@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from twinfer.kernels.cpu.code import Code, Value, element_type
-from twinfer.kernels.expr import INDEX, Expr, Scalar
+from twinfer.kernels.ir.expr import INDEX, Expr, Scalar
 
 _FARTHEST_INDEX = 1 << 60
 

@@ -7,8 +7,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from twinfer.kernels import functions as fn
-from twinfer.kernels import indices
 from twinfer.kernels.backend import Relayout
 from twinfer.kernels.contraction import Contraction, packed
 from twinfer.kernels.cpu import access, reductions
@@ -17,9 +15,11 @@ from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.memory import CACHE_LINE
 from twinfer.kernels.cpu.module import SCRATCH
 from twinfer.kernels.cpu.target import Target
-from twinfer.kernels.expr import I32, ONE, U8, ZERO, Expr, const, var
-from twinfer.kernels.kernel import Buffer, Kernel, Store, abstracted
-from twinfer.kernels.rewrite import Rewriter, accesses, load, masked, substituter, walk
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir import indices
+from twinfer.kernels.ir.expr import I32, ONE, U8, ZERO, Expr, const, var
+from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, abstracted
+from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, masked, substituter, walk
 
 _SLAB_VALUES = 1 << 16
 _SMALL_BYTES = 1 << 18

@@ -11,12 +11,12 @@ from dataclasses import replace
 from functools import reduce
 from itertools import pairwise
 
-from twinfer.kernels import indices
 from twinfer.kernels.contraction import Contraction
 from twinfer.kernels.cpu.code import Code, Value
 from twinfer.kernels.cpu.target import Target
-from twinfer.kernels.expr import F32, I8, I32, ONE, U8, ZERO, Expr, Scalar, const, var
-from twinfer.kernels.rewrite import load, substituter
+from twinfer.kernels.ir import indices
+from twinfer.kernels.ir.expr import F32, I8, I32, ONE, U8, ZERO, Expr, Scalar, const, var
+from twinfer.kernels.ir.rewrite import load, substituter
 
 _DEEPEST = (2**31 - 1) // (255 * 128)
 _WIDE_PRODUCTS = {16: "avx512.pmaddw.d.512", 8: "avx2.pmadd.wd", 4: "sse2.pmadd.wd"}

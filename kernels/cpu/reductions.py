@@ -7,11 +7,11 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from twinfer.kernels import functions as fn
 from twinfer.kernels.cpu.access import lane_stride
 from twinfer.kernels.cpu.code import Value, deepest
-from twinfer.kernels.expr import LOOP, ONE, ZERO, Expr, var
-from twinfer.kernels.rewrite import accesses, walk
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir.expr import LOOP, ONE, ZERO, Expr, var
+from twinfer.kernels.ir.rewrite import accesses, walk
 
 if TYPE_CHECKING:
     from twinfer.kernels.cpu.frames import Frame

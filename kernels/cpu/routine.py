@@ -7,7 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple, TypeVar
 
-from twinfer.kernels.backend import Routine
+from twinfer.kernels.backend import CompiledKernel
 from twinfer.kernels.contraction import contraction
 from twinfer.kernels.cpu import panels
 from twinfer.kernels.cpu.jit import Function
@@ -19,8 +19,8 @@ from twinfer.kernels.cpu.sliding import padded, sliding
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.cpu.tiles import write_product
 from twinfer.kernels.cpu.winograd import winograd
-from twinfer.kernels.evaluate import evaluate
-from twinfer.kernels.kernel import Kernel
+from twinfer.kernels.ir.evaluate import evaluate
+from twinfer.kernels.ir.kernel import Kernel
 
 T = TypeVar("T")
 
@@ -38,7 +38,7 @@ class Stage(NamedTuple):
     workspace: int
 
 
-class CpuRoutine(Routine):
+class CpuRoutine(CompiledKernel):
     def __init__(self, kernel: Kernel, target: Target, checked: bool) -> None:
         self._listing = listing = kept_listing(kernel, (target, checked), partial(_written, kernel, target, checked))
         self._target, self._symbols = target, [THREADS, *kernel.symbols]

@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from twinfer.kernels import indices
 from twinfer.kernels.contraction import sides
 from twinfer.kernels.cpu.module import WORKSPACE
-from twinfer.kernels.expr import LOOP, TRUE, ZERO, Expr, var
-from twinfer.kernels.kernel import Kernel, Store
-from twinfer.kernels.rewrite import Rewriter, accesses, load, substituter, walk
+from twinfer.kernels.ir import indices
+from twinfer.kernels.ir.expr import LOOP, TRUE, ZERO, Expr, var
+from twinfer.kernels.ir.kernel import Kernel, Store
+from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, substituter, walk
 
 _FEW_CHANNELS = 4
 _LONGEST_STRIDE = 4

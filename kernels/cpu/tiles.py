@@ -12,8 +12,6 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from twinfer.kernels import functions as fn
-from twinfer.kernels import indices
 from twinfer.kernels.cpu import access, quads, reductions
 from twinfer.kernels.cpu.code import Value
 from twinfer.kernels.cpu.frames import Frame
@@ -21,9 +19,11 @@ from twinfer.kernels.cpu.module import SCRATCH, THREADS, Module, Schedule
 from twinfer.kernels.cpu.nests import write_stores
 from twinfer.kernels.cpu.panels import Panel
 from twinfer.kernels.cpu.target import Target
-from twinfer.kernels.expr import BOOL, F32, FALSE, I32, ONE, TRUE, ZERO, Expr, var
-from twinfer.kernels.kernel import Buffer
-from twinfer.kernels.rewrite import Rewriter, accesses, load
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir import indices
+from twinfer.kernels.ir.expr import BOOL, F32, FALSE, I32, ONE, TRUE, ZERO, Expr, var
+from twinfer.kernels.ir.kernel import Buffer
+from twinfer.kernels.ir.rewrite import Rewriter, accesses, load
 
 _TALLEST_TILE = 8
 """Each row needs a register for its address."""

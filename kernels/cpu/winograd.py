@@ -14,8 +14,6 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from twinfer.kernels import functions as fn
-from twinfer.kernels import indices
 from twinfer.kernels.contraction import Contraction, sides
 from twinfer.kernels.cpu import panels, tiles
 from twinfer.kernels.cpu.frames import Frame
@@ -23,10 +21,12 @@ from twinfer.kernels.cpu.module import SCRATCH, THREADS, WORKSPACE, Module, Sche
 from twinfer.kernels.cpu.nests import write_nest, write_points, write_stores
 from twinfer.kernels.cpu.sliding import Sliding
 from twinfer.kernels.cpu.target import Target
-from twinfer.kernels.expr import F32, ZERO, Expr, const, node, var
-from twinfer.kernels.kernel import Kernel, Store
-from twinfer.kernels.loops import Nest, without_dots
-from twinfer.kernels.rewrite import Rewriter, accesses, load, masked, substituter
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir import indices
+from twinfer.kernels.ir.expr import F32, ZERO, Expr, const, node, var
+from twinfer.kernels.ir.kernel import Kernel, Store
+from twinfer.kernels.ir.loops import Nest, without_dots
+from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, masked, substituter
 
 _FEWEST_CHANNELS = 64
 _SHORTEST_SIDE = 4

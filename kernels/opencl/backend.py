@@ -8,9 +8,17 @@ from functools import lru_cache
 import numpy as np
 import pyopencl as cl
 
-from twinfer.kernels.backend import Backend, Batch, Launch, Memory, MissingFeatureError, Routine, argument_values
-from twinfer.kernels.expr import F64
-from twinfer.kernels.kernel import Kernel
+from twinfer.kernels.backend import (
+    Backend,
+    CommandList,
+    CompiledKernel,
+    Launch,
+    Memory,
+    MissingFeatureError,
+    argument_values,
+)
+from twinfer.kernels.ir.expr import F64
+from twinfer.kernels.ir.kernel import Kernel
 from twinfer.kernels.opencl import magnitude
 from twinfer.kernels.opencl.batch import OpenCLBatch, OpenCLRoutine
 from twinfer.kernels.opencl.general import General
@@ -47,10 +55,10 @@ class OpenCLBackend(Backend):
     def download(self, memory: Memory, size: int) -> np.ndarray:
         return self._heap.download(memory, size)
 
-    def schedule(self, kernel: Kernel) -> Routine:
+    def schedule(self, kernel: Kernel) -> CompiledKernel:
         return self._routine(kernel)
 
-    def prepare(self, launches: Sequence[Launch], progress: Callable[[int, int], None] | None = None) -> Batch:
+    def prepare(self, launches: Sequence[Launch], progress: Callable[[int, int], None] | None = None) -> CommandList:
         routines = [launch.routine for launch in launches if isinstance(launch.routine, OpenCLRoutine)]
         self._programs.build([function for routine in routines for function in routine.functions], False, progress)
         self.builds = self._programs.count

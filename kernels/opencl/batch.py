@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyopencl as cl
 
-from twinfer.kernels.backend import Batch, Launch, Memory, Routine
+from twinfer.kernels.backend import CommandList, CompiledKernel, Launch, Memory
 from twinfer.kernels.opencl.dispatch import Dispatch, enqueue
 from twinfer.kernels.opencl.memory import Heap, driver_errors
 from twinfer.kernels.opencl.programs import Programs
@@ -18,7 +18,7 @@ from twinfer.kernels.opencl.spelling import NARROW_LIMIT
 
 
 @dataclass(eq=False)
-class OpenCLRoutine(Routine):
+class OpenCLRoutine(CompiledKernel):
     functions: Sequence[Function]
     plan: Callable[[tuple[int, ...]], tuple[Plan, bool]]
     """From a launch's arguments to its plan, and whether those alone call for 64-bit positions."""
@@ -36,7 +36,7 @@ class _Slot:
     scratch: Memory = None
 
 
-class OpenCLBatch(Batch):
+class OpenCLBatch(CommandList):
     def __init__(self, launches: Sequence[Launch], queue: cl.CommandQueue, programs: Programs, heap: Heap) -> None:
         self._queue, self._programs, self._heap = queue, programs, heap
         self._slots: list[_Slot] = []

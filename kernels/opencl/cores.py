@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from itertools import product
 from typing import ClassVar, NamedTuple
 
-from twinfer.kernels import functions as fn
-from twinfer.kernels.expr import F32, U16, Expr, Scalar, const
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir.expr import F32, U16, Expr, Scalar, const
 from twinfer.kernels.opencl.tiles import WARP, Tile
 from twinfer.kernels.opencl.writer import Writer
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from twinfer.kernels import functions as fn
-from twinfer.kernels import indices
-from twinfer.kernels.evaluate import evaluate
-from twinfer.kernels.expr import ONE, Expr
-from twinfer.kernels.kernel import Kernel
-from twinfer.kernels.loops import Nest, hoistable, loop_nest
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir import indices
+from twinfer.kernels.ir.evaluate import evaluate
+from twinfer.kernels.ir.expr import ONE, Expr
+from twinfer.kernels.ir.kernel import Kernel
+from twinfer.kernels.ir.loops import Nest, hoistable, loop_nest
+from twinfer.kernels.ir.rewrite import accesses, load
 from twinfer.kernels.opencl.schedule import Plan, Schedule, Step, finished
 from twinfer.kernels.opencl.spelling import stored_name, type_name
 from twinfer.kernels.opencl.writer import BARRIER, Writer
-from twinfer.kernels.rewrite import accesses, load
 
 GROUP = 128
 """The one work-group size used here: PoCL compiles again for each."""

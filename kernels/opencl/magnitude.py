@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from twinfer.kernels.evaluate import evaluate
-from twinfer.kernels.expr import INDEX, Expr
-from twinfer.kernels.kernel import Kernel
+from twinfer.kernels.ir.evaluate import evaluate
+from twinfer.kernels.ir.expr import INDEX, Expr
+from twinfer.kernels.ir.kernel import Kernel
 
 
 def positions(kernel: Kernel) -> list[Expr]:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from twinfer.kernels import indices
 from twinfer.kernels.backend import Relayout
 from twinfer.kernels.contraction import Contraction, packed
-from twinfer.kernels.expr import DOT, F32, ONE, Expr, const, node, var
-from twinfer.kernels.kernel import Buffer, Kernel
-from twinfer.kernels.rewrite import Rewriter, accesses, substituter
+from twinfer.kernels.ir import indices
+from twinfer.kernels.ir.expr import DOT, F32, ONE, Expr, const, node, var
+from twinfer.kernels.ir.kernel import Buffer, Kernel
+from twinfer.kernels.ir.rewrite import Rewriter, accesses, substituter
 
 PANEL = 32
 """Weights are stored in panels this many columns wide, which every tile's width is a multiple of."""

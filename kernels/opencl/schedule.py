@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from twinfer.kernels import cache
 from twinfer.kernels.backend import Relayout
-from twinfer.kernels.expr import Expr
-from twinfer.kernels.kernel import Buffer
+from twinfer.kernels.ir.expr import Expr
+from twinfer.kernels.ir.kernel import Buffer
 from twinfer.kernels.opencl.spelling import buffer_name, size_name, stored_name
 from twinfer.kernels.opencl.writer import Writer
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from twinfer.kernels.expr import BOOL, F32, I64, INDEX, Expr, Scalar
+from twinfer.kernels.ir.expr import BOOL, F32, I64, INDEX, Expr, Scalar
 
 NATIVE_FORMATS = ("f16",)
 NARROW_LIMIT = 1 << 30

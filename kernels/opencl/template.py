@@ -10,16 +10,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
-from twinfer.kernels import functions as fn
-from twinfer.kernels import indices
-from twinfer.kernels.expr import F32, ONE, TRUE, ZERO, Expr, symbol
-from twinfer.kernels.kernel import Buffer, Store
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir import indices
+from twinfer.kernels.ir.expr import F32, ONE, TRUE, ZERO, Expr, symbol
+from twinfer.kernels.ir.kernel import Buffer, Store
+from twinfer.kernels.ir.rewrite import load, masked, substituter
 from twinfer.kernels.opencl.cores import BLOCKS, Block, Core
 from twinfer.kernels.opencl.operands import SUM, Operand, Product
 from twinfer.kernels.opencl.schedule import Function, finished
 from twinfer.kernels.opencl.spelling import LAST, stored_name
 from twinfer.kernels.opencl.writer import BARRIER, Writer
-from twinfer.kernels.rewrite import load, masked, substituter
 
 SPLITS = symbol(LAST, 1)
 PARTIAL_SUMS = Buffer(LAST, F32)

@@ -7,9 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from twinfer.kernels.contraction import contraction
-from twinfer.kernels.evaluate import evaluate
-from twinfer.kernels.expr import F32, Expr, node
-from twinfer.kernels.kernel import Kernel
+from twinfer.kernels.ir.evaluate import evaluate
+from twinfer.kernels.ir.expr import F32, Expr, node
+from twinfer.kernels.ir.kernel import Kernel
+from twinfer.kernels.ir.rewrite import load, substituter
 from twinfer.kernels.opencl import tiles
 from twinfer.kernels.opencl.cores import Core, PlainCore, TensorCore, half_bits
 from twinfer.kernels.opencl.general import General
@@ -17,7 +18,6 @@ from twinfer.kernels.opencl.operands import SUM, Product
 from twinfer.kernels.opencl.schedule import Plan, Schedule, Step
 from twinfer.kernels.opencl.target import Target
 from twinfer.kernels.opencl.template import PARTIAL_SUMS, SPLITS, local_bytes, partial_sum_offset, tile_function
-from twinfer.kernels.rewrite import load, substituter
 
 _LEAST_DEPTH = 8
 _LEAST_SPLIT_DEPTH = 512

@@ -6,15 +6,15 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from twinfer.kernels import functions as fn
-from twinfer.kernels import indices
-from twinfer.kernels.expr import MEMORY, TRUE, Expr, Scalar, bound_by, node, var
-from twinfer.kernels.kernel import Buffer, Store
-from twinfer.kernels.legalise import Legaliser
-from twinfer.kernels.loops import hoistable
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir import indices
+from twinfer.kernels.ir.expr import MEMORY, TRUE, Expr, Scalar, bound_by, node, var
+from twinfer.kernels.ir.kernel import Buffer, Store
+from twinfer.kernels.ir.legalise import Legaliser
+from twinfer.kernels.ir.loops import hoistable
+from twinfer.kernels.ir.rewrite import walk
 from twinfer.kernels.opencl import spelling
 from twinfer.kernels.opencl.vectors import Access, Vector, runs
-from twinfer.kernels.rewrite import walk
 
 BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
 _FIRST_OWN_ID = 1 << 20  # past those of any kernel's counters and buffers

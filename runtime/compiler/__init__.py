@@ -1,1 +1,1 @@
-"""From a graph to kernels, and the executable that launches them."""
+"""The released import paths of the lowering language, which is in `twinfer.runtime.lowering`."""

@@ -5,17 +5,15 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from twinfer.runtime.graph import Graph
+from twinfer.runtime.machine import State as State
 
 Progress = Callable[[str, int, int], None]
 """Told what is being compiled, how many steps are done, and how many there are."""
-
-State = dict[str, Any]
-"""The variables of one sequence of calls, by id. The values mean something only to the executable that stored them."""
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,13 @@ from functools import cached_property, partial
 
 from twinfer.kernels.backend import Backend, BackendError
 from twinfer.kernels.opencl import discovery
-from twinfer.runtime.compiler.byte_products import ByteExecutable, with_byte_products
-from twinfer.runtime.compiler.executable import CompiledExecutable
-from twinfer.runtime.compiler.precision import as_computed
-from twinfer.runtime.compiler.projections import merge_projections
 from twinfer.runtime.devices.base import Device, DeviceInfo, Executable, Progress
 from twinfer.runtime.errors import DeviceError
+from twinfer.runtime.executor.executable import CompiledExecutable
 from twinfer.runtime.graph import Graph
+from twinfer.runtime.passes.int8 import ByteExecutable, with_byte_products
+from twinfer.runtime.passes.precision import as_computed
+from twinfer.runtime.passes.projections import merge_projections
 
 GPU_ADVICE = discovery.ADVICE
 

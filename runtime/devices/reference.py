@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from twinfer.runtime.compiler.precision import as_computed
+from twinfer.runtime.boundary import Parameter
 from twinfer.runtime.devices.base import Device, DeviceInfo, Executable, Outcome, Progress, State
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Graph, Node, Port, Value
-from twinfer.runtime.ops.base import Held, Op, as_list
-from twinfer.runtime.ops.boundary import Parameter
-from twinfer.runtime.stepping import HostTensor, blaming, check_deadline, owned, run_reference
+from twinfer.runtime.interpreter import HostTensor, blaming, check_deadline, owned, run_reference
+from twinfer.runtime.op import Held, Op, as_list
+from twinfer.runtime.passes.precision import as_computed
 
 
 @dataclass

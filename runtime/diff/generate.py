@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from twinfer.runtime.analysis.shape_inference import infer
 from twinfer.runtime.diff import sizes
 from twinfer.runtime.diff.values import Drawer, Style
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError, LimitError, ModelError
 from twinfer.runtime.graph import Graph
-from twinfer.runtime.inference import infer
 
 MAX_ELEMENTS = 1 << 28
 _SHAPES_TRIED = 3

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from twinfer.runtime.analysis.signature import Signature
 from twinfer.runtime.devices.base import Progress
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.diff import noise
@@ -17,7 +18,6 @@ from twinfer.runtime.diff.report import EXPECTED, DeviceResult, DiffReport, stat
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError, TwinferError
 from twinfer.runtime.graph import Graph
-from twinfer.runtime.signature import Signature
 from twinfer.runtime.workers import DEFAULT_TIMEOUT, DisposableWorkers, ModelSource
 
 REFERENCE = "REF"

@@ -6,14 +6,14 @@ import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 
-from twinfer.kernels.evaluate import evaluate
-from twinfer.kernels.expr import Expr
-from twinfer.kernels.functions import binary
-from twinfer.kernels.rewrite import Rewriter, walk
+from twinfer.kernels.ir.evaluate import evaluate
+from twinfer.kernels.ir.expr import Expr
+from twinfer.kernels.ir.functions import binary
+from twinfer.kernels.ir.rewrite import Rewriter, walk
+from twinfer.runtime.analysis.shape_inference import Inferred, infer
+from twinfer.runtime.analysis.signature import admits, input_shape
 from twinfer.runtime.graph import DeclaredShape, Extent, Graph
-from twinfer.runtime.inference import Inferred, infer
 from twinfer.runtime.shapes import Size
-from twinfer.runtime.signature import admits, input_shape
 
 Shapes = list[tuple[int, ...]]
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from twinfer.runtime.analysis.shape_inference import Inferred
+from twinfer.runtime.boundary import Constant
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Graph, Node, Port, Value
-from twinfer.runtime.inference import Inferred
-from twinfer.runtime.ops.boundary import Constant
 from twinfer.runtime.ops.samples import normal, wide
 
 Use = tuple[Node, int]

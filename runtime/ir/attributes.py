@@ -8,11 +8,12 @@ from functools import cache
 from types import NoneType, SimpleNamespace, UnionType
 from typing import Any, Literal, NamedTuple, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
-from twinfer.runtime import limits, signature
+from twinfer.runtime import limits
+from twinfer.runtime.analysis import signature
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import OperandError
 from twinfer.runtime.graph import DeclaredShape, Extent
-from twinfer.runtime.ops.base import Op
+from twinfer.runtime.op import Op
 
 T = TypeVar("T")
 

@@ -6,13 +6,13 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from twinfer.runtime import limits
+from twinfer.runtime.boundary import constant
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Graph, Node, Value
 from twinfer.runtime.ir.attributes import integer, optional, required
 from twinfer.runtime.ir.layers import blaming
 from twinfer.runtime.ir.opsets import resolve
 from twinfer.runtime.ir.weights import Weights
-from twinfer.runtime.ops.boundary import constant
 from twinfer.runtime.shapes import require
 
 

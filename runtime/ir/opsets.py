@@ -3,7 +3,7 @@
 from functools import lru_cache
 
 from twinfer.runtime.errors import ModelError, OperandError
-from twinfer.runtime.ops.base import Op
+from twinfer.runtime.op import Op
 from twinfer.runtime.ops.registry import versions_of
 
 NEWEST_OPSET = 17

@@ -9,10 +9,10 @@ from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import OperandError
 from twinfer.runtime.graph import Graph, Node
 from twinfer.runtime.ir.attributes import integer, required
-from twinfer.runtime.ops.base import Op
-from twinfer.runtime.ops.bodies import Body
-from twinfer.runtime.ops.control import Branch, If
-from twinfer.runtime.ops.loops import BodyInput, BodyOutput, Iteration, Loop, Span
+from twinfer.runtime.op import Op
+from twinfer.runtime.ops.control.bodies import Body
+from twinfer.runtime.ops.control.conditional import Branch, If
+from twinfer.runtime.ops.control.loops import BodyInput, BodyOutput, Iteration, Loop, Span
 from twinfer.runtime.shapes import require
 
 

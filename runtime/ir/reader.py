@@ -8,6 +8,7 @@ from pathlib import Path
 from xml.etree.ElementTree import Element
 
 from twinfer.runtime import limits
+from twinfer.runtime.boundary import Constant, Parameter
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import LimitError, ModelError
 from twinfer.runtime.graph import DeclaredShape, Extent, Graph, Node, Value
@@ -17,8 +18,7 @@ from twinfer.runtime.ir.means import subtract_means
 from twinfer.runtime.ir.names import Claim, settle, split_names
 from twinfer.runtime.ir.port_maps import Numbered, read_bodies
 from twinfer.runtime.ir.weights import Weights
-from twinfer.runtime.ops.base import Op
-from twinfer.runtime.ops.boundary import Constant, Parameter
+from twinfer.runtime.op import Op
 from twinfer.runtime.shapes import require
 
 _MOST_UNLISTED_OUTPUTS = 16

@@ -13,10 +13,10 @@ from typing import BinaryIO
 import numpy as np
 
 from twinfer.runtime import limits, packing
+from twinfer.runtime.boundary import Constant
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import LimitError, OperandError
 from twinfer.runtime.ir import attributes, document
-from twinfer.runtime.ops.boundary import Constant
 from twinfer.runtime.shapes import require
 
 _CURRENT_LAYOUT_SINCE = {DType.u2: (2025, 3), DType.u3: (2026, 5), DType.u6: (2026, 5)}

@@ -4,14 +4,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from xml.etree.ElementTree import Element, ElementTree, SubElement, indent
 
+from twinfer.runtime.analysis.shape_inference import infer
+from twinfer.runtime.boundary import Constant, Parameter
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Extent, Graph, Node, Port, Value
-from twinfer.runtime.inference import infer
 from twinfer.runtime.ir import attributes, opsets, rt_info
 from twinfer.runtime.ir.names import join_names
 from twinfer.runtime.ir.port_maps import Numbered, write_bodies
 from twinfer.runtime.ir.weights import WeightsWriter
-from twinfer.runtime.ops.boundary import Constant, Parameter
 
 _PRECISIONS = {DType.f16: "FP16", DType.f32: "FP32", DType.f64: "FP64", DType.boolean: "BOOL", DType.u1: "BIN"}
 

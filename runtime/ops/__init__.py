@@ -1,1 +1,1 @@
-"""Op definitions, one family a module."""
+"""Op definitions, with a package for each family."""

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Extent, Graph, Node, Port
-from twinfer.runtime.ops.base import Op
-from twinfer.runtime.ops.boundary import constant, parameter
+from twinfer.runtime.op import Op
 
 F32_ONLY = (DType.f32,)
 """The `types` of a sample about geometry, which other types would only repeat."""

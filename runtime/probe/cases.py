@@ -12,7 +12,7 @@ from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError, TwinferError
 from twinfer.runtime.ops.registry import definitions, versions_of
 from twinfer.runtime.ops.samples import Case, Variant, variants
-from twinfer.runtime.random_graphs import random_case
+from twinfer.runtime.probe.random_graphs import random_case
 from twinfer.runtime.triage.shrink import indices_in_range, resized
 from twinfer.runtime.triage.specimen import Specimen
 

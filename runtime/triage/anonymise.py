@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from twinfer.runtime.boundary import Constant, constant
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError, ModelError
 from twinfer.runtime.graph import Graph, Node, Port, Value
-from twinfer.runtime.ops.boundary import Constant, constant
 from twinfer.runtime.triage.lab import Failure, Lab
 from twinfer.runtime.triage.shrink import SETTING_SIZE, fails_alike
 from twinfer.runtime.triage.specimen import Specimen

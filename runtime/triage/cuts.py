@@ -12,12 +12,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from twinfer.runtime.analysis.shape_inference import infer
+from twinfer.runtime.boundary import Constant, Parameter, constant, parameter
 from twinfer.runtime.devices.reference import evaluate
 from twinfer.runtime.diff.noise import QUANTISERS, varying
 from twinfer.runtime.graph import DeclaredShape, Extent, Graph, Node, Port, Value
-from twinfer.runtime.inference import infer
-from twinfer.runtime.ops.boundary import Constant, Parameter, constant, parameter
-from twinfer.runtime.stepping import HostTensor, run_reference
+from twinfer.runtime.interpreter import HostTensor, run_reference
 from twinfer.runtime.triage.specimen import Call, Specimen, is_layer
 
 

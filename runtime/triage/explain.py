@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.diff.compare import Noise, compare, mismatches
 from twinfer.runtime.diff.noise import level_of
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import TwinferError
 from twinfer.runtime.graph import Graph, Node, Port
-from twinfer.runtime.ops.base import Op
-from twinfer.runtime.ops.boundary import constant, parameter
+from twinfer.runtime.op import Op
 from twinfer.runtime.ops.registry import versions_of
 from twinfer.runtime.triage.lab import Failure, Lab
 from twinfer.runtime.triage.specimen import Call, Specimen

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from twinfer.runtime.analysis.signature import shape_text
+from twinfer.runtime.boundary import Constant, Parameter
 from twinfer.runtime.devices.base import DeviceInfo
 from twinfer.runtime.devices.machine import machine_facts
 from twinfer.runtime.devices.openvino_device import KERNELS_FILE
 from twinfer.runtime.graph import Node, Value
 from twinfer.runtime.ir.attributes import write_attributes
-from twinfer.runtime.ops.boundary import Constant, Parameter
-from twinfer.runtime.signature import shape_text
 from twinfer.runtime.triage.explain import SENTENCES
 from twinfer.runtime.triage.lab import Failure
 from twinfer.runtime.triage.result import Fault

@@ -11,14 +11,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from twinfer.runtime.boundary import Parameter
 from twinfer.runtime.devices.reference import ReferenceMachine
 from twinfer.runtime.diff import noise
 from twinfer.runtime.diff.compare import Noise, Tolerance, mismatches, rms
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import OperandError, TwinferError
 from twinfer.runtime.graph import Node, Value
-from twinfer.runtime.ops.base import Held
-from twinfer.runtime.ops.boundary import Parameter
+from twinfer.runtime.op import Held
 from twinfer.runtime.triage.lab import Failure
 from twinfer.runtime.triage.specimen import Specimen
 

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
+from twinfer.runtime.analysis.signature import Signature, admits
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.devices.reference import ReferenceDevice
 from twinfer.runtime.diff import DiffRequest, compare
 from twinfer.runtime.diff.generate import generate
 from twinfer.runtime.errors import DeadlineError, InputError
 from twinfer.runtime.graph import Extent, Graph, Node, Value
-from twinfer.runtime.signature import Signature, admits
 from twinfer.runtime.triage.anonymise import anonymise
 from twinfer.runtime.triage.cuts import Cutter
 from twinfer.runtime.triage.depth import measure

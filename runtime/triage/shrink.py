@@ -9,11 +9,11 @@ from functools import partial
 
 import numpy as np
 
+from twinfer.runtime.boundary import Constant
 from twinfer.runtime.devices.reference import evaluate
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import TwinferError
 from twinfer.runtime.graph import Node
-from twinfer.runtime.ops.boundary import Constant
 from twinfer.runtime.triage.explain import explain
 from twinfer.runtime.triage.lab import BudgetError, Failure, Lab
 from twinfer.runtime.triage.rounding import is_rounding

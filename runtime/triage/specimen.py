@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from twinfer.runtime.analysis.signature import input_shape
+from twinfer.runtime.boundary import Constant, Parameter, constant, parameter
 from twinfer.runtime.devices.reference import ReferenceDevice
 from twinfer.runtime.diff import noise
 from twinfer.runtime.diff.compare import Noise
 from twinfer.runtime.graph import Extent, Graph, Node, Port, Value, ancestry
-from twinfer.runtime.ops.boundary import Constant, Parameter, constant, parameter
-from twinfer.runtime.signature import input_shape
 
 
 class Call(NamedTuple):

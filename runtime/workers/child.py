@@ -12,7 +12,7 @@ import sys
 import threading
 from typing import Any
 
-from twinfer.runtime import heap, stepping
+from twinfer.runtime import heap, interpreter
 from twinfer.runtime.errors import TwinferError
 from twinfer.runtime.workers import parcels
 from twinfer.runtime.workers.channel import Channel
@@ -61,7 +61,7 @@ def main() -> None:
     for descriptor in (socket, memory):
         os.set_inheritable(descriptor, False)
     host, channel = Host(budget or None), Channel(socket, memory)
-    stepping.interruption = channel.flag
+    interpreter.interruption = channel.flag
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
             _answer(host, channel)

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 
+from twinfer.runtime.analysis.signature import Signature, TensorSpec
 from twinfer.runtime.diff import DiffRequest
 from twinfer.runtime.diff.generate import generate
 from twinfer.runtime.errors import InputError
-from twinfer.runtime.signature import Signature, TensorSpec
 from twinfer.runtime.workers import ModelFiles
 
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import cast
 
+from twinfer.runtime.boundary import Parameter, constant, parameter
 from twinfer.runtime.errors import ModelError
 from twinfer.runtime.graph import DeclaredShape, Extent, Graph, Node, Port, Value
-from twinfer.runtime.ops.boundary import Parameter, constant, parameter
 from twinfer.runtime.ops.registry import versions_of
 from twinfer.service.models.options import NameMapping, Options
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from twinfer.runtime.signature import TensorSpec, shape_text
+from twinfer.runtime.analysis.signature import TensorSpec, shape_text
 from twinfer.service.models.model import Model
 from twinfer.service.models.repository import ON_PURPOSE, Entry
 from twinfer.service.schemas.models import IndexEntry, ModelMetadata, TensorMetadata

@@ -7,8 +7,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from twinfer.runtime.analysis.signature import Signature, shape_text
 from twinfer.runtime.errors import ModelError
-from twinfer.runtime.signature import Signature, shape_text
 from twinfer.service.models.options import Options
 from twinfer.service.models.source import Source
 from twinfer.service.models.store import CONFIG, LABELS, VersionFiles

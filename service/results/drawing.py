@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 from grandalf import graphs, layouts
 
+from twinfer.runtime.analysis.shape_inference import infer
+from twinfer.runtime.analysis.signature import shape_text
+from twinfer.runtime.boundary import Constant
 from twinfer.runtime.graph import Graph, Node, Value
-from twinfer.runtime.inference import infer
-from twinfer.runtime.ops.boundary import Constant
-from twinfer.runtime.signature import shape_text
 from twinfer.runtime.triage import Fault
 from twinfer.service.schemas.results import Box, Drawing, Drawings
 

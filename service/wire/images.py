@@ -7,9 +7,9 @@ import io
 import numpy as np
 from PIL import Image, ImageOps
 
+from twinfer.runtime.analysis.signature import TensorSpec
 from twinfer.runtime.errors import InputError, LimitError
 from twinfer.runtime.graph import Extent
-from twinfer.runtime.signature import TensorSpec
 
 MAX_PIXELS = 80_000_000
 """For all images of one tensor together, before and after resizing."""

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from pydantic import ConfigDict
 
+from twinfer.runtime.analysis.signature import TensorSpec
 from twinfer.runtime.errors import InputError, LimitError
-from twinfer.runtime.signature import TensorSpec
 from twinfer.service.schemas.tensors import RequestTensors, Schema
 from twinfer.service.wire import documents, tensors
 

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from twinfer.runtime.analysis.signature import Signature, TensorSpec
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError, LimitError
-from twinfer.runtime.signature import Signature, TensorSpec
 from twinfer.service.schemas.tensors import OutputParameters, RequestedOutput, Tensor
 from twinfer.service.wire import binary_data, classification, images, json_data
 from twinfer.service.wire.datatypes import Datatype, datatype_named, datatype_of

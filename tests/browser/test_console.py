@@ -13,9 +13,9 @@ from playwright.sync_api import expect
 from server_process import TWINFER, Server
 from serving import adder, echo, files_of, upload
 
+from twinfer.runtime.boundary import parameter
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Graph, Port
-from twinfer.runtime.ops.boundary import parameter
 
 MARKUP = "</script><img src=x id=planted><a href='#x'>bold</a>"
 

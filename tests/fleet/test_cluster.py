@@ -16,8 +16,8 @@ from ray_nodes import RayNode
 from server_process import until
 from serving import adder, data_of, ended, files_of, infer, ok, refusal, tensor, upload
 
+from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.ops.boundary import constant, parameter
 
 WIDE = 2**53 + 1
 

@@ -15,9 +15,9 @@ from xml.etree import ElementTree
 import atheris
 
 with atheris.instrument_imports(include=["twinfer"]):
+    from twinfer.runtime.analysis.shape_inference import infer
     from twinfer.runtime.dtypes import DType
     from twinfer.runtime.errors import LimitError, ModelError
-    from twinfer.runtime.inference import infer
     from twinfer.runtime.ir.reader import read_model
     from twinfer.runtime.ir.writer import write_model
     from twinfer.runtime.ops.registry import definitions

@@ -17,10 +17,10 @@ import numpy as np
 from PIL import Image
 
 with atheris.instrument_imports(include=["twinfer.service.wire", "twinfer.runtime.packing", "twinfer.runtime.dtypes"]):
+    from twinfer.runtime.analysis.signature import TensorSpec
     from twinfer.runtime.dtypes import DType
     from twinfer.runtime.errors import InputError
     from twinfer.runtime.graph import Extent
-    from twinfer.runtime.signature import TensorSpec
     from twinfer.service.schemas.tensors import Tensor
     from twinfer.service.wire import binary_data, documents, envelopes, images, tensors
     from twinfer.service.wire.datatypes import DATATYPES, SPELLINGS, datatype_named

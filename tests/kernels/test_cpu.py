@@ -26,17 +26,17 @@ from hand_kernels import (
     run,
 )
 
-from twinfer.kernels import formats
-from twinfer.kernels import functions as fn
 from twinfer.kernels.backend import BackendError
 from twinfer.kernels.cpu import jit
 from twinfer.kernels.cpu import routine as scheduling
 from twinfer.kernels.cpu.backend import CpuBackend
 from twinfer.kernels.cpu.target import host
-from twinfer.kernels.evaluate import apply
-from twinfer.kernels.expr import BOOL, F32, F64, I8, I32, I64, INDEX, U8, U16, U64, const, node, symbol, var
-from twinfer.kernels.kernel import Buffer, Kernel, Store, abstracted
-from twinfer.kernels.rewrite import load
+from twinfer.kernels.ir import formats
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir.evaluate import apply
+from twinfer.kernels.ir.expr import BOOL, F32, F64, I8, I32, I64, INDEX, U8, U16, U64, const, node, symbol, var
+from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, abstracted
+from twinfer.kernels.ir.rewrite import load
 
 NARROWER = {"avx2": ("haswell", "+avx2,+fma,+f16c"), "portable": ("x86-64", "")}
 

@@ -6,10 +6,10 @@ import operator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from twinfer.kernels import functions as fn
-from twinfer.kernels import indices
-from twinfer.kernels.evaluate import evaluate
-from twinfer.kernels.expr import const, symbol, var
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir import indices
+from twinfer.kernels.ir.evaluate import evaluate
+from twinfer.kernels.ir.expr import const, symbol, var
 
 S, T = symbol(0, 1), symbol(1, 1)
 I, J, K = var(0, S), var(1, const(6)), var(2, S * T)  # noqa: E741

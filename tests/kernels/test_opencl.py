@@ -12,14 +12,32 @@ import pytest
 import scipy.special
 from hand_kernels import OUT, SIZE, A, assert_close, at, computed, counters, launch, mapped, normal, reduced, run
 
-from twinfer.kernels import cache, formats
-from twinfer.kernels import functions as fn
+from twinfer.kernels import cache
 from twinfer.kernels.backend import BackendError, Launch, MissingFeatureError
-from twinfer.kernels.evaluate import apply
-from twinfer.kernels.expr import BOOL, F32, F64, I8, I16, I32, I64, INDEX, TRUE, U8, U16, U64, const, node, symbol, var
-from twinfer.kernels.kernel import Buffer, Kernel, Store
+from twinfer.kernels.ir import formats
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir.evaluate import apply
+from twinfer.kernels.ir.expr import (
+    BOOL,
+    F32,
+    F64,
+    I8,
+    I16,
+    I32,
+    I64,
+    INDEX,
+    TRUE,
+    U8,
+    U16,
+    U64,
+    const,
+    node,
+    symbol,
+    var,
+)
+from twinfer.kernels.ir.kernel import Buffer, Kernel, Store
+from twinfer.kernels.ir.rewrite import load
 from twinfer.kernels.opencl.discovery import find_devices
-from twinfer.kernels.rewrite import load
 
 DEVICES = find_devices()
 pytestmark = pytest.mark.skipif(not DEVICES, reason="no OpenCL device")

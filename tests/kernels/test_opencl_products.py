@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 from hand_kernels import OUT, SIZE, WEIGHTS, A, B, C, assert_close, at, computed, counters, dot, launch, normal
 
-from twinfer.kernels import formats
-from twinfer.kernels import functions as fn
-from twinfer.kernels.expr import F32, U8, U16, symbol
-from twinfer.kernels.kernel import Buffer, Kernel, Store, abstracted
+from twinfer.kernels.ir import formats
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir.expr import F32, U8, U16, symbol
+from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, abstracted
+from twinfer.kernels.ir.rewrite import load
 from twinfer.kernels.opencl import template, tiles
 from twinfer.kernels.opencl.discovery import find_devices
-from twinfer.kernels.rewrite import load
 
 DEVICES = find_devices()
 pytestmark = pytest.mark.skipif(not DEVICES, reason="no OpenCL device")

@@ -5,9 +5,9 @@ import pytest
 from building import layer, model
 from running import assert_agree, device
 
+from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Extent, Value
-from twinfer.runtime.ops.boundary import constant, parameter
 
 ANY = Extent()
 pytestmark = pytest.mark.parametrize("name", ["REF", "CPU", "GPU"])

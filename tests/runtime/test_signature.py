@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 from building import model
 
+from twinfer.runtime.analysis.signature import Signature, TensorSpec
+from twinfer.runtime.boundary import parameter
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError
 from twinfer.runtime.graph import Extent
-from twinfer.runtime.ops.boundary import parameter
-from twinfer.runtime.signature import Signature, TensorSpec
 
 SIGNATURE = Signature((TensorSpec("a", DType.i64, (Extent(1, 4), 2), ("first",)), TensorSpec("b", DType.f32, None)), ())
 A, B = np.ones((3, 2), np.int64), np.ones(5, np.float32)

@@ -26,7 +26,9 @@ def test_the_image_is_built_from_every_source_folder():
     copied = {
         source for kind, text in INSTRUCTIONS if kind == "COPY" and "--from" not in text for source in text.split()[:-1]
     }
-    assert copied >= {"pyproject.toml", *PROJECT["tool"]["setuptools"]["package-dir"].values()}
+    linked = {path.resolve().name for path in (ROOT / "src/twinfer").iterdir() if path.is_symlink()}
+    assert linked == {"kernels", "runtime", "service"}
+    assert copied >= {"pyproject.toml", "src", *linked}
     assert all((ROOT / source).exists() for source in copied)
     assert {f"!{source}" for source in copied} <= set((ROOT / ".dockerignore").read_text().split())
 

@@ -10,8 +10,8 @@ from building import layer, model
 from PIL import Image
 from serving import ANY, adder, data_of, echo, files_of, infer, local_server, ok, refusal, tensor, upload
 
+from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.ops.boundary import constant, parameter
 from twinfer.service import examples
 from twinfer.service.schemas.inference import InferReply
 

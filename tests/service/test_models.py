@@ -9,9 +9,9 @@ from building import layer, model
 from serving import adder, data_of, echo, files_of, infer, local_server, ok, place, refusal, tensor, upload
 
 from twinfer.runtime import limits
+from twinfer.runtime.boundary import parameter
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Extent
-from twinfer.runtime.ops.boundary import parameter
 
 URL = "/v2/models/m/versions"
 FILES = files_of(adder(7))

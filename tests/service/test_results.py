@@ -10,10 +10,10 @@ from building import layer, model
 from planting import network
 from serving import adder, echo, finished, local_server, ok, refusal, tensor, upload
 
+from twinfer.runtime.boundary import parameter
 from twinfer.runtime.diff.views import Pair
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError
-from twinfer.runtime.ops.boundary import parameter
 from twinfer.service import jobs
 
 

@@ -10,12 +10,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from server_process import until
 from serving import ANY, adder, data_of, files_of, infer, local_server, ok, refusal, tensor, upload
 
+from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.devices import catalog
 from twinfer.runtime.devices.base import Device, DeviceInfo, Executable
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import DeviceError, InputError, NoRoomError
-from twinfer.runtime.ops.boundary import constant, parameter
 from twinfer.runtime.workers.host import Host
 
 REFERENCE = catalog.find(DeviceId.parse("REF"))

@@ -11,11 +11,11 @@ from building import layer, model
 from server_process import Server, until
 from serving import ANY, adder, data_of, echo, infer, local_server, refusal, tensor, upload
 
+from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Node, Value
-from twinfer.runtime.ops.bodies import body_of
-from twinfer.runtime.ops.boundary import constant, parameter
-from twinfer.runtime.ops.loops import BodyInput, BodyOutput, Loop
+from twinfer.runtime.ops.control.bodies import body_of
+from twinfer.runtime.ops.control.loops import BodyInput, BodyOutput, Loop
 from twinfer.runtime.workers import ProcessTransport
 
 ENDLESS = tensor([-1])

@@ -2,8 +2,8 @@
 
 import itertools
 
+from twinfer.runtime.boundary import constant
 from twinfer.runtime.graph import Graph, Node, Port, Value
-from twinfer.runtime.ops.boundary import constant
 from twinfer.runtime.ops.registry import newest
 
 _numbers = itertools.count()

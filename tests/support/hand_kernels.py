@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from twinfer.kernels import functions as fn
-from twinfer.kernels import indices
 from twinfer.kernels.backend import Launch
-from twinfer.kernels.evaluate import evaluate
-from twinfer.kernels.expr import F32, node, symbol, var
-from twinfer.kernels.kernel import Buffer, Kernel, Store, abstracted
-from twinfer.kernels.rewrite import load
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir import indices
+from twinfer.kernels.ir.evaluate import evaluate
+from twinfer.kernels.ir.expr import F32, node, symbol, var
+from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, abstracted
+from twinfer.kernels.ir.rewrite import load
 
 SIZE = symbol(0, 1)
 OUT, A, B, C = (Buffer(n, F32) for n in range(4))

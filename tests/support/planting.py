@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 from building import layer, model
 
+from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.ir.writer import write_model
-from twinfer.runtime.ops.boundary import constant, parameter
 from twinfer.runtime.workers import ModelFiles
 
 FOLDER = Path(__file__).with_name("planted")

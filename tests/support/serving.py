@@ -9,10 +9,10 @@ from building import layer, model
 from fastapi.testclient import TestClient
 from server_process import until
 
+from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Extent
 from twinfer.runtime.ir.writer import write_model
-from twinfer.runtime.ops.boundary import constant, parameter
 from twinfer.runtime.workers import DisposableWorkers, LocalTransport, ServingWorkers
 from twinfer.service.app import create_app
 from twinfer.service.core import Core

@@ -7,9 +7,9 @@ import pytest
 from building import layer, model
 from running import assert_agree, device, run
 
-from twinfer.runtime.compiler.byte_products import with_byte_products
+from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.ops.boundary import constant, parameter
+from twinfer.runtime.passes.int8 import with_byte_products
 
 PADDED = {"pads_begin": (1, 1), "pads_end": (1, 1)}
 

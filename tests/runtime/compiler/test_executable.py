@@ -5,10 +5,10 @@ import pytest
 from building import layer, model
 from running import assert_agree, device, run
 
+from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError, LimitError
 from twinfer.runtime.graph import Extent
-from twinfer.runtime.ops.boundary import constant, parameter
 
 ANY = Extent()
 COMPILED = pytest.mark.parametrize("name", ["CPU", "GPU"])

@@ -3,13 +3,13 @@
 import numpy as np
 import pytest
 
-from twinfer.runtime.compiler.projections import merge_projections
+from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.devices.reference import ReferenceDevice
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Extent, Graph, Node, Port, Value
-from twinfer.runtime.ops.arithmetic import Add
-from twinfer.runtime.ops.boundary import constant, parameter
-from twinfer.runtime.ops.matmul import MatMul
+from twinfer.runtime.ops.elementwise.arithmetic import Add
+from twinfer.runtime.ops.linalg.matmul import MatMul
+from twinfer.runtime.passes.projections import merge_projections
 
 
 @pytest.mark.parametrize("transposed", [False, True])

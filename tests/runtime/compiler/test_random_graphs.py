@@ -3,8 +3,8 @@
 import pytest
 from running import assert_agree, device, run
 
-from twinfer.runtime.compiler.executable import CompiledExecutable
-from twinfer.runtime.random_graphs import random_case
+from twinfer.runtime.executor.executable import CompiledExecutable
+from twinfer.runtime.probe.random_graphs import random_case
 
 TOLERANCE = 1e-4  # errors add up over a graph's layers
 

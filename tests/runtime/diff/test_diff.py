@@ -6,8 +6,8 @@ from building import layer, model
 from planting import network, stored
 
 import twinfer
+from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.ops.boundary import constant, parameter
 from twinfer.service.examples import running_sum
 
 

@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 from building import layer, model
 
+from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.devices.reference import ReferenceDevice
 from twinfer.runtime.diff.generate import generate
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError, LimitError
 from twinfer.runtime.graph import Extent
-from twinfer.runtime.ops.boundary import constant, parameter
 
 ANY = Extent()
 

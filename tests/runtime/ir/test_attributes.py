@@ -8,8 +8,8 @@ from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import OperandError
 from twinfer.runtime.ir.attributes import read_attributes, write_attributes
 from twinfer.runtime.ir.opsets import resolve, spelling
-from twinfer.runtime.ops.base import Op
-from twinfer.runtime.ops.registry import definitions, op
+from twinfer.runtime.op import Op, op
+from twinfer.runtime.ops.registry import definitions
 
 
 @op()

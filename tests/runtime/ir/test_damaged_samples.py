@@ -8,8 +8,8 @@ from xml.etree import ElementTree
 import pytest
 from ir_text import const, layer, net, parameter, read, result
 
+from twinfer.runtime.analysis.shape_inference import infer
 from twinfer.runtime.errors import LimitError, ModelError
-from twinfer.runtime.inference import infer
 from twinfer.runtime.ir.writer import write_model
 from twinfer.runtime.ops.registry import definitions
 from twinfer.runtime.ops.samples import variants

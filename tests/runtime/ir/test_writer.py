@@ -5,13 +5,13 @@ import pytest
 from ir_text import ADDING, layer, net, parameter, read, result
 from stock_openvino import core
 
+from twinfer.runtime.boundary import Parameter, constant
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import ModelError
 from twinfer.runtime.graph import Extent, Graph, Node, Port, Value
 from twinfer.runtime.ir.reader import read_model
 from twinfer.runtime.ir.writer import write_model
-from twinfer.runtime.ops.boundary import Parameter, constant
-from twinfer.runtime.ops.conversion import Convert
+from twinfer.runtime.ops.elementwise.conversion import Convert
 from twinfer.runtime.ops.samples import wide
 
 

@@ -5,26 +5,26 @@ import pytest
 from building import layer, model
 from running import assert_agree, device, run
 
+from twinfer.runtime.boundary import parameter
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Extent
-from twinfer.runtime.ops import attention
-from twinfer.runtime.ops.boundary import parameter
+from twinfer.runtime.ops.attention import scaled_dot_product
 from twinfer.runtime.ops.samples import variants
 
-SAMPLES = [v for v in variants(attention.ScaledDotProductAttention) if v.dtype is DType.f32]
+SAMPLES = [v for v in variants(scaled_dot_product.ScaledDotProductAttention) if v.dtype is DType.f32]
 
 
 @pytest.mark.parametrize("name", ["CPU", pytest.param("GPU", marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("variant", SAMPLES, ids=str)
 def test_bands_give_the_whole_result(monkeypatch, variant, dynamic, name):
-    monkeypatch.setattr(attention, "_MOST_SCORES", 60)
+    monkeypatch.setattr(scaled_dot_product, "_MOST_SCORES", 60)
     graph, inputs = variant.case(dynamic)
     assert_agree(graph, run(name, graph, inputs).outputs, run("REF", graph, inputs).outputs)
 
 
 def test_bands_bound_the_memory_and_serve_nearby_lengths(monkeypatch):
-    monkeypatch.setattr(attention, "_MOST_SCORES", most := 20_000)
+    monkeypatch.setattr(scaled_dot_product, "_MOST_SCORES", most := 20_000)
     x = parameter("x", DType.f32, (2, Extent(), 8))
     graph = model([x], layer("ScaledDotProductAttention", x, x, x, causal=True))
     executable, backend, sizes, kernels = device("CPU").compile(graph), device("CPU").backend, [], []

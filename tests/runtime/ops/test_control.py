@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 from running import device, run
 
+from twinfer.runtime.analysis.shape_inference import infer
+from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import DeadlineError, InputError, LimitError, ModelError
 from twinfer.runtime.graph import Extent, Graph, Node, Port, Value
-from twinfer.runtime.inference import infer
-from twinfer.runtime.ops.bodies import body_of, layer, newest
-from twinfer.runtime.ops.boundary import constant, parameter
-from twinfer.runtime.ops.control import Branch, If
-from twinfer.runtime.ops.loops import BodyInput, BodyOutput, Loop, Span, TensorIterator
-from twinfer.runtime.ops.recurrent_sequences import RNNSequence
+from twinfer.runtime.ops.control.bodies import body_of, layer, newest
+from twinfer.runtime.ops.control.conditional import Branch, If
+from twinfer.runtime.ops.control.loops import BodyInput, BodyOutput, Loop, Span, TensorIterator
+from twinfer.runtime.ops.control.state import Assign, ReadValue
 from twinfer.runtime.ops.samples import Sample, fixed, given, normal
-from twinfer.runtime.ops.state import Assign, ReadValue
+from twinfer.runtime.ops.sequence.recurrent_sequences import RNNSequence
 
 I32, ANY = DType.i32, Extent()
 ON_HOST = pytest.mark.parametrize("name", ["REF", "CPU"])

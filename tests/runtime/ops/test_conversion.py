@@ -7,11 +7,11 @@ import pytest
 from building import layer, model
 from running import run
 
-from twinfer.kernels.formats import NF4_LEVELS
+from twinfer.kernels.ir.formats import NF4_LEVELS
+from twinfer.runtime.boundary import parameter
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import ModelError
 from twinfer.runtime.graph import Extent
-from twinfer.runtime.ops.boundary import parameter
 
 NARROW_FLOATS = [DType[name] for name in ("f16", "bf16", "f8e4m3", "f8e5m2", "f8e8m0", "f4e2m1", "nf4")]
 DEVICES = ["CPU", pytest.param("GPU", marks=pytest.mark.sweep)]

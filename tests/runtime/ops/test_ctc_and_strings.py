@@ -9,9 +9,9 @@ from scipy.special import softmax
 
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError
-from twinfer.runtime.ops.ctc import CTCGreedyDecoderSeqLen, CTCLoss
 from twinfer.runtime.ops.samples import Sample, given
-from twinfer.runtime.ops.strings import StringTensorPack
+from twinfer.runtime.ops.sequence.ctc import CTCGreedyDecoderSeqLen, CTCLoss
+from twinfer.runtime.ops.sparse.strings import StringTensorPack
 
 LOGITS = np.random.default_rng(0).standard_normal((1, 4, 3))
 BLANK = 2

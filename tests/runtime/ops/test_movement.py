@@ -7,12 +7,12 @@ import pytest
 from building import layer, model
 from running import assert_agree, device, run
 
-from twinfer.runtime.compiler import executable as compiled
+from twinfer.runtime.analysis.shape_inference import infer
+from twinfer.runtime.boundary import parameter
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError, ModelError
+from twinfer.runtime.executor import executable as compiled
 from twinfer.runtime.graph import Extent
-from twinfer.runtime.inference import infer
-from twinfer.runtime.ops.boundary import parameter
 
 ANY = Extent()
 LARGEST, SMALLEST, NAN, INF = 2**63 - 1, -(2**63), np.nan, np.inf

@@ -8,10 +8,10 @@ import pytest
 from building import layer, model
 from running import device, run
 
+from twinfer.runtime.boundary import parameter
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError, ModelError, OperandError
 from twinfer.runtime.graph import Extent
-from twinfer.runtime.ops.boundary import parameter
 
 on_both = pytest.mark.parametrize("name", ["REF", "CPU"])
 NAN, INF = math.nan, math.inf

@@ -8,8 +8,8 @@ import zlib
 import pytest
 from running import TOLERANCES, assert_agree, run
 
+from twinfer.runtime.analysis.shape_inference import infer
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.inference import infer
 from twinfer.runtime.ir.reader import read_model
 from twinfer.runtime.ir.writer import write_model
 from twinfer.runtime.ops.registry import definitions

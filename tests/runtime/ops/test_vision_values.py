@@ -8,7 +8,7 @@ from running import assert_agree, device, run
 
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import TwinferError
-from twinfer.runtime.ops.boxes import rotated_overlap
+from twinfer.runtime.ops.detection.boxes import rotated_overlap
 from twinfer.runtime.ops.registry import versions_of
 from twinfer.runtime.ops.samples import Sample, fixed, given, normal
 

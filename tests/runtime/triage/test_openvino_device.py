@@ -6,9 +6,9 @@ from building import layer, model
 from planting import network, repro_command, stored
 
 import twinfer
+from twinfer.runtime.boundary import parameter
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.ops.boundary import parameter
 from twinfer.runtime.triage.faults import describe, reproduce
 from twinfer.runtime.triage.lab import Control, Lab
 from twinfer.runtime.triage.specimen import Specimen

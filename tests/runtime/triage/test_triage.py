@@ -5,12 +5,12 @@ import pytest
 from building import layer, model
 from planting import network, repro_command
 
+from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.diff import DiffRequest, Tolerance
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Extent
 from twinfer.runtime.ir.reader import read_model
-from twinfer.runtime.ops.boundary import constant, parameter
-from twinfer.runtime.ops.unary import Negative
+from twinfer.runtime.ops.elementwise.unary import Negative
 from twinfer.runtime.triage import Control, triage
 from twinfer.runtime.triage.lab import Lab
 from twinfer.runtime.workers import DisposableWorkers, LocalTransport

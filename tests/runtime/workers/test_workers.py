@@ -14,12 +14,12 @@ from building import layer, model
 from planting import network, stored
 from serving import until
 
+from twinfer.runtime.boundary import parameter
 from twinfer.runtime.devices import catalog, native
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import DeadlineError, DeviceError, InputError
 from twinfer.runtime.graph import Extent
-from twinfer.runtime.ops.boundary import parameter
 from twinfer.runtime.workers import (
     CrashError,
     DisposableWorkers,

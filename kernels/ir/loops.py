@@ -1,0 +1,115 @@
+"""Arranges a kernel's axes into the loops that either back end runs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir import indices
+from twinfer.kernels.ir.expr import DOT, LOOP, ONE, Expr, bound_by, node, var
+from twinfer.kernels.ir.kernel import Kernel
+from twinfer.kernels.ir.rewrite import Rewriter, accesses, substituter, walk
+
+
+@dataclass(frozen=True)
+class Nest:
+    """The kernel's axes are `rows` and then `inner`. One of the two may be empty."""
+
+    kernel: Kernel
+    rows: tuple[Expr, ...]
+    """The axes that `reductions` depend on."""
+    inner: tuple[Expr, ...]
+    """The axes along which their results are reused, as in softmax. With no reductions, all of them."""
+    reductions: tuple[Expr, ...]
+    """Outermost reduces that depend on `rows` alone. One may hold others, found with `hoistable`."""
+
+
+def loop_nest(kernel: Kernel) -> Nest:
+    """Any dot becomes a reduce, each reduce has one counter if it can, and axes that run on are merged."""
+    kernel = _with_reduces_merged(without_dots(kernel))
+    if not kernel.axes:
+        kernel = replace(kernel, axes=(kernel.fresh_counter(ONE),))
+    rows = _row_axes(kernel)
+    ordered = replace(kernel, axes=(*rows, *(axis for axis in kernel.axes if axis not in rows)))
+    for position in reversed(range(1, len(ordered.axes))):
+        if position != len(rows):
+            trial, _ = ordered.merged(ordered.axes[position - 1 : position + 1])
+            if _divisions(trial.roots) <= _divisions(ordered.roots):
+                ordered = trial
+    rows = _row_axes(ordered)
+    return Nest(ordered, rows, tuple(axis for axis in ordered.axes if axis not in rows), _reductions(ordered))
+
+
+def without_dots(kernel: Kernel) -> Kernel:
+    return kernel.mapped(Rewriter(rule=_as_reduce, enter=lambda e: e.holds & DOT))
+
+
+def hoistable(roots: Iterable[Expr], bound: Collection[Expr]) -> list[Expr]:
+    """The loops in these expressions that need no counter or carry but the bound ones, innermost first."""
+    found: dict[Expr, None] = {}
+
+    def visit(e: Expr) -> None:
+        for loop in _outermost(e.args):
+            if loop not in found:
+                visit(loop)
+                found[loop] = None
+
+    for outer in _outermost(roots):
+        visit(outer)
+        found[outer] = None
+    return [loop for loop in found if loop.free <= set(bound)]
+
+
+def is_contiguous(body: Expr, counter: Expr) -> bool:
+    """Whether neighbouring values of the counter load neighbouring elements, and some load moves with it."""
+    strides = [indices.linear(e.args[0], counter) for e in accesses(body) if counter in e.args[0].free]
+    return bool(strides) and all(stride is not None and stride[0] is ONE for stride in strides)
+
+
+def _outermost(roots: Iterable[Expr]) -> list[Expr]:
+    found: list[Expr] = []
+
+    def enter(e: Expr) -> bool:
+        if bound_by(e) and e not in found:
+            found.append(e)
+        return bool(e.holds & LOOP) and not bound_by(e)
+
+    for _ in walk(roots, enter):
+        pass
+    return found
+
+
+def _reductions(kernel: Kernel) -> tuple[Expr, ...]:
+    return () if kernel.serial else tuple(e for e in _outermost(kernel.roots) if e.op == "reduce")
+
+
+def _row_axes(kernel: Kernel) -> tuple[Expr, ...]:
+    return tuple(axis for axis in kernel.axes if any(axis in e.free for e in _reductions(kernel)))
+
+
+def _as_reduce(e: Expr) -> Expr:
+    return node("reduce", e.type, (fn.combine("prod", *e.args[:2]), *e.args[2:]), "sum") if e.op == "dot" else e
+
+
+def _with_reduces_merged(kernel: Kernel) -> Kernel:
+    next_number = kernel.fresh_counter(ONE).value
+
+    def merge(e: Expr) -> Expr:
+        nonlocal next_number
+        while e.op == "reduce" and len(e.args) > 2:
+            body, *outer, first, second = e.args
+            extents = [first.extent, second.extent]
+            joint = var(next_number, indices.product(extents))
+            trial = substituter(dict(zip((first, second), indices.unflatten(joint, extents), strict=True)))(body)
+            if _divisions([trial]) > _divisions([body]):
+                break
+            next_number += 1
+            e = node("reduce", e.type, (trial, *outer, joint), e.value)
+        return e
+
+    return kernel.mapped(Rewriter(rule=merge, enter=lambda e: e.holds & LOOP))
+
+
+def _divisions(roots: Iterable[Expr]) -> int:
+    return sum(e.op in ("floordiv", "mod") for e in walk(roots, lambda e: e.free))

@@ -1,0 +1,111 @@
+"""Walking and rebuilding expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from twinfer.kernels.ir import formats, indices
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir.expr import FALSE, MEMORY, TRUE, Expr, Scalar, const, node, var
+
+_STRUCTURAL = ("reduce", "dot", "fold", "item", "pair")
+
+
+def walk(roots: Iterable[Expr], enter: Callable[[Expr], object] | None = None) -> Iterator[Expr]:
+    """Each distinct expression once, parents first. Those for which `enter` is false are left out whole."""
+    seen: set[Expr] = set()
+    stack = list(roots)[::-1]
+    while stack:
+        e = stack.pop()
+        if e not in seen and (enter is None or enter(e)):
+            seen.add(e)
+            yield e
+            stack.extend(reversed(e.args))
+
+
+def accesses(*roots: Expr) -> list[Expr]:
+    """The reads and loads in these expressions."""
+    return [e for e in walk(roots, lambda e: e.holds & MEMORY) if e.op in ("read", "load")]
+
+
+def load(buffer: Any, offset: Expr, mask: Expr = TRUE, *anchors: Expr) -> Expr:
+    return const(0, buffer.type) if mask is FALSE else node("load", buffer.type, (offset, mask, *anchors), buffer)
+
+
+def read(tensor: Any, scalar: Scalar, mask: Expr, *index: Expr) -> Expr:
+    return const(0, scalar) if mask is FALSE else node("read", scalar, (mask, *index), tensor)
+
+
+def rebuild(e: Expr, args: Sequence[Expr]) -> Expr:
+    """The same op on other args, simplified afresh."""
+    op = e.op
+    if op == "poly":
+        return indices.weighted_sum(e.value[0], zip(args, e.value[1:], strict=True))
+    if op == "product":
+        return indices.product(args)
+    if op == "read":
+        return read(e.value, e.type, *args)
+    if op == "load":
+        return load(e.value, *args)
+    if op == "var":
+        return var(e.value, args[0])
+    if op == "select":
+        return fn.where(*args)
+    if op in _STRUCTURAL:
+        return node(op, e.type, tuple(args), e.value)
+    if op in ("cast", "bitcast"):
+        return (fn.cast if op == "cast" else fn.bitcast)(args[0], e.type)
+    if op in ("encode", "decode"):
+        return (formats.encode if op == "encode" else formats.decode)(args[0], e.value)
+    if op == "fma":
+        return fn.fma(*args)
+    return fn.binary(op, *args) if len(args) == 2 else fn.unary(op, *args)
+
+
+class Rewriter:
+    """Rebuilds expressions from the leaves up, each shared part once.
+
+    `given` maps expressions straight to their replacements. Those for which `enter` is false stay as
+    they are. Every other one is rebuilt on its new args, and then handed to `rule`.
+    """
+
+    def __init__(
+        self,
+        given: Mapping[Expr, Expr] | None = None,
+        rule: Callable[[Expr], Expr] | None = None,
+        enter: Callable[[Expr], object] | None = None,
+    ) -> None:
+        self._done = dict(given or {})
+        self._rule, self._enter = rule, enter
+
+    def __call__(self, e: Expr) -> Expr:
+        result = self._done.get(e)
+        if result is None:
+            if self._enter is not None and not self._enter(e):
+                return e
+            args = tuple([self(arg) for arg in e.args])
+            result = e if args == e.args else rebuild(e, args)
+            if self._rule is not None:
+                result = self._rule(result)
+            self._done[e] = result
+        return result
+
+
+def substituter(values: Mapping[Expr, Expr]) -> Rewriter:
+    """Replaces counters and carries, all at once."""
+    changed = {old for old, new in values.items() if old is not new}
+    return Rewriter(values, enter=lambda e: not changed.isdisjoint(e.free))
+
+
+def masked(e: Expr, mask: Expr) -> Expr:
+    """The same expression, touching memory only where the mask holds."""
+    if mask is TRUE:
+        return e
+
+    def narrow(part: Expr) -> Expr:
+        if part.op == "read":
+            return read(part.value, part.type, part.args[0] & mask, *part.args[1:])
+        return load(part.value, part.args[0], part.args[1] & mask, *part.args[2:]) if part.op == "load" else part
+
+    return Rewriter({mask: mask}, narrow, lambda part: part.holds & MEMORY)(e)

@@ -1,0 +1,1 @@
+"""Turns a partition of a graph into kernels: tracing, fusion and layout."""

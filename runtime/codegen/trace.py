@@ -1,0 +1,130 @@
+"""Lowers a stretch of layers for one call, and notes which other calls the result also serves."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from twinfer.kernels.ir.evaluate import evaluate
+from twinfer.kernels.ir.expr import Expr
+from twinfer.runtime.analysis.shape_inference import Inferred
+from twinfer.runtime.boundary import Constant
+from twinfer.runtime.errors import DeviceError
+from twinfer.runtime.graph import Node, Value
+from twinfer.runtime.interpreter import blaming, check_size
+from twinfer.runtime.lowering.builder import Builder
+from twinfer.runtime.lowering.tensors import Computed, Input, OnDeviceError, Tensor, Updated
+from twinfer.runtime.op import Held, as_list
+from twinfer.runtime.shapes import Dim, Scope, Size, identical, require
+
+
+@dataclass
+class Trace:
+    k: Builder
+    length: int
+    """How many of the layers it covers. It stops early at one whose shape needs values from a kernel."""
+    inputs: list[Input]
+    tensors: dict[Value, Tensor]
+
+    def stored(self, value: Value, taken: Sequence[Tensor]) -> Tensor:
+        """A value as a tensor that a kernel writes, and that is none of those already taken."""
+        tensor = self.tensors[value]
+        if isinstance(tensor, Computed | Updated) and tensor not in taken:
+            return tensor
+        self.k.layer = value.node.name
+        return self.k.map(tensor.shape, lambda i: tensor.at(*i), tensor.dtype)
+
+
+def trace(nodes: Sequence[Node], given: Mapping[Value, Held], static: Inferred) -> Trace:
+    k = Builder(Scope())
+    inputs = [k.input(held.dtype, _sizes(k.scope, held, static.shape(v)), held.array) for v, held in given.items()]
+    tensors: dict[Value, Tensor] = dict(zip(given, inputs, strict=True))
+    for length, node in enumerate(nodes):
+        for value in node.inputs:
+            if value not in tensors and isinstance(value.node.op, Constant):
+                tensors[value] = k.weight(value.node.op)
+        k.layer = node.name
+        try:
+            with blaming(node):
+                tensors.update(zip(node.outputs, _lowered(k, node, [tensors[v] for v in node.inputs]), strict=True))
+        except OnDeviceError:
+            if not length:
+                raise DeviceError(f"{node}: its lowering needs values that it computes itself") from None
+            return Trace(k, length, inputs, tensors)
+    return Trace(k, len(nodes), inputs, tensors)
+
+
+def _sizes(scope: Scope, held: Held, declared: Sequence[Dim] | None) -> list[Dim]:
+    """Sizes that the model fixes are compiled in, and so is emptiness. The others are symbols."""
+    if declared is None or len(declared) != len(held.shape):
+        declared = [-1] * len(held.shape)
+    pairs = zip(held.shape, declared, strict=True)
+    return [size if size == 0 or identical(size, fixed) else scope.symbol(size, low=1) for size, fixed in pairs]
+
+
+def _lowered(k: Builder, node: Node, operands: Sequence[Tensor]) -> list[Tensor]:
+    shapes = as_list(node.op.shapes(*operands))
+    for shape in shapes:
+        for dim in shape:
+            require(dim >= 0, f"the output would have the shape {list(shape)}")
+    if all(any(dim == 0 for dim in shape) for shape in shapes):
+        for shape, dtype in zip(shapes, node.dtypes, strict=True):
+            check_size(_now(k.scope, shape), dtype)
+        return [k.map(shape, lambda _: 0, dtype) for shape, dtype in zip(shapes, node.dtypes, strict=True)]
+    results = as_list(node.op.lower(k, *operands))
+    for result, shape in zip(results, shapes, strict=True):
+        if _now(k.scope, result.shape) != _now(k.scope, shape):
+            raise DeviceError(f"{node}: its lowering gave shape {result.shape}, but its rule gives {shape}")
+    return [k.convert(result, dtype) for result, dtype in zip(results, node.dtypes, strict=True)]
+
+
+def _now(scope: Scope, shape: Sequence[Dim]) -> list[int]:
+    return [scope.peek(dim.expr) if isinstance(dim, Size) else int(dim) for dim in shape]
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What a call must be like for a trace to hold for it."""
+
+    extents: tuple[tuple[Expr, ...], ...]
+    """Of each input: literals and symbols."""
+    bound: tuple[tuple[int, int, Expr], ...]
+    """An input, the position of one of its elements, and the symbol for that."""
+    pinned: tuple[tuple[int, bytes], ...]
+    guards: tuple[tuple[Expr, Any], ...]
+
+    @staticmethod
+    def of(traced: Trace) -> Conditions:
+        numbered = list(enumerate(traced.inputs))
+        return Conditions(
+            tuple(x.extents for x in traced.inputs),
+            tuple((n, position, symbol) for n, x in numbered for position, symbol in x.bound.items()),
+            tuple((n, x.pinned.tobytes()) for n, x in numbered if x.pinned is not None),
+            tuple(traced.k.scope.guards.items()),
+        )
+
+    @cached_property
+    def watched(self) -> set[int]:
+        """The inputs whose values matter, and not only their shapes."""
+        return {n for n, _, _ in self.bound} | {n for n, _ in self.pinned}
+
+    def symbols_for(self, inputs: Sequence[Held]) -> dict[Expr, Any] | None:
+        """The value of each symbol in this call, or None if the trace does not hold for it."""
+        known: dict[Expr, Any] = {}
+        for held, extents in zip(inputs, self.extents, strict=True):
+            if len(held.shape) != len(extents):
+                return None
+            for size, extent in zip(held.shape, extents, strict=True):
+                if size != extent.value if extent.is_const else size == 0:
+                    return None
+                known[extent] = size
+        for n, position, symbol in self.bound:
+            values = inputs[n].array()
+            if position >= values.size:
+                return None
+            known[symbol] = int(values.flat[position])
+        if any(inputs[n].array().tobytes() != content for n, content in self.pinned):
+            return None
+        return known if all(evaluate(e, known) == value for e, value in self.guards) else None

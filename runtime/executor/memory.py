@@ -1,0 +1,99 @@
+"""What an executable keeps on its device: weights, scratch space, and tensors between steps."""
+
+from __future__ import annotations
+
+import math
+import mmap
+from collections.abc import Sequence
+
+import numpy as np
+
+from twinfer.kernels.backend import Backend, Launch, Memory, Relayout
+from twinfer.kernels.ir.kernel import Kernel
+from twinfer.runtime.boundary import Constant
+from twinfer.runtime.codegen.layout import stays_packed
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.lowering.tensors import Weight
+
+
+class Resident:
+    """A row-major tensor on the host, the device or both. It crosses only when the other side asks."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        dtype: DType,
+        shape: tuple[int, ...],
+        values: np.ndarray | None = None,
+        memory: Memory | None = None,
+    ) -> None:
+        self.dtype, self.shape = dtype, shape
+        self._backend, self._values, self._memory = backend, values, memory
+
+    def array(self) -> np.ndarray:
+        if self._values is None:
+            size = math.prod(self.shape) * self.dtype.numpy.itemsize
+            self._values = self._backend.download(self._memory, size).view(self.dtype.numpy).reshape(self.shape)
+        return self._values
+
+    def memory(self) -> Memory:
+        if self._memory is None:
+            self._memory = self._backend.upload(_bytes(self.array()))
+        return self._memory
+
+
+class Weights:
+    """Each constant once in each layout that some kernel reads it in."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._held: dict[tuple[Constant, Kernel | None], Memory] = {}
+
+    def plain(self, weight: Weight) -> Memory:
+        key = (weight.constant, None)
+        if key not in self._held:
+            self._held[key] = self._uploaded(weight)
+        return self._held[key]
+
+    def rearranged(self, weight: Weight, relayout: Relayout) -> Memory:
+        key, backend = (weight.constant, relayout.kernel), self._backend
+        if key not in self._held:
+            memories = [backend.allocate(relayout.size), self._uploaded(weight)]
+            backend.prepare([Launch(backend.schedule(relayout.kernel), (0, 1), ())]).run(memories, ())
+            backend.download(memories[0], 1)  # the source must outlive the kernel
+            _drop_pages(weight.constant.data)
+            self._held[key] = memories[0]
+        return self._held[key]
+
+    def _uploaded(self, weight: Weight) -> Memory:
+        is_raw = stays_packed(weight) or not weight.dtype.is_packed
+        return self._backend.upload(weight.constant.data if is_raw else _bytes(weight.constant.reference()))
+
+
+class Scratch:
+    """Numbered blocks that all of an executable's programs share, each as large as any has needed."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._sizes: list[int] = []
+        self._blocks: list[Memory] = []
+
+    def blocks(self, sizes: Sequence[int]) -> list[Memory]:
+        for n, size in enumerate(sizes):
+            if n == len(self._sizes) or size > self._sizes[n]:
+                self._blocks[n : n + 1], self._sizes[n : n + 1] = [self._backend.allocate(size)], [size]
+        return self._blocks[: len(sizes)]
+
+
+def _drop_pages(data: np.ndarray) -> None:
+    """If these bytes are mapped from a file, stop counting them as this process's. A later read maps them again."""
+    owner: object = data
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    if isinstance(owner, memoryview) and owner.readonly and isinstance(owner.obj, mmap.mmap) and data.size:
+        start = data.ctypes.data - np.frombuffer(owner.obj, np.uint8).ctypes.data
+        owner.obj.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, data.nbytes)
+
+
+def _bytes(array: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

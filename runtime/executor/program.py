@@ -1,0 +1,154 @@
+"""A traced stretch of layers as launches, with its memory planned."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from twinfer.kernels.backend import Backend, CompiledKernel, Launch, Memory
+from twinfer.kernels.ir.evaluate import evaluate
+from twinfer.kernels.ir.expr import Expr
+from twinfer.runtime.codegen.fusion import fuse
+from twinfer.runtime.codegen.layout import Step, steps
+from twinfer.runtime.codegen.trace import Conditions, Trace
+from twinfer.runtime.devices.base import KernelTime, Progress
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.executor.memory import Resident, Scratch, Weights
+from twinfer.runtime.graph import Value
+from twinfer.runtime.interpreter import blaming, check_size
+from twinfer.runtime.lowering.tensors import Input, Tensor, Weight
+
+
+@dataclass
+class Target:
+    """What the programs of one executable share."""
+
+    backend: Backend
+    progress: Progress | None = None
+    fuses: bool = True
+    routines: dict[CompiledKernel, tuple[str, ...]] = field(default_factory=dict)
+    """Each with the layers that first needed it."""
+
+    def __post_init__(self) -> None:
+        self.weights, self.scratch = Weights(self.backend), Scratch(self.backend)
+
+
+class _Stored(NamedTuple):
+    dtype: DType
+    extents: tuple[Expr, ...]
+    layer: str
+
+    def measure(self, known: dict[Expr, Any]) -> tuple[tuple[int, ...], int]:
+        """Its shape and its size in bytes."""
+        shape = tuple(evaluate(extent, known) for extent in self.extents)
+        with blaming(f"layer {self.layer!r}"):
+            return shape, check_size(shape, self.dtype)
+
+
+class Plan(NamedTuple):
+    """A program's numbers for one set of input shapes."""
+
+    arguments: tuple[int, ...]
+    outputs: list[tuple[tuple[int, ...], int]]
+    scratch: list[int]
+
+
+class Program:
+    """Its memories are listed as: the inputs that kernels read, the outputs, scratch blocks, and weights."""
+
+    def __init__(self, traced: Trace, values: Sequence[Value], target: Target) -> None:
+        self.length, self.values, self._target = traced.length, values, target
+        outputs: list[Tensor] = []
+        for value in values:
+            outputs.append(traced.stored(value, outputs))
+        written = [tensor for tensor in outputs if not tensor.is_empty]
+        work = steps(fuse(written, traced.k.scope, target.fuses), set(written), traced.k)
+        self.conditions = Conditions.of(traced)
+        self._layers = [step.layers for step in work]
+        self._outputs = [_Stored(x.dtype, x.extents, x.layer) for x in outputs]
+
+        touched = {tensor for step in work for tensor in step.tensors}
+        self._read = [n for n, tensor in enumerate(traced.inputs) if tensor in touched]
+        positions = {x: n for n, x in enumerate([*(traced.inputs[n] for n in self._read), *outputs])}
+        blocks = _shared_blocks(work, set(outputs), traced.k.scope.known)
+        self._blocks = [
+            list({(x.dtype, x.extents): _Stored(x.dtype, x.extents, x.layer) for x in b}.values()) for b in blocks
+        ]
+        first_block = len(positions)
+        positions.update((x, n) for n, block in enumerate(blocks, first_block) for x in block)
+
+        self.plan(traced.k.scope.known, ())  # refuse what is too large before compiling it
+        self._arguments: dict[Expr, int] = {}
+        self._weights: list[Memory] = []
+        launches = [self._launch(step, positions, first_block + len(blocks)) for step in work]
+        report = functools.partial(target.progress, "kernels") if target.progress else None
+        self._batch = target.backend.prepare(launches, report) if launches else None
+
+    def _launch(self, step: Step, positions: Mapping[Tensor, int], first_weight: int) -> Launch:
+        def kept(memory: Memory) -> int:
+            self._weights.append(memory)
+            return first_weight + len(self._weights) - 1
+
+        backend, weights = self._target.backend, self._target.weights
+        routine = backend.schedule(step.call.kernel)
+        self._target.routines.setdefault(routine, step.layers)
+        memories = [
+            positions[x]
+            if not isinstance(x, Weight)
+            else kept(backend.allocate(1) if n in routine.unused else weights.plain(x))
+            for n, x in enumerate(step.tensors)
+        ]
+        constants = {n: x for n, x in enumerate(step.tensors) if isinstance(x, Weight)}
+        memories += [kept(weights.rearranged(constants[change.source], change)) for change in routine.relayouts]
+        arguments = [self._arguments.setdefault(e, len(self._arguments)) for e in step.call.arguments]
+        return Launch(routine, tuple(memories), tuple(arguments))
+
+    def plan(self, known: dict[Expr, Any], arguments: Sequence[Expr] | None = None) -> Plan:
+        values = (evaluate(e, known) for e in (self._arguments if arguments is None else arguments))
+        return Plan(
+            tuple(min(max(value, -(2**62)), 2**62) for value in values),
+            [output.measure(known) for output in self._outputs],
+            [max(tensor.measure(known)[1] for tensor in block) for block in self._blocks],
+        )
+
+    def run(self, plan: Plan, inputs: Sequence[Resident], times: list[KernelTime] | None = None) -> list[Resident]:
+        backend = self._target.backend
+        results = [backend.allocate(size) for _, size in plan.outputs]
+        if self._batch is not None:
+            scratch = self._target.scratch.blocks(plan.scratch)
+            memories = [*(inputs[n].memory() for n in self._read), *results, *scratch, *self._weights]
+            if times is None:
+                self._batch.run(memories, plan.arguments)
+            else:
+                times += map(KernelTime, self._layers, self._batch.profile(memories, plan.arguments))
+        parts = zip(self._outputs, plan.outputs, results, strict=True)
+        return [Resident(backend, output.dtype, shape, memory=memory) for output, (shape, _), memory in parts]
+
+
+def _shared_blocks(work: Sequence[Step], outputs: set[Tensor], known: dict[Expr, Any]) -> list[list[Tensor]]:
+    """Sort the intermediate tensors into blocks, so that those in one block are never alive together."""
+    last_step = {
+        x: n
+        for n, step in enumerate(work)
+        for x in step.tensors
+        if x not in outputs and not isinstance(x, Input | Weight)
+    }
+    blocks: list[list[Tensor]] = []
+    sizes: list[int] = []
+    for n, step in enumerate(work):
+        tensor = step.tensors[0]
+        if tensor not in last_step or any(block[-1] is tensor for block in blocks):
+            continue
+        size = math.prod(evaluate(extent, known) for extent in tensor.extents) * tensor.dtype.numpy.itemsize
+        free = [b for b, block in enumerate(blocks) if last_step[block[-1]] < n]
+        if free:
+            best = min(free, key=lambda b: (sizes[b] < size, abs(sizes[b] - size)))
+            blocks[best].append(tensor)
+            sizes[best] = max(sizes[best], size)
+        else:
+            blocks.append([tensor])
+            sizes.append(size)
+    return blocks

@@ -1,0 +1,90 @@
+"""Taking one step of a graph on the host: for REF, for constant folding, and for counted fallbacks."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from twinfer.runtime import limits
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.errors import (
+    DeadlineError,
+    DeviceError,
+    InputError,
+    LimitError,
+    NoRoomError,
+    OperandError,
+    TwinferError,
+)
+from twinfer.runtime.graph import Node
+from twinfer.runtime.op import Held, Op, Operand, as_list
+from twinfer.runtime.shapes import require
+
+interruption: bytes | memoryview = bytes(1)
+"""In a worker, a byte that the parent sets when nobody waits for the call any more."""
+
+
+class HostTensor(Operand):
+    shape: tuple[int, ...]
+
+    def __init__(self, values: np.ndarray, dtype: DType) -> None:
+        self._values, self.dtype, self.shape = values, dtype, values.shape
+
+    def array(self) -> np.ndarray:
+        return self._values
+
+
+def run_reference(op: Op, inputs: Sequence[Held]) -> list[HostTensor]:
+    """Check the operands with the shape rule, compute in f64, and round to the declared types."""
+    operands = [HostTensor(held.array(), held.dtype) for held in inputs]
+    dtypes = as_list(op.dtypes(*(x.dtype for x in operands)))
+    shapes = as_list(op.shapes(*operands))
+    for shape, dtype in zip(shapes, dtypes, strict=True):
+        if None not in shape:
+            check_size(shape, dtype)
+    if operands and all(0 in shape and None not in shape for shape in shapes):
+        return [HostTensor(np.empty(shape, dtype.numpy), dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    with np.errstate(all="ignore"):
+        arrays = [x.array().astype(np.float64) if op.widens and x.dtype.is_float else x.array() for x in operands]
+        results = as_list(op.reference(*arrays))
+    outputs = [HostTensor(dtype.cast(result), dtype) for result, dtype in zip(results, dtypes, strict=True)]
+    for output, shape in zip(outputs, shapes, strict=True):
+        if output.rank != len(shape) or any(b not in (a, None) for a, b in zip(output.shape, shape, strict=True)):
+            raise DeviceError(f"{op.type_name}'s reference gave shape {output.shape}, but its rule gives {shape}")
+    return outputs
+
+
+def check_size(shape: Sequence[int], dtype: DType) -> int:
+    """The bytes in an array of this shape, if there may be one."""
+    require(all(dim >= 0 for dim in shape), f"the output would have the shape {list(shape)}")
+    limits.check_tensor([int(dim) for dim in shape], dtype)
+    return math.prod(shape) * dtype.numpy.itemsize
+
+
+@contextlib.contextmanager
+def blaming(node: Node | str, kind: type[TwinferError] = InputError) -> Iterator[None]:
+    """Name the layer in whatever its op refuses."""
+    try:
+        yield
+    except OperandError as error:
+        raise kind(f"{node}: {error}") from None
+    except LimitError as error:
+        raise type(error)(f"{node}: {error}") from None
+    except MemoryError:
+        raise NoRoomError(f"{node}: there is not enough memory to compute it") from None
+
+
+def check_deadline(deadline: float | None) -> None:
+    if deadline is not None and time.monotonic() > deadline:
+        raise DeadlineError("the call did not finish before its deadline")
+    if interruption[0]:
+        raise DeadlineError("the call was given up by its caller")
+
+
+def owned(array: np.ndarray) -> np.ndarray:
+    """A row-major copy that shares nothing with the model, its inputs or its state."""
+    return np.array(array, order="C")

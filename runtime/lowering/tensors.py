@@ -1,0 +1,252 @@
+"""Tensors during a trace. Each says how to get any one of its elements; none has a layout or memory yet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir import indices
+from twinfer.kernels.ir.expr import FALSE, INDEX, LOOP, MEMORY, TRUE, Expr, Like, Scalar, const
+from twinfer.kernels.ir.rewrite import Rewriter, accesses, masked, read, substituter, walk
+from twinfer.runtime.boundary import Constant
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.lowering.elements import compute_type
+from twinfer.runtime.lowering.sizes import as_size
+from twinfer.runtime.op import Operand
+from twinfer.runtime.shapes import Dim, Scope, Shape, UndecidedError
+
+Index = tuple[Expr, ...]
+
+SMALL = 64
+"""The most elements in a tensor that the host follows one by one."""
+_DEEPEST_ON_HOST = 48
+_LARGEST_INLINED = 32
+_SLOW = ("sin", "cos", "pow", "exp", "log")
+"""A table of rotary embeddings is better stored than worked out again for every head."""
+
+
+class OnDeviceError(UndecidedError):
+    """The host needs values that only a kernel can compute."""
+
+
+@dataclass(eq=False, repr=False)
+class Tensor(Operand):
+    id: int
+    """Higher than that of any tensor that it reads."""
+    dtype: DType
+    shape: Shape
+    scope: Scope
+    layer: str
+    frozen_cost: float = field(default=np.inf, init=False)
+    """The operations in computing an element from constants and sizes alone, as in decompressing a weight."""
+
+    def __repr__(self) -> str:
+        return f"t{self.id}"
+
+    @property
+    def scalar(self) -> Scalar:
+        """The type of the expressions that `at` gives."""
+        return compute_type(self.dtype)
+
+    @cached_property
+    def extents(self) -> Index:
+        return tuple(fn.as_expr(dim) for dim in self.shape)
+
+    @cached_property
+    def is_empty(self) -> bool:
+        return any(dim == 0 for dim in self.shape)
+
+    def at(self, *index: Like, where: Like = True, other: Like = 0) -> Expr:
+        """One element, or `other` where the condition is false.
+
+        Wherever the condition holds the index must be inside the tensor, whatever the data, and even if
+        the value is then thrown away or the loop around it never runs.
+        """
+        if len(index) != self.rank:
+            raise TypeError(f"{len(index)} indices for a tensor of rank {self.rank}")
+        mask, fill = fn.as_expr(where), fn.as_expr(other, self.scalar)
+        if mask is FALSE or self.is_empty:
+            return fill
+        return fn.where(mask, self._element(tuple(fn.as_expr(i, INDEX) for i in index), mask), fill)
+
+    def _element(self, index: Index, mask: Expr) -> Expr:
+        return read(self, self.scalar, mask, *index)
+
+    @property
+    def host_depth(self) -> float:
+        """How many steps the host would take to work out an element; infinite if it cannot."""
+        return np.inf
+
+    def on_host(self, index: Index) -> Expr:
+        """An element as a closed expression."""
+        raise OnDeviceError
+
+    def ints(self) -> list[Dim]:
+        return list(self._sizes)
+
+    def array(self) -> np.ndarray:
+        values = [self.scope.decide(as_size(e, self.scope) if e.type.is_signed else e) for e in self._on_host()]
+        return self.dtype.cast(np.array(values, self.scalar.numpy)).reshape([int(dim) for dim in self.shape])
+
+    @cached_property
+    def _sizes(self) -> list[Dim]:
+        try:
+            return [self.scope.dim(as_size(e, self.scope)) for e in self._on_host()]
+        except OnDeviceError:
+            if self.scope.has_call or int(self.size) > SMALL:
+                raise
+            return [self.scope.symbol(low=-np.inf) for _ in range(int(self.size))]
+
+    def _on_host(self) -> list[Expr]:
+        shape = [int(dim) for dim in self.shape]
+        # One at a time: np.ndindex lists every axis first, and a file may declare any length.
+        places = (np.unravel_index(n, shape) for n in range(int(self.size)))
+        return [self.on_host(tuple(const(int(i)) for i in index)) for index in places]
+
+    def _chosen(self, index: Index, element: Callable[[int], Expr]) -> Expr:
+        position, size = indices.flatten(index, self.extents), int(self.size)
+        if position.is_const:
+            return element(position.value) if 0 <= position.value < size else const(0, self.scalar)
+        if size > SMALL:
+            raise OnDeviceError
+        return fn.pick(position, [element(n) for n in range(size)])
+
+
+@dataclass(eq=False, repr=False)
+class Input(Tensor):
+    """A row-major tensor from outside the trace."""
+
+    fetch: Callable[[], np.ndarray] | None = None
+    """Gives its values in the call being traced, if there is one."""
+    bound: dict[int, Expr] = field(default_factory=dict)
+    """The symbols that stand for its elements, by position."""
+    pinned: np.ndarray | None = None
+    """The values that it must have in every call, if the trace depended on them."""
+
+    @property
+    def host_depth(self) -> float:
+        size = self.scope.peek(fn.as_expr(self.size))
+        return 0 if self.fetch and not self.dtype.is_float and size <= SMALL else np.inf
+
+    def array(self) -> np.ndarray:
+        if self.fetch is None:
+            raise OnDeviceError
+        if self.pinned is None:
+            self.pinned = self.fetch().reshape([int(dim) for dim in self.shape]).copy()
+        return self.pinned
+
+    def on_host(self, index: Index) -> Expr:
+        if self.fetch is None:
+            raise OnDeviceError
+        if self.dtype.is_float:
+            return self._chosen(index, lambda n: const(self.array().flat[n], self.scalar))
+        return self._chosen(index, self._symbol)
+
+    def _symbol(self, position: int) -> Expr:
+        if position not in self.bound and self.fetch:
+            self.bound[position] = self.scope.symbol(int(self.fetch().flat[position]), -np.inf).expr
+        return self.bound[position].to(self.scalar)
+
+
+@dataclass(eq=False, repr=False)
+class Weight(Tensor):
+    constant: Constant
+    frozen_cost: float = field(default=0, init=False)
+
+    @property
+    def host_depth(self) -> float:
+        return 0
+
+    def array(self) -> np.ndarray:
+        return self._values
+
+    @cached_property
+    def _values(self) -> np.ndarray:
+        return self.constant.reference()
+
+    def on_host(self, index: Index) -> Expr:
+        return self._chosen(index, lambda n: const(self._values.flat[n], self.scalar))
+
+    def _element(self, index: Index, mask: Expr) -> Expr:
+        if self.size <= SMALL and all(i.is_const for i in index):
+            literal = self.on_host(index)
+            # Learned numbers stay in memory, so that layers that differ only in them share a kernel.
+            if not self.dtype.is_float or float(DType.bf16.cast(literal.value)) == literal.value:
+                return literal
+        return super()._element(index, mask)
+
+
+@dataclass(eq=False, repr=False)
+class Computed(Tensor):
+    axes: Index
+    """A counter for each axis, or 0 where the axis is 1 long."""
+    body: Expr
+    is_unstored: bool = False
+    """Every kernel that reads it computes it, even inside a product."""
+
+    def __post_init__(self) -> None:
+        self.reads = accesses(self.body)
+        self.cost = sum(e.type is not INDEX and bool(e.args) for e in walk([self.body]))
+        self.is_view = self.body.op == "read" and len(self.reads) == 1
+        steps = np.inf if self.body.holds & LOOP else max((e.value.host_depth for e in self.reads), default=0) + 1
+        self._host_depth = steps if steps <= _DEEPEST_ON_HOST else np.inf
+        self._known: dict[Index, Expr] = {}
+        if not self.body.holds & LOOP and not any(e.op in _SLOW for e in walk([self.body])):
+            self.frozen_cost = 1 + self.cost + sum(e.value.frozen_cost for e in self.reads)
+
+    def instance(self, index: Sequence[Expr], mask: Expr = TRUE) -> Expr:
+        """Its body at an index."""
+        pairs = {axis: i for axis, i in zip(self.axes, index, strict=True) if not axis.is_const}
+        return masked(substituter(pairs)(self.body), mask)
+
+    def _element(self, index: Index, mask: Expr) -> Expr:
+        if self.is_view or (not self.body.holds & (MEMORY | LOOP) and self.cost <= _LARGEST_INLINED):
+            return self.instance(index, mask)
+        return super()._element(index, mask)
+
+    @property
+    def host_depth(self) -> float:
+        return self._host_depth
+
+    def on_host(self, index: Index) -> Expr:
+        if self._host_depth == np.inf and not self.is_view:
+            raise OnDeviceError
+        if index not in self._known:
+            resolve = Rewriter(rule=_read_on_host, enter=lambda e: e.holds & MEMORY)
+            self._known[index] = resolve(self.instance(index))
+        return self._known[index]
+
+
+def _read_on_host(e: Expr) -> Expr:
+    return e.value.on_host(e.args[1:]) if e.op == "read" else e
+
+
+class Write(NamedTuple):
+    """One store of `Builder.update`. Where the condition holds, the index must be inside the tensor."""
+
+    position: Sequence[Like]
+    value: Like
+    where: Like = True
+
+
+class Change(NamedTuple):
+    position: Index
+    value: Expr
+    mask: Expr
+
+
+@dataclass(eq=False, repr=False)
+class Updated(Tensor):
+    """A copy of another tensor, changed in place by a kernel that may read what it has written."""
+
+    axes: Index
+    first: Expr
+    """The copy's body, over `axes`."""
+    parallel: Index
+    serial: Index
+    changes: list[Change] = field(default_factory=list)

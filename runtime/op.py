@@ -1,0 +1,177 @@
+"""What an op definition consists of. docs/adding-an-op.md walks through one."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar, dataclass_transform
+
+import numpy as np
+
+from twinfer.runtime.dtypes import FLOATS, DType
+from twinfer.runtime.shapes import Dim, Shape, require, volume
+from twinfer.runtime.traits import Trait
+
+
+class Operand:
+    """An input as a shape rule sees it. Its sizes may be symbolic."""
+
+    dtype: DType
+    shape: Shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> Dim:
+        return volume(self.shape)
+
+    def array(self) -> np.ndarray:
+        """Its values. A compiled program then serves only calls in which they are the same."""
+        raise NotImplementedError
+
+    def ints(self) -> list[Dim]:
+        """Its values in row-major order, as sizes, which may change between calls without a compile."""
+        whole = DType.i64.cast(self.array()) if self.dtype.is_float else self.array()
+        return [int(value) for value in whole.flat]
+
+    def item(self) -> Dim:
+        """The same, of an operand that holds one value."""
+        require(self.size == 1, f"expected one value, got shape {list(self.shape)}")
+        return self.ints()[0]
+
+
+class Held(Protocol):
+    """A tensor wherever its device keeps it."""
+
+    @property
+    def dtype(self) -> DType: ...
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def array(self) -> np.ndarray:
+        """Its values, fetched from the device. They must not be changed."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Op:
+    """An op with its attributes. Each dataclass field is read from the layer's XML by its annotation.
+
+    A definition gives these methods, each taking one parameter for each of the op's inputs; optional
+    inputs default to None. An op with one output returns one result, and any other a list of them.
+
+    - `dtypes(*input types)`: the output types. By default, the first input's.
+    - `shapes(*Operand)`: the output shapes, as tuples. A size that depends on the data is None.
+    - `reference(*arrays)`: the outputs, in NumPy, as the specification reads. Floats arrive as f64,
+      and results are rounded to the declared types afterwards.
+    - `lower(builder, *Tensor)`: the outputs, as kernels. It is not called if every output is empty,
+      and its results are rounded likewise.
+    - `drive(machine, *Held)`: in place of `lower`, for an op that the host must steer: control flow,
+      state, or a size that depends on the data. REF uses it too, if there is no `reference`.
+
+    With neither `lower` nor `drive`, every device runs the reference and counts a fallback.
+    """
+
+    version: int = 0
+    """The op's own version, as in the specification. Left out, it is the definition's newest."""
+
+    type_name: ClassVar[str]
+    versions: ClassVar[tuple[int, ...]] = (1,)
+    types: ClassVar[Sequence[DType]] = FLOATS
+    """The element types that its samples are run in."""
+    samples: ClassVar[Sequence[Any]] = ()
+    """Each is a `twinfer.runtime.ops.samples.Sample`."""
+    traits: ClassVar[Trait] = Trait.NONE
+    """What passes, diff and triage may assume of it."""
+    widens: ClassVar[bool] = True
+    """False hands floats to the reference in their own type, as suits an op that only moves them."""
+    foldable: ClassVar[bool] = True
+    """False keeps it from being computed once at compile time, even on constant inputs."""
+    choices: ClassVar[str] = ""
+    """What twinfer does where the specification is silent, in a sentence or two for users."""
+
+    if TYPE_CHECKING:
+        dtypes: ClassVar[Any]
+        shapes: ClassVar[Any]
+        reference: ClassVar[Any]
+        lower: ClassVar[Any]
+        drive: ClassVar[Any]
+    else:
+        reference = lower = drive = None
+
+        def dtypes(self, first, *rest):
+            return first
+
+    def __init_subclass__(cls) -> None:
+        cls.type_name = cls.__name__
+
+    def __post_init__(self) -> None:
+        if not self.version:
+            object.__setattr__(self, "version", self.versions[-1])
+        self.validate()
+
+    def validate(self) -> None:
+        """Refuse attributes that no operands could suit, with `require`."""
+
+    def checked_dtypes(self, inputs: Sequence[DType]) -> tuple[DType, ...]:
+        fewest, most = _arity(type(self).shapes)
+        expected = str(fewest) if fewest == most else f"{fewest} or more" if most is None else f"{fewest} to {most}"
+        require(
+            fewest <= len(inputs) <= (len(inputs) if most is None else most),
+            f"takes {expected} inputs, not {len(inputs)}",
+        )
+        return tuple(as_list(self.dtypes(*inputs)))
+
+
+T = TypeVar("T", bound=type[Op])
+
+DEFINITIONS: dict[str, dict[int, type[Op]]] = {}
+"""The definitions imported so far, by type in lower case and by version. `ops.registry` imports them all."""
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(field,))
+def op(*versions: int, name: str | None = None) -> Callable[[T], T]:
+    """Make a class the definition of these versions of the op type that it is named after.
+
+    Without versions it is a base or an internal op: a dataclass that no file can name.
+    """
+
+    def define(definition: T) -> T:
+        dataclass(frozen=True, kw_only=True)(definition)
+        definition.type_name = name or definition.__name__
+        if versions:
+            definition.versions = versions
+            DEFINITIONS.setdefault(definition.type_name.lower(), {}).update(dict.fromkeys(versions, definition))
+        return definition
+
+    return define
+
+
+def as_list(results: Any) -> list[Any]:
+    """What one of an op's methods returned, as a list with an entry for each output."""
+    return results if isinstance(results, list) else [results]
+
+
+def common_type(*dtypes: DType | None, among: Sequence[DType] | None = None) -> DType:
+    """The one type that these operands must share. Absent optional inputs are skipped."""
+    first, *rest = (dtype for dtype in dtypes if dtype is not None)
+    for other in rest:
+        require(other is first, f"operand types differ: {first} and {other}")
+    require(among is None or first in among, f"does not take {first}; it takes {', '.join(map(str, among or ()))}")
+    return first
+
+
+def require_integers(**operands: DType | None) -> None:
+    for name, dtype in operands.items():
+        require(dtype is None or dtype.is_integer, f"{name} must be of an integer type, not {dtype}")
+
+
+@cache
+def _arity(shape_rule: Callable[..., Any]) -> tuple[int, int | None]:
+    parameters = list(inspect.signature(shape_rule).parameters.values())[1:]
+    named = [p for p in parameters if p.kind is not p.VAR_POSITIONAL]
+    return sum(p.default is p.empty for p in named), len(named) if len(named) == len(parameters) else None

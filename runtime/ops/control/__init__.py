@@ -1,0 +1,1 @@
+"""Control flow and state, which the host drives."""

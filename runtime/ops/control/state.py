@@ -1,0 +1,103 @@
+"""ReadValue and Assign: variables that outlive a call. The two pair up by id, not by an edge."""
+
+from __future__ import annotations
+
+import weakref
+from typing import NamedTuple
+
+from twinfer.runtime.analysis.signature import shape_text
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.graph import DeclaredShape, Extent
+from twinfer.runtime.machine import Machine
+from twinfer.runtime.op import Held, Op, Operand, common_type, op
+from twinfer.runtime.ops.control.bodies import Outline, fits, outline, zeros
+from twinfer.runtime.ops.samples import Sample, normal
+from twinfer.runtime.shapes import Shape, require
+from twinfer.runtime.traits import Trait
+
+_UNPAIRED = "OpenVINO runs a ReadValue and an Assign only as a pair."
+
+
+class _Variable(NamedTuple):
+    """No edge orders a ReadValue before its Assign, so the call that assigns must go on seeing the old value."""
+
+    latest: Held
+    before: Held | None
+    assigner: weakref.ref[Machine]
+    """A machine serves one call, so it tells that call from the next."""
+
+
+def _visible(machine: Machine, variable_id: str) -> Held | None:
+    variable: _Variable | None = machine.state.get(variable_id)
+    if variable is None:
+        return None
+    return variable.before if variable.assigner() is machine else variable.latest
+
+
+@op(3, 6)
+class ReadValue(Op):
+    variable_id: str
+    variable_type: DType | None = None
+    variable_shape: DeclaredShape = None
+
+    traits = Trait.COPY | Trait.STATEFUL
+    foldable = False
+    types = (DType.f32, DType.i64, DType.f16)
+    choices = (
+        "Without `variable_shape`, the variable keeps the shape of the input. Without an input, it starts as zeros "
+        "of the smallest shape that `variable_shape` allows."
+    )
+    samples = (
+        Sample(normal(2, 3), variable_id="v", differs=_UNPAIRED),
+        Sample(
+            variable_id="v", variable_type=lambda dtype: dtype, variable_shape=(2, 3), versions=(6,), differs=_UNPAIRED
+        ),
+    )
+
+    def dtypes(self, initial: DType | None = None) -> DType:
+        is_declared = self.variable_type is not None and self.variable_shape is not None
+        require(initial or is_declared, "without an input, it needs variable_type and variable_shape")
+        return common_type(initial, self.variable_type)
+
+    def shapes(self, initial: Operand | None = None) -> Shape | Outline:
+        if initial is None:
+            return outline(self.variable_shape)
+        if self.variable_shape is None:
+            return initial.shape
+        message = f"its input has the shape {list(initial.shape)}, not {shape_text(self.variable_shape)}"
+        require(initial.rank == len(self.variable_shape), message)
+        for size, dim in zip(initial.shape, self.variable_shape, strict=True):
+            require(isinstance(dim, Extent) or size == dim, message)
+        return outline(self.variable_shape)
+
+    def drive(self, machine: Machine, initial: Held | None = None) -> Held:
+        dtype = self.dtypes(None if initial is None else initial.dtype)
+        declared = initial.shape if initial is not None and self.variable_shape is None else self.variable_shape
+        stored = _visible(machine, self.variable_id)
+        value = initial if stored is None else stored
+        if value is None:
+            return zeros(machine, [dim.low if isinstance(dim, Extent) else dim for dim in declared or ()], dtype)
+        require(
+            value.dtype is dtype and fits(value.shape, declared),
+            f"the variable {self.variable_id!r} is {dtype} {shape_text(declared)}, "
+            f"but holds {value.dtype} {list(value.shape)}",
+        )
+        return value
+
+
+@op(3, 6)
+class Assign(Op):
+    variable_id: str
+
+    traits = Trait.COPY | Trait.STATEFUL
+    foldable = False
+    types = ReadValue.types
+    choices = "What it stores is first seen by the next call, in whatever order the layers run."
+    samples = (Sample(normal(2, 3), variable_id="v", differs=_UNPAIRED),)
+
+    def shapes(self, value: Operand) -> Shape:
+        return value.shape
+
+    def drive(self, machine: Machine, value: Held) -> Held:
+        machine.state[self.variable_id] = _Variable(value, _visible(machine, self.variable_id), weakref.ref(machine))
+        return value

@@ -1,0 +1,323 @@
+"""Convolutions, forward and transposed, plain and in groups."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir.expr import Expr
+from twinfer.runtime.dtypes import FLOATS, NUMBERS, DType
+from twinfer.runtime.lowering.builder import Builder
+from twinfer.runtime.lowering.tensors import Index, Tensor
+from twinfer.runtime.op import Operand, common_type, op, require_integers
+from twinfer.runtime.ops.convolution.windows import (
+    Slide,
+    Windowed,
+    overlaps,
+    per_axis,
+    require_between,
+    require_spatial,
+    shifted,
+    span,
+    under_window,
+)
+from twinfer.runtime.ops.samples import F32_ONLY, Sample, fixed, given, integers, normal, wide
+from twinfer.runtime.shapes import Dim, Shape, ceil_div, greatest, require, same
+from twinfer.runtime.traits import Trait
+
+
+@op()
+class _Filtering(Windowed):
+    """A plain convolution is treated as one group."""
+
+    is_grouped: ClassVar[bool] = False
+
+    types = (*FLOATS, DType.i32, DType.i64, DType.i8, DType.u8)
+    choices = "Integer sums wrap."
+
+    def grouped(self, x: Sequence[Dim], w: Sequence[Dim], inputs_at: int) -> tuple[Any, Any]:
+        """The shapes of the input and the weights, each with an axis for the groups."""
+        require_spatial(len(x))
+        rank = len(x) + self.is_grouped
+        require(len(w) == rank, f"the weights must have rank {rank} for an input of rank {len(x)}, not {len(w)}")
+        weights = tuple(w) if self.is_grouped else (1, *w)
+        same(x[1], weights[0] * weights[inputs_at], "the channels of the input and of the weights")
+        return (x[0], weights[0], weights[inputs_at], *x[2:]), weights
+
+
+@op()
+class _Forward(_Filtering):
+    traits = Trait.PRODUCT
+
+    def dtypes(self, x: DType, w: DType) -> DType:
+        return common_type(x, w, among=NUMBERS)
+
+    def shapes(self, x: Operand, w: Operand) -> Shape:
+        _, (groups, outputs, _, *window) = self.grouped(x.shape, w.shape, 2)
+        return (x.shape[0], groups * outputs, *(slide.stops for slide in self.slides(x.shape[2:], window)))
+
+    def reference(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+        x_shape, w_shape = self.grouped(x.shape, w.shape, 2)
+        x, w = x.reshape(x_shape), w.reshape(w_shape)
+        y: Any = sum(_mixed(w[tap], met) for tap, met in shifted(x, self.slides(x.shape[3:], w.shape[3:])))
+        return y.reshape(len(y), -1, *y.shape[3:])
+
+    def lower(self, k: Builder, x: Tensor, w: Tensor) -> Tensor:
+        x_shape, w_shape = self.grouped(x.shape, w.shape, 2)
+        slides = self.slides(x_shape[3:], w_shape[3:])
+        y = _convolve(k, k.reshape(x, x_shape), k.reshape(w, w_shape), slides)
+        return k.reshape(y, self.shapes(x, w))
+
+
+@op(1)
+class Convolution(_Forward):
+    samples = (
+        Sample(normal(2, 3, 7, 6), normal(5, 3, 3, 2).const(), pads_begin=(1, 0), pads_end=(2, 1), strides=(2, 1)),
+        Sample(normal(1, 19, 5, 7), normal(37, 19, 1, 1).const(), types=F32_ONLY),
+        Sample(normal(1, 16, 9, 9), normal(32, 16, 3, 3).const(), pads_begin=(1, 1), pads_end=(1, 1), types=F32_ONLY),
+        Sample(normal(2, 2, 17), normal(3, 2, 4), dilations=(2,), strides=(3,), auto_pad="same_upper", types=F32_ONLY),
+        Sample(normal(1, 2, 6, 7), normal(4, 2, 2, 4).const(), auto_pad="same_lower", strides=(1, 2), types=F32_ONLY),
+        Sample(normal(1, 2, 4, 5, 6), normal(3, 2, 2, 3, 2), auto_pad="valid", pads_begin=(1, 1, 1), types=F32_ONLY),
+        Sample(normal(1, 2, 1), normal(1, 2, 2), pads_begin=(4,), pads_end=(3,), types=F32_ONLY),
+        Sample(normal(0, 3, 5, 5), normal(4, 3, 3, 3).const(), types=F32_ONLY),
+        Sample(normal(2, 0, 5), normal(4, 0, 3), types=F32_ONLY, differs="it leaves a sum over no channels unwritten"),
+    )
+
+
+@op(1)
+class GroupConvolution(_Forward):
+    is_grouped = True
+
+    samples = (
+        Sample(normal(2, 6, 7, 6), normal(2, 5, 3, 3, 2).const(), pads_begin=(1, 0), pads_end=(2, 1), strides=(2, 1)),
+        Sample(
+            normal(1, 19, 8, 9), normal(19, 1, 1, 3, 3).const(), auto_pad="same_upper", strides=(2, 2), types=F32_ONLY
+        ),
+        Sample(normal(2, 3, 11), normal(3, 2, 1, 3), dilations=(3,), auto_pad="same_lower", types=F32_ONLY),
+        Sample(normal(1, 4, 3, 4, 5), normal(2, 1, 2, 2, 2, 2), types=F32_ONLY),
+        Sample(normal(0, 4, 5), normal(2, 3, 2, 3).const(), types=F32_ONLY),
+    )
+
+
+@op(1)
+class BinaryConvolution(Windowed):
+    mode: Literal["xnor-popcount"] = "xnor-popcount"
+    pad_value: float = 0.0
+
+    choices = "An input or a pad_value above 0 counts as +1, and any other as -1."
+
+    def dtypes(self, x: DType, w: DType) -> DType:
+        require_integers(weights=w)
+        return common_type(x, among=NUMBERS)
+
+    def shapes(self, x: Operand, w: Operand) -> Shape:
+        return self._plain().shapes(x, w)
+
+    def _plain(self) -> Convolution:
+        return Convolution(**{field.name: getattr(self, field.name) for field in fields(Windowed)})
+
+    def reference(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
+        agreements = sum(
+            (met[:, None] == (w[tap] > 0).reshape(*w.shape[:2], *[1] * (x.ndim - 2))).sum(2)
+            for tap, met in shifted(x > 0, self.slides(x.shape[2:], w.shape[2:]), self.pad_value > 0)
+        )
+        return np.asarray(2 * agreements - w[0].size)
+
+    def lower(self, k: Builder, x: Tensor, w: Tensor) -> Tensor:
+        x_signs, w_signs = (k.elementwise(lambda v: fn.where(v > 0, 1.0, -1.0), t) for t in (x, w))
+        y = _convolve(
+            k,
+            k.reshape(x_signs, (x.shape[0], 1, *x.shape[1:])),
+            k.reshape(w_signs, (1, *w.shape)),
+            self.slides(x.shape[2:], w.shape[2:]),
+            1 if self.pad_value > 0 else -1,
+        )
+        return k.reshape(y, self.shapes(x, w))
+
+    samples = tuple(
+        Sample(
+            given(np.arange(540).reshape(2, 9, 6, 5) ** 2 % 7 % 2),
+            integers(0, 2, 5, 9, 3, 2, dtype=DType.u1).const(),
+            pads_begin=(1, 2),
+            pads_end=(1, 0),
+            strides=(2, 1),
+            pad_value=value,
+            differs="its CPU plugin misreads an input that no FakeQuantize has packed",
+        )
+        for value in (0.0, 1.0)
+    )
+
+
+@op()
+class _Transposed(_Filtering):
+    output_padding: tuple[int, ...] = ()
+
+    choices = f"An output_shape larger than the full result adds zeros at the end. {_Filtering.choices}"
+
+    def validate(self) -> None:
+        super().validate()
+        require_between(0, output_padding=self.output_padding)
+
+    def dtypes(self, x: DType, w: DType, size: DType | None = None) -> DType:
+        require_integers(output_shape=size)
+        return common_type(x, w, among=NUMBERS)
+
+    def shapes(self, x: Operand, w: Operand, size: Operand | None = None) -> Shape:
+        _, (groups, _, outputs, *window) = self.grouped(x.shape, w.shape, 1)
+        slides = self._spreads(x.shape[2:], window, None if size is None else size.ints())
+        return (x.shape[0], groups * outputs, *(slide.length for slide in slides))
+
+    def _spreads(self, stops: Sequence[Dim], window: Sequence[Dim], lengths: Sequence[Dim] | None) -> list[Slide]:
+        """The window as it slides over the output, stopping once for each element of the input."""
+        rank, slides = len(stops), []
+        require(lengths is None or len(lengths) == rank, f"output_shape must hold {rank} spatial sizes")
+        extras = per_axis("output_padding", self.output_padding, rank, 0)
+        before: Dim
+        for axis, (stride, dilation, before, after) in enumerate(self.steps(rank)):
+            require(window[axis] > 0, "the window is empty")
+            full = (stops[axis] - 1) * stride + span(window[axis], dilation) + extras[axis]
+            length = full - before - after if lengths is None else lengths[axis]
+            require(length >= 0, f"the output would be {length} long")
+            if lengths is not None:
+                total = greatest(full - length, 0)
+                before = total - total // 2 if self.auto_pad in ("same_upper", "auto") else total // 2
+            slides.append(Slide(length, window[axis], stride, dilation, before, stops[axis]))
+        return slides
+
+    def reference(self, x: np.ndarray, w: np.ndarray, size: np.ndarray | None = None) -> np.ndarray:
+        x_shape, w_shape = self.grouped(x.shape, w.shape, 1)
+        x, w = x.reshape(x_shape), w.reshape(w_shape).swapaxes(1, 2)
+        slides = self._spreads(x.shape[3:], w.shape[3:], None if size is None else size.ravel().tolist())
+        y = np.zeros((len(x), *w.shape[:2], *(slide.length for slide in slides)), x.dtype)
+        for tap, stops, elements in overlaps(slides):
+            y[elements] += _mixed(w[tap], x[stops])
+        return y.reshape(len(y), -1, *y.shape[3:])
+
+    def lower(self, k: Builder, x: Tensor, w: Tensor, size: Tensor | None = None) -> Tensor:
+        x_shape, w_shape = self.grouped(x.shape, w.shape, 1)
+        slides = self._spreads(x_shape[3:], w_shape[3:], None if size is None else size.ints())
+        y = _spread(k, k.reshape(x, x_shape), k.reshape(w, w_shape), slides)
+        return k.reshape(y, self.shapes(x, w, size))
+
+
+@op(1)
+class ConvolutionBackpropData(_Transposed):
+    samples = (
+        Sample(normal(2, 3, 4, 5), normal(3, 5, 3, 2).const(), strides=(2, 3), pads_begin=(1, 0), pads_end=(0, 1)),
+        Sample(normal(1, 9, 5, 4), normal(9, 7, 4, 4).const(), strides=(2, 2), output_padding=(1, 0), types=F32_ONLY),
+        Sample(normal(1, 2, 5, 4), normal(2, 3, 3, 3), strides=(1, 3), dilations=(2, 2), types=F32_ONLY),
+        Sample(normal(1, 2, 2, 3, 4), normal(2, 1, 2, 2, 3), strides=(2, 1, 2), auto_pad="same_upper", types=F32_ONLY),
+        Sample(
+            normal(2, 2, 5),
+            normal(2, 3, 3),
+            fixed([10], DType.i32),
+            strides=(2,),
+            auto_pad="same_upper",
+            types=F32_ONLY,
+        ),
+        Sample(normal(2, 2, 5), normal(2, 3, 3), fixed([8]), strides=(2,), auto_pad="same_lower", types=F32_ONLY),
+        Sample(
+            normal(1, 2, 5),
+            normal(2, 3, 3),
+            fixed([9]),
+            strides=(2,),
+            pads_begin=(2,),
+            pads_end=(0,),
+            types=F32_ONLY,
+            differs="it heeds stated pads beside an output_shape",
+        ),
+        Sample(normal(1, 2, 4), normal(2, 3, 3), fixed([10]), strides=(2,), auto_pad="same_upper", types=F32_ONLY),
+        Sample(
+            normal(1, 2, 4),
+            normal(2, 3, 4),
+            given([7], DType.i64),
+            strides=(2,),
+            auto_pad="same_upper",
+            types=F32_ONLY,
+            differs="it needs a constant output_shape",
+        ),
+        Sample(wide(1, 2, 9), normal(2, 5, 3).const(), strides=(2,), types=F32_ONLY, differs="infinities"),
+        Sample(normal(0, 2, 5), normal(2, 3, 3).const(), types=F32_ONLY),
+    )
+
+
+@op(1)
+class GroupConvolutionBackpropData(_Transposed):
+    is_grouped = True
+
+    samples = (
+        Sample(normal(2, 6, 4, 3), normal(2, 3, 5, 3, 2).const(), strides=(2, 1), pads_begin=(1, 0), pads_end=(1, 1)),
+        Sample(normal(1, 5, 7), normal(5, 1, 1, 4), fixed([14]), strides=(2,), auto_pad="same_lower", types=F32_ONLY),
+        Sample(normal(1, 4, 2, 3, 2), normal(2, 2, 1, 2, 2, 2), dilations=(1, 2, 1), types=F32_ONLY),
+    )
+
+
+def _mixed(weights: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """Weights [group, out, in] applied at each place of x [batch, group, in, ...]."""
+    places = x.shape[3:]
+    product = np.ascontiguousarray(weights) @ x.reshape(*x.shape[:3], math.prod(places))
+    return product.reshape(*product.shape[:3], *places)
+
+
+def _convolve(k: Builder, x: Tensor, w: Tensor, slides: Sequence[Slide], padding: int = 0) -> Tensor:
+    """x [batch, group, in, ...] and w [group, out, in, ...] give [batch, group, out, ...]."""
+
+    def element(i: Index) -> Expr:
+        def pixel(r: Index) -> Expr:
+            position, inside = under_window(slides, i[3:], r[1:])
+            return x.at(*i[:2], r[0], *position, where=inside, other=padding)
+
+        return k.dot(w.shape[2:], pixel, lambda r: w.at(*i[1:3], *r))
+
+    return k.map((x.shape[0], *w.shape[:2], *(slide.stops for slide in slides)), element)
+
+
+def _spread(k: Builder, x: Tensor, w: Tensor, slides: Sequence[Slide]) -> Tensor:
+    """The transpose of `_convolve`, with w as [group, in, out, ...].
+
+    Outputs that lie a whole stride apart meet the same taps. So each phase of the stride is a forward
+    convolution with a smaller window, and no time goes on the zeros that a strided input would hold.
+    """
+    rank, inner = len(slides), [_one_phase(slide) for slide in slides]
+
+    def phased(i: Index) -> Expr:
+        def taps(r: Index) -> tuple[list[Expr], Expr]:
+            """Some phases have fewer taps. Both sides are masked there, lest an infinity meet a zero."""
+            found, exists = [], []
+            for slide, part, phase, tap in zip(slides, inner, i[3 : 3 + rank], r[1:], strict=True):
+                offset = (part.taps - 1 - tap) * part.dilation * slide.stride + phase
+                found.append(offset // slide.dilation)
+                exists += [(offset % slide.dilation).eq(0), found[-1] < slide.taps]
+            return found, fn.every(exists)
+
+        def pixel(r: Index) -> Expr:
+            position, inside = under_window(inner, i[3 + rank :], r[1:])
+            return x.at(*i[:2], r[0], *position, where=inside & taps(r)[1])
+
+        def weight(r: Index) -> Expr:
+            position, exists = taps(r)
+            return w.at(i[1], r[0], i[2], *position, where=exists)
+
+        return k.dot([w.shape[1], *(part.taps for part in inner)], pixel, weight)
+
+    y = k.map((*x.shape[:2], w.shape[2], *(slide.stride for slide in slides), *(part.stops for part in inner)), phased)
+
+    def element(i: Index) -> Expr:
+        places = [(o + slide.before % slide.stride, slide.stride) for o, slide in zip(i[3:], slides, strict=True)]
+        return y.at(*i[:3], *(p % stride for p, stride in places), *(p // stride for p, stride in places))
+
+    return k.map((*y.shape[:3], *(slide.length for slide in slides)), element)
+
+
+def _one_phase(slide: Slide) -> Slide:
+    """The forward window that gives every `stride`th element of a transposed convolution's output."""
+    dilation = slide.dilation if slide.stride == 1 else 1
+    taps = ceil_div(span(slide.taps, slide.dilation), slide.stride * dilation)
+    before = (taps - 1) * dilation - slide.before // slide.stride
+    stops = ceil_div(slide.length + slide.before % slide.stride, slide.stride)
+    return Slide(slide.stops, taps, 1, dilation, before, stops)

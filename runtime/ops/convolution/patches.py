@@ -1,0 +1,125 @@
+"""Ops that cut an image into the patches under a sliding window, or add such patches up again."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import numpy as np
+
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir.expr import Expr
+from twinfer.kernels.ir.indices import flatten, unflatten
+from twinfer.runtime.dtypes import NUMBERS, DType
+from twinfer.runtime.lowering.builder import Builder
+from twinfer.runtime.lowering.tensors import Index, Tensor
+from twinfer.runtime.op import Operand, common_type, op
+from twinfer.runtime.ops.convolution.windows import Slide, Windowed, overlaps, require_between, shifted, under_window
+from twinfer.runtime.ops.movement.base import Movement, blank, edge, listed, require_controls
+from twinfer.runtime.ops.samples import Sample, fixed, given, normal, wide
+from twinfer.runtime.shapes import Shape, require, same, volume
+
+
+@op(3)
+class ExtractImagePatches(Movement):
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    rates: tuple[int, ...]
+    auto_pad: Literal["valid", "same_upper", "same_lower"]
+
+    def validate(self) -> None:
+        require(len(self.sizes) == len(self.strides) == len(self.rates) == 2, "sizes, strides and rates are pairs")
+        require_between(1, sizes=self.sizes, strides=self.strides, rates=self.rates)
+
+    def _slides(self, shape: Shape) -> list[Slide]:
+        require(len(shape) == 4, f"the input must have rank 4, not {len(shape)}")
+        window = Windowed(strides=self.strides, dilations=self.rates, auto_pad=self.auto_pad)
+        return window.slides(shape[2:], self.sizes)
+
+    def shapes(self, x: Operand) -> Shape:
+        stops = [slide.stops for slide in self._slides(x.shape)]
+        return (x.shape[0], volume(self.sizes) * x.shape[1], *stops)
+
+    def reference(self, x: np.ndarray) -> np.ndarray:
+        return np.concatenate([met for _, met in shifted(x, self._slides(x.shape), blank(x))], axis=1)
+
+    def lower(self, k: Builder, x: Tensor) -> Tensor:
+        slides = self._slides(x.shape)
+
+        def element(i: Index) -> Expr:
+            *taps, channel = unflatten(i[1], [fn.as_expr(dim) for dim in (*self.sizes, x.shape[1])])
+            source, exists = under_window(slides, i[2:], tuple(taps))
+            return x.at(i[0], channel, *source, where=exists)
+
+        return k.map(self.shapes(x), element, x.dtype)
+
+    samples = (
+        Sample(wide(2, 3, 7, 6), sizes=(3, 2), strides=(2, 3), rates=(1, 2), auto_pad="valid"),
+        edge(normal(1, 2, 6, 7), sizes=(4, 2), strides=(1, 2), rates=(1, 1), auto_pad="same_upper"),
+        edge(normal(1, 2, 6, 7), sizes=(2, 2), strides=(1, 2), rates=(3, 1), auto_pad="same_lower"),
+        edge(normal(0, 2, 3, 3), sizes=(2, 2), strides=(1, 1), rates=(1, 1), auto_pad="valid"),
+    )
+
+
+@op(15)
+class Col2Im(Windowed):
+    strides: tuple[int, ...] = (1, 1)
+    dilations: tuple[int, ...] = (1, 1)
+    pads_begin: tuple[int, ...] = (0, 0)
+    pads_end: tuple[int, ...] = (0, 0)
+
+    types = NUMBERS
+
+    def dtypes(self, x: DType, *controls: DType) -> DType:
+        require_controls(controls, first=1)
+        return common_type(x, among=NUMBERS)
+
+    def _slides(self, size: Operand, kernel: Operand) -> list[Slide]:
+        lengths, window = listed(size, "output_size"), [int(taps) for taps in listed(kernel, "kernel_size")]
+        require(len(lengths) == len(window) == 2, "output_size and kernel_size must have two values each")
+        return self.slides(lengths, window)
+
+    def shapes(self, x: Operand, size: Operand, kernel: Operand) -> Shape:
+        require(x.rank in (2, 3), f"the input must have rank 2 or 3, not {x.rank}")
+        slides = self._slides(size, kernel)
+        taps = volume(slide.taps for slide in slides)
+        require(x.shape[-2] % taps == 0, f"{x.shape[-2]} rows do not divide into kernels of {taps}")
+        same(x.shape[-1], volume(slide.stops for slide in slides), "the numbers of blocks given and needed")
+        return (*x.shape[:-2], x.shape[-2] // taps, *(slide.length for slide in slides))
+
+    def reference(self, x: np.ndarray, size: np.ndarray, kernel: np.ndarray) -> np.ndarray:
+        slides = self.slides(size.tolist(), kernel.tolist())
+        blocks = x.reshape(*x.shape[:-2], -1, *kernel.tolist(), *(slide.stops for slide in slides))
+        blocks = np.moveaxis(blocks, (-4, -3), (-2, -1))
+        image = np.zeros((*blocks.shape[:-4], *size.tolist()), x.dtype)
+        for tap, stops, elements in overlaps(slides):
+            image[elements] += blocks[tap][stops]
+        return image
+
+    def lower(self, k: Builder, x: Tensor, size: Tensor, kernel: Tensor) -> Tensor:
+        slides, shape = self._slides(size, kernel), self.shapes(x, size, kernel)
+        window, stops = [slide.taps for slide in slides], [fn.as_expr(slide.stops) for slide in slides]
+
+        def share(i: Index, taps: Index) -> Expr:
+            block, hits = [], []
+            for n, tap, slide in zip(i[-2:], taps, slides, strict=True):
+                distance = n - slide.position(0, tap)
+                block.append(distance // slide.stride)
+                hits.append((distance % slide.stride).eq(0) & fn.inside(block[-1], slide.stops))
+            row = flatten((i[-3], *taps), [fn.as_expr(dim) for dim in (shape[-3], *window)])
+            return x.at(*i[:-3], row, flatten(block, stops), where=fn.every(hits))
+
+        return k.map(shape, lambda i: k.reduce("sum", window, lambda taps: share(i, taps)))
+
+    samples = (
+        Sample(normal(2, 12, 12), fixed([4, 6]), fixed([2, 3])),
+        edge(
+            normal(8, 12),
+            given([7, 6], DType.i32),
+            fixed([2, 2], DType.i32),
+            strides=(2, 3),
+            dilations=(2, 1),
+            pads_begin=(1, 0),
+            pads_end=(1, 2),
+        ),
+        edge(normal(0, 4, 4), fixed([3, 3]), fixed([2, 2])),
+    )

@@ -1,0 +1,1 @@
+"""The layers of object detectors: priors, proposals, region pooling and suppression."""

@@ -1,0 +1,126 @@
+"""Geometry and greedy selection of boxes, for the references of the detection ops.
+
+A box is [x1, y1, x2, y2] on the last axis. `pixel` is 1 where a box includes its far edge, and else 0.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.op import Operand
+from twinfer.runtime.ops.samples import Feed
+from twinfer.runtime.shapes import Dim, require, same_shape
+
+Overlap = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+TIES = "Of equal scores the first wins, and a NaN score is never selected."
+
+
+def sizes(boxes: np.ndarray, pixel: float) -> np.ndarray:
+    return boxes[..., 2:] - boxes[..., :2] + pixel
+
+
+def overlap(a: np.ndarray, b: np.ndarray, pixel: float = 0) -> np.ndarray:
+    """Intersection over union."""
+    gap = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
+    shared = np.where((gap >= 0).all(-1), (gap + pixel).prod(-1), 0)
+    return np.where(shared > 0, shared / (sizes(a, pixel).prod(-1) + sizes(b, pixel).prod(-1) - shared), 0)
+
+
+def moved(anchors: np.ndarray, deltas: np.ndarray, pixel: float, most: float = np.inf) -> np.ndarray:
+    """Shift each centre by a share of the size, and scale the size by a logarithm of at most `most`."""
+    size = sizes(anchors, pixel)
+    centre = anchors[..., :2] + size * (0.5 + deltas[..., :2])
+    half = size * np.exp(np.minimum(deltas[..., 2:], most)) / 2
+    return np.concatenate([centre - half, centre + half - pixel], -1)
+
+
+def cropped(boxes: np.ndarray, width: float, height: float) -> np.ndarray:
+    return np.maximum(np.minimum(boxes, [width, height] * 2), 0)
+
+
+def single(threshold: float) -> float:
+    """A threshold as the file meant it: its text stands for an f32."""
+    return float(np.float32(threshold))
+
+
+def ranked(scores: np.ndarray, eligible: Any = True, most: int = -1) -> np.ndarray:
+    """The positions of the best eligible scores, best first. A negative `most` is no limit."""
+    candidates = np.flatnonzero(eligible & ~np.isnan(scores))
+    return candidates[np.argsort(-scores[candidates], kind="stable")][: most if most >= 0 else None]
+
+
+def survivors(
+    boxes: np.ndarray, order: np.ndarray, limit: float, measure: Overlap = overlap, most: int = -1, eta: float = 1
+) -> np.ndarray:
+    """Take boxes in order, each removing the later ones that overlap it by more than a limit, which eta lowers."""
+    kept: list[int] = []
+    while len(order) and len(kept) != most:
+        kept.append(order[0])
+        if eta < 1 and limit > 0.5:
+            limit *= eta
+        order = order[1:][~exceeds(measure(boxes[order[0]], boxes[order[1:]]), limit)]
+    return np.array(kept, int)
+
+
+def exceeds(overlaps: np.ndarray, limit: float) -> np.ndarray:
+    """In f32, so that an overlap of a tenth does not exceed a limit of 0.1."""
+    return overlaps.astype(np.float32) > np.float32(limit)
+
+
+def filled(rows: np.ndarray, count: int, fill: float = 0) -> np.ndarray:
+    """Exactly this many rows."""
+    result = np.full((count, *rows.shape[1:]), fill, rows.dtype)
+    result[: len(rows)] = rows[:count]
+    return result
+
+
+def terminated(rows: np.ndarray, count: int) -> np.ndarray:
+    """The same, with -1 at the start of the first spare row."""
+    result = filled(rows, count)
+    result[len(rows) : len(rows) + 1, 0] = -1
+    return result
+
+
+def require_shape(name: str, x: Operand, *needed: Dim | None) -> None:
+    """None stands for any size."""
+    require(x.rank == len(needed), f"{name} must have rank {len(needed)}, not {x.rank}")
+    full = [own if dim is None else dim for own, dim in zip(x.shape, needed, strict=True)]
+    same_shape(x.shape, full, f"the shape of {name} and the one needed")
+
+
+def scattered(*shape: int, extent: float = 1) -> Feed:
+    """For samples: boxes inside a square, large enough for many to overlap."""
+
+    def draw(rng: np.random.Generator, _: DType) -> np.ndarray:
+        corners = rng.uniform(0, 0.4, (*shape, 2))
+        return np.concatenate([corners, corners + rng.uniform(0.2, 0.6, corners.shape)], -1) * extent
+
+    return Feed(draw)
+
+
+def rotated_overlap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Intersection over union of one [x, y, width, height, clockwise angle] with each of several."""
+    outline = (_corners(b) - complex(*a[:2])) * np.exp(-1j * a[4])
+    # Pressed into `a`, an outline encloses just what the two share. It bends only where it crosses a side's line.
+    half, steps = np.abs(a[2:4]) / 2, np.roll(outline, -1, 1) - outline
+    crossings = [
+        (sign * reach - part(outline)) / part(steps)
+        for part, reach in zip((np.real, np.imag), half, strict=True)
+        for sign in (-1, 1)
+    ]
+    shares = np.sort(np.nan_to_num(np.stack([np.zeros(outline.shape), *crossings], -1)).clip(0, 1))
+    points = (outline[..., None] + steps[..., None] * shares).reshape(len(b), 20)
+    points = points.real.clip(-half[0], half[0]) + 1j * points.imag.clip(-half[1], half[1])
+    shared = np.abs((points.conj() * np.roll(points, -1, 1)).imag.sum(1)) / 2
+    areas = np.abs(a[2] * a[3]) + np.abs(b[:, 2] * b[:, 3])
+    return np.where(shared > 1e-12 * areas, shared / (areas - shared), 0)
+
+
+def _corners(boxes: np.ndarray) -> np.ndarray:
+    x, y, width, height, angle = boxes.T[..., None]
+    return x + 1j * y + (width * [-1, 1, 1, -1] + 1j * height * [-1, -1, 1, 1]) / 2 * np.exp(1j * angle)

@@ -1,0 +1,274 @@
+"""The last layers of detectors, which decode a box for each class and keep the best."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from twinfer.runtime.dtypes import FLOATS, DType
+from twinfer.runtime.op import Op, Operand, common_type, op
+from twinfer.runtime.ops.convolution.windows import require_between
+from twinfer.runtime.ops.detection.boxes import (
+    TIES,
+    cropped,
+    filled,
+    moved,
+    overlap,
+    ranked,
+    require_shape,
+    scattered,
+    single,
+    sizes,
+    survivors,
+    terminated,
+)
+from twinfer.runtime.ops.samples import F32_ONLY, Feed, Sample, given, normal, uniform
+from twinfer.runtime.shapes import Dim, Shape, greatest, require, same
+
+
+def _priors(batch: int, planes: int, extent: float = 1) -> Feed:
+    """Ten priors, then their variances. Unless they are normalised, each starts with a batch index."""
+
+    def draw(rng: np.random.Generator, dtype: DType) -> np.ndarray:
+        boxes = scattered(batch, 10, extent=extent).draw(rng, dtype)
+        boxes = (boxes if extent == 1 else np.insert(boxes, 0, 0, 2)).reshape(batch, -1)
+        return np.stack([boxes, rng.uniform(0.1, 0.3, boxes.shape)][:planes], 1)
+
+    return Feed(draw)
+
+
+def _sample(*feeds: Feed, locations: int = 1, **rest: Any) -> Sample:
+    usual = {"num_classes": 3, "nms_threshold": 0.4, "keep_top_k": (8,), "normalized": True, "types": F32_ONLY}
+    return Sample(normal(2, 40 * locations, scale=0.3), uniform(0, 1, 2, 30), *feeds, **{**usual, **rest})
+
+
+@op(1, 8)
+class DetectionOutput(Op):
+    keep_top_k: tuple[int, ...]
+    nms_threshold: float
+    num_classes: int | None = None
+    background_label_id: int = 0
+    top_k: int = -1
+    variance_encoded_in_target: bool = False
+    code_type: Literal["caffe.PriorBoxParameter.CORNER", "caffe.PriorBoxParameter.CENTER_SIZE"] = (
+        "caffe.PriorBoxParameter.CORNER"
+    )
+    share_location: bool = True
+    confidence_threshold: float = 0.0
+    clip_after_nms: bool = False
+    clip_before_nms: bool = False
+    decrease_label_id: bool = False
+    normalized: bool = False
+    input_height: int = 1
+    input_width: int = 1
+    objectness_score: float = 0.0
+
+    choices = f"Rows go by image, then class, then score. Spare rows are zeros, after the -1 that ends them. {TIES}"
+
+    def validate(self) -> None:
+        require(self.keep_top_k, "keep_top_k is empty")
+
+    def dtypes(self, *operands: DType) -> DType:
+        require(len(operands) != 4, "takes 3 or 5 inputs, not 4")
+        return common_type(*operands, among=FLOATS)
+
+    def _counts(self, scores: Sequence[Dim], priors: Sequence[Dim]) -> tuple[Any, Any, Any]:
+        """How many priors, classes and output rows there are."""
+        count = priors[2] // (4 if self.normalized else 5)
+        classes = self.num_classes if self.version == 1 and self.num_classes else scores[1] // greatest(count, 1)
+        if self.keep_top_k[0] > 0:
+            return count, classes, scores[0] * self.keep_top_k[0]
+        return (
+            count,
+            classes,
+            scores[0] * classes * (self.top_k if self.keep_top_k[0] == -1 and self.top_k > 0 else count),
+        )
+
+    def shapes(
+        self,
+        deltas: Operand,
+        scores: Operand,
+        priors: Operand,
+        objectness: Operand | None = None,
+        first_deltas: Operand | None = None,
+    ) -> Shape:
+        require_shape("the class predictions", scores, None, None)
+        require_shape("the priors", priors, None, None if self.variance_encoded_in_target else 2, None)
+        batch, (count, classes, rows) = scores.shape[0], self._counts(scores.shape, priors.shape)
+        require((priors.shape[0] == 1) | (priors.shape[0] == batch), f"the priors' batch must be 1 or {batch}")
+        require(priors.shape[1] > 0, "the priors are empty")
+        same(priors.shape[2], count * (4 if self.normalized else 5), "the priors' length and that of whole boxes")
+        same(scores.shape[1], count * classes, "the number of class predictions and that of priors times classes")
+        for given_deltas in filter(None, (deltas, first_deltas)):
+            require_shape(
+                "the box predictions", given_deltas, batch, count * 4 * (1 if self.share_location else classes)
+            )
+        if objectness:
+            require_shape("the additional class predictions", objectness, batch, count * 2)
+        return (1, 1, rows, 7)
+
+    def reference(
+        self,
+        deltas: np.ndarray,
+        scores: np.ndarray,
+        priors: np.ndarray,
+        objectness: np.ndarray | None = None,
+        first_deltas: np.ndarray | None = None,
+    ) -> np.ndarray:
+        count, classes, rows = self._counts(scores.shape, priors.shape)
+        scores, found = scores.reshape(len(scores), count, classes), [np.empty((0, 7))]
+        if objectness is not None:
+            is_background = objectness[:, 1::2, None] < single(self.objectness_score)
+            scores = np.where(is_background, np.arange(classes) == self.background_label_id, scores)
+        boxes = (
+            self._decoded(priors, count, [step for step in (first_deltas, deltas) if step is not None]) if count else 0
+        )
+        for n, own in enumerate(np.broadcast_to(boxes, (*scores.shape, 4))):
+            box, label = self._selected(own, scores[n])
+            corners = own[box, label].clip(0, 1) if self.clip_after_nms else own[box, label]
+            found.append(
+                np.column_stack([np.full(len(box), n), label - self.decrease_label_id, scores[n, box, label], corners])
+            )
+        return terminated(np.vstack(found), rows)[None, None]
+
+    def _decoded(self, priors: np.ndarray, count: int, steps: Sequence[np.ndarray]) -> np.ndarray:
+        boxes = priors[:, 0].reshape(len(priors), count, 1, -1)[..., -4:]
+        variances = 1 if self.variance_encoded_in_target else priors[:, 1, : 4 * count].reshape(boxes.shape)
+        if not self.normalized:
+            boxes = boxes / ([self.input_width, self.input_height] * 2)
+        for step in steps:
+            deltas = step.reshape(len(step), count, -1, 4) * variances
+            boxes = boxes + deltas if self.code_type.endswith("CORNER") else moved(boxes, deltas, 0)
+            boxes = boxes.clip(0, 1) if self.clip_before_nms else boxes
+        return boxes
+
+    def _selected(self, boxes: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The priors and classes of one image's detections."""
+        lowest = single(self.confidence_threshold)
+        labels = [c for c in range(self.decrease_label_id, scores.shape[1]) if c != self.background_label_id]
+        if self.decrease_label_id and labels:  # each prior competes only as its best class
+            best, top = np.take(labels, scores[:, labels].argmax(1)), scores[:, labels].max(1)
+            order = ranked(top, top >= lowest, self.top_k)
+            orders = {c: order[best[order] == c] for c in labels}
+        else:
+            orders = {c: ranked(scores[:, c], scores[:, c] > lowest, self.top_k) for c in labels}
+        box, label = _pairs({c: survivors(boxes[:, c], order, self.nms_threshold) for c, order in orders.items()})
+        stays = np.sort(ranked(scores[box, label], most=self.keep_top_k[0]))
+        return box[stays], label[stays]
+
+    samples = (
+        _sample(
+            _priors(1, 2),
+            code_type="caffe.PriorBoxParameter.CENTER_SIZE",
+            confidence_threshold=0.2,
+            top_k=6,
+            types=None,
+        ),
+        _sample(
+            _priors(2, 2),
+            locations=3,
+            share_location=False,
+            keep_top_k=(-1,),
+            background_label_id=-1,
+            clip_before_nms=True,
+        ),
+        _sample(
+            _priors(2, 1, 50),
+            normalized=False,
+            input_height=40,
+            input_width=50,
+            variance_encoded_in_target=True,
+            clip_after_nms=True,
+            keep_top_k=(-1,),
+            top_k=4,
+        ),
+        _sample(_priors(1, 2), decrease_label_id=True, top_k=7, confidence_threshold=0.3),
+        _sample(
+            _priors(2, 2),
+            uniform(0, 1, 2, 20),
+            normal(2, 40, scale=0.3),
+            objectness_score=0.4,
+            code_type="caffe.PriorBoxParameter.CENTER_SIZE",
+        ),
+        _sample(_priors(1, 2), confidence_threshold=2.0),
+    )
+
+
+@op(6)
+class ExperimentalDetectronDetectionOutput(Op):
+    score_threshold: float
+    nms_threshold: float
+    num_classes: int
+    post_nms_count: int
+    max_detections_per_image: int
+    max_delta_log_wh: float
+    deltas_weights: tuple[float, ...]
+    class_agnostic_box_regression: bool = False
+
+    choices = (
+        "Class 0 is the background, and regions with no area are skipped. Rows go by class, or by score if there "
+        f"were too many. Spare rows are zeros. {TIES}"
+    )
+
+    def validate(self) -> None:
+        require(len(self.deltas_weights) == 4, f"deltas_weights must have 4 values, not {len(self.deltas_weights)}")
+        require_between(0, num_classes=self.num_classes, max_detections_per_image=self.max_detections_per_image)
+
+    def dtypes(self, *operands: DType) -> list[DType]:
+        dtype = common_type(*operands, among=FLOATS)
+        return [dtype, DType.i32, dtype]
+
+    def shapes(self, rois: Operand, deltas: Operand, scores: Operand, image: Operand) -> list[Shape]:
+        require_shape("the regions", rois, None, 4)
+        require_shape("the deltas", deltas, rois.shape[0], 4 * self.num_classes)
+        require_shape("the scores", scores, rois.shape[0], self.num_classes)
+        require_shape("im_info", image, 1, 3)
+        most = self.max_detections_per_image
+        return [(most, 4), (most,), (most,)]
+
+    def reference(
+        self, rois: np.ndarray, deltas: np.ndarray, scores: np.ndarray, image: np.ndarray
+    ) -> list[np.ndarray]:
+        boxes = moved(rois[:, None], deltas.reshape(*scores.shape, 4) / self.deltas_weights, 1, self.max_delta_log_wh)
+        boxes, most = cropped(boxes, *image[0, 1::-1] - 1), self.max_detections_per_image
+        eligible = (scores > single(self.score_threshold)) & (sizes(rois, 0) > 0).all(1, keepdims=True)
+
+        def kept(c: int) -> np.ndarray:
+            order = ranked(scores[:, c], eligible[:, c])
+            return survivors(boxes[:, c], order, self.nms_threshold, partial(overlap, pixel=1), self.post_nms_count)
+
+        box, label = _pairs({c: kept(c) for c in range(self.class_agnostic_box_regression, self.num_classes)})
+        stays = ranked(scores[box, label], most=most) if len(box) > most else np.arange(len(box))
+        return [filled(column[stays], most) for column in (boxes[box, label], label, scores[box, label])]
+
+    samples = tuple(
+        Sample(
+            scattered(10, extent=50),
+            normal(10, 12),
+            uniform(0, 1, 10, 3),
+            given([[size, size + 10, 1]]),
+            score_threshold=0.2,
+            nms_threshold=0.4,
+            num_classes=3,
+            post_nms_count=4,
+            max_detections_per_image=most,
+            max_delta_log_wh=0.2,
+            deltas_weights=(10.0, 10.0, 5.0, 5.0),
+            class_agnostic_box_regression=not differs,
+            differs=differs,
+        )
+        for size, most, differs in (
+            (90, 5, ""),
+            (90, 12, ""),
+            (30, 12, "it always drops class 0, and clips boxes only at 0"),
+        )
+    )
+
+
+def _pairs(by_class: dict[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Every selected box, and its class."""
+    labels = np.repeat(np.array(list(by_class), int), [len(kept) for kept in by_class.values()])
+    return np.concatenate([np.empty(0, int), *by_class.values()]), labels

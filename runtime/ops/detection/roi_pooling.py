@@ -1,0 +1,409 @@
+"""The poolings whose regions are rows of [batch index, x1, y1, x2, y2].
+
+Where corners are rounded to whole pixels, that is done in f32 and the bins are cut in integers, so that
+every device pools the same pixels.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir.expr import F32, INDEX, Expr
+from twinfer.runtime.dtypes import FLOATS, DType
+from twinfer.runtime.lowering.builder import Builder
+from twinfer.runtime.lowering.tensors import Index, Tensor
+from twinfer.runtime.op import Op, Operand, common_type, op
+from twinfer.runtime.ops.convolution.windows import require_between
+from twinfer.runtime.ops.detection.roi_align import require_regions, require_samples
+from twinfer.runtime.ops.image.pixels import Plane, clamped
+from twinfer.runtime.ops.samples import F32_ONLY, Sample, given, normal
+from twinfer.runtime.shapes import Dim, Shape, greatest, require, same, same_shape
+
+_FAR = 2.0**24
+_IN_PIXELS = given([[0, 0.3, 1.2, 13.6, 12.1], [1, 2.5, 0, 9, 7.5], [1, 10.2, 8.1, 10.6, 8.4], [0, 5, 3, 30, 21]])
+_NORMALISED = given([[0, 0.1, 0.2, 0.8, 0.9], [1, 0, 0, 1, 1], [1, 0.7, 0.6, 0.3, 0.2], [0, 0.45, 0.55, 1.4, 1.3]])
+_WILD = given(
+    [
+        [0, np.nan, 0, 3, 3],
+        [0, -np.inf, 0, 1e30, 2],
+        [np.nan, 0, 0, 1, 1],
+        [2, 0, 0, 1, 1],
+        [-1, 0, 0, 1, 1],
+        [1, 5, 5, 1, 1],
+    ]
+)
+_NONSENSE = "regions and batch indices that make no sense"
+
+
+@op()
+class _RegionPool(Op):
+    spatial_scale: float
+
+    choices = (
+        "Corners round half away from zero. "
+        "An empty bin or a point outside the map gives 0, as does a region with a NaN or an unknown batch index."
+    )
+
+    def dtypes(self, *operands: DType) -> DType:
+        return common_type(*operands, among=FLOATS)
+
+    def each_region(
+        self, x: np.ndarray, rois: np.ndarray, shape: Sequence[int], pool: Callable[..., Any]
+    ) -> np.ndarray:
+        """Stack `pool(n, image, low, high)`, whose corners are (y, x)."""
+        y = np.zeros((len(rois), *shape))
+        for n in np.flatnonzero((rois[:, 0] > -1) & (np.trunc(rois[:, 0]) < len(x)) & ~np.isnan(rois).any(1)):
+            y[n] = pool(n, x[int(rois[n, 0])], rois[n, 2:0:-1], rois[n, :2:-1])
+        return y
+
+
+class _Region:
+    """One row of the regions, in a lowering. Corners are (y, x)."""
+
+    def __init__(self, x: Tensor, rois: Tensor, n: Expr) -> None:
+        batch, *box = (rois.at(n, c) for c in range(5))
+        self.x, self.image, self.low, self.high = x, batch.to(INDEX), box[1::-1], box[:1:-1]
+        self.exists = fn.inside(self.image, x.shape[0]) & fn.every(~fn.isnan(value) for value in (batch, *box))
+
+    def plane(self, channel: Expr) -> Plane:
+        return Plane(self.x, self.image, channel, self.exists)
+
+
+@op(2)
+class ROIPooling(_RegionPool):
+    pooled_h: int
+    pooled_w: int
+    method: Literal["max", "bilinear"] = "max"
+
+    def validate(self) -> None:
+        require_between(0, pooled_h=self.pooled_h, pooled_w=self.pooled_w)
+
+    def shapes(self, x: Operand, rois: Operand) -> Shape:
+        require_regions(x, rois, 5)
+        return (rois.shape[0], x.shape[1], self.pooled_h, self.pooled_w)
+
+    def reference(self, x: np.ndarray, rois: np.ndarray) -> np.ndarray:
+        bins = (self.pooled_h, self.pooled_w)
+
+        def largest(_: int, image: np.ndarray, low: np.ndarray, high: np.ndarray) -> Any:
+            low, high = (_round(corner.astype(np.float32) * self.spatial_scale) for corner in (low, high))
+            size = np.maximum(high - low + 1, 1)
+            rows, columns = (_slices(low[a] + np.arange(bins[a] + 1) * size[a] / bins[a]) for a in (0, 1))
+            cells = [[image[:, r, c] for c in columns] for r in rows]
+            tops = np.array([[c.max((1, 2)) if c.size else np.zeros(len(c)) for c in row] for row in cells])
+            return np.moveaxis(tops, 2, 0)
+
+        def sampled(_: int, image: np.ndarray, low: np.ndarray, high: np.ndarray) -> Any:
+            y, across = np.ix_(*(_spaced(low[a], high[a], bins[a]) * (image.shape[1 + a] - 1) for a in (0, 1)))
+            inside = (y >= 0) & (y <= image.shape[1] - 1) & (across >= 0) & (across <= image.shape[2] - 1)
+            return clamped(image, y, across, inside)
+
+        return self.each_region(x, rois, (x.shape[1], *bins), largest if self.method == "max" else sampled)
+
+    def lower(self, k: Builder, x: Tensor, rois: Tensor) -> Tensor:
+        bins = (self.pooled_h, self.pooled_w)
+
+        def largest(i: Index) -> Expr:
+            region, spans = _Region(x, rois, i[0]), []
+            for a in (0, 1):
+                low, high = (_whole(c[a].to(F32) * self.spatial_scale).to(INDEX) for c in (region.low, region.high))
+                size = fn.maximum(high - low + 1, 1)
+                spans.append(
+                    _span([low * bins[a] + n * size for n in (i[2 + a], i[2 + a] + 1)], bins[a], x.shape[2 + a])
+                )
+            return _over_bin(k, "max", region.plane(i[1]), spans)
+
+        def sampled(i: Index) -> Expr:
+            region = _Region(x, rois, i[0])
+            point = [_between(region.low[a], region.high[a], i[2 + a], bins[a]) * (x.shape[2 + a] - 1) for a in (0, 1)]
+            inside = fn.every((point[a] >= 0) & (point[a] <= x.shape[2 + a] - 1) for a in (0, 1))
+            return region.plane(i[1]).clamped(point[0], point[1], inside)
+
+        return k.map(self.shapes(x, rois), largest if self.method == "max" else sampled)
+
+    samples = (
+        Sample(normal(2, 3, 8, 9), _IN_PIXELS, pooled_h=2, pooled_w=3, spatial_scale=0.5),
+        Sample(normal(2, 3, 8, 9), _NORMALISED, pooled_h=4, pooled_w=3, spatial_scale=1.0, method="bilinear"),
+        Sample(
+            normal(2, 3, 8, 9),
+            _NORMALISED,
+            pooled_h=1,
+            pooled_w=1,
+            spatial_scale=1.0,
+            method="bilinear",
+            types=F32_ONLY,
+        ),
+        *(
+            Sample(
+                normal(2, 2, 4, 5),
+                _WILD,
+                pooled_h=2,
+                pooled_w=2,
+                spatial_scale=1.0,
+                method=method,
+                types=F32_ONLY,
+                differs=_NONSENSE,
+            )
+            for method in ("max", "bilinear")
+        ),
+        Sample(normal(1, 2, 4, 5), normal(0, 5), pooled_h=2, pooled_w=2, spatial_scale=1.0, types=F32_ONLY),
+    )
+
+
+@op()
+class _PositionSensitive(_RegionPool):
+    """Each bin reads a channel of its own."""
+
+    output_dim: int
+    group_size: int = 1
+    spatial_bins_x: int = 1
+    spatial_bins_y: int = 1
+
+    def validate(self) -> None:
+        require_between(1, output_dim=self.output_dim, group_size=self.group_size)
+        require_samples(spatial_bins_x=self.spatial_bins_x, spatial_bins_y=self.spatial_bins_y)
+
+    @property
+    def parts(self) -> tuple[int, int]:
+        return max(self.spatial_bins_y, 1), max(self.spatial_bins_x, 1)
+
+    @property
+    def cells(self) -> tuple[int, int, int]:
+        return self.output_dim, self.group_size, self.group_size
+
+    def pooled(self, x: Operand, rois: Operand, bins: int) -> Shape:
+        require_regions(x, rois, 5)
+        same(x.shape[1], self.output_dim * bins, "the input's channels and output_dim times the bins")
+        return (rois.shape[0], *self.cells)
+
+    def channel(self, i: Index) -> Expr:
+        return (i[1] * self.group_size + i[2]) * self.group_size + i[3]
+
+
+@op(1)
+class PSROIPooling(_PositionSensitive):
+    mode: Literal["average", "bilinear"] = "average"
+
+    def shapes(self, x: Operand, rois: Operand) -> Shape:
+        return self.pooled(x, rois, self.group_size**2 if self.mode == "average" else self.parts[0] * self.parts[1])
+
+    def reference(self, x: np.ndarray, rois: np.ndarray) -> np.ndarray:
+        return self.each_region(x, rois, self.cells, self._averaged if self.mode == "average" else self._sampled)
+
+    def _averaged(self, _: int, image: np.ndarray, low: np.ndarray, high: np.ndarray) -> Any:
+        bins, low, high = self.group_size, _round(low), _round(high) + 1
+        steps = np.arange(bins + 1)[:, None]
+        edges = (low * (bins - steps) + high * steps).astype(np.float32) * self.spatial_scale / np.float64(bins)
+        maps, y = image.reshape(*self.cells, *image.shape[1:]), np.zeros(self.cells)
+        for (r, rows), (c, columns) in itertools.product(*(enumerate(_slices(axis)) for axis in edges.T)):
+            cell = maps[:, r, c, rows, columns]
+            y[:, r, c] = cell.mean((1, 2)) if cell.size else 0
+        return y
+
+    def _sampled(self, _: int, image: np.ndarray, low: np.ndarray, high: np.ndarray) -> Any:
+        size, total = np.array(image.shape[1:]), 0.0
+        maps, step = image.reshape(*self.parts, self.output_dim, *size), (high - low) / self.parts
+        for part in np.ndindex(self.parts):
+            start, end = ((low + step * (np.array(part) + n)) * self.spatial_scale * (size - 1) for n in (0, 1))
+            y, x = np.ix_(*(_spaced(start[a], end[a], self.group_size) for a in (0, 1)))
+            total += clamped(maps[part], y, x, (y >= 0) & (y <= size[0] - 1) & (x >= 0) & (x <= size[1] - 1))
+        return total / np.prod(self.parts)
+
+    def lower(self, k: Builder, x: Tensor, rois: Tensor) -> Tensor:
+        bins = self.group_size
+
+        def averaged(i: Index) -> Expr:
+            region, spans = _Region(x, rois, i[0]), []
+            for a in (0, 1):
+                low, high = _whole(region.low[a]).to(INDEX), _whole(region.high[a]).to(INDEX) + 1
+                start, end = ((low * bins + (high - low) * (i[2 + a] + n)).to(F32) * self.spatial_scale for n in (0, 1))
+                spans.append(_span([fn.floor(start).to(INDEX), fn.ceil(end).to(INDEX)], bins, x.shape[2 + a]))
+            area = fn.maximum(spans[0][1] * spans[1][1], 1)
+            return _over_bin(k, "sum", region.plane(self.channel(i)), spans) / area.to(x.scalar)
+
+        def sampled(i: Index) -> Expr:
+            region = _Region(x, rois, i[0])
+
+            def coordinate(a: int, part: Expr) -> Expr:
+                step = (region.high[a] - region.low[a]) / self.parts[a]
+                start, end = (region.low[a] + step * n.to(x.scalar) for n in (part, part + 1))
+                return _between(start, end, i[2 + a], bins) * self.spatial_scale * (x.shape[2 + a] - 1)
+
+            def sample(r: Index) -> Expr:
+                point = [coordinate(a, r[a]) for a in (0, 1)]
+                near = fn.every((point[a] >= 0) & (point[a] <= x.shape[2 + a] - 1) for a in (0, 1))
+                return region.plane((r[0] * self.parts[1] + r[1]) * self.output_dim + i[1]).clamped(
+                    point[0], point[1], near
+                )
+
+            return k.reduce("sum", self.parts, sample) / (self.parts[0] * self.parts[1])
+
+        return k.map(self.shapes(x, rois), averaged if self.mode == "average" else sampled)
+
+    samples = (
+        Sample(normal(2, 8, 8, 9), _IN_PIXELS, output_dim=2, group_size=2, spatial_scale=0.5),
+        Sample(
+            normal(2, 12, 8, 9),
+            _NORMALISED,
+            output_dim=2,
+            group_size=3,
+            spatial_scale=1.0,
+            mode="bilinear",
+            spatial_bins_x=3,
+            spatial_bins_y=2,
+        ),
+        Sample(
+            normal(2, 4, 8, 9),
+            _NORMALISED,
+            output_dim=2,
+            spatial_scale=0.7,
+            mode="bilinear",
+            spatial_bins_x=2,
+            types=F32_ONLY,
+        ),
+        *(
+            Sample(
+                normal(2, 2, 4, 5), _WILD, output_dim=2, spatial_scale=1.0, mode=mode, types=F32_ONLY, differs=_NONSENSE
+            )
+            for mode in ("average", "bilinear")
+        ),
+    )
+
+
+@op(1)
+class DeformablePSROIPooling(_PositionSensitive):
+    mode: Literal["bilinear_deformable"] = "bilinear_deformable"
+    trans_std: float = 1.0
+    part_size: int = 1
+
+    def shapes(self, x: Operand, rois: Operand, offsets: Operand | None = None) -> Shape:
+        shape = self.pooled(x, rois, self.group_size**2)
+        if offsets is not None:
+            require(offsets.rank == 4, f"the offsets must have rank 4, not {offsets.rank}")
+            classes = greatest(offsets.shape[1] // 2, 1)
+            needed = (shape[0], 2 * classes, self.part_size, self.part_size)
+            same_shape(offsets.shape, needed, "the shape of the offsets and the one needed")
+            require(self.output_dim % classes == 0, f"output_dim {self.output_dim} does not make {classes} classes")
+        return shape
+
+    def reference(self, x: np.ndarray, rois: np.ndarray, offsets: np.ndarray | None = None) -> np.ndarray:
+        channel, *bin_ = np.indices(self.cells)
+
+        def pool(n: int, image: np.ndarray, low: np.ndarray, high: np.ndarray) -> Any:
+            size = np.maximum((_round(high) + 1 - _round(low)) * self.spatial_scale, 0.1)
+            start = [_round(low[a]) * self.spatial_scale - 0.5 + bin_[a] * size[a] / self.group_size for a in (0, 1)]
+            if offsets is not None:
+                pair = channel // (2 * self.output_dim // offsets.shape[1]) * 2
+                part = [b * self.part_size // self.group_size for b in bin_]
+                start = [start[a] + offsets[n, pair + 1 - a, *part] * self.trans_std * size[a] for a in (0, 1)]
+            total, count = 0.0, 0
+            for step in np.ndindex(self.parts):
+                y, across = (start[a] + step[a] * size[a] / self.group_size / self.parts[a] for a in (0, 1))
+                near = (y >= -0.5) & (y <= x.shape[2] - 0.5) & (across >= -0.5) & (across <= x.shape[3] - 0.5)
+                total += clamped(image, y, across, near, np.arange(len(image)).reshape(self.cells))
+                count += near
+            return total / np.maximum(count, 1)
+
+        return self.each_region(x, rois, self.cells, pool)
+
+    def lower(self, k: Builder, x: Tensor, rois: Tensor, offsets: Tensor | None = None) -> Tensor:
+        def element(i: Index) -> Expr:
+            region = _Region(x, rois, i[0])
+
+            def coordinate(a: int, step: Expr) -> Expr:
+                low = _whole(region.low[a])
+                size = fn.maximum((_whole(region.high[a]) + 1 - low) * self.spatial_scale, 0.1)
+                along = (i[2 + a] * self.parts[a] + step).to(x.scalar) * size / (self.group_size * self.parts[a])
+                if offsets is not None:
+                    pair = i[1] * (offsets.shape[1] // 2) // self.output_dim * 2
+                    part = [b * self.part_size // self.group_size for b in i[2:]]
+                    along += offsets.at(i[0], pair + 1 - a, *part) * self.trans_std * size
+                return low * self.spatial_scale - 0.5 + along
+
+            def near(r: Index) -> Expr:
+                point = [coordinate(a, r[a]) for a in (0, 1)]
+                return fn.every((point[a] >= -0.5) & (point[a] + 0.5 <= x.shape[2 + a]) for a in (0, 1))
+
+            plane = region.plane(self.channel(i))
+            total = k.reduce(
+                "sum", self.parts, lambda r: plane.clamped(coordinate(0, r[0]), coordinate(1, r[1]), near(r))
+            )
+            return total / fn.maximum(k.reduce("sum", self.parts, lambda r: near(r).to(x.scalar)), 1)
+
+        return k.map(self.shapes(x, rois, offsets), element)
+
+    samples = (
+        Sample(
+            normal(2, 8, 8, 9),
+            _IN_PIXELS,
+            output_dim=2,
+            group_size=2,
+            spatial_scale=0.5,
+            spatial_bins_x=2,
+            spatial_bins_y=4,
+        ),
+        Sample(
+            normal(2, 36, 8, 9),
+            _IN_PIXELS,
+            normal(4, 4, 2, 2),
+            output_dim=4,
+            group_size=3,
+            part_size=2,
+            spatial_scale=0.5,
+            spatial_bins_x=3,
+            trans_std=0.2,
+        ),
+        Sample(normal(2, 2, 4, 5), _WILD, output_dim=2, spatial_scale=1.0, types=F32_ONLY, differs=_NONSENSE),
+    )
+
+
+def _round(corner: np.ndarray) -> np.ndarray:
+    corner = corner.astype(np.float64).clip(-_FAR, _FAR)
+    return np.trunc(corner + np.copysign(0.5, corner))
+
+
+def _slices(edges: np.ndarray) -> list[slice]:
+    """The pixels that each bin touches."""
+    edges = np.nan_to_num(edges).clip(0, 2.0**53)
+    return [slice(math.floor(start), math.ceil(end)) for start, end in itertools.pairwise(edges)]
+
+
+def _spaced(start: float, end: float, count: int) -> np.ndarray:
+    share = np.linspace(0, 1, count) if count > 1 else np.array([0.5])
+    return np.clip(start * (1 - share) + end * share, min(start, end), max(start, end))
+
+
+def _whole(value: Expr) -> Expr:
+    value = fn.clamp(value, -_FAR, _FAR)
+    whole = fn.trunc(value)
+    return whole + fn.trunc((value - whole) * 2)
+
+
+def _span(edges: Sequence[Expr], unit: int, length: Dim) -> tuple[Expr, Expr]:
+    """The first pixel and the number of pixels between two edges, which count in 1 / unit."""
+    start, end = (fn.clamp(edge, 0, length * unit) for edge in edges)
+    return start // unit, fn.maximum((end + unit - 1) // unit - start // unit, 0)
+
+
+def _between(start: Expr, end: Expr, n: Expr, count: int) -> Expr:
+    """The nth of evenly spaced points. The ends are exact, and rounding takes none of the others beyond them."""
+    if count == 1:
+        return (start + end) * 0.5
+    share = n.to(start.type) / (count - 1)
+    point = start * (1 - share) + end * share
+    return fn.clamp(point, fn.minimum(start, end), fn.maximum(start, end))
+
+
+def _over_bin(k: Builder, kind: str, plane: Plane, spans: Sequence[tuple[Expr, Expr]]) -> Expr:
+    (top, rows), (left, columns) = spans
+
+    def row(r: Expr, above: Expr) -> list[Expr]:
+        return k.fold(columns, [above], lambda c, so_far: [fn.combine(kind, so_far, plane.at(top + r, left + c))])
+
+    return fn.where(rows * columns > 0, k.fold(rows, [fn.identity(kind, plane.x.scalar)], row)[0], 0)

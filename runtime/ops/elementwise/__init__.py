@@ -1,0 +1,1 @@
+"""Ops that work on one element at a time."""

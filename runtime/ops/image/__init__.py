@@ -1,0 +1,1 @@
+"""Ops that resize, warp or recolour images."""

@@ -1,0 +1,1 @@
+"""Ops that move elements and leave their values alone."""

@@ -1,0 +1,1 @@
+"""Reductions, scans, and the normalisations that are built on them."""

@@ -1,0 +1,1 @@
+"""Ops that sort, search or select by value."""

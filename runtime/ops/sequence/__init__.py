@@ -1,0 +1,1 @@
+"""Recurrent networks, and the decoding of their sequences."""

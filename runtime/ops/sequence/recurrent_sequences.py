@@ -1,0 +1,234 @@
+"""A recurrent cell run along a batch of sequences, forwards, backwards or both.
+
+On a device the host steers three programs, none of which depends on the length: one works out the
+inputs' share of every step in a single product, one takes a step, and one puts the results in order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import fields
+from functools import cached_property
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir.expr import INDEX, Expr
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.lowering.builder import Builder
+from twinfer.runtime.lowering.tensors import Index, Tensor
+from twinfer.runtime.machine import Machine
+from twinfer.runtime.op import Held, Op, Operand, op, require_integers
+from twinfer.runtime.ops.control.bodies import joined
+from twinfer.runtime.ops.samples import Sample, given, normal
+from twinfer.runtime.ops.sequence.recurrent_cells import (
+    Activation,
+    Cell,
+    GRUCell,
+    LSTMCell,
+    Recurrent,
+    RNNCell,
+    weights,
+)
+from twinfer.runtime.shapes import Dim, Shape, require, same_shape
+
+Direction = Literal["forward", "reverse", "bidirectional"]
+
+_BACKWARDS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+
+
+@op()
+class _Stage(Op):
+    """Between stages, directions are the first axis, and narrow floats are kept as f32."""
+
+    cell: Cell
+    direction: Direction
+
+    @property
+    def _ways(self) -> int:
+        return len(_BACKWARDS[self.direction])
+
+    def _state_shapes(self, batch: Dim) -> list[Shape]:
+        return [(self._ways, batch, self.cell.hidden_size)] * self.cell.states
+
+    def _mirrored(self, way: Expr, position: Expr, length: Expr) -> Expr:
+        """The place in the sequence of a step, and equally the step of a place."""
+        return fn.pick(way, [length - 1 - position if back else position for back in _BACKWARDS[self.direction]])
+
+
+def _length(lengths: Tensor, row: Expr, most: Dim) -> Expr:
+    return fn.clamp(lengths.at(row).to(INDEX), 0, most)
+
+
+@op()
+class _Start(_Stage):
+    def dtypes(self, x: DType, *rest: DType) -> list[DType]:
+        return [DType.f64 if x is DType.f64 else DType.f32] * (1 + self.cell.states)
+
+    def shapes(self, x: Operand, w: Operand, b: Operand, *states: Operand) -> list[Shape]:
+        return [(self._ways, *x.shape[:2], self.cell.gates * self.cell.hidden_size), *self._state_shapes(x.shape[0])]
+
+    def lower(self, k: Builder, x: Tensor, w: Tensor, b: Tensor, *states: Tensor) -> list[Tensor]:
+        batch, steps, width = x.shape
+        rows = k.broadcast(k.reshape(x, (batch * steps, width)), (self._ways, batch * steps, width))
+        shape, state_shape, *_ = self.shapes(x, w, b, *states)
+
+        def first(state: Tensor) -> Tensor:
+            return k.map(state_shape, lambda i: state.at(i[1], i[0], i[2]))
+
+        return [k.reshape(self.cell.inflow(k, rows, w, b), shape), *map(first, states)]
+
+
+@op()
+class _Step(_Stage):
+    def dtypes(self, r: DType, b: DType, inflow: DType, *rest: DType) -> list[DType]:
+        return [inflow] * self.cell.states
+
+    def shapes(
+        self, r: Operand, b: Operand, inflow: Operand, lengths: Operand, step: Operand, *states: Operand
+    ) -> list[Shape]:
+        return self._state_shapes(inflow.shape[1])
+
+    def lower(
+        self, k: Builder, r: Tensor, b: Tensor, inflow: Tensor, lengths: Tensor, step: Tensor, *states: Tensor
+    ) -> list[Tensor]:
+        _, batch, steps, _ = inflow.shape
+        shape, now = self._state_shapes(batch)[0], step.at().to(INDEX)
+
+        def current(i: Index) -> Expr:
+            position = self._mirrored(i[0], now, _length(lengths, i[1], steps))
+            return inflow.at(i[0], i[1], fn.clamp(position, 0, steps - 1), i[2])
+
+        def while_running(new: Tensor, old: Tensor) -> Tensor:
+            return k.map(shape, lambda i: fn.where(now < _length(lengths, i[1], steps), new.at(*i), old.at(*i)))
+
+        sized = [k.map(shape, lambda i, state=state: state.at(*i)) for state in states]  # type: ignore[misc]
+        given_now = k.map((*shape[:2], self.cell.gates * self.cell.hidden_size), current)
+        return list(map(while_running, self.cell.advance(k, given_now, sized, r, b), sized))
+
+
+@op()
+class _Finish(_Stage):
+    def dtypes(self, x: DType, *rest: DType) -> list[DType]:
+        return [x] * (1 + self.cell.states)
+
+    def shapes(self, x: Operand, lengths: Operand, history: Operand, *states: Operand) -> list[Shape]:
+        (batch, steps, _), size = x.shape, self.cell.hidden_size
+        return [(batch, self._ways, steps, size), *[(batch, self._ways, size)] * self.cell.states]
+
+    def lower(self, k: Builder, x: Tensor, lengths: Tensor, history: Tensor, *states: Tensor) -> list[Tensor]:
+        """`history` is the first hidden state and then that of each step, joined along the directions."""
+        shape, state_shape, *_ = self.shapes(x, lengths, history, *states)
+
+        def hidden(i: Index) -> Expr:
+            row, way, position, unit = i
+            length = _length(lengths, row, x.shape[1])
+            step = self._mirrored(way, position, length)
+            return history.at((step + 1) * self._ways + way, row, unit, where=position < length)
+
+        def last(state: Tensor) -> Tensor:
+            return k.map(state_shape, lambda i: state.at(i[1], i[0], i[2]))
+
+        return [k.map(shape, hidden), *map(last, states)]
+
+
+@op()
+class _Sequence(Recurrent):
+    """Its inputs are X, the first states, the lengths, W, R and B."""
+
+    direction: Direction
+
+    definition: ClassVar[type[Cell]]
+    choices = "Lengths are clamped to the sequence. Past its length a row's output is 0, and its states stay."
+
+    @cached_property
+    def cell(self) -> Cell:
+        shared = {field.name for field in fields(self)} - {"version", "direction"}
+        return self.definition(**{name: getattr(self, name) for name in shared})
+
+    def validate(self) -> None:
+        self.cell.validate()
+
+    def dtypes(self, *operands: DType) -> list[DType]:
+        *values, lengths, w, r, b = operands
+        require_integers(sequence_lengths=lengths)
+        dtypes = self.cell.dtypes(*values, w, r, b)
+        return [dtypes[0], *dtypes]
+
+    def _shapes(self, x: Operand, states: Sequence[Operand], lengths: Operand, *learned: Operand) -> list[Shape]:
+        require(len(x.shape) == 3, f"X must have rank 3, not {len(x.shape)}")
+        (batch, steps, width), ways = x.shape, len(_BACKWARDS[self.direction])
+        self.cell.check_weights((ways,), width, *learned)
+        (batch,) = same_shape(lengths.shape, (batch,), "the shape of the lengths and the batch")
+        expected = (batch, ways, self.hidden_size)
+        lasts = [same_shape(state.shape, expected, "the shape of a state and the one expected") for state in states]
+        return [(lasts[0][0], ways, steps, self.hidden_size), *lasts]
+
+    def reference(self, x: np.ndarray, *rest: np.ndarray) -> list[np.ndarray]:
+        *firsts, lengths, w, r, b = rest
+        lasts = [state.copy() for state in firsts]
+        y = np.zeros((len(x), len(w), x.shape[1], self.hidden_size))
+        for way, is_backwards in enumerate(_BACKWARDS[self.direction]):
+            for position in range(x.shape[1])[:: -1 if is_backwards else 1]:
+                rows = position < lengths
+                stepped = self.cell.reference(x[rows, position], *(s[rows, way] for s in lasts), w[way], r[way], b[way])
+                for state, values in zip(lasts, stepped, strict=True):
+                    state[rows, way] = values
+                y[rows, way, position] = stepped[0]
+        return [y, *lasts]
+
+    def drive(self, machine: Machine, x: Held, *rest: Held) -> list[Held]:
+        self.shapes(x, *rest)  # the stages trust their operands
+        *firsts, lengths, w, r, b = rest
+        start, step, finish = (stage(cell=self.cell, direction=self.direction) for stage in (_Start, _Step, _Finish))
+        inflow, *states = machine.apply(start, x, w, b, *firsts, fixed=(1, 2))
+        history = [states[0]]
+        for number in range(min(int(lengths.array().max(initial=0)), x.shape[1])):
+            now = machine.hold(np.array(number), DType.i64)
+            states = machine.apply(step, r, b, inflow, lengths, now, *states, fixed=(0, 1))
+            history.append(states[0])
+        return machine.apply(finish, x, lengths, joined(machine, history, 0), *states)
+
+
+def _samples(gates: int, states: int = 1, biases: int | None = None, **attributes: Any) -> tuple[Sample, ...]:
+    def sample(direction: Direction, lengths: list[int]) -> Sample:
+        ways = len(_BACKWARDS[direction])
+        feeds = (normal(3, 4, 3), *[normal(3, ways, 5)] * states, given(lengths, DType.i32))
+        learned = weights(ways, gates=gates, biases=biases)
+        return Sample(*feeds, *learned, hidden_size=5, direction=direction, **attributes)
+
+    return sample("forward", [4, 4, 4]), sample("reverse", [3, 1, 2]), sample("bidirectional", [2, 4, 1])
+
+
+@op(5)
+class RNNSequence(_Sequence):
+    activations: tuple[Activation, ...] = RNNCell.activations
+
+    definition: ClassVar[type[Cell]] = RNNCell
+    samples = _samples(gates=1)
+
+    def shapes(self, x: Operand, h: Operand, lengths: Operand, w: Operand, r: Operand, b: Operand) -> list[Shape]:
+        return self._shapes(x, [h], lengths, w, r, b)
+
+
+@op(5)
+class GRUSequence(RNNSequence):
+    activations: tuple[Activation, ...] = GRUCell.activations
+    linear_before_reset: bool = False
+
+    definition = GRUCell
+    samples = _samples(gates=3) + _samples(gates=3, biases=4, linear_before_reset=True)[2:]
+
+
+@op(5)
+class LSTMSequence(_Sequence):
+    activations: tuple[Activation, ...] = LSTMCell.activations
+
+    definition = LSTMCell
+    samples = _samples(gates=4, states=2)
+
+    def shapes(
+        self, x: Operand, h: Operand, c: Operand, lengths: Operand, w: Operand, r: Operand, b: Operand
+    ) -> list[Shape]:
+        return self._shapes(x, [h, c], lengths, w, r, b)

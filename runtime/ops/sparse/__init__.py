@@ -1,0 +1,1 @@
+"""Ops on ragged data: segments, sparse tensors and strings."""

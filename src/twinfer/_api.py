@@ -1,0 +1,80 @@
+"""The functions that `twinfer` exports."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from twinfer.runtime import diff as diffing
+from twinfer.runtime.analysis.signature import Signature
+from twinfer.runtime.devices import catalog
+from twinfer.runtime.devices.base import DeviceInfo, State
+from twinfer.runtime.graph import Graph
+from twinfer.runtime.workers import DisposableWorkers, LocalTransport, ModelFiles, list_devices
+
+PathLike = str | os.PathLike[str]
+
+
+class Model:
+    """A model on a device in this process, made by `load`. Calls from several threads take turns."""
+
+    def __init__(self, graph: Graph, device: str) -> None:
+        wanted = catalog.DeviceId.parse(device)
+        self._signature = Signature.of(graph)
+        self._executable = catalog.find(wanted).compile(graph, wanted.precision)
+        self._turn = threading.Lock()
+        self.device = catalog.find(wanted).info
+        self.inputs, self.outputs = self._signature.inputs, self._signature.outputs
+        self.fallback_layers = 0
+        """How many layers the reference computed in the device's place, in the last call."""
+
+    def __call__(self, inputs: Mapping[str, Any], state: State | None = None) -> dict[str, np.ndarray]:
+        """Outputs by name. Pass one dict as `state` to successive calls of a model that has variables."""
+        arrays = self._signature.arrange(self._signature.convert_inputs(inputs.items()))
+        with self._turn:
+            outcome = self._executable.run(arrays, state)
+            self.fallback_layers = outcome.fallback_layers
+        return {spec.name: array for spec, array in zip(self.outputs, outcome.outputs, strict=True)}
+
+
+def load(xml: PathLike, device: str = "CPU", *, weights: PathLike | None = None) -> Model:
+    """Read an IR and compile it. The bin is looked for beside the XML."""
+    return Model(ModelFiles(xml, weights).read(), device)
+
+
+def devices() -> list[DeviceInfo]:
+    return list(list_devices(LocalTransport).devices)
+
+
+def diff(
+    xml: PathLike,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    devices: Sequence[str] = ("CPU", "GPU"),
+    baseline: str = "REF",
+    expected: Mapping[str, Any] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    seed: int = 0,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    weights: PathLike | None = None,
+    isolate: bool = False,
+) -> diffing.DiffReport:
+    """Compare devices with a baseline. `isolate` runs them in worker processes, so that a crash is only a result."""
+    model = ModelFiles(xml, weights)
+    signature = Signature.of(model.read())
+    request = diffing.DiffRequest(
+        inputs=signature.convert_inputs((inputs or {}).items()),
+        devices=[devices] if isinstance(devices, str) else devices,
+        baseline=baseline,
+        expected=signature.convert_outputs((expected or {}).items()),
+        tolerance=diffing.Tolerance.of(rtol, atol),
+        seed=seed,
+        shapes=shapes or {},
+    )
+    with DisposableWorkers(None if isolate else LocalTransport) as workers:
+        return diffing.diff(model, request, workers, signature=signature)
