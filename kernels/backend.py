@@ -54,22 +54,40 @@ class Launch(NamedTuple):
     """For each symbol id, a position in the batch's list of arguments."""
 
 
+class Stream:
+    """Where command lists run, one after another. It owns whatever a run changes, such as a thread pool."""
+
+
 class CommandList(ABC):
-    """Launches that run in order, again and again. It keeps whatever makes the next run cheap."""
+    """Launches that run in order, again and again. Several threads may run it at once, each on its own stream."""
 
     @abstractmethod
-    def run(self, memories: Sequence[Memory], arguments: tuple[int, ...]) -> None:
-        """May return before the work is done; `download` waits for it."""
+    def run(self, memories: Sequence[Memory], arguments: tuple[int, ...], stream: Stream | None = None) -> None:
+        """Run on a stream, or on the default one. It may return before the work is done; `download` waits for it."""
 
     @abstractmethod
-    def profile(self, memories: Sequence[Memory], arguments: tuple[int, ...]) -> list[float]:
-        """Run, and give the seconds that each launch took."""
+    def profile(
+        self, memories: Sequence[Memory], arguments: tuple[int, ...], stream: Stream | None = None
+    ) -> list[float]:
+        """Run, and return the seconds that each launch took."""
 
 
 class Backend(ABC):
     source_suffix: str
     builds = 0
-    """How many kernels it has compiled or fetched from the disk cache."""
+    """It counts the kernels that were compiled or fetched from the disk cache."""
+    has_f64 = True
+    """Without 64-bit floats, `schedule` raises MissingFeatureError for a kernel that needs them."""
+    multiplies_bytes = False
+    """It multiplies 8-bit integers faster than floats."""
+    prefers_wide_products = False
+    """One wide product fills it better than several narrow ones."""
+    default_stream = Stream()
+    """This stream has the whole device, and is shared by all who open none of their own."""
+
+    def open_stream(self, threads: int | None = None) -> Stream:
+        """Return a stream that can run beside the others. A back end with a single queue returns its default."""
+        return self.default_stream
 
     @abstractmethod
     def allocate(self, size: int) -> Memory:

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import math
-import time
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from twinfer.runtime import limits
+from twinfer.runtime.deadline import check_deadline as check
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import (
     DeadlineError,
@@ -79,8 +79,7 @@ def blaming(node: Node | str, kind: type[TwinferError] = InputError) -> Iterator
 
 
 def check_deadline(deadline: float | None) -> None:
-    if deadline is not None and time.monotonic() > deadline:
-        raise DeadlineError("the call did not finish before its deadline")
+    check(deadline)
     if interruption[0]:
         raise DeadlineError("the call was given up by its caller")
 

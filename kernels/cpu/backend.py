@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import llvmlite.binding as llvm
 import numpy as np
 
-from twinfer.kernels.backend import Backend, BackendError, CommandList, CompiledKernel, Launch
+from twinfer.kernels.backend import Backend, BackendError, CommandList, CompiledKernel, Launch, Stream
 from twinfer.kernels.cpu.driver import NUMBA_VERSION, Crew
 from twinfer.kernels.cpu.memory import Block, address_of
 from twinfer.kernels.cpu.module import SCRATCH, TABLE_HEADER
@@ -44,10 +44,12 @@ class CpuBatch(CommandList):
         self._plans: dict[tuple[int, ...], _Plan] = {}
         self._workspace = Block.allocated(0)
 
-    def run(self, memories: Sequence[Block], arguments: tuple[int, ...]) -> None:
+    def run(self, memories: Sequence[Block], arguments: tuple[int, ...], stream: Stream | None = None) -> None:
         self._replay(remembered(self._plans, arguments, self._planned), memories, timed=False)
 
-    def profile(self, memories: Sequence[Block], arguments: tuple[int, ...]) -> list[float]:
+    def profile(
+        self, memories: Sequence[Block], arguments: tuple[int, ...], stream: Stream | None = None
+    ) -> list[float]:
         plan, seconds = remembered(self._plans, arguments, self._planned), [0.0] * len(self._launches)
         for launch, taken in zip(plan.launches, self._replay(plan, memories, timed=True), strict=True):
             seconds[launch] += taken

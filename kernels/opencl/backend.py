@@ -35,6 +35,7 @@ _REMEMBERED_PLANS = 256
 
 class OpenCLBackend(Backend):
     source_suffix = ".cl"
+    prefers_wide_products = True
 
     def __init__(self, device: cl.Device, target: Target) -> None:
         self.target = target

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyopencl as cl
 
-from twinfer.kernels.backend import CommandList, CompiledKernel, Launch, Memory
+from twinfer.kernels.backend import CommandList, CompiledKernel, Launch, Memory, Stream
 from twinfer.kernels.opencl.dispatch import Dispatch, enqueue
 from twinfer.kernels.opencl.memory import Heap, driver_errors
 from twinfer.kernels.opencl.programs import Programs
@@ -51,12 +51,14 @@ class OpenCLBatch(CommandList):
         self._dispatches: list[Dispatch] = []
         self._scratch: Memory = None
 
-    def run(self, memories: Sequence[Memory], arguments: tuple[int, ...]) -> None:
+    def run(self, memories: Sequence[Memory], arguments: tuple[int, ...], stream: Stream | None = None) -> None:
         with driver_errors():
             self._update(memories, arguments)
             enqueue(self._queue, self._dispatches)
 
-    def profile(self, memories: Sequence[Memory], arguments: tuple[int, ...]) -> list[float]:
+    def profile(
+        self, memories: Sequence[Memory], arguments: tuple[int, ...], stream: Stream | None = None
+    ) -> list[float]:
         with driver_errors():
             self._update(memories, arguments)
             self._queue.finish()

@@ -52,6 +52,13 @@ class Executable(ABC):
         The inputs are only lent: whatever outlives the call must be a copy.
         """
 
+    def open_context(self, threads: int | None = None) -> Executable:
+        """Return another execution context over the same programs and weights, which may run beside this one.
+
+        A device that has no such contexts returns this executable itself, and calls must then wait for each other.
+        """
+        return self
+
     def sources(self) -> dict[str, str]:
         """The kernel source generated so far, by file name."""
         return {}
