@@ -7,12 +7,8 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from fastapi import Request
-
 from twinfer.runtime.workers import DisposableWorkers, ProcessTransport, ServingWorkers, default_memory_budget
-from twinfer.service.diffing import Diffing
 from twinfer.service.examples import add_examples
-from twinfer.service.inference import Inference
 from twinfer.service.jobs import Jobs
 from twinfer.service.metrics import Metrics
 from twinfer.service.models.layout import Layout
@@ -45,8 +41,6 @@ class Core:
         self.store = Store(settings.models)
         self.scheduler = scheduler(settings, self.serving, self.disposable)
         self.repository = Repository(Layout(self.store, settings.config), self.scheduler)
-        self.inference = Inference(self.repository, self.scheduler, settings.timeout)
-        self.diffing = Diffing(settings, self.disposable)
         self.jobs = Jobs(self.store.root)
         self.metrics = Metrics(self.repository, self.scheduler, self.serving)
         self.ready = False
@@ -76,8 +70,3 @@ class Core:
                 await self.repository.poll()
             except OSError as error:
                 logger.error("the model folder cannot be read: %s", error)
-
-
-def core_of(request: Request) -> Core:
-    core: Core = request.scope["app"].core
-    return core

@@ -12,9 +12,9 @@ from twinfer.runtime import heap
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.errors import InputError
 from twinfer.service import logs
-from twinfer.service.app import create_app
-from twinfer.service.connections import Connection
 from twinfer.service.core import Core
+from twinfer.service.http.app import create_app
+from twinfer.service.http.connections import Connection
 from twinfer.service.settings import Settings
 
 _KEEP_ALIVE_SECONDS = 75

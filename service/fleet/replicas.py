@@ -13,8 +13,8 @@ from ray.exceptions import RayError
 from twinfer.runtime.errors import DeviceError, InputError
 from twinfer.runtime.fleet.cluster import Cluster, connected
 from twinfer.service import logs
-from twinfer.service.app import create_app
 from twinfer.service.fleet.core import core_on
+from twinfer.service.http.app import create_app
 from twinfer.service.settings import Settings, is_loopback
 
 _NAME = "twinfer"

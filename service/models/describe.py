@@ -5,11 +5,11 @@ from dataclasses import asdict
 from typing import Any
 
 from twinfer.runtime.analysis.signature import TensorSpec, shape_text
+from twinfer.service.datatypes import datatype_of
 from twinfer.service.models.model import Model
 from twinfer.service.models.repository import ON_PURPOSE, Entry
 from twinfer.service.schemas.models import IndexEntry, ModelMetadata, TensorMetadata
 from twinfer.service.statistics import Tally
-from twinfer.service.wire.datatypes import datatype_of
 
 
 def metadata(model: Model, versions: list[str]) -> ModelMetadata:

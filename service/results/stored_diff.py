@@ -13,9 +13,9 @@ from twinfer.runtime.diff.compare import mismatches, plain_value
 from twinfer.runtime.diff.views import HeatMap, Histogram, Pair, slice_through
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError
+from twinfer.service.datatypes import datatype_of
 from twinfer.service.errors import NotFoundError
 from twinfer.service.schemas.results import ValueRow, Values
-from twinfer.service.wire.datatypes import datatype_of
 
 PAGE = 16
 _SUMMARY, _INPUTS, _BASELINE = "diff.json", "inputs.npz", "baseline"

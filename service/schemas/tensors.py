@@ -14,7 +14,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, NonNegativeI
 
 from twinfer.runtime import limits
 from twinfer.runtime.dtypes import DType
-from twinfer.service.wire.datatypes import DATATYPES, SPELLINGS, Datatype
+from twinfer.service.datatypes import DATATYPES, SPELLINGS, Datatype
 
 _MAX_ELEMENTS = 1 << 56
 _MAX_TENSORS = 65536

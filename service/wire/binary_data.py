@@ -8,7 +8,7 @@ import numpy as np
 from twinfer.runtime import packing
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError
-from twinfer.service.wire.datatypes import Datatype
+from twinfer.service.datatypes import Datatype
 
 _LENGTH = struct.Struct("<I")
 

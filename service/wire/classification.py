@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from twinfer.runtime.errors import InputError, LimitError
-from twinfer.service.wire.datatypes import Datatype
+from twinfer.service.datatypes import Datatype
 
 _MAX_LINES = 1_000_000
 

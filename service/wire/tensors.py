@@ -9,9 +9,9 @@ import numpy as np
 from twinfer.runtime.analysis.signature import Signature, TensorSpec
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError, LimitError
+from twinfer.service.datatypes import Datatype, datatype_named, datatype_of
 from twinfer.service.schemas.tensors import OutputParameters, RequestedOutput, Tensor
 from twinfer.service.wire import binary_data, classification, images, json_data
-from twinfer.service.wire.datatypes import Datatype, datatype_named, datatype_of
 
 _PLAINLY = OutputParameters()
 _MAX_OUTPUT_REPEATS = 8

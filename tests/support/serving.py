@@ -14,8 +14,8 @@ from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Extent
 from twinfer.runtime.ir.writer import write_model
 from twinfer.runtime.workers import DisposableWorkers, LocalTransport, ServingWorkers
-from twinfer.service.app import create_app
 from twinfer.service.core import Core
+from twinfer.service.http.app import create_app
 from twinfer.service.settings import Settings
 
 ANY = Extent()

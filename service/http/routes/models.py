@@ -4,11 +4,10 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
-from twinfer.service.core import core_of
+from twinfer.service.http import bodies
+from twinfer.service.http.routes.common import ADMIN, MODEL, core_of, model_of, model_route
 from twinfer.service.models import describe, uploads
-from twinfer.service.routes.common import ADMIN, MODEL, model_of, model_route
 from twinfer.service.schemas.models import ModelList, ModelMetadata, ModelReady, ModelSummary
-from twinfer.service.wire import bodies
 
 router = APIRouter(tags=["Models"])
 

@@ -15,8 +15,9 @@ from twinfer.runtime.errors import TwinferError
 from twinfer.service import logs
 from twinfer.service.access import Gate
 from twinfer.service.errors import message_of, status_of
+from twinfer.service.http import bodies
 from twinfer.service.metrics import Metrics
-from twinfer.service.wire import bodies, documents
+from twinfer.service.wire import documents
 
 CLIENT_LEFT = 499
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")

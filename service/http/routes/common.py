@@ -9,9 +9,10 @@ from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 
 from twinfer.service.access import require_admin
-from twinfer.service.core import core_of
+from twinfer.service.core import Core
+from twinfer.service.http import bodies
 from twinfer.service.models.model import Model
-from twinfer.service.wire import bodies, documents
+from twinfer.service.wire import documents
 
 ADMIN = [Depends(require_admin)]
 MODEL = "/v2/models/{name}"
@@ -47,6 +48,11 @@ def takes(schema: type[BaseModel], example: dict[str, Any], required: bool = Fal
     described = schema.model_json_schema(ref_template="#/components/schemas/{model}")
     content = {"application/json": {"schema": described, "example": example}}
     return {"requestBody": {"required": required, "content": content}}
+
+
+def core_of(request: Request) -> Core:
+    core: Core = request.scope["app"].core
+    return core
 
 
 async def model_of(request: Request) -> Model:

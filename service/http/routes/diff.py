@@ -2,8 +2,14 @@
 
 from fastapi import APIRouter, Request, Response
 
-from twinfer.service.core import core_of
-from twinfer.service.routes.common import WhileConnected, body_of, json_length_of, model_of, model_route, takes
+from twinfer.service.http.routes.common import (
+    WhileConnected,
+    body_of,
+    json_length_of,
+    model_of,
+    model_route,
+    takes,
+)
 from twinfer.service.schemas.diff import DiffReply, DiffRequest
 
 router = APIRouter(tags=["Diff"])
@@ -21,4 +27,4 @@ async def diff(request: Request) -> Response:
     """Run the model on several devices, and compare each with a baseline. The reply is 200 whatever they did."""
     body, model = await body_of(request), await model_of(request)
     with WhileConnected(request):
-        return await core_of(request).diffing.answer(model, body, json_length_of(request))
+        return await request.app.diffing.answer(model, body, json_length_of(request))

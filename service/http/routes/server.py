@@ -8,8 +8,8 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from twinfer.service.core import core_of
 from twinfer.service.errors import UnavailableError
+from twinfer.service.http.routes.common import core_of
 from twinfer.service.schemas.models import Device, Devices, Health, ServerMetadata
 
 router = APIRouter(tags=["Server"])

@@ -10,10 +10,10 @@ from twinfer.runtime.diff.report import Verdict
 from twinfer.runtime.probe import ProbeReport, Selection, sharded_probe
 from twinfer.runtime.probe.cases import cases
 from twinfer.runtime.triage import Control
-from twinfer.service.core import Core, core_of
+from twinfer.service.core import Core
+from twinfer.service.http.routes.common import core_of, document_of, takes
 from twinfer.service.jobs import BUNDLE
 from twinfer.service.results import bundles
-from twinfer.service.routes.common import document_of, takes
 from twinfer.service.schemas.jobs import Job, ProbeRequest
 
 router = APIRouter(tags=["Probe"])

@@ -10,11 +10,13 @@ from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from twinfer.service import tracing
 from twinfer.service.access import Gate
 from twinfer.service.core import Core
-from twinfer.service.edge import Edge, Shortcut, problem
-from twinfer.service.routes import console, diff, inference, jobs, models, probes, repository, server, stored_diffs
+from twinfer.service.http import tracing
+from twinfer.service.http.diffing import Diffing
+from twinfer.service.http.edge import Edge, Shortcut, problem
+from twinfer.service.http.inference import Inference
+from twinfer.service.http.routes import console, diff, inference, jobs, models, probes, repository, server, stored_diffs
 from twinfer.service.schemas.models import Problem
 from twinfer.service.wire import documents
 
@@ -29,6 +31,8 @@ _ERRORS: dict[int | str, dict[str, Any]] = {
 
 class _App(FastAPI):
     core: Core
+    diffing: Diffing
+    inference: Inference
     is_traced: bool
 
     def edge(self, app: ASGIApp) -> ASGIApp:
@@ -74,6 +78,8 @@ def create_app(core: Core) -> FastAPI:
         telemetry=tracing.telemetry(traces),
     )
     app.core, app.is_traced = core, traces is not None
+    app.diffing = Diffing(core.settings, core.disposable)
+    app.inference = Inference(core.repository, core.scheduler, core.settings.timeout)
     app.add_middleware(app.edge)
     for router in _ROUTERS:
         app.include_router(router)

@@ -9,11 +9,12 @@ from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import DeadlineError
 from twinfer.runtime.workers import Run, SequenceStep
 from twinfer.service.errors import TimeIsUpError
+from twinfer.service.http import bodies, envelopes
 from twinfer.service.models.model import Model
 from twinfer.service.models.repository import Repository
 from twinfer.service.scheduling.lane import Call
 from twinfer.service.scheduling.scheduler import Scheduler
-from twinfer.service.wire import bodies, envelopes, tensors
+from twinfer.service.wire import tensors
 
 _REMEMBERED_SEQUENCES = 100_000
 _BINARY_SPEEDUP = 32

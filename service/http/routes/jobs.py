@@ -9,16 +9,17 @@ from fastapi.responses import FileResponse, PlainTextResponse
 from twinfer.runtime.diff import DiffRequest
 from twinfer.runtime.triage import DEFAULT_TIMEOUT, Control, TriageResult, triage
 from twinfer.runtime.triage.run import device_of
-from twinfer.service.core import Core, core_of
-from twinfer.service.diffing import decode_request
+from twinfer.service.core import Core
+from twinfer.service.http import bodies
+from twinfer.service.http.diffing import decode_request
+from twinfer.service.http.routes.common import ADMIN, body_of, core_of, json_length_of, model_of, model_route, takes
 from twinfer.service.jobs import BUNDLE
 from twinfer.service.models.model import Model
 from twinfer.service.results import bundles
 from twinfer.service.results.drawing import draw_faults
-from twinfer.service.routes.common import ADMIN, body_of, json_length_of, model_of, model_route, takes
 from twinfer.service.schemas.jobs import Job, JobList, TriageOptions, TriageRequest
 from twinfer.service.schemas.results import Drawings
-from twinfer.service.wire import bodies, documents
+from twinfer.service.wire import documents
 
 router = APIRouter(tags=["Triage"])
 

@@ -2,10 +2,9 @@
 
 from fastapi import APIRouter, Request, Response
 
-from twinfer.service.core import core_of
-from twinfer.service.routes.common import WhileConnected, model_route, takes
+from twinfer.service.http import bodies
+from twinfer.service.http.routes.common import WhileConnected, core_of, model_route, takes
 from twinfer.service.schemas.inference import InferReply, InferRequest
-from twinfer.service.wire import bodies
 
 router = APIRouter(tags=["Inference"])
 
@@ -35,4 +34,4 @@ async def infer(request: Request) -> Response:
     core, path, headers = core_of(request), request.scope["path_params"], request.scope[bodies.HEADERS]
     body = await bodies.read(request, core.settings.max_body)
     with WhileConnected(request):
-        return await core.inference.answer(path["name"], path.get("version"), body, headers)
+        return await request.app.inference.answer(path["name"], path.get("version"), body, headers)

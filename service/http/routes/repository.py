@@ -7,10 +7,9 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 
 from twinfer.runtime.errors import ModelError
-from twinfer.service.core import core_of
+from twinfer.service.http.routes.common import ADMIN, core_of, document_of, takes
 from twinfer.service.models import describe, uploads
 from twinfer.service.models.options import Options
-from twinfer.service.routes.common import ADMIN, document_of, takes
 from twinfer.service.schemas.models import IndexEntry, IndexRequest, LoadRequest, ModelMetadata
 from twinfer.service.wire import documents
 

@@ -16,17 +16,18 @@ from twinfer.runtime.diff.report import Verdict
 from twinfer.runtime.diff.views import HeatMap, Histogram
 from twinfer.runtime.errors import InputError
 from twinfer.runtime.triage import DEFAULT_TIMEOUT, Control
-from twinfer.service.core import Core, core_of
-from twinfer.service.diffing import decode_request
+from twinfer.service.core import Core
 from twinfer.service.errors import ConflictError
+from twinfer.service.http import bodies
+from twinfer.service.http.diffing import decode_request
+from twinfer.service.http.routes.common import core_of, document_of, model_of, model_route, takes
+from twinfer.service.http.routes.jobs import submit_triage
 from twinfer.service.models.model import Model
 from twinfer.service.results.stored_diff import PAGE, StoredDiff, store
-from twinfer.service.routes.common import document_of, model_of, model_route, takes
-from twinfer.service.routes.jobs import submit_triage
 from twinfer.service.schemas import diff as schemas
 from twinfer.service.schemas.jobs import Job, TriageOfDiff
 from twinfer.service.schemas.results import DiffSummary, Values
-from twinfer.service.wire import bodies, documents, tensor_files
+from twinfer.service.wire import documents, tensor_files
 
 router = APIRouter(tags=["Diff"])
 
