@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from twinfer.runtime.dtypes import DType
-from twinfer.runtime.op import Operand
+from twinfer.runtime.dtypes import FLOATS, DType
+from twinfer.runtime.op import Operand, common_type
 from twinfer.runtime.ops.samples import Feed
 from twinfer.runtime.shapes import Dim, require, same_shape
 
@@ -84,6 +84,13 @@ def terminated(rows: np.ndarray, count: int) -> np.ndarray:
     result = filled(rows, count)
     result[len(rows) : len(rows) + 1, 0] = -1
     return result
+
+
+def first_float_type(*operands: DType) -> DType:
+    """Return the first operand's type. The others may be floats of any width, as they are in FP16 files."""
+    for dtype in operands:
+        common_type(dtype, among=FLOATS)
+    return operands[0]
 
 
 def require_shape(name: str, x: Operand, *needed: Dim | None) -> None:

@@ -15,6 +15,7 @@ from twinfer.runtime.ops.detection.boxes import (
     TIES,
     cropped,
     filled,
+    first_float_type,
     moved,
     overlap,
     ranked,
@@ -73,7 +74,7 @@ class DetectionOutput(Op):
 
     def dtypes(self, *operands: DType) -> DType:
         require(len(operands) != 4, "takes 3 or 5 inputs, not 4")
-        return common_type(*operands, among=FLOATS)
+        return first_float_type(*operands)
 
     def _counts(self, scores: Sequence[Dim], priors: Sequence[Dim]) -> tuple[Any, Any, Any]:
         """How many priors, classes and output rows there are."""
