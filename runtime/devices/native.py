@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 
 from twinfer.kernels.backend import Backend, BackendError
-from twinfer.kernels.opencl import discovery
+from twinfer.kernels.gpu.opencl import discovery
 from twinfer.runtime.devices.base import Device, DeviceInfo, Executable, Progress
 from twinfer.runtime.errors import DeviceError
 from twinfer.runtime.executor.executable import CompiledExecutable

@@ -14,6 +14,7 @@ from hand_kernels import OUT, SIZE, A, assert_close, at, computed, counters, lau
 
 from twinfer.kernels import cache
 from twinfer.kernels.backend import BackendError, Launch, MissingFeatureError
+from twinfer.kernels.gpu.opencl.discovery import find_devices
 from twinfer.kernels.ir import formats
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.evaluate import apply
@@ -37,7 +38,6 @@ from twinfer.kernels.ir.expr import (
 )
 from twinfer.kernels.ir.kernel import Buffer, Kernel, Store
 from twinfer.kernels.ir.rewrite import load
-from twinfer.kernels.opencl.discovery import find_devices
 
 DEVICES = find_devices()
 pytestmark = pytest.mark.skipif(not DEVICES, reason="no OpenCL device")
@@ -207,7 +207,7 @@ def test_a_failed_build_gives_the_log(backend):
 
 
 def test_f64_needs_the_hardware():
-    found = replace(DEVICES[0], target=replace(DEVICES[0].target, has_f64=False))
+    found = replace(DEVICES[0], hardware=replace(DEVICES[0].hardware, has_f64=False))
     with pytest.raises(MissingFeatureError, match="64-bit floats"):
         mapped(found.open(), fn.sqrt, F64, np.ones(3))
 
@@ -225,7 +225,7 @@ def test_without_pyopencl_there_are_no_devices(monkeypatch):
 SIMULATED = "softmax or long_rows or empty or wild or serial or ragged or no_depth or convolution"
 STRAY = """
 from hand_kernels import *
-from twinfer.kernels.opencl.discovery import find_devices
+from twinfer.kernels.gpu.opencl.discovery import find_devices
 (i,) = counters(20)
 run(find_devices()[0].open(), Kernel((i,), (Store(OUT, i // 2, load(A, i + 1)),)), normal(20), {A: normal(20)})
 """

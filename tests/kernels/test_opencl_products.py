@@ -6,20 +6,20 @@ import numpy as np
 import pytest
 from hand_kernels import OUT, SIZE, WEIGHTS, A, B, C, assert_close, at, computed, counters, dot, launch, normal
 
+from twinfer.kernels.gpu import gemm, tiles
+from twinfer.kernels.gpu.opencl.discovery import find_devices
 from twinfer.kernels.ir import formats
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import F32, U8, U16, symbol
 from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, abstracted
 from twinfer.kernels.ir.rewrite import load
-from twinfer.kernels.opencl import template, tiles
-from twinfer.kernels.opencl.discovery import find_devices
 
 DEVICES = find_devices()
 pytestmark = pytest.mark.skipif(not DEVICES, reason="no OpenCL device")
 
 
 def as_a_large_gpu():
-    return replace(DEVICES[0], target=replace(DEVICES[0].target, emulated=False, compute_units=100)).open()
+    return replace(DEVICES[0], hardware=replace(DEVICES[0].hardware, emulated=False, compute_units=100)).open()
 
 
 def routine(backend, axes, value):
@@ -36,12 +36,12 @@ def backend(monkeypatch):
 @pytest.mark.parametrize(("tile", "in_bands"), [*((tile, False) for tile in tiles.PLAIN), (tiles.EMULATED[0], True)])
 def test_each_tile_on_ragged_edges_with_a_split_depth(monkeypatch, tile, in_bands):
     if in_bands:  # as the sums of the largest tile for tensor cores must leave
-        monkeypatch.setattr(template, "_MOST_STAGED_BYTES", tile.rows * tile.columns * 3)
+        monkeypatch.setattr(gemm, "_MOST_STAGED_BYTES", tile.rows * tile.columns * 3)
     monkeypatch.setattr(tiles, "PLAIN", (tile,))
     monkeypatch.setattr(tiles, "_FINISH_NS", -1e9)
     backend, depth = as_a_large_gpu(), 2 * tile.depth + 4
     m, n, k = counters(SIZE, 36, depth)
-    monkeypatch.setattr("twinfer.kernels.opencl.tiled._LEAST_SPLIT_DEPTH", depth)
+    monkeypatch.setattr("twinfer.kernels.gpu.gemm_schedule._LEAST_SPLIT_DEPTH", depth)
     value = fn.maximum(dot(load(A, at(m, k)), load(WEIGHTS, at(n, k)), k) + load(C, n), 0.0)
     a, w, bias = normal(tile.rows - 3, depth), normal(36, depth), normal(36)
     assert routine(backend, [m, n], value).plan((len(a),))[0].splits == 2
@@ -58,7 +58,7 @@ def test_a_new_size_changes_the_tile_and_builds_nothing():
         a = normal(rows, 16)
         assert_close(computed(backend, [m, n], value, {A: a, B: w}, rows), a.astype(float) @ w)
         builds.add(backend.builds)
-        chosen.add(routine(backend, [m, n], value).plan((rows,))[0].steps[0].function)
+        chosen.add(routine(backend, [m, n], value).plan((rows,))[0].grids[0].function)
     assert len(builds) == 1 < len(chosen)
 
 
@@ -113,7 +113,7 @@ def test_four_bit_weights_stay_compressed(backend):
 @pytest.mark.parametrize("layouts", [("mk", "kn"), ("km", "nk")])
 @pytest.mark.parametrize("tile", tiles.TENSOR, ids=lambda tile: f"{tile.rows}x{tile.columns}x{tile.depth}")
 def test_f16_operands_are_summed_in_f32(monkeypatch, backend, tile, layouts):
-    has_tensor_cores = backend.target.has_tensor_cores
+    has_tensor_cores = backend.hardware.has_tensor_cores
     if not has_tensor_cores and tile is not tiles.TENSOR[0]:
         pytest.skip("no tensor cores")
     monkeypatch.setattr(tiles, "TENSOR", (tile,))

@@ -17,17 +17,17 @@ from twinfer.kernels.backend import (
     MissingFeatureError,
     argument_values,
 )
+from twinfer.kernels.gpu import index_width
+from twinfer.kernels.gpu.dialect import NARROW_LIMIT, prelude
+from twinfer.kernels.gpu.gemm_schedule import schedule_gemm
+from twinfer.kernels.gpu.general import GeneralSchedule
+from twinfer.kernels.gpu.hardware import Hardware
+from twinfer.kernels.gpu.opencl.command_list import GpuKernel, OpenCLCommandList
+from twinfer.kernels.gpu.opencl.memory import Heap, driver_errors
+from twinfer.kernels.gpu.opencl.programs import ProgramCache
+from twinfer.kernels.gpu.schedule import LaunchPlan
 from twinfer.kernels.ir.expr import F64
 from twinfer.kernels.ir.kernel import Kernel
-from twinfer.kernels.opencl import magnitude
-from twinfer.kernels.opencl.batch import OpenCLBatch, OpenCLRoutine
-from twinfer.kernels.opencl.general import General
-from twinfer.kernels.opencl.memory import Heap, driver_errors
-from twinfer.kernels.opencl.programs import Programs
-from twinfer.kernels.opencl.schedule import Plan
-from twinfer.kernels.opencl.spelling import NARROW_LIMIT, prelude
-from twinfer.kernels.opencl.target import Target
-from twinfer.kernels.opencl.tiled import tiled
 
 _REMEMBERED_ROUTINES = 4096
 _REMEMBERED_PLANS = 256
@@ -37,14 +37,14 @@ class OpenCLBackend(Backend):
     source_suffix = ".cl"
     prefers_wide_products = True
 
-    def __init__(self, device: cl.Device, target: Target) -> None:
-        self.target = target
+    def __init__(self, device: cl.Device, hardware: Hardware) -> None:
+        self.hardware = hardware
         with driver_errors():
             context = cl.Context([device])
             self._queue = cl.CommandQueue(context)
         # A pool rounds sizes up, which would hide an overrun from a simulator, and saves a CPU nothing.
-        self._heap = Heap(self._queue, pooled=not target.emulated)
-        self._programs = Programs(context)
+        self._heap = Heap(self._queue, pooled=not hardware.emulated)
+        self._programs = ProgramCache(context)
         self._routine = lru_cache(_REMEMBERED_ROUTINES)(self._new_routine)
 
     def allocate(self, size: int) -> Memory:
@@ -60,25 +60,25 @@ class OpenCLBackend(Backend):
         return self._routine(kernel)
 
     def prepare(self, launches: Sequence[Launch], progress: Callable[[int, int], None] | None = None) -> CommandList:
-        routines = [launch.routine for launch in launches if isinstance(launch.routine, OpenCLRoutine)]
+        routines = [launch.routine for launch in launches if isinstance(launch.routine, GpuKernel)]
         self._programs.build([function for routine in routines for function in routine.functions], False, progress)
         self.builds = self._programs.count
-        return OpenCLBatch(launches, self._queue, self._programs, self._heap)
+        return OpenCLCommandList(launches, self._queue, self._programs, self._heap)
 
-    def _new_routine(self, kernel: Kernel) -> OpenCLRoutine:
-        if not self.target.has_f64 and any(e.type is F64 for e in kernel.walk()):
+    def _new_routine(self, kernel: Kernel) -> GpuKernel:
+        if not self.hardware.has_f64 and any(e.type is F64 for e in kernel.walk()):
             raise MissingFeatureError(f"{self._queue.device.name} has no 64-bit floats")
-        schedule = tiled(kernel, self.target) or General(kernel)
-        symbols, positions = kernel.symbols, magnitude.positions(kernel)
+        schedule = schedule_gemm(kernel, self.hardware) or GeneralSchedule(kernel)
+        symbols, positions = kernel.symbols, index_width.positions(kernel)
 
         @lru_cache(_REMEMBERED_PLANS)
-        def plan(arguments: tuple[int, ...]) -> tuple[Plan, bool]:
+        def plan(arguments: tuple[int, ...]) -> tuple[LaunchPlan, bool]:
             sizes = argument_values(symbols, arguments)
             made = schedule.plan(sizes)
-            items = [step.groups * step.function.group for step in made.steps]
-            return made, max(magnitude.largest(positions, sizes), made.scratch_bytes, *items) >= NARROW_LIMIT
+            items = [step.groups * step.function.group for step in made.grids]
+            return made, max(index_width.largest(positions, sizes), made.scratch_bytes, *items) >= NARROW_LIMIT
 
         touched = {number for function in schedule.functions for number in function.buffers}
         unused = frozenset(buffer.id for buffer in kernel.buffers) - touched
         source = "\n".join([prelude(wide=False), *(function.source for function in schedule.functions)])
-        return OpenCLRoutine(schedule.relayouts, unused, source, schedule.functions, plan)
+        return GpuKernel(schedule.relayouts, unused, source, schedule.functions, plan)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Target:
+class Hardware:
     emulated: bool
     """A CPU or a simulator. Builds cost more than tuning gains, so each kernel gets one variant."""
     compute_units: int

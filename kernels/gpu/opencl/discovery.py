@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from twinfer.kernels.backend import Backend
-from twinfer.kernels.opencl.target import Target
+from twinfer.kernels.gpu.hardware import Hardware
 
 ADVICE = (
     "No OpenCL device was found. Install your GPU's OpenCL driver (NVIDIA's comes with its display driver; "
@@ -19,34 +19,34 @@ _FIRST_WITH_MMA = 8  # NVIDIA's compute capability
 
 
 @dataclass(frozen=True)
-class Found:
+class OpenCLDevice:
     name: str
     driver: str
     details: dict[str, Any]
-    target: Target
+    hardware: Hardware
     device: Any
 
     @property
     def emulated(self) -> bool:
-        return self.target.emulated
+        return self.hardware.emulated
 
     def open(self) -> Backend:
-        from twinfer.kernels.opencl.backend import OpenCLBackend
+        from twinfer.kernels.gpu.opencl.backend import OpenCLBackend
 
-        return OpenCLBackend(self.device, self.target)
+        return OpenCLBackend(self.device, self.hardware)
 
 
-def find_devices() -> list[Found]:
+def find_devices() -> list[OpenCLDevice]:
     """Every real GPU, the largest first. Failing that one emulated device, and failing that none."""
     # Otherwise PoCL compiles each kernel twice: once for the binary that is cached, and again to launch it.
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
-    found = [_described(device) for device in _devices()]
+    found = [_describe(device) for device in _devices()]
     real = [each for each in found if not each.emulated]
     # A driver that is registered twice lists the same handles twice, and PoCL can wrap another driver's card.
     native = [each for each in real if each.details["platform"] != _POCL] or real
     if native:
         distinct = {each.device.int_ptr: each for each in native}.values()
-        return sorted(distinct, key=lambda each: -each.target.compute_units)
+        return sorted(distinct, key=lambda each: -each.hardware.compute_units)
     return sorted(found, key=lambda each: [each.details["platform"] != name for name in (_SIMULATOR, _POCL)])[:1]
 
 
@@ -66,12 +66,12 @@ def _devices() -> list[Any]:
     return [device for device in devices if device.available and device.compiler_available and device.endian_little]
 
 
-def _described(device: Any) -> Found:
+def _describe(device: Any) -> OpenCLDevice:
     import pyopencl as cl
 
     platform, extensions = device.platform.name.strip(), device.extensions.split()
     is_nvidia = "cl_nv_device_attribute_query" in extensions and platform.startswith("NVIDIA")
-    target = Target(
+    hardware = Hardware(
         emulated=platform == _SIMULATOR or not device.type & cl.device_type.GPU,
         compute_units=device.max_compute_units,
         local_bytes=device.local_mem_size,
@@ -82,9 +82,9 @@ def _described(device: Any) -> Found:
     details = {
         "platform": platform,
         "version": device.version.strip(),
-        "compute_units": target.compute_units,
+        "compute_units": hardware.compute_units,
         "memory_bytes": device.global_mem_size,
-        "f64": target.has_f64,
-        "tensor_cores": target.has_tensor_cores,
+        "f64": hardware.has_f64,
+        "tensor_cores": hardware.has_tensor_cores,
     }
-    return Found(device.name.strip(), f"{platform} {device.driver_version.strip()}", details, target, device)
+    return OpenCLDevice(device.name.strip(), f"{platform} {device.driver_version.strip()}", details, hardware, device)

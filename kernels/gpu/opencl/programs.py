@@ -9,14 +9,14 @@ import pyopencl as cl
 
 from twinfer.kernels import cache
 from twinfer.kernels.backend import BackendError
-from twinfer.kernels.opencl.schedule import Function
-from twinfer.kernels.opencl.spelling import prelude
+from twinfer.kernels.gpu.dialect import prelude
+from twinfer.kernels.gpu.schedule import GpuFunction
 
 _BUNDLE = 8
 """Functions a program. Starting a build costs as much as a few small ones, and drivers build one program at a time."""
 
 
-class Programs:
+class ProgramCache:
     def __init__(self, context: cl.Context) -> None:
         self.count = 0
         self._context = context
@@ -28,13 +28,13 @@ class Programs:
         self._by_function: dict[tuple[str, bool], cl.Program] = {}
         self._by_key: dict[str, cl.Program] = {}
 
-    def kernel(self, function: Function, wide: bool) -> cl.Kernel:
+    def kernel(self, function: GpuFunction, wide: bool) -> cl.Kernel:
         """A new one, with arguments of its own."""
         self.build([function], wide)
         return cl.Kernel(self._by_function[function.name, wide], function.name)
 
     def build(
-        self, functions: Iterable[Function], wide: bool, progress: Callable[[int, int], None] | None = None
+        self, functions: Iterable[GpuFunction], wide: bool, progress: Callable[[int, int], None] | None = None
     ) -> None:
         new = list({f.name: f for f in functions if (f.name, wide) not in self._by_function}.values())
         missing = [function for function in new if not self._restore(function, wide)]
@@ -48,10 +48,10 @@ class Programs:
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):  # NVIDIA's always logs something
             return program.build(self._options, cache_dir=False)
 
-    def _key(self, functions: Sequence[Function], wide: bool) -> str:
+    def _key(self, functions: Sequence[GpuFunction], wide: bool) -> str:
         return cache.key(*self._identity, _source(functions, wide))
 
-    def _restore(self, function: Function, wide: bool) -> bool:
+    def _restore(self, function: GpuFunction, wide: bool) -> bool:
         """Each function's entry on disk names the binary that holds it."""
         key = (cache.fetch("opencl-index", self._key([function], wide)) or b"").decode()
         if key not in self._by_key:
@@ -64,7 +64,7 @@ class Programs:
         self._by_function[function.name, wide] = self._by_key[key]
         return True
 
-    def _compile(self, bundle: Sequence[Function], wide: bool) -> None:
+    def _compile(self, bundle: Sequence[GpuFunction], wide: bool) -> None:
         try:
             program = self._built(cl.Program(self._context, _source(bundle, wide)))
         except cl.Error as error:
@@ -76,5 +76,5 @@ class Programs:
             self._by_function[function.name, wide] = program
 
 
-def _source(functions: Sequence[Function], wide: bool) -> str:
+def _source(functions: Sequence[GpuFunction], wide: bool) -> str:
     return "\n".join([prelude(wide), *(function.source for function in functions)])

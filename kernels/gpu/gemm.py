@@ -10,16 +10,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from itertools import groupby
 
+from twinfer.kernels.gpu.dialect import LAST, stored_name
+from twinfer.kernels.gpu.microkernels import BLOCKS, LocalBlock, Microkernel
+from twinfer.kernels.gpu.operands import SUM, Gemm, Operand
+from twinfer.kernels.gpu.schedule import GpuFunction, finish_function
+from twinfer.kernels.gpu.writer import BARRIER, Writer
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import F32, ONE, TRUE, ZERO, Expr, symbol
 from twinfer.kernels.ir.kernel import Buffer, Store
 from twinfer.kernels.ir.rewrite import load, masked, substituter
-from twinfer.kernels.opencl.cores import BLOCKS, Block, Core
-from twinfer.kernels.opencl.operands import SUM, Operand, Product
-from twinfer.kernels.opencl.schedule import Function, finished
-from twinfer.kernels.opencl.spelling import LAST, stored_name
-from twinfer.kernels.opencl.writer import BARRIER, Writer
 
 SPLITS = symbol(LAST, 1)
 PARTIAL_SUMS = Buffer(LAST, F32)
@@ -27,30 +27,30 @@ _MOST_STAGED_BYTES = 36 << 10
 _STAGE_PADDING = 4
 
 
-def partial_sum_offset(product: Product, split: Expr) -> Expr:
+def partial_sum_offset(product: Gemm, split: Expr) -> Expr:
     index = [split, product.batch, product.row, product.column]
     return indices.flatten(index, [SPLITS, *product.extents[:3]])
 
 
-def local_bytes(core: Core) -> int:
+def local_bytes(core: Microkernel) -> int:
     blocks = 2 * core.step_size * core.scalar.numpy.itemsize
     return max(blocks, _staged_rows(core) * _staged_row_bytes(core))
 
 
-def tile_function(product: Product, core: Core, may_split: bool, unrolls: bool) -> Function:
+def write_gemm(product: Gemm, core: Microkernel, may_split: bool, unrolls: bool) -> GpuFunction:
     template = _Template(product, core, may_split)
     template.accumulate()
     template.drain(unrolls)
     stored = {PARTIAL_SUMS.id, *(store.buffer.id for store in product.epilogue.stores)}
     stem = f"product_{core.tile.rows}x{core.tile.columns}"
-    return finished(stem, template.writer, core.items, [*product.buffers, PARTIAL_SUMS], stored)
+    return finish_function(stem, template.writer, core.items, [*product.buffers, PARTIAL_SUMS], stored)
 
 
-def _staged_row_bytes(core: Core) -> int:
+def _staged_row_bytes(core: Microkernel) -> int:
     return core.tile.slices * (core.tile.columns + _STAGE_PADDING) * 4
 
 
-def _staged_rows(core: Core) -> int:
+def _staged_rows(core: Microkernel) -> int:
     rows = core.tile.rows
     while rows * _staged_row_bytes(core) > _MOST_STAGED_BYTES:
         rows //= 2
@@ -62,7 +62,7 @@ def _parts(extent: Expr, size: int) -> Expr:
 
 
 class _Template:
-    def __init__(self, product: Product, core: Core, may_split: bool) -> None:
+    def __init__(self, product: Gemm, core: Microkernel, may_split: bool) -> None:
         self.product, self.core, self.tile = product, core, core.tile
         self.writer = writer = Writer()
         self.splits = SPLITS if may_split else ONE
@@ -102,7 +102,7 @@ class _Template:
             writer.line(BARRIER)
 
     def _fills(
-        self, operand: Operand, block: Block, corner: Expr, extent: int, step: Expr, is_live: Expr
+        self, operand: Operand, block: LocalBlock, corner: Expr, extent: int, step: Expr, is_live: Expr
     ) -> list[Store]:
         """This work item's part in copying one step of an operand to local memory."""
         depth, along_depth = self.tile.depth, operand.along_depth

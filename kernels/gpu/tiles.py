@@ -32,14 +32,14 @@ class Tile(NamedTuple):
         return self.rows // self.own_rows * (self.columns // self.own_columns)
 
 
-class Size(NamedTuple):
+class GemmSize(NamedTuple):
     batches: int
     rows: int
     columns: int
     depth: int
 
 
-class Choice(NamedTuple):
+class TileChoice(NamedTuple):
     nanoseconds: float
     tile: Tile
     splits: int
@@ -66,20 +66,20 @@ _FINISH_NS = 8000
 """The second kernel of a split product: its own time, and what its launch costs the host."""
 
 
-def group_count(tile: Tile, size: Size) -> int:
+def group_count(tile: Tile, size: GemmSize) -> int:
     return size.batches * -(-size.rows // tile.rows) * -(-size.columns // tile.columns)
 
 
-def cheapest(tiles: Sequence[Tile], size: Size, compute_units: int, may_split: bool) -> Choice:
+def choose_tile(tiles: Sequence[Tile], size: GemmSize, compute_units: int, may_split: bool) -> TileChoice:
     return min(
-        Choice(_cost(tile, size, splits, compute_units), tile, splits)
+        TileChoice(_cost(tile, size, splits, compute_units), tile, splits)
         for tile in tiles
         for splits in (_SPLITS if may_split and group_count(tile, size) < compute_units * tile.resident else (1,))
         if splits == 1 or splits * tile.depth <= size.depth
     )
 
 
-def _cost(tile: Tile, size: Size, splits: int, compute_units: int) -> float:
+def _cost(tile: Tile, size: GemmSize, splits: int, compute_units: int) -> float:
     queued = -(-group_count(tile, size) * splits // compute_units)
     steps = -(-size.depth // (tile.depth * splits))
     busy = queued * tile.rows * tile.columns * (steps * tile.depth / tile.rate + _RESULT_NS)

@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from itertools import product
 from typing import ClassVar, NamedTuple
 
+from twinfer.kernels.gpu.tiles import WARP, Tile
+from twinfer.kernels.gpu.writer import Writer
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import F32, U16, Expr, Scalar, const
-from twinfer.kernels.opencl.tiles import WARP, Tile
-from twinfer.kernels.opencl.writer import Writer
 
 BLOCKS = "blocks"
 """The C name of the local memory that holds both operands' blocks, twice over."""
 
 
-class Block(NamedTuple):
+class LocalBlock(NamedTuple):
     """Where one operand's part of a step lies. `across` is its row or its column."""
 
     start: int
@@ -28,7 +28,7 @@ class Block(NamedTuple):
         return fn.as_expr(across) * self.across_stride + depth * self.depth_stride + self.start
 
 
-class Result(NamedTuple):
+class Accumulator(NamedTuple):
     """One of a work item's sums, and how far it lies from the work item's corner."""
 
     down: int
@@ -36,7 +36,7 @@ class Result(NamedTuple):
     name: str
 
 
-class Core(ABC):
+class Microkernel(ABC):
     scalar: ClassVar[Scalar]
     """The type in local memory."""
     owner_items: ClassVar[int]
@@ -50,9 +50,9 @@ class Core(ABC):
         self.right = self._block(self.left.size, tile.columns, along_depth[1])
         self.step_size = self.left.size + self.right.size
 
-    def _block(self, start: int, extent: int, along_depth: bool) -> Block:
+    def _block(self, start: int, extent: int, along_depth: bool) -> LocalBlock:
         """Lines are padded by one vector, which spreads them over the banks."""
-        return Block(start, self.tile.depth * (extent + self.width), 1, extent + self.width)
+        return LocalBlock(start, self.tile.depth * (extent + self.width), 1, extent + self.width)
 
     def slice(self, item: Expr) -> Expr:
         return item // (self.items // self.tile.slices)
@@ -73,14 +73,14 @@ class Core(ABC):
         """Add the product of the blocks that start at `base`."""
 
     @abstractmethod
-    def results(self) -> Iterator[Result]: ...
+    def results(self) -> Iterator[Accumulator]: ...
 
     @abstractmethod
     def corner(self, item: Expr) -> tuple[Expr, Expr]:
         """The row and the column in the tile of this work item's first sum."""
 
 
-class PlainCore(Core):
+class FmaMicrokernel(Microkernel):
     """Each work item keeps its share in registers, as 4×4 patches that are spread over the tile."""
 
     scalar = F32
@@ -110,9 +110,9 @@ class PlainCore(Core):
             for i, j in self._sums():
                 writer.line(f"sum{i}_{j} = fma((float4)left{i // 4}.s{i % 4}, right{j}, sum{i}_{j});")
 
-    def results(self) -> Iterator[Result]:
+    def results(self) -> Iterator[Accumulator]:
         for (i, j), part in product(self._sums(), range(4)):
-            yield Result(self._down(i), self._across(j) + part, f"sum{i}_{j}.s{part}")
+            yield Accumulator(self._down(i), self._across(j) + part, f"sum{i}_{j}.s{part}")
 
     def corner(self, item: Expr) -> tuple[Expr, Expr]:
         """A warp sits 4 down and 8 across, so that each of its reads takes one pass over the banks."""
@@ -143,16 +143,16 @@ def half_bits(operand: Expr) -> Expr | None:
     return None
 
 
-class TensorCore(Core):
+class TensorCoreMicrokernel(Microkernel):
     """NVIDIA's 16×8×16 product of f16 fragments, summed in f32. The PTX manual fixes which lane holds what."""
 
     scalar = U16
     owner_items = WARP
 
-    def _block(self, start: int, extent: int, along_depth: bool) -> Block:
+    def _block(self, start: int, extent: int, along_depth: bool) -> LocalBlock:
         if not along_depth:
             return super()._block(start, extent, along_depth)
-        return Block(start, extent * (self.tile.depth + self.width), self.tile.depth + self.width, 1)
+        return LocalBlock(start, extent * (self.tile.depth + self.width), self.tile.depth + self.width, 1)
 
     def stored(self, operand: Expr) -> Expr:
         bits = half_bits(operand)
@@ -184,9 +184,9 @@ class TensorCore(Core):
                     f'{{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, {{%0,%1,%2,%3}};"\n    : {sums} : {factors});'
                 )
 
-    def results(self) -> Iterator[Result]:
+    def results(self) -> Iterator[Accumulator]:
         for (i, j), part in product(self._sums(), range(4)):
-            yield Result(i * 16 + part // 2 * 8, j * 8 + part % 2, f"sum{i}_{j}_{part}")
+            yield Accumulator(i * 16 + part // 2 * 8, j * 8 + part % 2, f"sum{i}_{j}_{part}")
 
     def corner(self, item: Expr) -> tuple[Expr, Expr]:
         row, column = self._warp_corner(item)
@@ -200,13 +200,13 @@ class TensorCore(Core):
         return warp // across * self.tile.own_rows, warp % across * self.tile.own_columns
 
     @staticmethod
-    def _address(writer: Writer, block: Block, corner: Expr, item: Expr) -> str:
+    def _address(writer: Writer, block: LocalBlock, corner: Expr, item: Expr) -> str:
         """Each eight lanes point to the eight lines of one 8×8 matrix."""
         offset = writer(corner + item % 8 * max(block.across_stride, block.depth_stride))
         return writer.declare("const uint", f"(uint)(size_t)({BLOCKS} + {offset})", "address")
 
     @staticmethod
-    def _fragments(writer: Writer, name: str, block: Block, address: str, across: int, k: Expr) -> None:
+    def _fragments(writer: Writer, name: str, block: LocalBlock, address: str, across: int, k: Expr) -> None:
         words = [f"{name}_{n}" for n in range(4)]
         outputs = ", ".join(f'"=r"({word})' for word in words)
         offset = writer((block.place(across, k) - block.start) * 2)

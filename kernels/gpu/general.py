@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from twinfer.kernels.gpu.dialect import stored_name, type_name
+from twinfer.kernels.gpu.schedule import Grid, LaunchPlan, Schedule, finish_function
+from twinfer.kernels.gpu.writer import BARRIER, Writer
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.evaluate import evaluate
@@ -12,9 +15,6 @@ from twinfer.kernels.ir.expr import ONE, Expr
 from twinfer.kernels.ir.kernel import Kernel
 from twinfer.kernels.ir.loops import Nest, hoistable, loop_nest
 from twinfer.kernels.ir.rewrite import accesses, load
-from twinfer.kernels.opencl.schedule import Plan, Schedule, Step, finished
-from twinfer.kernels.opencl.spelling import stored_name, type_name
-from twinfer.kernels.opencl.writer import BARRIER, Writer
 
 GROUP = 128
 """The one work-group size used here: PoCL compiles again for each."""
@@ -25,7 +25,7 @@ _FAN = 8
 """How many partial results are left after the first of a team's two combining rounds."""
 
 
-class General(Schedule):
+class GeneralSchedule(Schedule):
     def __init__(self, kernel: Kernel, teams: bool = True) -> None:
         nest = loop_nest(kernel)
         is_long = any(_length(e).high >= _SMALL_TEAM for e in nest.reductions)
@@ -38,10 +38,10 @@ class General(Schedule):
         else:
             _write_teams(writer, nest, self._team)
         stored = {store.buffer.id for store in kernel.stores}
-        self.functions = [finished("rows" if is_long else "map", writer, GROUP, kernel.buffers, stored)]
+        self.functions = [finish_function("rows" if is_long else "map", writer, GROUP, kernel.buffers, stored)]
 
-    def plan(self, sizes: dict[Expr, Any]) -> Plan:
-        return Plan((Step(self.functions[0], -(-evaluate(self._count, sizes) * self._team // GROUP)),))
+    def plan(self, sizes: dict[Expr, Any]) -> LaunchPlan:
+        return LaunchPlan((Grid(self.functions[0], -(-evaluate(self._count, sizes) * self._team // GROUP)),))
 
 
 def _points(counters: Sequence[Expr]) -> Expr:

@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from twinfer.kernels.gpu.dialect import stored_name
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import Expr, Scalar
 from twinfer.kernels.ir.kernel import Buffer
-from twinfer.kernels.opencl.spelling import stored_name
 
 _WIDEST_BYTES = 16
 

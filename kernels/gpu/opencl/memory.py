@@ -10,7 +10,7 @@ import pyopencl as cl
 import pyopencl.tools
 
 from twinfer.kernels.backend import BackendError, Memory
-from twinfer.kernels.opencl.pinned import PinnedPool
+from twinfer.kernels.gpu.opencl.pinned import PinnedPool
 
 _LARGEST_POOLED = 64 << 20
 _MOST_IDLE_BYTES = 256 << 20

@@ -10,17 +10,17 @@ import numpy as np
 import pyopencl as cl
 
 from twinfer.kernels.backend import CommandList, CompiledKernel, Launch, Memory, Stream
-from twinfer.kernels.opencl.dispatch import Dispatch, enqueue
-from twinfer.kernels.opencl.memory import Heap, driver_errors
-from twinfer.kernels.opencl.programs import Programs
-from twinfer.kernels.opencl.schedule import Function, Plan
-from twinfer.kernels.opencl.spelling import NARROW_LIMIT
+from twinfer.kernels.gpu.dialect import NARROW_LIMIT
+from twinfer.kernels.gpu.opencl.dispatch import Dispatch, enqueue
+from twinfer.kernels.gpu.opencl.memory import Heap, driver_errors
+from twinfer.kernels.gpu.opencl.programs import ProgramCache
+from twinfer.kernels.gpu.schedule import GpuFunction, LaunchPlan
 
 
 @dataclass(eq=False)
-class OpenCLRoutine(CompiledKernel):
-    functions: Sequence[Function]
-    plan: Callable[[tuple[int, ...]], tuple[Plan, bool]]
+class GpuKernel(CompiledKernel):
+    functions: Sequence[GpuFunction]
+    plan: Callable[[tuple[int, ...]], tuple[LaunchPlan, bool]]
     """From a launch's arguments to its plan, and whether those alone call for 64-bit positions."""
 
 
@@ -29,20 +29,20 @@ class _Slot:
     """One launch, with its own kernel objects, which hold on to their arguments between runs."""
 
     launch: Launch
-    routine: OpenCLRoutine
+    routine: GpuKernel
     kernels: dict[tuple[str, bool], cl.Kernel] = field(default_factory=dict)
     dispatches: list[Dispatch] = field(default_factory=list)
     sizes: tuple[int, ...] | None = None
     scratch: Memory = None
 
 
-class OpenCLBatch(CommandList):
-    def __init__(self, launches: Sequence[Launch], queue: cl.CommandQueue, programs: Programs, heap: Heap) -> None:
+class OpenCLCommandList(CommandList):
+    def __init__(self, launches: Sequence[Launch], queue: cl.CommandQueue, programs: ProgramCache, heap: Heap) -> None:
         self._queue, self._programs, self._heap = queue, programs, heap
         self._slots: list[_Slot] = []
         self._users: dict[int, list[_Slot]] = defaultdict(list)
         for launch in launches:
-            assert isinstance(launch.routine, OpenCLRoutine)
+            assert isinstance(launch.routine, GpuKernel)
             self._slots.append(_Slot(launch, launch.routine))
             for position in launch.memories:
                 self._users[position].append(self._slots[-1])
@@ -94,7 +94,7 @@ class OpenCLBatch(CommandList):
         slot.sizes, slot.scratch, slot.dispatches = None, self._scratch, []
         memories.append(slot.scratch)
         numbers, number_type = (*sizes, plan.splits), np.int64 if wide else np.int32
-        for function, groups in plan.steps:
+        for function, groups in plan.grids:
             if (function.name, wide) not in slot.kernels:
                 slot.kernels[function.name, wide] = self._programs.kernel(function, wide)
             kernel = slot.kernels[function.name, wide]

@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from twinfer.kernels.gpu import dialect
+from twinfer.kernels.gpu.vectors import Access, Vector, runs
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import MEMORY, TRUE, Expr, Scalar, bound_by, node, var
@@ -13,8 +15,6 @@ from twinfer.kernels.ir.kernel import Buffer, Store
 from twinfer.kernels.ir.legalise import Legaliser
 from twinfer.kernels.ir.loops import hoistable
 from twinfer.kernels.ir.rewrite import walk
-from twinfer.kernels.opencl import spelling
-from twinfer.kernels.opencl.vectors import Access, Vector, runs
 
 BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
 _FIRST_OWN_ID = 1 << 20  # past those of any kernel's counters and buffers
@@ -25,7 +25,7 @@ class Writer:
         self.lines: list[str] = []
         self.buffer_ids: set[int] = set()
         self.symbol_ids: set[int] = set()
-        self.legal = Legaliser(spelling.NATIVE_FORMATS)
+        self.legal = Legaliser(dialect.NATIVE_FORMATS)
         self._depth = 1
         self._names: dict[Expr, str] = {}
         self._vectors: dict[tuple[str, ...], str] = {}
@@ -157,10 +157,10 @@ class Writer:
 
     def _text(self, e: Expr) -> str:
         if e.op == "const":
-            return spelling.literal(e)
+            return dialect.literal(e)
         if e.op == "symbol":
             self.symbol_ids.add(e.value[0])
-            return spelling.size_name(e.value[0])
+            return dialect.size_name(e.value[0])
         if e not in self._names:
             name = self._statements(e)
             self._names[e] = name
@@ -173,12 +173,12 @@ class Writer:
             return self._fold(e)
         if e.op == "item":
             return self._text(e.args[0]).split()[e.value]
-        text = self._load(e, None) if e.op == "load" else spelling.primitive(e, [self._text(arg) for arg in e.args])
-        return self.declare(f"const {spelling.type_name(e.type)}", text)
+        text = self._load(e, None) if e.op == "load" else dialect.primitive(e, [self._text(arg) for arg in e.args])
+        return self.declare(f"const {dialect.type_name(e.type)}", text)
 
     def _place(self, buffer: Buffer, offset: Expr, vector: Vector | None) -> str:
         self.buffer_ids.add(buffer.id)
-        name = self._locals.get(buffer.id, spelling.buffer_name(buffer.id))
+        name = self._locals.get(buffer.id, dialect.buffer_name(buffer.id))
         if vector is None:
             return f"{name}[{self._text(offset)}]"
         space = "__local" if buffer.id in self._locals else "__global"
@@ -191,7 +191,7 @@ class Writer:
 
     def _reduce(self, e: Expr) -> str:
         body, *counters = e.args
-        total = self.declare(spelling.type_name(e.type), self(fn.identity(e.value, e.type)), "total")
+        total = self.declare(dialect.type_name(e.type), self(fn.identity(e.value, e.type)), "total")
         with self.loops(counters, [body]):
             self.accumulate(e.value, total, body)
         return total
@@ -201,7 +201,7 @@ class Writer:
         count = e.value
         counter, *carries = bound_by(e)
         firsts, nexts = e.args[2 + count : 2 + 2 * count], e.args[2 + 2 * count :]
-        types = [spelling.type_name(carry.type) for carry in carries]
+        types = [dialect.type_name(carry.type) for carry in carries]
         names = [self.declare(name, self._text(first), "carry") for name, first in zip(types, firsts, strict=True)]
         self.hoist(nexts, bound_by(e))
         with self.loop(counter, end=e.args[0]):

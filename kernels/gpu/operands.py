@@ -44,7 +44,7 @@ class Operand:
         return substituter({self.across: across, **dict(zip(self.depth, index, strict=True))})(self.value)
 
 
-class Product:
+class Gemm:
     def __init__(self, found: Contraction) -> None:
         self.batch, self.row, self.column = found.batch, found.row, found.column
         self.depth = indices.product(counter.extent for counter in found.depth)

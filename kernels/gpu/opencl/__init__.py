@@ -1,0 +1,1 @@
+"""The OpenCL driver, which is the only code that imports pyopencl."""

@@ -1,1 +1,0 @@
-"""The OpenCL back end."""
