@@ -38,7 +38,7 @@ class OpenModel:
         )
 
     def inputs(self, inputs: Sequence[str] | None, shapes: Sequence[str] | None, seed: int) -> list[np.ndarray]:
-        """In the model's order, with those left out generated."""
+        """Return all the inputs in the model's order, generating those that were left out."""
         return generate(self.graph, *self.request(inputs, shapes, seed).given(self.signature), seed)
 
 
@@ -83,7 +83,7 @@ def _shape(text: str, position: int, specs: Sequence[TensorSpec]) -> tuple[str, 
 
 
 def new_folder(asked: Path | None, stem: str) -> Path:
-    """Where to write results, without making it. Earlier results are never overwritten."""
+    """Return the folder for results, without making it. Earlier results are never overwritten."""
     if asked is None:
         names = itertools.chain([stem], (f"{stem}-{n}" for n in itertools.count(2)))
         return next(path for path in map(Path, names) if not path.exists())

@@ -7,7 +7,7 @@ from typer import Argument, BadParameter, Option
 
 
 def _in_a_folder(file: Path | None) -> Path | None:
-    """Checked before the work, which may be long."""
+    """Refuse a file whose folder is missing now, and not after the work, which may be long."""
     if file and not file.parent.is_dir():
         raise BadParameter(f"there is no folder {file.parent}")
     return file
@@ -41,5 +41,5 @@ TIMEOUT = 600.0
 
 
 def listed(values: list[str] | None) -> list[str]:
-    """The items of an option that may be repeated, and may hold commas."""
+    """Return the items of an option that may be repeated, and may hold commas."""
     return [item.strip() for value in values or () for item in value.split(",")]

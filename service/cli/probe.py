@@ -24,7 +24,7 @@ _MARKS = {
     "fallback": ("r", "yellow"),
     "pass": (".", "green"),
 }
-"""Worst first."""
+"""The worst outcome comes first."""
 _COLUMNS = ("f32", "f16", "bf16", "f64", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "boolean", "other")
 
 Report = Annotated[Path, Argument(exists=True, help="A probe's folder, or its report.json.")]

@@ -14,7 +14,7 @@ _SHIPPED = {
     "swagger-ui.css": ("fastapi_swagger", "resources/swagger-ui.css"),
 }
 _EMPTY_SHEET = "'sha256-47DEQpj8HBSa+/TImW+5JCeuQeRkm5NMpJWZG3hSuFU='"
-"""The hash of no text. Plotly adds an empty style element, and fills it through the CSSOM."""
+"""This is the hash of no text. Plotly adds an empty style element, and fills it through the CSSOM."""
 
 
 @cache
@@ -24,7 +24,7 @@ def files() -> dict[str, Path]:
 
 
 def _folder_of(package: str) -> Path:
-    """Without importing it."""
+    """Return a package's folder without importing the package."""
     spec = find_spec(package)
     if spec is None or spec.origin is None:
         raise ModuleNotFoundError(f"the console needs the package {package}")
@@ -32,7 +32,7 @@ def _folder_of(package: str) -> Path:
 
 
 def policy(source: str, connect: str) -> str:
-    """The Content-Security-Policy under which only `source` gives scripts and styles."""
+    """Return the Content-Security-Policy under which only `source` gives scripts and styles."""
     return (
         f"default-src 'none'; script-src {source}; style-src {source} {_EMPTY_SHEET}; img-src 'self' data: blob:; "
         f"connect-src {connect}; base-uri 'none'; form-action 'none'"
@@ -40,7 +40,7 @@ def policy(source: str, connect: str) -> str:
 
 
 def page(head: str) -> str:
-    """The console's page, with these elements to load it."""
+    """Return the console's page, with these elements to load it."""
     template = string.Template((STATIC / "index.html").read_text(encoding="utf-8"))
     return template.substitute(head=_unwanted_sheets() + head)
 

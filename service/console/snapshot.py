@@ -111,7 +111,7 @@ class _Page:
 
 
 def _embedded(document: Any) -> str:
-    """JSON in which no name can end its element."""
+    """Return JSON in which no name can end its element."""
     return json.dumps(document, separators=(",", ":")).replace("<", "\\u003c")
 
 

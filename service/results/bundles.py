@@ -16,7 +16,7 @@ def read(bundle: Path, name: str, folder: str = ".") -> bytes:
 
 
 def part(bundle: Path, folder: str) -> bytes:
-    """A zip of one folder's files."""
+    """Return a zip of one folder's files."""
     prefix, buffer = f"{folder}/", io.BytesIO()
     with zipfile.ZipFile(bundle) as whole, zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         names = [name for name in whole.namelist() if name.startswith(prefix) and not name.endswith("/")]

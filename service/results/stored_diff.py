@@ -22,7 +22,7 @@ _SUMMARY, _INPUTS, _BASELINE = "diff.json", "inputs.npz", "baseline"
 
 
 def store(folder: Path, report: DiffReport, tolerance: Tolerance | None, stamp: str = "") -> None:
-    """`stamp` tells the model's files from others that later take its name."""
+    """Write a diff into the folder. `stamp` tells the model's files from others that later take its name."""
     compared = [result for result in report.results if result.comparisons]
     # Of the devices that answered, only the baseline is compared with nothing.
     baseline = next((r.outputs for r in report.results if compared and r.status == "ok" and not r.comparisons), {})
@@ -51,12 +51,12 @@ class StoredDiff:
         self.tolerance = Tolerance(**record["tolerance"]) if record["tolerance"] else None
 
     def inputs(self) -> list[np.ndarray]:
-        """In the model's order, and in the types that NumPy's files have."""
+        """Return the inputs in the model's order, in the types that NumPy's files have."""
         with np.load(self._folder / _INPUTS) as arrays:
             return list(arrays.values())
 
     def heat_map(self, device: str, output: str, text: str | None = None) -> HeatMap:
-        """By default, of the slice through the worst element."""
+        """Return the error map of a slice, by default the one through the worst element."""
         position, n = self._locate(device, output)
         pair, worst = self._pair(position, n), self.summary["results"][position]["comparisons"][n]["worst"]
         if text is None:
@@ -69,7 +69,7 @@ class StoredDiff:
     def values(
         self, device: str, output: str, start: int = 0, count: int = PAGE, mismatched: bool = False, pairs: bool = False
     ) -> Values:
-        """Of every device, this one first. With `mismatched`, only the places that this one got wrong."""
+        """Return a page of every device's values, this one's first. `mismatched` keeps the places that it got wrong."""
         own, n = self._locate(device, output)
         results = self.summary["results"]
         compared = [position for position, result in enumerate(results) if _has_pair(result, n)]

@@ -21,39 +21,39 @@ class Tolerance(Schema):
 class Generate(Schema):
     seed: Count = 0
     shapes: dict[str, Shape] = Field(default={})
-    """By input, for dynamic dimensions."""
+    """These shapes, by input name, settle dynamic dimensions."""
 
 
 class DiffRequest(Schema):
     inputs: RequestTensors = Field(default=[])
-    """Those left out are generated."""
+    """Inputs that are left out are generated."""
     outputs: RequestedOutputs = Field(default=[])
-    """By default, all of them."""
+    """These outputs are compared; by default, all are."""
     devices: Annotated[list[str], Field(min_length=1, max_length=64)] | None = None
-    """By default, CPU and GPU."""
+    """These devices are under test; by default, CPU and GPU are."""
     baseline: str = "REF"
     expected: RequestTensors = Field(default=[])
-    """Outputs from elsewhere. If there are any, they are the baseline."""
+    """If outputs from elsewhere are given, they are the baseline."""
     tolerance: Tolerance | None = None
-    """By default, it follows each output's type and scale."""
+    """By default the bound comes from what rounding does to this model."""
     generate: Generate = Generate()
     timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
-    """Seconds for each device, compiling included, up to the server's own limit."""
+    """Each device gets this many seconds, compiling included, up to the server's own limit."""
     return_outputs: bool = True
     """False leaves the tensors out of the reply."""
 
 
 class DeviceSummary(Schema):
     device: str
-    """As the request spelled it."""
+    """The id is spelled as in the request."""
     status: Status
     error: str | None
     signal: str | None
-    """What a worker that crashed died of."""
+    """A worker that crashed died of this signal."""
     emulated: bool
     fallback_layers: int
     seconds: float | None
-    """One inference, after compiling."""
+    """One inference took this long, after compiling."""
     comparisons: list[Comparison]
 
 
@@ -65,7 +65,7 @@ class DiffFindings(Schema):
     verdict: Verdict
     baseline: str
     generated: dict[str, list[int]]
-    """The shape of each input that was generated."""
+    """The inputs that were generated had these shapes."""
     warnings: list[str]
 
 

@@ -15,7 +15,7 @@ Budget = Annotated[float, Field(gt=0, le=86400)]
 
 class TriageOptions(Schema):
     budget: Budget = DEFAULT_BUDGET
-    """Seconds for the whole job. When they are spent, the result is the best so far."""
+    """The whole job gets this many seconds. When they are spent, the result is the best so far."""
     synthetic: bool = False
     """Give the reproducer made-up weights, inputs and names."""
 
@@ -31,20 +31,20 @@ class TriageOfDiff(TriageOptions):
 class ProbeRequest(Schema):
     device: str
     ops: list[str] = Field(default=[], max_length=1000)
-    """By default, all of them, as with the types."""
+    """By default all ops are probed, and likewise all types."""
     types: list[str] = Field(default=[], max_length=1000)
     random_graphs: Annotated[Count, Field(le=100_000)] = 0
     seed: Count = 0
     every: Annotated[Count, Field(ge=1, le=100_000)] = 1
     """Take only every Nth case."""
     budget: Budget = DEFAULT_BUDGET
-    """Seconds, after which the cases that have run are reported."""
+    """After this many seconds, the cases that have run are reported."""
 
 
 class JobProgress(Schema):
     stage: str = "queued"
     trials: int = 0
-    """How many graphs the device has compiled so far."""
+    """The device has compiled this many graphs so far."""
 
 
 class Job(Schema):
@@ -56,12 +56,12 @@ class Job(Schema):
     model_version: str | None
     device: str
     created: float
-    """In seconds since 1970."""
+    """The time of creation is in seconds since 1970."""
     progress: JobProgress = JobProgress()
     result: TriageResult | None = None
-    """Of a triage."""
+    """Only a finished triage has a result."""
     verdict: Verdict | None = None
-    """Of a diff or a probe, whose results have routes of their own."""
+    """A finished diff or probe has a verdict; its results have routes of their own."""
     error: str | None = None
 
     @property

@@ -14,7 +14,7 @@ class DiffSummary(DiffFindings):
     """A diff's reply without the tensors."""
 
     outputs: list[ComparedOutput]
-    """As the baseline gave them."""
+    """The outputs are described as the baseline gave them."""
     results: list[DeviceSummary]
 
 
@@ -24,14 +24,14 @@ class ValueRow(Schema):
     index: list[int]
     expected: str
     actual: list[str]
-    """One for each of the devices."""
+    """There is one value for each of the devices."""
     wrong: list[bool]
 
 
 class Values(Schema):
     devices: list[str]
     total: int
-    """How many rows there are in all."""
+    """There are this many rows on all pages together."""
     rows: list[ValueRow]
 
 
@@ -41,10 +41,10 @@ class Box(Schema):
     name: str
     op: str
     output: str
-    """The type and shape of its first output."""
+    """This is the type and shape of the layer's first output."""
     faulty: bool
     more_before: bool
-    """Layers that feed it are left out."""
+    """Some layers that feed this one are left out of the drawing."""
     more_after: bool
     x: float
     y: float
@@ -55,9 +55,9 @@ class Box(Schema):
 class Drawing(Schema):
     boxes: list[Box]
     edges: list[list[tuple[float, float]]]
-    """Each runs from a producer's centre, through its bends, to a user's centre."""
+    """Each edge runs from a producer's centre, through its bends, to a user's centre."""
 
 
 class Drawings(Schema):
     drawings: list[Drawing]
-    """One for each of the first twelve faults."""
+    """There is one drawing for each of the first twelve faults."""

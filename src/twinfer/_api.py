@@ -20,22 +20,22 @@ PathLike = str | os.PathLike[str]
 
 
 class Model:
-    """A model on a device in this process, made by `load`. Calls from several threads take turns."""
+    """A model on a device in this process, made by `load`. Calls from several threads run one at a time."""
 
     def __init__(self, graph: Graph, device: str) -> None:
         wanted = catalog.DeviceId.parse(device)
         self._signature = Signature.of(graph)
         self._executable = catalog.find(wanted).compile(graph, wanted.precision)
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self.device = catalog.find(wanted).info
         self.inputs, self.outputs = self._signature.inputs, self._signature.outputs
         self.fallback_layers = 0
-        """How many layers the reference computed in the device's place, in the last call."""
+        """In the last call, the reference computed this many layers in the device's place."""
 
     def __call__(self, inputs: Mapping[str, Any], state: State | None = None) -> dict[str, np.ndarray]:
-        """Outputs by name. Pass one dict as `state` to successive calls of a model that has variables."""
+        """Return the outputs by name. Pass one dict as `state` to successive calls of a model that has variables."""
         arrays = self._signature.arrange(self._signature.convert_inputs(inputs.items()))
-        with self._turn:
+        with self._lock:
             outcome = self._executable.run(arrays, state)
             self.fallback_layers = outcome.fallback_layers
         return {spec.name: array for spec, array in zip(self.outputs, outcome.outputs, strict=True)}

@@ -68,7 +68,7 @@ def submit_triage(core: Core, model: Model, wanted: DiffRequest, asked: TriageOp
 
 @router.get("/v2/jobs")
 def list_jobs(request: Request) -> JobList:
-    """Newest first."""
+    """List the jobs, newest first."""
     return JobList(jobs=core_of(request).jobs.all())
 
 
@@ -84,7 +84,7 @@ def cancel_job(request: Request, id: str) -> Job:
 
 @router.delete("/v2/jobs/{id}", status_code=204, dependencies=ADMIN)
 def delete_job(request: Request, id: str) -> None:
-    """Cancel it, and remove its result and its reproducer."""
+    """Cancel the job, and remove its result and its reproducer."""
     core_of(request).jobs.delete(id)
 
 
@@ -92,7 +92,7 @@ def delete_job(request: Request, id: str) -> None:
     "/v2/jobs/{id}/repro.zip", response_class=FileResponse, responses={200: {"content": {"application/zip": {}}}}
 )
 def get_reproducer(request: Request, id: str, folder: str = ".") -> Response:
-    """The model, its tensors, repro.py and report.md. Further faults are in folders of their own: `folder` gets one."""
+    """Download the model, its tensors, repro.py and report.md. `folder` picks one of the further faults."""
     bundle = core_of(request).jobs.bundle(id)
     if folder == ".":
         return FileResponse(bundle, media_type="application/zip", filename="repro.zip")
@@ -101,12 +101,12 @@ def get_reproducer(request: Request, id: str, folder: str = ".") -> Response:
 
 @router.get("/v2/jobs/{id}/report.md", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 def get_report(request: Request, id: str, folder: str = ".") -> Response:
-    """For a bug tracker. `folder` is a fault's `reproducer`."""
+    """Get the report for a bug tracker. `folder` is a fault's `reproducer`."""
     return PlainTextResponse(bundles.read(core_of(request).jobs.bundle(id), "report.md", folder))
 
 
 @router.get("/v2/jobs/{id}/graph")
 def get_graph(request: Request, id: str) -> Drawings:
-    """The layers around each fault of a triage, laid out."""
+    """Get the layers around each fault of a triage, laid out."""
     file = core_of(request).jobs.results(id, "triage") / _DRAWINGS
     return Drawings.model_validate_json(file.read_bytes()) if file.exists() else Drawings(drawings=[])

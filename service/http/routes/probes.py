@@ -53,7 +53,7 @@ def _submit(core: Core, asked: ProbeRequest) -> Job:
 
 @router.get("/v2/jobs/{id}/probe", response_model=ProbeReport)
 def get_probe(request: Request, id: str) -> Response:
-    """Every case's outcome, and the failures grouped by cause."""
+    """Get every case's outcome, and the failures grouped by cause."""
     jobs = core_of(request).jobs
     jobs.results(id, "probe")
     return Response(bundles.read(jobs.bundle(id), "report.json"), media_type="application/json")

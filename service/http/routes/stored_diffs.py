@@ -45,7 +45,7 @@ _FORM = {
 }
 
 Part = tuple[str, str, bytes]
-"""Its name, its file's name, and its content."""
+"""A part of a form is its name, its file's name, and its content."""
 
 
 @model_route(
@@ -141,13 +141,13 @@ def get_values(
     mismatched: bool = False,
     pairs: bool = False,
 ) -> Values:
-    """Every device's values side by side. `mismatched` keeps those that `device` got wrong; `pairs` reads complex."""
+    """Get every device's values. `mismatched` keeps those that `device` got wrong; `pairs` reads complex ones."""
     return _stored(request, id).values(device, output, start, count, mismatched, pairs)
 
 
 @router.get(_DIFF + "/heatmap", response_model=HeatMap)
 def get_heat_map(request: Request, id: str, device: str, output: str, slice: str | None = None) -> Response:
-    """`slice` is like `0,*,:,16:64`: an index, the worst along the axis, and up to two ranges to plot."""
+    """Get an error map. `slice` is like `0,*,:,16:64`: an index, the worst along the axis, and two ranges to plot."""
     return bodies.reply(_stored(request, id).heat_map(device, output, slice))
 
 
