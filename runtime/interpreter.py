@@ -1,4 +1,4 @@
-"""Taking one step of a graph on the host: for REF, for constant folding, and for counted fallbacks."""
+"""Computes one layer on the host: for REF, for constant folding, and for counted fallbacks."""
 
 from __future__ import annotations
 
@@ -59,23 +59,23 @@ def run_reference(op: Op, inputs: Sequence[Held]) -> list[HostTensor]:
 
 
 def check_size(shape: Sequence[int], dtype: DType) -> int:
-    """The bytes in an array of this shape, if there may be one."""
+    """Return the bytes in an array of this shape, if there may be one."""
     require(all(dim >= 0 for dim in shape), f"the output would have the shape {list(shape)}")
     limits.check_tensor([int(dim) for dim in shape], dtype)
     return math.prod(shape) * dtype.numpy.itemsize
 
 
 @contextlib.contextmanager
-def blaming(node: Node | str, kind: type[TwinferError] = InputError) -> Iterator[None]:
+def blame_layer(node: Node | str, kind: type[TwinferError] = InputError) -> Iterator[None]:
     """Name the layer in whatever its op refuses."""
     try:
         yield
     except OperandError as error:
-        raise kind(f"{node}: {error}") from None
+        raise kind(f"{node}: {error}") from error
     except LimitError as error:
-        raise type(error)(f"{node}: {error}") from None
-    except MemoryError:
-        raise NoRoomError(f"{node}: there is not enough memory to compute it") from None
+        raise type(error)(f"{node}: {error}") from error
+    except MemoryError as error:
+        raise NoRoomError(f"{node}: there is not enough memory to compute it") from error
 
 
 def check_deadline(deadline: float | None) -> None:
@@ -84,6 +84,6 @@ def check_deadline(deadline: float | None) -> None:
         raise DeadlineError("the call was given up by its caller")
 
 
-def owned(array: np.ndarray) -> np.ndarray:
-    """A row-major copy that shares nothing with the model, its inputs or its state."""
+def copy_array(array: np.ndarray) -> np.ndarray:
+    """Return a row-major copy that shares nothing with the model, its inputs or its state."""
     return np.array(array, order="C")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from twinfer.runtime.boundary import Constant, Parameter
 from twinfer.runtime.errors import ModelError, OperandError
 from twinfer.runtime.graph import DeclaredShape, Extent, Graph, Node, Value
-from twinfer.runtime.interpreter import blaming
+from twinfer.runtime.interpreter import blame_layer
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import SMALL, Tensor
 from twinfer.runtime.op import as_list
@@ -49,7 +49,7 @@ def infer(graph: Graph, shapes: Sequence[Partial] | None = None) -> Inferred:
             if any(value.node in doubtful for value in node.inputs):
                 doubtful.add(node)
             try:
-                with blaming(node, ModelError):
+                with blame_layer(node, ModelError):
                     results = _outputs(k, node, [found.tensors.get(value) for value in node.inputs])
             except (UndecidedError, ModelError) as error:
                 if isinstance(error, ModelError) and node not in doubtful:

@@ -13,7 +13,7 @@ from twinfer.runtime.analysis.shape_inference import Inferred
 from twinfer.runtime.boundary import Constant
 from twinfer.runtime.errors import DeviceError
 from twinfer.runtime.graph import Node, Value
-from twinfer.runtime.interpreter import blaming, check_size
+from twinfer.runtime.interpreter import blame_layer, check_size
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Computed, Input, OnDeviceError, Tensor, Updated
 from twinfer.runtime.op import Held, as_list
@@ -47,7 +47,7 @@ def trace(nodes: Sequence[Node], given: Mapping[Value, Held], static: Inferred) 
                 tensors[value] = k.weight(value.node.op)
         k.layer = node.name
         try:
-            with blaming(node):
+            with blame_layer(node):
                 tensors.update(zip(node.outputs, _lowered(k, node, [tensors[v] for v in node.inputs]), strict=True))
         except OnDeviceError:
             if not length:

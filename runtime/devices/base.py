@@ -5,15 +5,15 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 
 from twinfer.runtime.graph import Graph
 from twinfer.runtime.machine import State as State
+from twinfer.runtime.passes.pipeline import Capabilities
 
 Progress = Callable[[str, int, int], None]
-"""Told what is being compiled, how many steps are done, and how many there are."""
+"""It is told what is being compiled, how many steps are done, and how many there are."""
 
 
 @dataclass(frozen=True)
@@ -23,21 +23,15 @@ class DeviceInfo:
     driver: str
     emulated: bool = False
     details: Mapping[str, str | int | bool] = field(default_factory=dict)
-    """Whatever else a bug report should say: instruction set, threads, memory, library versions."""
+    """These are whatever else a bug report should say: instruction set, threads, memory, library versions."""
 
 
 @dataclass(frozen=True)
 class Outcome:
     outputs: list[np.ndarray]
-    """In the model's order. The caller owns them."""
+    """They are in the model's order, and the caller owns them."""
     fallback_layers: int = 0
-    """How many layers the reference computed in the device's place."""
-
-
-class KernelTime(NamedTuple):
-    layers: tuple[str, ...]
-    """The IR layers that the kernel computes."""
-    seconds: float
+    """The reference computed this many distinct layers in the device's place, constant folding aside."""
 
 
 class Executable(ABC):
@@ -60,12 +54,17 @@ class Executable(ABC):
         return self
 
     def sources(self) -> dict[str, str]:
-        """The kernel source generated so far, by file name."""
+        """Return the kernel source generated so far, by file name."""
         return {}
 
 
 class Device(ABC):
     info: DeviceInfo
+
+    @property
+    def capabilities(self) -> Capabilities | None:
+        """Return what chooses this device's passes, or None if it runs none of twinfer's."""
+        return None
 
     @abstractmethod
     def compile(self, graph: Graph, precision: str | None = None, progress: Progress | None = None) -> Executable:

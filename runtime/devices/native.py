@@ -1,21 +1,61 @@
-"""CPU and GPU: the compiler on each of its back ends."""
+"""CPU and GPU: the passes and the executor, on each of the back ends."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
 
-from twinfer.kernels.backend import Backend, BackendError
+import numpy as np
+
+from twinfer.kernels.backend import Backend, BackendError, Stream
 from twinfer.kernels.gpu.opencl import discovery
-from twinfer.runtime.devices.base import Device, DeviceInfo, Executable, Progress
-from twinfer.runtime.errors import DeviceError
-from twinfer.runtime.executor.executable import CompiledExecutable
+from twinfer.runtime.devices.base import Device, DeviceInfo, Executable, Outcome, Progress, State
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.errors import DeviceError, UnsupportedError
+from twinfer.runtime.executor.context import ExecutionContext
+from twinfer.runtime.executor.model import CompiledModel
+from twinfer.runtime.executor.program import KernelTime
 from twinfer.runtime.graph import Graph
-from twinfer.runtime.passes.int8 import ByteExecutable, with_byte_products
-from twinfer.runtime.passes.precision import as_computed
-from twinfer.runtime.passes.projections import merge_projections
+from twinfer.runtime.passes.pipeline import FUSE, INT8, Capabilities, read_skipped_passes, run_passes
 
 GPU_ADVICE = discovery.ADVICE
+
+
+class NativeExecutable(Executable):
+    """An execution context over a compiled model.
+
+    The int8 pass adds outputs that tell when a NaN was lost in a byte. Such a call runs again on `compile_floats()`.
+    """
+
+    def __init__(
+        self, model: CompiledModel, output_count: int, compile_floats: Callable[[], CompiledModel], stream: Stream
+    ) -> None:
+        self._context = ExecutionContext(model, stream)
+        self._output_count = output_count
+        self._compile_floats = compile_floats
+        self._floats: ExecutionContext | None = None
+
+    def run(self, inputs: Sequence[np.ndarray], state: State | None = None, deadline: float | None = None) -> Outcome:
+        trial = None if state is None else dict(state)  # a call that fails must leave the state as it was
+        outputs, fallback_layers = self._context.run(inputs, trial, deadline)
+        if any(map(np.isnan, outputs[self._output_count :])):
+            self._floats = self._floats or ExecutionContext(self._compile_floats(), self._context.stream)
+            trial = None if state is None else dict(state)
+            outputs, fallback_layers = self._floats.run(inputs, trial, deadline)
+        if state is not None and trial is not None:
+            state.update(trial)
+        return Outcome(outputs[: self._output_count], fallback_layers)
+
+    def open_context(self, threads: int | None = None) -> Executable:
+        model = self._context.model
+        return NativeExecutable(model, self._output_count, self._compile_floats, model.backend.open_stream(threads))
+
+    def profile(self, inputs: Sequence[np.ndarray]) -> list[KernelTime]:
+        return self._context.profile(inputs)
+
+    def sources(self) -> dict[str, str]:
+        floats = self._floats.model.sources() if self._floats else {}
+        return self._context.model.sources() | {f"floats_{name}": text for name, text in floats.items()}
 
 
 class NativeDevice(Device):
@@ -29,21 +69,22 @@ class NativeDevice(Device):
         except BackendError as error:
             raise DeviceError(f"{self.info.id} could not be opened: {error}") from error
 
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities(True, self.backend.multiplies_bytes, self.backend.prefers_wide_products)
+
     def compile(self, graph: Graph, precision: str | None = None, progress: Progress | None = None) -> Executable:
-        return CompiledExecutable(as_computed(graph, precision), self.backend, progress)
+        for port in () if self.backend.has_f64 else (*graph.inputs, *graph.outputs):
+            if port.value.dtype is DType.f64:
+                raise UnsupportedError(f"{self.info.name} has no 64-bit floats, and {port.name!r} is f64")
 
+        def build(skipped: frozenset[str]) -> CompiledModel:
+            lowered = run_passes(graph, self.capabilities, precision, skipped)
+            return CompiledModel(lowered, self.backend, progress, fuses=FUSE not in skipped)
 
-class _GpuDevice(NativeDevice):
-    def compile(self, graph: Graph, precision: str | None = None, progress: Progress | None = None) -> Executable:
-        return super().compile(merge_projections(graph), precision, progress)
-
-
-class _ByteDevice(NativeDevice):
-    def compile(self, graph: Graph, precision: str | None = None, progress: Progress | None = None) -> Executable:
-        graph = as_computed(graph, precision)
-        build = partial(CompiledExecutable, backend=self.backend, progress=progress)
-        quick = with_byte_products(graph)
-        return build(graph) if quick is graph else ByteExecutable(graph, quick, build)
+        skipped = read_skipped_passes()
+        compile_floats = cache(partial(build, skipped | {INT8}))
+        return NativeExecutable(build(skipped), len(graph.outputs), compile_floats, self.backend.default_stream)
 
 
 def cpu_device(threads: int | None = None) -> NativeDevice:
@@ -51,13 +92,13 @@ def cpu_device(threads: int | None = None) -> NativeDevice:
 
     backend = CpuBackend(threads)
     details = dict(backend.describe())
-    return (_ByteDevice if backend.multiplies_bytes else NativeDevice)(
+    return NativeDevice(
         DeviceInfo("CPU", str(details.pop("name")), str(details.pop("driver")), False, details), lambda: backend
     )
 
 
 def gpu_devices() -> list[NativeDevice]:
     return [
-        _GpuDevice(DeviceInfo(f"GPU.{n}", found.name, found.driver, found.emulated, found.details), found.open)
+        NativeDevice(DeviceInfo(f"GPU.{n}", found.name, found.driver, found.emulated, found.details), found.open)
         for n, found in enumerate(discovery.find_devices())
     ]

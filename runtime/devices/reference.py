@@ -12,9 +12,9 @@ from twinfer.runtime.boundary import Parameter
 from twinfer.runtime.devices.base import Device, DeviceInfo, Executable, Outcome, Progress, State
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Graph, Node, Port, Value
-from twinfer.runtime.interpreter import HostTensor, blaming, check_deadline, owned, run_reference
+from twinfer.runtime.interpreter import HostTensor, blame_layer, check_deadline, copy_array, run_reference
 from twinfer.runtime.op import Held, Op, as_list
-from twinfer.runtime.passes.precision import as_computed
+from twinfer.runtime.passes.pipeline import Capabilities, run_passes
 
 
 @dataclass
@@ -37,7 +37,7 @@ class ReferenceMachine:
         last_user.update((port.value, None) for port in graph.outputs)
         for node in graph.nodes:
             if not isinstance(node.op, Parameter):
-                with blaming(node):
+                with blame_layer(node):
                     results = self.apply(node.op, *(values[value] for value in node.inputs))
                 values.update(zip(node.outputs, results, strict=True))
             for value in node.inputs:
@@ -56,24 +56,29 @@ class ReferenceExecutable(Executable):
     def run(self, inputs: Sequence[np.ndarray], state: State | None = None, deadline: float | None = None) -> Outcome:
         # The state may keep an input, and a call that fails must leave it as it was.
         machine = ReferenceMachine(dict(state or {}), deadline)
-        arrays = inputs if state is None else [owned(array) for array in inputs]
+        arrays = inputs if state is None else [copy_array(array) for array in inputs]
         results = machine.call(self.graph, *machine.inputs_of(self.graph, arrays))
         if state is not None:
             state.update(machine.state)
-        return Outcome([owned(held.array()) for held in results])
+        return Outcome([copy_array(held.array()) for held in results])
 
 
 class ReferenceDevice(Device):
     info = DeviceInfo("REF", "NumPy reference", f"NumPy {np.__version__}", details={"machine": platform.machine()})
 
+    @property
+    def capabilities(self) -> Capabilities:
+        return Capabilities()
+
     def compile(self, graph: Graph, precision: str | None = None, progress: Progress | None = None) -> Executable:
-        return ReferenceExecutable(as_computed(graph, precision))
+        return ReferenceExecutable(run_passes(graph, self.capabilities, precision))
 
 
 def evaluate(graph: Graph, inputs: Sequence[np.ndarray], deadline: float | None = None) -> dict[Value, np.ndarray]:
-    """Every value in the graph, its inputs and constants included."""
+    """Return every value in the graph, its inputs and constants included."""
     values = [value for node in graph.nodes for value in node.outputs]
-    exposed = as_computed(replace(graph, outputs=tuple(Port(str(n), value) for n, value in enumerate(values))), None)
+    outputs = tuple(Port(str(n), value) for n, value in enumerate(values))
+    exposed = run_passes(replace(graph, outputs=outputs), Capabilities(), None)
     machine = ReferenceMachine({}, deadline)
     results = machine.call(exposed, *machine.inputs_of(exposed, inputs))
     return {value: held.array() for value, held in zip(values, results, strict=True)}

@@ -1,4 +1,4 @@
-"""What an executable keeps on its device: weights, scratch space, and tensors between steps."""
+"""What is kept on a device: weights, scratch space, and tensors between steps."""
 
 from __future__ import annotations
 
@@ -38,47 +38,47 @@ class Resident:
 
     def memory(self) -> Memory:
         if self._memory is None:
-            self._memory = self._backend.upload(_bytes(self.array()))
+            self._memory = self._backend.upload(_view_bytes(self.array()))
         return self._memory
 
 
 class Weights:
-    """Each constant once in each layout that some kernel reads it in."""
+    """It holds each constant once in each layout that some kernel reads it in."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._held: dict[tuple[Constant, Kernel | None], Memory] = {}
 
-    def plain(self, weight: Weight) -> Memory:
+    def upload(self, weight: Weight) -> Memory:
         key = (weight.constant, None)
         if key not in self._held:
-            self._held[key] = self._uploaded(weight)
+            self._held[key] = self._transfer(weight)
         return self._held[key]
 
-    def rearranged(self, weight: Weight, relayout: Relayout) -> Memory:
+    def rearrange(self, weight: Weight, relayout: Relayout) -> Memory:
         key, backend = (weight.constant, relayout.kernel), self._backend
         if key not in self._held:
-            memories = [backend.allocate(relayout.size), self._uploaded(weight)]
+            memories = [backend.allocate(relayout.size), self._transfer(weight)]
             backend.prepare([Launch(backend.schedule(relayout.kernel), (0, 1), ())]).run(memories, ())
             backend.download(memories[0], 1)  # the source must outlive the kernel
             _drop_pages(weight.constant.data)
             self._held[key] = memories[0]
         return self._held[key]
 
-    def _uploaded(self, weight: Weight) -> Memory:
+    def _transfer(self, weight: Weight) -> Memory:
         is_raw = stays_packed(weight) or not weight.dtype.is_packed
-        return self._backend.upload(weight.constant.data if is_raw else _bytes(weight.constant.reference()))
+        return self._backend.upload(weight.constant.data if is_raw else _view_bytes(weight.constant.reference()))
 
 
 class Scratch:
-    """Numbered blocks that all of an executable's programs share, each as large as any has needed."""
+    """Numbered blocks that all programs share in one execution context, each as large as any has needed."""
 
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._sizes: list[int] = []
         self._blocks: list[Memory] = []
 
-    def blocks(self, sizes: Sequence[int]) -> list[Memory]:
+    def reserve(self, sizes: Sequence[int]) -> list[Memory]:
         for n, size in enumerate(sizes):
             if n == len(self._sizes) or size > self._sizes[n]:
                 self._blocks[n : n + 1], self._sizes[n : n + 1] = [self._backend.allocate(size)], [size]
@@ -95,5 +95,5 @@ def _drop_pages(data: np.ndarray) -> None:
         owner.obj.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, data.nbytes)
 
 
-def _bytes(array: np.ndarray) -> np.ndarray:
+def _view_bytes(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)

@@ -1,39 +1,50 @@
-"""A traced stretch of layers as launches, with its memory planned."""
+"""A traced partition as launches, with its memory planned."""
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from twinfer.kernels.backend import Backend, CompiledKernel, Launch, Memory
+from twinfer.kernels.backend import Backend, CompiledKernel, Launch, Memory, MissingFeatureError, Stream
 from twinfer.kernels.ir.evaluate import evaluate
 from twinfer.kernels.ir.expr import Expr
 from twinfer.runtime.codegen.fusion import fuse
 from twinfer.runtime.codegen.layout import Step, steps
 from twinfer.runtime.codegen.trace import Conditions, Trace
-from twinfer.runtime.devices.base import KernelTime, Progress
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.executor.memory import Resident, Scratch, Weights
 from twinfer.runtime.graph import Value
-from twinfer.runtime.interpreter import blaming, check_size
+from twinfer.runtime.interpreter import blame_layer, check_size
 from twinfer.runtime.lowering.tensors import Input, Tensor, Weight
 
 
+class KernelTime(NamedTuple):
+    layers: tuple[str, ...]
+    """These are the IR layers that the kernel computes."""
+    seconds: float
+
+
+class UncompilableError(Exception):
+    """The back end lacks a feature that the kernel of these layers needs."""
+
+    def __init__(self, message: str, layers: tuple[str, ...]) -> None:
+        super().__init__(message)
+        self.layers = layers
+
+
 @dataclass
-class Target:
-    """What the programs of one executable share."""
+class Linker:
+    """What the programs of one compiled model share: the back end, the weights and the kernels."""
 
     backend: Backend
-    progress: Progress | None = None
+    progress: Callable[[str, int, int], None] | None = None
     fuses: bool = True
-    routines: dict[CompiledKernel, tuple[str, ...]] = field(default_factory=dict)
-    """Each with the layers that first needed it."""
+    kernels: dict[CompiledKernel, None] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.weights, self.scratch = Weights(self.backend), Scratch(self.backend)
+        self.weights = Weights(self.backend)
 
 
 class _Stored(NamedTuple):
@@ -42,9 +53,9 @@ class _Stored(NamedTuple):
     layer: str
 
     def measure(self, known: dict[Expr, Any]) -> tuple[tuple[int, ...], int]:
-        """Its shape and its size in bytes."""
+        """Return its shape and its size in bytes."""
         shape = tuple(evaluate(extent, known) for extent in self.extents)
-        with blaming(f"layer {self.layer!r}"):
+        with blame_layer(f"layer {self.layer!r}"):
             return shape, check_size(shape, self.dtype)
 
 
@@ -59,13 +70,14 @@ class Plan(NamedTuple):
 class Program:
     """Its memories are listed as: the inputs that kernels read, the outputs, scratch blocks, and weights."""
 
-    def __init__(self, traced: Trace, values: Sequence[Value], target: Target) -> None:
-        self.length, self.values, self._target = traced.length, values, target
+    def __init__(self, traced: Trace, values: Sequence[Value], linker: Linker, checkpoint: Callable[[], None]) -> None:
+        """`checkpoint` is called between kernels as they compile, and raises if the call should stop."""
+        self.length, self.values, self._linker = traced.length, values, linker
         outputs: list[Tensor] = []
         for value in values:
             outputs.append(traced.stored(value, outputs))
         written = [tensor for tensor in outputs if not tensor.is_empty]
-        work = steps(fuse(written, traced.k.scope, target.fuses), set(written), traced.k)
+        work = steps(fuse(written, traced.k.scope, linker.fuses), set(written), traced.k)
         self.conditions = Conditions.of(traced)
         self._layers = [step.layers for step in work]
         self._outputs = [_Stored(x.dtype, x.extents, x.layer) for x in outputs]
@@ -73,7 +85,7 @@ class Program:
         touched = {tensor for step in work for tensor in step.tensors}
         self._read = [n for n, tensor in enumerate(traced.inputs) if tensor in touched]
         positions = {x: n for n, x in enumerate([*(traced.inputs[n] for n in self._read), *outputs])}
-        blocks = _shared_blocks(work, set(outputs), traced.k.scope.known)
+        blocks = _share_blocks(work, set(outputs), traced.k.scope.known)
         self._blocks = [
             list({(x.dtype, x.extents): _Stored(x.dtype, x.extents, x.layer) for x in b}.values()) for b in blocks
         ]
@@ -83,28 +95,36 @@ class Program:
         self.plan(traced.k.scope.known, ())  # refuse what is too large before compiling it
         self._arguments: dict[Expr, int] = {}
         self._weights: list[Memory] = []
-        launches = [self._launch(step, positions, first_block + len(blocks)) for step in work]
-        report = functools.partial(target.progress, "kernels") if target.progress else None
-        self._batch = target.backend.prepare(launches, report) if launches else None
+        launches = [self._link(step, positions, first_block + len(blocks)) for step in work]
+        linker.kernels.update(dict.fromkeys(launch.routine for launch in launches))
 
-    def _launch(self, step: Step, positions: Mapping[Tensor, int], first_weight: int) -> Launch:
-        def kept(memory: Memory) -> int:
+        def report(done: int, total: int) -> None:
+            if linker.progress:
+                linker.progress("kernels", done, total)
+            checkpoint()
+
+        self._commands = linker.backend.prepare(launches, report) if launches else None
+
+    def _link(self, step: Step, positions: Mapping[Tensor, int], first_weight: int) -> Launch:
+        def keep(memory: Memory) -> int:
             self._weights.append(memory)
             return first_weight + len(self._weights) - 1
 
-        backend, weights = self._target.backend, self._target.weights
-        routine = backend.schedule(step.call.kernel)
-        self._target.routines.setdefault(routine, step.layers)
+        backend, weights = self._linker.backend, self._linker.weights
+        try:
+            compiled = backend.schedule(step.call.kernel)
+        except MissingFeatureError as error:
+            raise UncompilableError(str(error), step.layers) from error
         memories = [
             positions[x]
             if not isinstance(x, Weight)
-            else kept(backend.allocate(1) if n in routine.unused else weights.plain(x))
+            else keep(backend.allocate(1) if n in compiled.unused else weights.upload(x))
             for n, x in enumerate(step.tensors)
         ]
         constants = {n: x for n, x in enumerate(step.tensors) if isinstance(x, Weight)}
-        memories += [kept(weights.rearranged(constants[change.source], change)) for change in routine.relayouts]
+        memories += [keep(weights.rearrange(constants[change.source], change)) for change in compiled.relayouts]
         arguments = [self._arguments.setdefault(e, len(self._arguments)) for e in step.call.arguments]
-        return Launch(routine, tuple(memories), tuple(arguments))
+        return Launch(compiled, tuple(memories), tuple(arguments))
 
     def plan(self, known: dict[Expr, Any], arguments: Sequence[Expr] | None = None) -> Plan:
         values = (evaluate(e, known) for e in (self._arguments if arguments is None else arguments))
@@ -114,21 +134,28 @@ class Program:
             [max(tensor.measure(known)[1] for tensor in block) for block in self._blocks],
         )
 
-    def run(self, plan: Plan, inputs: Sequence[Resident], times: list[KernelTime] | None = None) -> list[Resident]:
-        backend = self._target.backend
+    def run(
+        self,
+        plan: Plan,
+        inputs: Sequence[Resident],
+        scratch: Scratch,
+        stream: Stream,
+        times: list[KernelTime] | None = None,
+    ) -> list[Resident]:
+        backend = self._linker.backend
         results = [backend.allocate(size) for _, size in plan.outputs]
-        if self._batch is not None:
-            scratch = self._target.scratch.blocks(plan.scratch)
-            memories = [*(inputs[n].memory() for n in self._read), *results, *scratch, *self._weights]
+        if self._commands is not None:
+            blocks = scratch.reserve(plan.scratch)
+            memories = [*(inputs[n].memory() for n in self._read), *results, *blocks, *self._weights]
             if times is None:
-                self._batch.run(memories, plan.arguments)
+                self._commands.run(memories, plan.arguments, stream)
             else:
-                times += map(KernelTime, self._layers, self._batch.profile(memories, plan.arguments))
+                times += map(KernelTime, self._layers, self._commands.profile(memories, plan.arguments, stream))
         parts = zip(self._outputs, plan.outputs, results, strict=True)
         return [Resident(backend, output.dtype, shape, memory=memory) for output, (shape, _), memory in parts]
 
 
-def _shared_blocks(work: Sequence[Step], outputs: set[Tensor], known: dict[Expr, Any]) -> list[list[Tensor]]:
+def _share_blocks(work: Sequence[Step], outputs: set[Tensor], known: dict[Expr, Any]) -> list[list[Tensor]]:
     """Sort the intermediate tensors into blocks, so that those in one block are never alive together."""
     last_step = {
         x: n

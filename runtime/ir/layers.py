@@ -45,7 +45,7 @@ class Layer:
 
     def positions(self, side: str) -> dict[int, int]:
         """The position of each port, by its id. An edge names the id, while an op goes by the position."""
-        with blaming(f"{self}, an {side} port"):
+        with blame_layer(f"{self}, an {side} port"):
             ports = self.ports(side)
             found = {required(port.attrib, "id", integer): position for position, port in enumerate(ports)}
         if len(found) < len(ports):
@@ -54,7 +54,7 @@ class Layer:
 
 
 @contextmanager
-def blaming(culprit: object) -> Iterator[None]:
+def blame_layer(culprit: object) -> Iterator[None]:
     """Say where a fault lies."""
     try:
         yield
@@ -71,7 +71,7 @@ def read_layers(graph: Element) -> dict[int, Layer]:
     layers: dict[int, Layer] = {}
     for element in graph.iterfind("layers/layer"):
         name = element.get("name", "")
-        with blaming(f"layer {name!r}"):
+        with blame_layer(f"layer {name!r}"):
             number, type_name = required(element.attrib, "id", integer), required(element.attrib, "type", str)
         layer = Layer(element, number, name or f"{type_name}_{number}", type_name)
         if layers.setdefault(number, layer) is not layer:
@@ -109,7 +109,7 @@ def build_order(roots: list[Layer]) -> dict[Layer, list[Source]]:
 def _connect(layers: dict[int, Layer], graph: Element) -> None:
     outputs: dict[Layer, dict[int, int]] = {}
     for edge in graph.iterfind("edges/edge"):
-        with blaming("an edge"):
+        with blame_layer("an edge"):
             start, start_port, end, end_port = (
                 required(edge.attrib, name, integer) for name in ("from-layer", "from-port", "to-layer", "to-port")
             )

@@ -10,7 +10,7 @@ from twinfer.runtime.boundary import constant
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Graph, Node, Value
 from twinfer.runtime.ir.attributes import integer, optional, required
-from twinfer.runtime.ir.layers import blaming
+from twinfer.runtime.ir.layers import blame_layer
 from twinfer.runtime.ir.opsets import resolve
 from twinfer.runtime.ir.weights import Weights
 from twinfer.runtime.shapes import require
@@ -19,7 +19,7 @@ from twinfer.runtime.shapes import require
 def subtract_means(graph: Graph, block: Element, weights: Weights) -> Graph:
     if block.find("channel/mean") is None:
         return graph
-    with blaming("<pre-process>"):
+    with blame_layer("<pre-process>"):
         image = _reference_input(graph, block.get("reference-layer-name", "").strip())
         name = image.node.name
         means = constant(f"{name}/means", _means(block, image, weights), image.dtype)

@@ -13,7 +13,7 @@ from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import LimitError, ModelError
 from twinfer.runtime.graph import DeclaredShape, Extent, Graph, Node, Value
 from twinfer.runtime.ir import attributes, document, opsets, rt_info
-from twinfer.runtime.ir.layers import Layer, Source, blaming, build_order, read_layers
+from twinfer.runtime.ir.layers import Layer, Source, blame_layer, build_order, read_layers
 from twinfer.runtime.ir.means import subtract_means
 from twinfer.runtime.ir.names import Claim, settle, split_names
 from twinfer.runtime.ir.port_maps import Numbered, read_bodies
@@ -42,7 +42,7 @@ def read_model(xml: Path, weights: Path | None = None) -> Graph:
 def _version(net: Element) -> int:
     if net.tag.lower() != "net":
         raise ModelError(f"the XML is not an OpenVINO IR: its root is <{net.tag}>, not <net>")
-    with blaming("<net>"):
+    with blame_layer("<net>"):
         version = attributes.required(net.attrib, "version", attributes.integer)
     if version not in (10, 11):
         advice = "; convert the original model again with a current OpenVINO" if version < 10 else ""
@@ -81,7 +81,7 @@ class _Reader:
         return replace(self, depth=self.depth + 1, given=given).read(element)
 
     def _node(self, layer: Layer, inputs: tuple[Value, ...]) -> Node:
-        with blaming(layer):
+        with blame_layer(layer):
             op = self._op(layer, [value.dtype for value in inputs])
         precise = not self.is_v10 and rt_info.is_precise(layer.element)
         node = Node(layer.name, op, inputs, precise, tuple(map(_hint, layer.ports("output"))))
@@ -116,7 +116,7 @@ class _Reader:
         return Claim(Value(node), [*names, layer.name] if self.is_v10 else names, layer.name)
 
     def _output(self, result: Layer, sources: list[Source], nodes: dict[Layer, Node]) -> Claim:
-        with blaming(result):
+        with blame_layer(result):
             require(len(sources) == 1, f"takes 1 input, not {len(sources)}")
         producer, position = sources[0]
         value = _value(nodes, sources[0], result)

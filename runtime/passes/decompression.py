@@ -11,20 +11,18 @@ from collections.abc import Sequence
 
 from twinfer.runtime.boundary import Constant
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.graph import ControlFlowOp, Graph, Node, Value
+from twinfer.runtime.graph import Graph, Node, Value
+from twinfer.runtime.ops.elementwise.arithmetic import Multiply, Subtract
 from twinfer.runtime.ops.elementwise.conversion import Convert
+from twinfer.runtime.traits import Trait
 
 _HALVES = (DType.f16, DType.bf16)
-_ARITHMETIC = ("Subtract", "Multiply")
-_VIEWS = ("Reshape", "Transpose")
 
 
 def widen_decompression(graph: Graph) -> Graph:
     def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
-        if isinstance(node.op, ControlFlowOp):
-            return Node(node.name, node.op.with_bodies(widen_decompression), inputs, node.precise, node.hints).outputs
         if isinstance(node.op, Convert) and node.dtypes[0] is DType.f32 and _is_scaled_codes(inputs[0]):
-            return Node(node.name, node.op, (_widened(inputs[0]),), node.precise, node.hints).outputs
+            return Node(node.name, node.op, (_widen(inputs[0]),), node.precise, node.hints).outputs
         return None
 
     return graph.rewritten(rule)
@@ -34,15 +32,15 @@ def _is_scaled_codes(value: Value, steps: int = 4) -> bool:
     node = value.node
     if value.dtype not in _HALVES or not steps:
         return False
-    if node.op.type_name in _VIEWS:
+    if Trait.REARRANGES in node.op.traits:
         return _is_scaled_codes(node.inputs[0], steps - 1)
-    if node.op.type_name not in _ARITHMETIC or not _is_stored(node.inputs[1]):
+    if not isinstance(node.op, Subtract | Multiply) or not _is_stored(node.inputs[1]):
         return False
     return _is_codes(node.inputs[0]) or _is_scaled_codes(node.inputs[0], steps - 1)
 
 
 def _is_codes(value: Value) -> bool:
-    """A constant of 8 bits or fewer, converted."""
+    """Tell whether it is a converted constant of 8 bits or fewer."""
     if not isinstance(value.node.op, Convert):
         return False
     (source,) = value.node.inputs
@@ -53,10 +51,10 @@ def _is_stored(value: Value) -> bool:
     return isinstance(value.node.op, Constant) or _is_codes(value)
 
 
-def _widened(value: Value) -> Value:
+def _widen(value: Value) -> Value:
     node = value.node
     if _is_stored(value):
         source = node.inputs[0] if node.inputs else value
         return Value(Node(node.name, Convert(destination_type=DType.f32), (source,)))
-    inputs = tuple(_widened(x) if x.dtype is value.dtype else x for x in node.inputs)
+    inputs = tuple(_widen(x) if x.dtype is value.dtype else x for x in node.inputs)
     return Value(Node(node.name, node.op, inputs, node.precise, node.hints))

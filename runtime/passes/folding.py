@@ -16,10 +16,10 @@ _FREELY_FOLDED_BYTES = 1 << 16
 
 def fold_constants(graph: Graph) -> Graph:
     """Compute layers of constants once, unless the result is much larger: compressed weights stay so."""
-    return graph.rewritten(_folded)
+    return graph.rewritten(_fold)
 
 
-def _folded(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
+def _fold(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
     constants = [value.node.op for value in inputs if isinstance(value.node.op, Constant)]
     if not inputs or len(constants) < len(inputs) or not node.op.foldable or node.op.reference is None:
         return None

@@ -7,59 +7,42 @@ and the second is known beforehand. A byte cannot hold a NaN, so a call that has
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from twinfer.runtime.boundary import Constant, constant
-from twinfer.runtime.devices.base import Executable, KernelTime, Outcome, State
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.executor.executable import CompiledExecutable
 from twinfer.runtime.graph import Graph, Node, Port, Value
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Tensor
-from twinfer.runtime.op import Op, Operand, op
+from twinfer.runtime.op import Op, op
 from twinfer.runtime.ops.convolution.convolution import Convolution
 from twinfer.runtime.ops.elementwise.arithmetic import Add, Multiply
 from twinfer.runtime.ops.elementwise.conversion import Convert
 from twinfer.runtime.ops.elementwise.quantization import FakeQuantize
+from twinfer.runtime.ops.generation.ranges import Range
 from twinfer.runtime.ops.linalg.matmul import MatMul
-from twinfer.runtime.passes.range_analysis import nan_sources
-from twinfer.runtime.shapes import Shape
+from twinfer.runtime.ops.movement.reshaping import ShapeOf, Squeeze
+from twinfer.runtime.ops.reduction.reduce import ReduceMax
+from twinfer.runtime.passes.range_analysis import find_nan_sources
+from twinfer.runtime.traits import Trait
 
-_KEEP_LEVELS = ("MaxPool", "Reshape", "Transpose", "Squeeze", "Unsqueeze")
 _DEPTH_STEP = 4
 _SHALLOWEST = 32
 _WIDEST_RANGE = 1e30
 
 
-@op()
+@op(name="Convert")
 class _Widen(Convert):
-    """Bytes as floats, converted by whichever kernel reads them."""
+    """It turns bytes into floats inside whichever kernel reads them."""
 
     foldable = False
 
     def lower(self, k: Builder, x: Tensor) -> Tensor:
         return k.unstored(k.convert(x, self.destination_type))
-
-
-@op()
-class _Greatest(Op):
-    """Of all of a tensor's elements. NaN if any is. ReduceMax would need the rank, which may be dynamic."""
-
-    def dtypes(self, x: DType) -> DType:
-        return x
-
-    def shapes(self, x: Operand) -> Shape:
-        return ()
-
-    def reference(self, x: np.ndarray) -> np.ndarray:
-        return np.asarray(x.max(initial=-np.inf))
-
-    def lower(self, k: Builder, x: Tensor) -> Tensor:
-        return k.reduce_axes("max", x, range(x.rank), keep=False)
 
 
 class _Levels(NamedTuple):
@@ -82,34 +65,13 @@ class _Product(NamedTuple):
     shift: np.ndarray
 
 
-class ByteExecutable(Executable):
-    def __init__(self, graph: Graph, quick: Graph, build: Callable[[Graph], CompiledExecutable]) -> None:
-        """`quick` is what `with_byte_products` gave."""
-        self._graph, self._quick, self._floats = graph, build(quick), build(graph)  # each compiles when first run
-
-    def run(self, inputs: Sequence[np.ndarray], state: State | None = None, deadline: float | None = None) -> Outcome:
-        trial = None if state is None else dict(state)
-        outcome, count = self._quick.run(inputs, trial, deadline), len(self._graph.outputs)
-        if any(map(np.isnan, outcome.outputs[count:])):
-            return self._floats.run(inputs, state, deadline)
-        if state is not None and trial is not None:
-            state.update(trial)
-        return replace(outcome, outputs=outcome.outputs[:count])
-
-    def profile(self, inputs: Sequence[np.ndarray]) -> list[KernelTime]:
-        return self._quick.profile(inputs)
-
-    def sources(self) -> dict[str, str]:
-        return self._quick.sources() | {f"floats_{name}": text for name, text in self._floats.sources().items()}
-
-
-def with_byte_products(graph: Graph) -> Graph:
-    """Its extra outputs are scalars. If one is NaN, a NaN may have been lost, and the others cannot be trusted."""
-    products = {node: found for node in graph.nodes if (found := _product(node))}
+def lower_int8(graph: Graph) -> Graph:
+    """The result has extra scalar outputs. If one is NaN, a NaN may have been lost, and the others are not sound."""
+    products = {node: found for node in graph.nodes if (found := _match_product(node))}
     if not products:
         return graph
-    watched = nan_sources(graph, {product.levels.quantiser for product in products.values()})
-    alarms = (Port(f"nan{n}", _applied(value.node.name, _Greatest(), value)) for n, value in enumerate(watched))
+    watched = find_nan_sources(graph, {product.levels.quantiser for product in products.values()})
+    alarms = (Port(f"nan{n}", _reduce_all(value)) for n, value in enumerate(watched))
     graph = replace(graph, outputs=(*graph.outputs, *alarms))
     quantisers = {
         p.levels.quantiser: p.levels for node, p in products.items() if node.inputs[0].node is p.levels.quantiser
@@ -118,27 +80,27 @@ def with_byte_products(graph: Graph) -> Graph:
 
     def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
         if levels := quantisers.get(node):  # its other readers take the bytes too, so that no floats are stored
-            stored = _quantised(node.name, levels, *inputs[:3])
-            floats = _scaled(_applied(node.name, Convert(destination_type=DType.f32), stored), levels.step, levels.low)
+            stored = _quantise(node.name, levels, *inputs[:3])
+            floats = _scale(_apply(node.name, Convert(destination_type=DType.f32), stored), levels.step, levels.low)
             codes[floats] = stored
             return [floats]
         if product := products.get(node):
             x = inputs[0]
             if x not in codes:
                 ends = (constant(x.node.name, end, DType.f32) for end in (product.levels.low, product.levels.high))
-                codes[x] = _quantised(x.node.name, product.levels, x, *ends)
-            widened = (_applied(node.name, _Widen(destination_type=DType.f32), v) for v in (codes[x], product.weights))
-            return [_scaled(Value(replace(node, inputs=tuple(widened))), product.factor, product.shift)]
+                codes[x] = _quantise(x.node.name, product.levels, x, *ends)
+            widened = (_apply(node.name, _Widen(destination_type=DType.f32), v) for v in (codes[x], product.weights))
+            return [_scale(Value(replace(node, inputs=tuple(widened))), product.factor, product.shift)]
         return None
 
     return graph.rewritten(rule)
 
 
-def _product(node: Node) -> _Product | None:
+def _match_product(node: Node) -> _Product | None:
     layer = node.op
     if not isinstance(layer, Convolution | MatMul) or node.dtypes[0] is not DType.f32:
         return None
-    levels, found = _levels(node.inputs[0]), _scaled_bytes(node.inputs[1])
+    levels, found = _match_levels(node.inputs[0]), _match_scaled_bytes(node.inputs[1])
     if levels is None or found is None:
         return None
     stored, weights, scale = found
@@ -157,13 +119,13 @@ def _product(node: Node) -> _Product | None:
     return _Product(levels, stored, levels.step * scale, levels.low * scale * totals)
 
 
-def _levels(x: Value) -> _Levels | None:
-    while x.node.op.type_name in _KEEP_LEVELS and not x.port:
+def _match_levels(x: Value) -> _Levels | None:
+    while Trait.SELECTS in x.node.op.traits and not x.port:
         x = x.node.inputs[0]
     layer = x.node.op
     if not isinstance(layer, FakeQuantize) or layer.levels > 256:
         return None
-    limits = [found for found in map(_stored, x.node.inputs[1:]) if found is not None]
+    limits = [found for found in map(_read_floats, x.node.inputs[1:]) if found is not None]
     if len(limits) < 4 or not all((np.abs(limit) < _WIDEST_RANGE).all() for limit in limits):
         return None
     numbers = [limit.item() for limit in limits[2:] if limit.size == 1]
@@ -172,11 +134,11 @@ def _levels(x: Value) -> _Levels | None:
     return _Levels(x.node, numbers[0], numbers[1], layer.levels - 1)
 
 
-def _scaled_bytes(w: Value) -> tuple[Value, np.ndarray, np.ndarray] | None:
-    """The i8 constant that is converted and scaled, its values, and the scales at the same rank."""
+def _match_scaled_bytes(w: Value) -> tuple[Value, np.ndarray, np.ndarray] | None:
+    """Return the i8 constant that is converted and scaled, its values, and the scales at the same rank."""
     if not isinstance(w.node.op, Multiply) or w.node.op.auto_broadcast != "numpy":
         return None
-    converted, scale = w.node.inputs[0].node, _stored(w.node.inputs[1])
+    converted, scale = w.node.inputs[0].node, _read_floats(w.node.inputs[1])
     if not isinstance(converted.op, Convert) or scale is None or converted.inputs[0].dtype is not DType.i8:
         return None
     source = converted.inputs[0].node.op
@@ -187,23 +149,31 @@ def _scaled_bytes(w: Value) -> tuple[Value, np.ndarray, np.ndarray] | None:
     return (converted.inputs[0], source.reference(), scale) if fits else None
 
 
-def _stored(value: Value) -> np.ndarray | None:
-    """The values of a float constant, which may be kept as f16."""
+def _read_floats(value: Value) -> np.ndarray | None:
+    """Return the values of a float constant, which may be kept as f16."""
     node = value.node.inputs[0].node if isinstance(value.node.op, Convert) else value.node
     return node.op.reference().astype(np.float32) if isinstance(node.op, Constant) and node.dtypes[0].is_float else None
 
 
-def _quantised(name: str, levels: _Levels, x: Value, low: Value, high: Value) -> Value:
+def _quantise(name: str, levels: _Levels, x: Value, low: Value, high: Value) -> Value:
     ends = (constant(name, end, DType.f32) for end in (0, levels.steps))
-    counted = _applied(name, levels.quantiser.op, x, low, high, *ends)
-    return _applied(name, Convert(destination_type=DType.u8), counted)
+    counted = _apply(name, levels.quantiser.op, x, low, high, *ends)
+    return _apply(name, Convert(destination_type=DType.u8), counted)
 
 
-def _scaled(x: Value, factor: np.ndarray | float, shift: np.ndarray | float) -> Value:
+def _scale(x: Value, factor: np.ndarray | float, shift: np.ndarray | float) -> Value:
     name = x.node.name
-    scaled = _applied(name, Multiply(), x, constant(name, factor, DType.f32))
-    return _applied(name, Add(), scaled, constant(name, shift, DType.f32)) if np.any(shift) else scaled
+    scaled = _apply(name, Multiply(), x, constant(name, factor, DType.f32))
+    return _apply(name, Add(), scaled, constant(name, shift, DType.f32)) if np.any(shift) else scaled
 
 
-def _applied(name: str, layer: Op, *inputs: Value) -> Value:
+def _reduce_all(x: Value) -> Value:
+    """Return the greatest element of a tensor of any rank, which is NaN if any element is."""
+    name = x.node.name
+    rank = _apply(name, Squeeze(), _apply(name, ShapeOf(), _apply(name, ShapeOf(), x)))
+    axes = _apply(name, Range(output_type=DType.i64), constant(name, 0), rank, constant(name, 1))
+    return _apply(name, ReduceMax(), x, axes)
+
+
+def _apply(name: str, layer: Op, *inputs: Value) -> Value:
     return Value(Node(name, layer, inputs))

@@ -8,30 +8,30 @@ from collections.abc import Collection
 from twinfer.runtime.boundary import Constant
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Graph, Node, Value, ancestry
+from twinfer.runtime.ops.elementwise.arithmetic import Add, Multiply, Subtract
+from twinfer.runtime.ops.elementwise.quantization import FakeQuantize
+from twinfer.runtime.ops.movement.joining import Concat
+from twinfer.runtime.traits import Trait
 
-_NO_LARGER = ("Convert", "Gelu", "HSwish", "MaxPool", "Relu", "Reshape", "Squeeze", "Transpose", "Unsqueeze")
-"""Than their first input."""
-_PRODUCTS = ("Convolution", "GroupConvolution", "MatMul")
 _DEEPEST_PRODUCT = 2.0**40
 _FAR_FROM_OVERFLOW = 1e36
 
 
-def nan_sources(graph: Graph, quantisers: Collection[Node]) -> list[Value]:
-    """While none of these values holds a NaN, no output of these FakeQuantizes does. Their limits are finite."""
+def find_nan_sources(graph: Graph, quantisers: Collection[Node]) -> list[Value]:
+    """Return the values to watch: while none holds a NaN, no output of these FakeQuantizes of finite limits does."""
     bounds: dict[Node, float] = {}
     sources: dict[Value, None] = {}
     for node in ancestry(node for node in graph.nodes if node in quantisers):
         given = [math.inf if value.port else bounds[value.node] for value in node.inputs]
-        bound = _bound(node, given)
+        bound = _find_bound(node, given)
         bounds[node] = bound if bound < _FAR_FROM_OVERFLOW else math.inf
-        if node.op.type_name == "FakeQuantize" and given[0] == math.inf:
+        if isinstance(node.op, FakeQuantize) and given[0] == math.inf:
             sources[node.inputs[0]] = None
     return list(sources)
 
 
-def _bound(node: Node, given: list[float]) -> float:
-    """Of the magnitudes of its first output. Infinite if they have none, or if one may be NaN."""
-    kind = node.op.type_name
+def _find_bound(node: Node, given: list[float]) -> float:
+    """Bound the magnitudes of a layer's first output. The bound is infinite if one of them may be NaN."""
     if not node.dtypes:
         return math.inf
     if (dtype := node.dtypes[0]).is_integer:
@@ -41,12 +41,12 @@ def _bound(node: Node, given: list[float]) -> float:
         return abs(float(values.min())) + abs(float(values.max())) if values.size else 0
     if dtype is not DType.f32:
         return math.inf
-    if kind == "FakeQuantize":
+    if isinstance(node.op, FakeQuantize):
         return 2 * max(given[1:])
-    if kind in _NO_LARGER:
+    if Trait.BOUNDED_BY_INPUT in node.op.traits:
         return given[0]
-    if kind in ("Add", "Subtract", "Concat"):
+    if isinstance(node.op, Add | Subtract | Concat):
         return sum(given)
-    if kind == "Multiply" or kind in _PRODUCTS:
-        return math.prod(given) * (_DEEPEST_PRODUCT if kind in _PRODUCTS else 1)
-    return math.inf
+    if Trait.PRODUCT in node.op.traits:
+        return math.prod(given) * _DEEPEST_PRODUCT
+    return math.prod(given) if isinstance(node.op, Multiply) else math.inf

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from twinfer.runtime.errors import InputError, ModelError, TwinferError
-from twinfer.service.cli import bench, devices, diff, node, probe, run, serve, triage
+from twinfer.service.cli import bench, devices, diff, node, passes, probe, run, serve, triage
 from twinfer.service.cli.terminal import BAD_REQUEST, NO_RESULT, complain
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
@@ -21,6 +21,7 @@ for command in (
     probe.probe,
     probe.probe_compare,
     bench.bench,
+    passes.passes,
 ):
     app.command()(command)
 

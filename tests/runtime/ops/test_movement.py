@@ -11,7 +11,7 @@ from twinfer.runtime.analysis.shape_inference import infer
 from twinfer.runtime.boundary import parameter
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError, ModelError
-from twinfer.runtime.executor import executable as compiled
+from twinfer.runtime.executor import model as compiled
 from twinfer.runtime.graph import Extent
 
 ANY = Extent()

@@ -9,7 +9,7 @@ from running import assert_agree, device, run
 
 from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.passes.int8 import with_byte_products
+from twinfer.runtime.passes.int8 import lower_int8
 
 PADDED = {"pads_begin": (1, 1), "pads_end": (1, 1)}
 
@@ -32,7 +32,7 @@ def check(x, shape, outputs, on_bytes):
     """Inputs are well away from the ties between levels, so the devices must agree as closely as on floats."""
     graph = model([x], *outputs)
     inputs = [(np.random.default_rng(0).integers(-140, 270, shape) / 32 + 0.004).astype(np.float32)]
-    assert (with_byte_products(graph) is not graph) == on_bytes
+    assert (lower_int8(graph) is not graph) == on_bytes
     executable = device("CPU").compile(graph)
     assert_agree(graph, executable.run(inputs).outputs, run("REF", graph, inputs).outputs)
     return "".join(executable.sources().values())
@@ -67,7 +67,7 @@ def two_layers(x, between):
 @pytest.mark.parametrize(("between", "watched"), [("Relu", 1), ("Sqrt", 2)])
 def test_a_nan_reaches_the_outputs_that_it_should(between, watched):
     graph = two_layers(parameter("x", DType.f32, (3, 64)), between)
-    assert len(with_byte_products(graph).outputs) == 1 + watched
+    assert len(lower_int8(graph).outputs) == 1 + watched
     executable, values = device("CPU").compile(graph), np.zeros((3, 64), np.float32)
     for spoilt in (0, np.inf, np.nan, 0):  # infinity gives negative sums, whose roots are NaN
         values[1, 5] = spoilt

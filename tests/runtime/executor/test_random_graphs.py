@@ -1,9 +1,8 @@
 """Fusion and layout must never change a result."""
 
 import pytest
-from running import assert_agree, device, run
+from running import assert_agree, run
 
-from twinfer.runtime.executor.executable import CompiledExecutable
 from twinfer.runtime.probe.random_graphs import random_case
 
 TOLERANCE = 1e-4  # errors add up over a graph's layers
@@ -14,11 +13,12 @@ def seeds(quick, full):
 
 
 @pytest.mark.parametrize("seed", seeds(30, 600))
-def test_fused_and_unfused_agree_with_the_reference_on_the_CPU(seed):
+def test_fused_and_unfused_agree_with_the_reference_on_the_CPU(seed, monkeypatch):
     graph, inputs = random_case(seed)
     expected = run("REF", graph, inputs).outputs
-    for fuses in (True, False):
-        outcome = CompiledExecutable(graph, device("CPU").backend, fuses=fuses).run(inputs)
+    for skipped in ("", "fuse"):
+        monkeypatch.setenv("TWINFER_SKIP_PASSES", skipped)
+        outcome = run("CPU", graph, inputs)
         assert_agree(graph, outcome.outputs, expected, TOLERANCE)
         assert outcome.fallback_layers == 0
 

@@ -1,0 +1,135 @@
+"""An execution context: what one call at a time needs, beside the compiled model that all contexts share."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from twinfer.kernels.backend import BackendError, MissingFeatureError, Stream
+from twinfer.runtime.deadline import check_deadline
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.errors import DeviceError, NoRoomError, UnsupportedError
+from twinfer.runtime.executor.memory import Resident, Scratch
+from twinfer.runtime.executor.model import CompiledModel
+from twinfer.runtime.executor.program import KernelTime, UncompilableError
+from twinfer.runtime.graph import Graph, Node, Value
+from twinfer.runtime.interpreter import blame_layer, copy_array, run_reference
+from twinfer.runtime.machine import State
+from twinfer.runtime.op import Held, Op, as_list
+
+
+class ExecutionContext:
+    """It owns scratch memory and a stream. A call brings its own state and its own deadline."""
+
+    def __init__(self, model: CompiledModel, stream: Stream) -> None:
+        self.model = model
+        self.stream = stream
+        self.scratch = Scratch(model.backend)
+
+    def run(
+        self, inputs: Sequence[np.ndarray], state: State | None = None, deadline: float | None = None
+    ) -> tuple[list[np.ndarray], int]:
+        """Return the outputs, which the caller owns, and how many layers fell back to the reference.
+
+        A call that fails may leave `state` half changed.
+        """
+        machine = _NativeMachine(self, {} if state is None else state, deadline)
+        # The inputs are only lent, and the state may keep one.
+        outputs = machine.run(inputs if state is None else [copy_array(array) for array in inputs])
+        return outputs, len(machine.fallbacks)
+
+    def profile(self, inputs: Sequence[np.ndarray]) -> list[KernelTime]:
+        times: list[KernelTime] = []
+        _NativeMachine(self, {}, None, times).run(inputs)
+        return times
+
+
+@dataclass
+class _NativeMachine:
+    """One call in progress."""
+
+    context: ExecutionContext
+    state: State
+    deadline: float | None
+    times: list[KernelTime] | None = None
+    fallbacks: set[Node] = field(default_factory=set)
+    fresh: set[Held] = field(default_factory=set)
+    """Nothing else can have kept these results of the latest program, so the caller may have them uncopied."""
+
+    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        graph = self.context.model.graph
+        with _translate_errors():
+            inputs = [self.hold(array, port.value.dtype) for port, array in zip(graph.inputs, arrays, strict=True)]
+            outputs = []
+            for result in self.call(graph, *inputs):
+                outputs.append(result.array() if result in self.fresh else copy_array(result.array()))
+                self.fresh.discard(result)
+        return outputs
+
+    def hold(self, array: np.ndarray, dtype: DType) -> Resident:
+        check_deadline(self.deadline)
+        values = dtype.cast(array)
+        return Resident(self.context.model.backend, dtype, values.shape, values)
+
+    def apply(self, op: Op, *inputs: Held, fixed: Sequence[int] = ()) -> list[Held]:
+        operands = tuple((held.dtype, held.shape if n in fixed else None) for n, held in enumerate(inputs))
+        return self.call(self.context.model.wrap_op(op, operands), *inputs)
+
+    def call(self, graph: Graph, *inputs: Held) -> list[Held]:
+        check_deadline(self.deadline)
+        compiled = self.context.model.compile_graph(graph)
+        order = compiled.order
+        values = dict(zip(order.inputs, inputs, strict=True))
+
+        def fetch(value: Value) -> Held:
+            return values[value] if value in values else compiled.hold_constant(value)
+
+        position = 0
+        while position < len(order.nodes):
+            check_deadline(self.deadline)
+            if (found := compiled.find_partition(position)) is None:
+                node = order.nodes[position]
+                used = node.inputs
+                values.update(zip(node.outputs, self._run_on_host(node, [fetch(x) for x in used]), strict=True))
+                position += 1
+            else:
+                used = found.partition.inputs
+                operands = [values[value] for value in used]
+                try:
+                    program, plan = found.plan(operands, self.deadline)
+                except UncompilableError as error:
+                    compiled.fall_back(found.partition, error)
+                    continue
+                results = program.run(plan, operands, self.context.scratch, self.context.stream, self.times)  # type: ignore[arg-type]
+                values.update(zip(program.values, results, strict=True))
+                self.fresh = set(results)
+                position += program.length
+            for value in used:
+                if order.last_use[value] < position:
+                    values.pop(value, None)
+        return [fetch(value) for value in order.outputs]
+
+    def _run_on_host(self, node: Node, inputs: Sequence[Held]) -> list[Held]:
+        with blame_layer(node):
+            if node.op.drive is not None:
+                results = as_list(node.op.drive(self, *inputs))
+            else:
+                self.fallbacks.add(node)
+                results = [self.hold(x.array(), x.dtype) for x in run_reference(node.op, inputs)]
+        self.fresh = set()
+        return results
+
+
+@contextlib.contextmanager
+def _translate_errors() -> Iterator[None]:
+    try:
+        yield
+    except MissingFeatureError as error:
+        raise UnsupportedError(str(error)) from None
+    except BackendError as error:
+        raise DeviceError(str(error)) from error
+    except MemoryError:
+        raise NoRoomError("the device does not have enough memory for this call") from None

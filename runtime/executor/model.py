@@ -1,0 +1,155 @@
+"""A compiled model: the programs and the weights that all of its execution contexts share.
+
+Programs are compiled when a call first needs them. Nothing here belongs to one call, and any thread may ask.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+
+from cachetools import LRUCache
+
+from twinfer.kernels.backend import Backend, MissingFeatureError
+from twinfer.runtime.analysis.shape_inference import infer
+from twinfer.runtime.boundary import parameter
+from twinfer.runtime.codegen.trace import trace
+from twinfer.runtime.deadline import check_deadline
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.executor.memory import Resident
+from twinfer.runtime.executor.partitioning import ExecutionOrder, Partition, has_type
+from twinfer.runtime.executor.program import Linker, Plan, Program, UncompilableError
+from twinfer.runtime.graph import DeclaredShape, Graph, Node, Port, Value
+from twinfer.runtime.op import Held, Op
+
+MOST_PROGRAMS, MOST_PLANS, MOST_APPLIED = 32, 256, 512
+
+_compiling = threading.RLock()
+"""Expressions are interned for the whole process, so one thread at a time builds them. Warm calls do not wait."""
+
+
+class CompiledModel:
+    def __init__(
+        self,
+        graph: Graph,
+        backend: Backend,
+        progress: Callable[[str, int, int], None] | None = None,
+        fuses: bool = True,
+    ) -> None:
+        """`graph` has been through the passes."""
+        self.graph = graph
+        self.backend = backend
+        self._linker = Linker(backend, progress, fuses)
+        self._graphs: weakref.WeakKeyDictionary[Graph, CompiledGraph] = weakref.WeakKeyDictionary()
+        self._applied: LRUCache[Hashable, Graph] = LRUCache(MOST_APPLIED)
+        self._lock = threading.Lock()
+
+    def compile_graph(self, graph: Graph) -> CompiledGraph:
+        """Return what is kept for the model's graph or for a body, for as long as that Graph object lives."""
+        if (compiled := self._graphs.get(graph)) is None:
+            with _compiling:
+                if (compiled := self._graphs.get(graph)) is None:
+                    compiled = self._graphs[graph] = CompiledGraph(graph, self._linker)
+        return compiled
+
+    def wrap_op(self, op: Op, operands: tuple[tuple[DType, DeclaredShape], ...]) -> Graph:
+        """Return a graph of this one op, which is the same object each time, so that it is compiled once."""
+        with self._lock:
+            if (graph := self._applied.get((op, operands))) is None:
+                inputs = tuple(Port(f"x{n}", parameter(f"x{n}", *declared)) for n, declared in enumerate(operands))
+                node = Node(op.type_name, op, tuple(port.value for port in inputs))
+                outputs = tuple(Port(f"y{value.port}", value) for value in node.outputs)
+                graph = self._applied[op, operands] = Graph(inputs, outputs)
+        return graph
+
+    def sources(self) -> dict[str, str]:
+        kernels = list(self._linker.kernels)
+        return {f"kernel{n}{self.backend.source_suffix}": kernel.source for n, kernel in enumerate(kernels)}
+
+
+class CompiledGraph:
+    """One graph's execution order, and the partitions that have been compiled for it."""
+
+    def __init__(self, graph: Graph, linker: Linker) -> None:
+        self.order = ExecutionOrder(graph)
+        self.linker = linker
+        self.static = infer(graph)
+        self._partitions: dict[int, CompiledPartition] = {}
+        self._constants: dict[Value, Resident] = {}
+
+    def find_partition(self, start: int) -> CompiledPartition | None:
+        """Return the partition that starts at a position, or None if the layer there is a host step."""
+        if (found := self._partitions.get(start)) is None and self.order.nodes[start] not in self.order.host_steps:
+            with _compiling:
+                partition = self.order.cut_partition(start)
+                if partition.nodes:
+                    found = self._partitions.setdefault(start, CompiledPartition(partition, self))
+        return found
+
+    def hold_constant(self, value: Value) -> Resident:
+        if value not in self._constants:
+            values = value.node.op.reference()
+            self._constants[value] = Resident(self.linker.backend, value.dtype, values.shape, values)
+        return self._constants[value]
+
+    def fall_back(self, partition: Partition, error: UncompilableError) -> None:
+        """Leave to the reference the layers that need a feature which the back end lacks: 64-bit floats."""
+        typed = [node for node in partition.nodes if has_type(node, DType.f64)]
+        nodes = typed or [node for node in partition.nodes if node.name in error.layers]
+        if not nodes or any(node.op.reference is None for node in nodes):
+            raise MissingFeatureError(str(error))
+        with _compiling:
+            self.order.host_steps.update(nodes)
+            self._partitions.pop(partition.start, None)
+
+
+class CompiledPartition:
+    """The programs traced for a partition so far, and their plans for the calls seen lately."""
+
+    def __init__(self, partition: Partition, graph: CompiledGraph) -> None:
+        self.partition = partition
+        self._order, self._static, self._linker = graph.order, graph.static, graph.linker
+        self._programs: list[Program] = []
+        self._plans: LRUCache[Hashable, tuple[Program, Plan]] = LRUCache(MOST_PLANS)
+        self._watched: tuple[int, ...] = ()
+        """The values of these inputs are part of a plan's key."""
+        self._lock = threading.Lock()
+
+    def plan(self, operands: Sequence[Held], deadline: float | None) -> tuple[Program, Plan]:
+        key = self._make_key(operands, self._watched)
+        with self._lock:
+            found = self._plans.get(key)
+        if found is None:
+            found = self._plan_anew(operands, deadline)
+            watched = tuple(sorted(found[0].conditions.watched.union(self._watched)))
+            key = self._make_key(operands, watched)
+            with self._lock:
+                self._watched, self._plans[key] = watched, found
+        return found
+
+    @staticmethod
+    def _make_key(operands: Sequence[Held], watched: tuple[int, ...]) -> Hashable:
+        return watched, *[held.shape for held in operands], *[operands[n].array().tobytes() for n in watched]
+
+    def _plan_anew(self, operands: Sequence[Held], deadline: float | None) -> tuple[Program, Plan]:
+        if found := self._reuse_program(operands):
+            return found
+        with _compiling:
+            check_deadline(deadline)
+            return self._reuse_program(operands) or self._compile(operands, deadline)
+
+    def _reuse_program(self, operands: Sequence[Held]) -> tuple[Program, Plan] | None:
+        for program in reversed(self._programs):
+            if (known := program.conditions.symbols_for(operands)) is not None:
+                return program, program.plan(known)
+        return None
+
+    def _compile(self, operands: Sequence[Held], deadline: float | None) -> tuple[Program, Plan]:
+        start, nodes, inputs = self.partition
+        traced = trace(nodes, dict(zip(inputs, operands, strict=True)), self._static)
+        results = self._order.find_results(start, start + traced.length)
+        program = Program(traced, results, self._linker, partial(check_deadline, deadline))
+        self._programs = [*self._programs[1 - MOST_PROGRAMS :], program]
+        return program, program.plan(traced.k.scope.known)

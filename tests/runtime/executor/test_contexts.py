@@ -1,0 +1,66 @@
+"""A compiled model is shared, and each execution context has its own scratch, state and cancellation."""
+
+import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from building import layer, model
+from running import assert_agree, device, run
+
+from twinfer.runtime.boundary import constant, parameter
+from twinfer.runtime.deadline import Deadline
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.errors import DeadlineError
+from twinfer.runtime.graph import Extent
+
+COMPILED = pytest.mark.parametrize("name", ["CPU", "GPU"])
+rng = np.random.default_rng(0)
+
+
+def perceptron():
+    x = y = parameter("x", DType.f32, (Extent(), 64))
+    for _ in range(3):
+        y = layer("Tanh", layer("MatMul", y, constant("w", rng.standard_normal((64, 64)) / 8, DType.f32)))
+    return model([x], y)
+
+
+def rows(count):
+    return [rng.standard_normal((count, 64)).astype(np.float32)]
+
+
+@pytest.mark.parametrize("name", ["CPU"])
+def test_contexts_run_side_by_side_from_a_cold_start(name):
+    graph, calls = perceptron(), [rows(count) for count in (300, 7, 300, 129)]
+    executable, start = device(name).compile(graph), threading.Barrier(len(calls))
+
+    def call_often(inputs):
+        context = executable.open_context()
+        start.wait()
+        return [context.run(inputs).outputs for _ in range(25)]
+
+    with ThreadPoolExecutor(len(calls)) as pool:
+        for inputs, results in zip(calls, pool.map(call_often, calls), strict=True):
+            expected = run("REF", graph, inputs).outputs
+            for outputs in results:
+                assert_agree(graph, outputs, expected, 1e-4)
+
+
+@COMPILED
+def test_a_second_context_compiles_nothing_and_copies_no_weights(name, monkeypatch):
+    executable, inputs, backend = device(name).compile(perceptron()), rows(2), device(name).backend
+    first = executable.run(inputs).outputs[0]
+    sizes, allocate, upload, builds = [], backend.allocate, backend.upload, backend.builds
+    monkeypatch.setattr(backend, "allocate", lambda size, *rest: sizes.append(size) or allocate(size, *rest))
+    monkeypatch.setattr(backend, "upload", lambda data, *rest: sizes.append(data.nbytes) or upload(data, *rest))
+    np.testing.assert_array_equal(executable.open_context().run(inputs).outputs[0], first)
+    assert (max(sizes), backend.builds) == (inputs[0].nbytes, builds)
+
+
+@pytest.mark.parametrize("name", ["REF", "CPU", "GPU"])
+def test_cancelling_one_call_leaves_the_others_alone(name):
+    executable, inputs = device(name).compile(perceptron()), rows(2)
+    with pytest.raises(DeadlineError, match="given up"):
+        executable.open_context().run(inputs, deadline=Deadline(math.inf, lambda: True))
+    assert executable.run(inputs, deadline=Deadline(math.inf, lambda: False)).outputs[0].shape == (2, 64)
