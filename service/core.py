@@ -1,4 +1,4 @@
-"""The parts of a running server, which routes reach through `core_of`."""
+"""The parts of a running server, which every protocol shares."""
 
 import asyncio
 import contextlib
@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from twinfer.runtime.workers import DisposableWorkers, ProcessTransport, ServingWorkers, default_memory_budget
+from twinfer.service.dataplane.inference import DataPlane
+from twinfer.service.dataplane.keys import Keys
 from twinfer.service.examples import add_examples
 from twinfer.service.jobs import Jobs
 from twinfer.service.metrics import Metrics
@@ -41,10 +43,12 @@ class Core:
         self.store = Store(settings.models)
         self.scheduler = scheduler(settings, self.serving, self.disposable)
         self.repository = Repository(Layout(self.store, settings.config), self.scheduler)
+        self.dataplane = DataPlane(self.repository, self.scheduler, settings.timeout)
+        self.keys = Keys(settings)
         self.jobs = Jobs(self.store.root)
         self.metrics = Metrics(self.repository, self.scheduler, self.serving)
         self.ready = False
-        """The models that were there at the start have been read."""
+        """This is true once the models that were there at the start have been read."""
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

@@ -1,68 +1,87 @@
-"""Refusals that only make sense over HTTP, and the status that each of twinfer's errors gets."""
+"""The server's own refusals, and the code that any error has. Each protocol turns a code into its own status."""
 
 import errno
+from enum import Enum, auto
 
 from twinfer.runtime.errors import DeadlineError, InputError, ModelError, NodeLostError, TwinferError, UnsupportedError
 
 
-class HttpError(TwinferError):
-    status = 400
+class ErrorCode(Enum):
+    INVALID_ARGUMENT = auto()
+    UNAUTHENTICATED = auto()
+    PERMISSION_DENIED = auto()
+    NOT_FOUND = auto()
+    CALLER_TIMEOUT = auto()
+    """The timeout that the caller chose has passed."""
+    CONFLICT = auto()
+    TOO_LARGE = auto()
+    UNKNOWN_ENCODING = auto()
+    QUEUE_FULL = auto()
+    INTERNAL = auto()
+    UNAVAILABLE = auto()
+    SERVER_TIMEOUT = auto()
+    """The server's own limit on a call's time has passed."""
+    DISK_FULL = auto()
 
 
-class UnauthorizedError(HttpError):
-    status = 401
+class ServiceError(TwinferError):
+    code = ErrorCode.INVALID_ARGUMENT
 
 
-class ForbiddenError(HttpError):
-    status = 403
+class UnauthorizedError(ServiceError):
+    code = ErrorCode.UNAUTHENTICATED
 
 
-class NotFoundError(HttpError):
-    status = 404
+class ForbiddenError(ServiceError):
+    code = ErrorCode.PERMISSION_DENIED
 
 
-class TimeIsUpError(HttpError):
-    status = 408
+class NotFoundError(ServiceError):
+    code = ErrorCode.NOT_FOUND
 
 
-class ConflictError(HttpError):
-    status = 409
+class CallerTimeoutError(ServiceError):
+    code = ErrorCode.CALLER_TIMEOUT
 
 
-class TooLargeError(HttpError):
-    status = 413
+class ConflictError(ServiceError):
+    code = ErrorCode.CONFLICT
 
 
-class EncodingError(HttpError):
-    status = 415
+class TooLargeError(ServiceError):
+    code = ErrorCode.TOO_LARGE
 
 
-class BusyError(HttpError):
-    status = 429
+class EncodingError(ServiceError):
+    code = ErrorCode.UNKNOWN_ENCODING
 
 
-class UnavailableError(HttpError):
-    status = 503
+class BusyError(ServiceError):
+    code = ErrorCode.QUEUE_FULL
 
 
-def status_of(error: BaseException) -> int:
-    if isinstance(error, HttpError):
-        return error.status
+class UnavailableError(ServiceError):
+    code = ErrorCode.UNAVAILABLE
+
+
+def code_of(error: BaseException) -> ErrorCode:
+    if isinstance(error, ServiceError):
+        return error.code
     if isinstance(error, InputError | ModelError | UnsupportedError):
-        return 400
+        return ErrorCode.INVALID_ARGUMENT
     if isinstance(error, NodeLostError):
-        return 503
+        return ErrorCode.UNAVAILABLE
     if isinstance(error, DeadlineError):
-        return 504
+        return ErrorCode.SERVER_TIMEOUT
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-        return 507
-    return 500
+        return ErrorCode.DISK_FULL
+    return ErrorCode.INTERNAL
 
 
 def message_of(error: BaseException) -> str:
-    """What a caller may read. Paths and tracebacks stay in the log."""
+    """Return what a caller may read of an error. Paths and tracebacks stay in the log."""
     if isinstance(error, TwinferError):
-        return str(error)
+        return str(error).encode(errors="backslashreplace").decode()
     if isinstance(error, OSError) and error.strerror:
         return f"the server's system reported: {error.strerror}"
     return f"internal error ({type(error).__name__}); the server's log has the details under this request's id"

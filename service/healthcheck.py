@@ -5,9 +5,12 @@ import os
 import socket
 import sys
 
+from twinfer.service.service_links import is_service_link
+
 
 def is_ready() -> bool:
-    port = int(os.environ.get("TWINFER_PORT") or 8000)
+    given = os.environ.get("TWINFER_PORT")
+    port = int(given) if given and not is_service_link("port", given) else 8000
     try:
         if os.environ.get("TWINFER_TLS_CERT"):  # it may want a client certificate, so listening has to do
             socket.create_connection(("127.0.0.1", port), timeout=4).close()

@@ -2,10 +2,20 @@
 
 import json
 import logging
+import random
+import re
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
+_HARMLESS_ID = re.compile(rb"[\w.:-]{1,128}")
+
+
+def set_request_id(given: bytes | None) -> bytes:
+    """Mark this task's log lines with the caller's id if that is harmless, or else with a new one, and return it."""
+    identity = given if given and _HARMLESS_ID.fullmatch(given) else b"%016x" % random.getrandbits(64)
+    request_id.set(identity.decode())
+    return identity
 
 
 class JsonFormatter(logging.Formatter):

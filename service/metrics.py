@@ -1,7 +1,7 @@
 """Prometheus metrics. They are read off the server's own counts at each scrape, so a deleted model leaves none."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, ProcessCollector, generate_latest
@@ -16,25 +16,32 @@ from twinfer.service.statistics import LATENCY_BOUNDS
 
 _MODEL = ["name", "version"]
 
+Counts = Counter[tuple[str | int, ...]]
+
 
 class Metrics(Collector):
     def __init__(self, repository: Repository, scheduler: Scheduler, workers: ServingWorkers) -> None:
-        self._repository, self._scheduler, self._workers = repository, scheduler, workers
-        self._requests: Counter[tuple[str, int]] = Counter()
+        self._repository = repository
+        self._scheduler = scheduler
+        self._workers = workers
+        self._counters: dict[tuple[str, str, tuple[str, ...]], Counts] = {}
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ProcessCollector(registry=self._registry)
 
-    def count_request(self, route: str, status: int) -> None:
-        self._requests[route, status] += 1
+    def add_counter(self, name: str, description: str, labels: Sequence[str]) -> Counts:
+        """Expose a protocol's own counter, and return its counts, which are keyed by the labels' values."""
+        return self._counters.setdefault((name, description, tuple(labels)), Counter())
 
     def exposition(self) -> bytes:
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        requests = CounterMetricFamily("twinfer_http_requests", "HTTP requests", labels=["route", "status"])
-        for (route, status), count in self._requests.items():
-            requests.add_metric([route, str(status)], count)
+        for (name, description, labels), counts in self._counters.items():
+            family = CounterMetricFamily(name, description, labels=labels)
+            for values, count in counts.items():
+                family.add_metric(list(map(str, values)), count)
+            yield family
         waiting = GaugeMetricFamily("twinfer_queue_length", "Calls that wait", labels=[*_MODEL, "device"])
         for lane in self._scheduler.lanes():
             if not lane.model.retired:
@@ -42,14 +49,15 @@ class Metrics(Collector):
         deaths = CounterMetricFamily("twinfer_worker_deaths", "Serving workers that died", labels=["device"])
         for device, worker in list(self._workers.by_device.items()):
             deaths.add_metric([device], worker.deaths)
-        yield from (requests, waiting, deaths, *self._by_model())
+        yield from (waiting, deaths, *self._by_model())
 
     def _by_model(self) -> list[Metric]:
         calls = CounterMetricFamily("twinfer_inferences", "Inference calls", labels=[*_MODEL, "outcome"])
         stages = CounterMetricFamily("twinfer_stage_seconds", "Time in each stage", labels=[*_MODEL, "stage"])
         latency = HistogramMetricFamily("twinfer_inference_seconds", "Time of successful calls", labels=_MODEL)
         for model in self._repository.models():
-            labels, tallies = [model.name, str(model.version)], model.statistics.stages
+            labels = [model.name, str(model.version)]
+            tallies = model.statistics.stages
             for outcome in ("success", "fail"):
                 calls.add_metric([*labels, outcome], getattr(tallies, outcome).count)
             for stage in ("queue", "compute_input", "compute_infer", "compute_output"):

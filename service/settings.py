@@ -2,12 +2,19 @@
 
 import ipaddress
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import ByteSize, Field, FilePath, HttpUrl, PositiveFloat, PositiveInt, SecretStr, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
+
+from twinfer.service.service_links import is_service_link
 
 GIB = 1 << 30
+
+
+class _Environment(EnvSettingsSource):
+    def __call__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__call__().items() if not is_service_link(name, value)}
 
 
 class Settings(BaseSettings):
@@ -69,6 +76,17 @@ class Settings(BaseSettings):
     """debug, info, warning or error. Only debug logs successful reads and inferences."""
     otlp_endpoint: HttpUrl | None = None
     """Send OpenTelemetry traces to this OTLP/HTTP address. Needs the `otel` extra."""
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return init_settings, _Environment(settings_cls)
 
     @model_validator(mode="after")
     def _refuse_unsafe_combinations(self) -> Self:

@@ -33,17 +33,17 @@ class Stages:
 @dataclass(slots=True)
 class Statistics:
     last_inference: int = 0
-    """In milliseconds since the epoch."""
+    """This time is in milliseconds since the epoch."""
     stages: Stages = field(default_factory=Stages)
     executions: defaultdict[int, Tally] = field(default_factory=lambda: defaultdict(Tally))
-    """By batch size. A model that does not batch counts each call as 1."""
+    """These are keyed by batch size. A model that does not batch counts each call as 1."""
     latencies: list[int] = field(default_factory=lambda: [0] * len(LATENCY_BOUNDS))
-    """How many successful calls fell under each bound and above the one before."""
+    """Each entry counts the successful calls that fell under its bound and above the one before."""
 
-    def succeeded(self, seconds: float) -> None:
+    def record_success(self, seconds: float) -> None:
         self.stages.success.add(seconds)
         self.latencies[bisect.bisect_left(LATENCY_BOUNDS, seconds)] += 1
 
-    def executed(self, batch_size: int, seconds: float) -> None:
+    def record_execution(self, batch_size: int, seconds: float) -> None:
         self.last_inference = time.time_ns() // 1_000_000
         self.executions[batch_size].add(seconds)

@@ -8,15 +8,14 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
 
-from twinfer.service.access import Gate
 from twinfer.service.core import Core
 from twinfer.service.http import tracing
+from twinfer.service.http.access import Gate
 from twinfer.service.http.diffing import Diffing
-from twinfer.service.http.edge import Edge, Shortcut, problem
-from twinfer.service.http.inference import Inference
+from twinfer.service.http.edge import Edge, problem
 from twinfer.service.http.routes import console, diff, inference, jobs, models, probes, repository, server, stored_diffs
+from twinfer.service.http.shortcut import Shortcut
 from twinfer.service.schemas.models import Problem
 from twinfer.service.wire import documents
 
@@ -32,18 +31,9 @@ _ERRORS: dict[int | str, dict[str, Any]] = {
 class _App(FastAPI):
     core: Core
     diffing: Diffing
-    inference: Inference
-    is_traced: bool
-
-    def edge(self, app: ASGIApp) -> ASGIApp:
-        return Edge(app, Gate(self.core.settings), self.core.metrics)
-
-    def build_middleware_stack(self) -> ASGIApp:
-        stack = super().build_middleware_stack()
-        return stack if self.is_traced else Shortcut(stack, inference.router, self.edge)  # routing names the spans
 
     def openapi(self) -> dict[str, Any]:
-        """Adds the API key, and the definitions behind the bodies that routes read for themselves."""
+        """Add the API key, and the definitions behind the bodies that routes read for themselves."""
         document = super().openapi()
         components = document["components"]
         for operation in (operation for path in document["paths"].values() for operation in path.values()):
@@ -77,10 +67,11 @@ def create_app(core: Core) -> FastAPI:
         exception_handlers={HTTPException: _no_such_route, RequestValidationError: _malformed},
         telemetry=tracing.telemetry(traces),
     )
-    app.core, app.is_traced = core, traces is not None
+    app.core = core
     app.diffing = Diffing(core.settings, core.disposable)
-    app.inference = Inference(core.repository, core.scheduler, core.settings.timeout)
-    app.add_middleware(app.edge)
+    # Each middleware wraps those added before it.
+    app.add_middleware(Shortcut, inference.router, app.router, is_traced=traces is not None)
+    app.add_middleware(Edge, Gate(core.keys, core.settings.allowed_hosts), core.metrics)
     for router in _ROUTERS:
         app.include_router(router)
     return app

@@ -6,8 +6,8 @@ Content-Type is never consulted, because stock clients send none or a wrong one.
 import asyncio
 import re
 import zlib
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import AsyncIterator, Mapping, Sequence
+from typing import Any
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
@@ -18,24 +18,17 @@ from twinfer.service.wire import documents
 from twinfer.service.wire.tensors import Payload
 
 HEADERS = "twinfer.headers"
-"""The key in a request's scope of its headers as a dict, which is quicker to search than Starlette's list."""
+"""Under this key a request's scope has its headers as a dict, which is quicker to search than Starlette's list."""
 _JSON_LENGTH = b"inference-header-content-length"
 ENCODINGS = {"gzip": 31, "x-gzip": 31, "deflate": 15}
-"""With zlib's `wbits` for each."""
+"""Each content encoding maps to zlib's `wbits` for it."""
 _PIECE = 1 << 20
-QUICK_BYTES = 1 << 16
 
 Headers = Mapping[bytes, bytes]
-Result = TypeVar("Result")
-
-
-async def in_proportion(size: int, work: Callable[..., Result], *arguments: Any) -> Result:
-    """Work on many bytes goes to a thread, so that other calls are answered. For a few, the hop costs more."""
-    return work(*arguments) if size < QUICK_BYTES else await asyncio.to_thread(work, *arguments)
 
 
 async def chunks(request: Request, limit: int, flag: str) -> AsyncIterator[bytes]:
-    """The body, decompressed as it comes. `flag` is the option that sets the limit."""
+    """Yield the body, decompressed as it comes. `flag` is the option that sets the limit."""
     _check(int(request.headers.get("content-length", 0)), limit, flag)
     encoding = request.headers.get("content-encoding", "").strip().lower()
     if encoding not in ("", "identity", *ENCODINGS):
@@ -85,7 +78,7 @@ async def read(request: Request, limit: int) -> bytes:
 
 
 def json_length(headers: Headers) -> str | None:
-    """The value of the Inference-Header-Content-Length header."""
+    """Return the value of the Inference-Header-Content-Length header."""
     return None if (value := headers.get(_JSON_LENGTH)) is None else value.decode("latin-1")
 
 
@@ -99,7 +92,7 @@ def split(body: bytes, json_length: str | None) -> tuple[memoryview, Payload]:
 
 
 class _Reply(Response):
-    """Skips the constructor's work on headers, which takes as long as encoding a small reply."""
+    """This response skips the constructor's work on headers, which takes as long as encoding a small reply."""
 
     def __init__(self, body: bytes, headers: list[tuple[bytes, bytes]]) -> None:
         self.status_code, self.background, self.body, self.raw_headers = 200, None, body, headers

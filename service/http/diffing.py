@@ -53,7 +53,7 @@ class Diffing:
 
         text, payload = bodies.split(body, json_length)
         asked = documents.parse(text, schemas.DiffRequest)
-        wanted = tensors.wanted_outputs(asked.outputs, model.signature, binary=False)
+        wanted = tensors.bind_outputs(asked.outputs, model.signature, binary=False)
         request = decode_request(asked, payload, model.signature, self._settings.timeout)
         report = diff(model.source, request, self._workers, progress, model.signature)
         return _reply(model, report, wanted if asked.return_outputs else [])
@@ -76,7 +76,7 @@ def decode_request(
     return replace(request, devices=asked.devices) if asked.devices else request
 
 
-def _reply(model: Model, report: DiffReport, wanted: list[tensors.Wanted]) -> Response:
+def _reply(model: Model, report: DiffReport, wanted: list[tensors.BoundOutput]) -> Response:
     document = {"model_name": model.name, "model_version": str(model.version), **report.summary()}
     blobs: list[memoryview] = []
     for entry, result in zip(document["results"], report.results, strict=True):
@@ -85,7 +85,7 @@ def _reply(model: Model, report: DiffReport, wanted: list[tensors.Wanted]) -> Re
     return bodies.reply(document, blobs)
 
 
-def _as_it_is(form: tensors.Wanted, array: np.ndarray, blobs: list[memoryview]) -> dict[str, Any]:
+def _as_it_is(form: tensors.BoundOutput, array: np.ndarray, blobs: list[memoryview]) -> dict[str, Any]:
     """A faulty device may give another type or shape than the model declares, and the reply must show it."""
     if array.dtype != form.datatype.element.numpy or (form.datatype.paired and array.shape[-1:] != (2,)):
         form = form._replace(datatype=datatype_of(DType.of(array)))

@@ -1,51 +1,65 @@
 """What every request passes through: an id, the gate, one shape for every error, and a line in the log."""
 
+import asyncio
 import logging
-import random
-import re
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 
-from fastapi import APIRouter, Request, Response
-from fastapi.routing import APIRoute
+from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from twinfer.runtime.errors import TwinferError
 from twinfer.service import logs
-from twinfer.service.access import Gate
-from twinfer.service.errors import message_of, status_of
+from twinfer.service.errors import ErrorCode, code_of, message_of
 from twinfer.service.http import bodies
+from twinfer.service.http.access import Gate
 from twinfer.service.metrics import Metrics
 from twinfer.service.wire import documents
 
 CLIENT_LEFT = 499
-_REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
+STATUSES = {
+    ErrorCode.INVALID_ARGUMENT: 400,
+    ErrorCode.UNAUTHENTICATED: 401,
+    ErrorCode.PERMISSION_DENIED: 403,
+    ErrorCode.NOT_FOUND: 404,
+    ErrorCode.CALLER_TIMEOUT: 408,
+    ErrorCode.CONFLICT: 409,
+    ErrorCode.TOO_LARGE: 413,
+    ErrorCode.UNKNOWN_ENCODING: 415,
+    ErrorCode.QUEUE_FULL: 429,
+    ErrorCode.INTERNAL: 500,
+    ErrorCode.UNAVAILABLE: 503,
+    ErrorCode.SERVER_TIMEOUT: 504,
+    ErrorCode.DISK_FULL: 507,
+}
 _ADVICE = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 logger = logging.getLogger(__name__)
 
 
 def problem(status: int, message: str) -> Response:
-    """Exactly application/json, and never compressed, or stock clients lose the message."""
+    """Return an error reply. It is exactly application/json and never compressed, or stock clients lose the message."""
     body = documents.dump({"error": message.encode(errors="backslashreplace").decode()})
     return Response(body, status, _ADVICE.get(status), "application/json")
 
 
 class Edge:
-    """Plain ASGI, as Starlette's BaseHTTPMiddleware costs more than a small inference."""
+    """This middleware is plain ASGI, as Starlette's BaseHTTPMiddleware costs more than a small inference."""
 
     def __init__(self, app: ASGIApp, gate: Gate, metrics: Metrics) -> None:
-        self._app, self._gate, self._metrics = app, gate, metrics
+        self._app = app
+        self._gate = gate
+        self._requests = metrics.add_counter("twinfer_http_requests", "HTTP requests", ["route", "status"])
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        started, status, cause = time.perf_counter(), 0, None
+        started = time.perf_counter()
+        status = 0
+        cause = None
         headers = scope[bodies.HEADERS] = dict(scope["headers"])
-        given = headers.get(b"x-request-id")
-        identity = given if given and _REQUEST_ID.fullmatch(given) else b"%016x" % random.getrandbits(64)
-        logs.request_id.set(identity.decode())
+        identity = logs.set_request_id(headers.get(b"x-request-id"))
 
         def send_marked(message: Message) -> Awaitable[None]:
             nonlocal status
@@ -56,48 +70,30 @@ class Edge:
             return send(message)
 
         try:
-            scope["twinfer.admin"] = self._gate.admit(scope["path"].removeprefix(scope.get("root_path", "")), headers)
+            self._gate.admit(scope["path"].removeprefix(scope.get("root_path", "")), headers)
             await self._app(scope, receive, send_marked)
         except ClientDisconnect:
             status = CLIENT_LEFT
+        except asyncio.CancelledError:  # the server does this to the requests that outlast its drain
+            if not status:
+                cause = "the server is stopping, and the call did not finish within --drain-timeout"
+                await problem(503, cause)(scope, receive, send_marked)
+            raise
         except Exception as error:
             if not isinstance(error, TwinferError):
                 logger.exception("a request failed")
             if status:
                 raise
             cause = message_of(error)
-            await problem(status_of(error), cause)(scope, receive, send_marked)
+            await problem(STATUSES[code_of(error)], cause)(scope, receive, send_marked)
         finally:
             self._record(scope, status, cause, time.perf_counter() - started)
 
     def _record(self, scope: Scope, status: int, cause: str | None, seconds: float) -> None:
         route = getattr(scope.get("route"), "name", "none")
-        self._metrics.count_request(route, status)
-        routine = status < 400 and (scope["method"] == "GET" or route == "infer")
-        level = logging.DEBUG if routine else logging.ERROR if status >= 500 else logging.INFO
+        self._requests[route, status] += 1
+        is_routine = status < 400 and (scope["method"] == "GET" or route == "infer")
+        level = logging.DEBUG if is_routine else logging.ERROR if status >= 500 else logging.INFO
         if logger.isEnabledFor(level):
             fields = {"method": scope["method"], "path": scope["path"], "status": status, "error": cause}
             logger.log(level, "request", extra={"fields": {**fields, "ms": round(seconds * 1000, 2)}})
-
-
-class Shortcut:
-    """Calls a router's endpoints directly, as FastAPI's middleware and routing would be half of a small call.
-
-    Each endpoint must take only the request, and return a Response. `edge` wraps them, as it does the other routes.
-    """
-
-    def __init__(self, app: ASGIApp, router: APIRouter, edge: Callable[[ASGIApp], ASGIApp]) -> None:
-        self._app, self._direct = app, edge(_call_endpoint)
-        self._routes = [route for route in router.routes if isinstance(route, APIRoute)]
-
-    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
-        for route in self._routes:
-            if scope.get("method") in (route.methods or ()) and (match := route.path_regex.fullmatch(scope["path"])):
-                scope["route"], scope["path_params"] = route, match.groupdict()
-                return self._direct(scope, receive, send)
-        return self._app(scope, receive, send)
-
-
-async def _call_endpoint(scope: Scope, receive: Receive, send: Send) -> None:
-    reply: Response = await scope["route"].endpoint(Request(scope, receive))
-    await reply(scope, receive, send)

@@ -27,6 +27,15 @@ def provider(settings: Settings) -> "TracerProvider | None":
     return traces
 
 
+def name_span(method: str, route: str) -> None:
+    """Name the request's span as FastAPI's router would, for a request that does not pass through it."""
+    from opentelemetry.trace import get_current_span
+
+    span = get_current_span()
+    span.set_attribute("http.route", route)
+    span.update_name(f"{method} {route}")
+
+
 def telemetry(traces: "TracerProvider | None") -> TelemetryConfig:
     return TelemetryConfig(
         tracer_provider=traces,

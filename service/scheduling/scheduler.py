@@ -210,6 +210,6 @@ def _record(lane: Lane, calls: list[Call], turn: Turn, started: float) -> None:
         statistics.stages.queue.add(started - call.arrived)
         statistics.stages.compute_infer.add(run.seconds)
         if not turn.batched:
-            statistics.executed(call.rows if lane.model.options.max_batch_size else 1, run.seconds)
+            statistics.record_execution(call.rows if lane.model.options.max_batch_size else 1, run.seconds)
     if turn.batched:
-        statistics.executed(sum(call.rows for call in calls), lane.seconds)
+        statistics.record_execution(sum(call.rows for call in calls), lane.seconds)

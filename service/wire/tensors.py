@@ -18,7 +18,7 @@ _MAX_OUTPUT_REPEATS = 8
 
 
 class Payload:
-    """The bytes after a request's JSON, which its binary tensors take in turn."""
+    """A payload holds the bytes after a request's JSON, which its binary tensors take in turn."""
 
     def __init__(self, data: memoryview) -> None:
         self._rest = data
@@ -59,7 +59,7 @@ def _datatype(tensor: Tensor) -> Datatype:
 
 
 def _array(tensor: Tensor, datatype: Datatype, data: Any, payload: Payload) -> np.ndarray:
-    """`data` is the tensor's in the JSON, if it has any."""
+    """Decode a tensor from its JSON `data`, or from the payload if that is None."""
     try:
         if data is not None:
             if tensor.parameters and tensor.parameters.binary_data_size:
@@ -73,31 +73,31 @@ def _array(tensor: Tensor, datatype: Datatype, data: Any, payload: Payload) -> n
         raise InputError(f"tensor {tensor.name!r}: {error}") from None
 
 
-class Feed(NamedTuple):
-    """A tensor whose name and type suit an input of the model. Its shape is checked by whoever takes the array."""
+class BoundInput(NamedTuple):
+    """This tensor's name and type suit an input of the model. Its shape is checked by whoever takes the array."""
 
     tensor: Tensor
     datatype: Datatype
     pixels: TensorSpec | None
-    """The input, if the tensor holds images to be decoded for it."""
+    """This is the input, if the tensor holds images to be decoded for it."""
 
     def read(self, data: Any, payload: Payload) -> tuple[str, np.ndarray]:
         array = _array(self.tensor, self.datatype, data, payload)
         return self.tensor.name, images.decode(array, self.pixels) if self.pixels else array
 
 
-def feed(tensor: Tensor, signature: Signature) -> Feed:
+def bind_input(tensor: Tensor, signature: Signature) -> BoundInput:
     spec, datatype = signature.inputs[signature.input_index(tensor.name)], _datatype(tensor)
     if datatype.element is DType.string and images.suit(spec):
-        return Feed(tensor, datatype, spec)
+        return BoundInput(tensor, datatype, spec)
     if datatype.element is not spec.dtype:
         wanted = f"{datatype_of(spec.dtype).name} ({spec.dtype})"
         raise InputError(f"input {tensor.name!r} has datatype {tensor.datatype}, but the model takes {wanted}")
-    return Feed(tensor, datatype, None)
+    return BoundInput(tensor, datatype, None)
 
 
 def decode_inputs(tensors: Sequence[Tensor], payload: Payload, signature: Signature) -> list[tuple[str, np.ndarray]]:
-    return [feed(tensor, signature).read(tensor.data, payload) for tensor in tensors]
+    return [bind_input(tensor, signature).read(tensor.data, payload) for tensor in tensors]
 
 
 def decode_bare(payload: Payload, signature: Signature) -> list[tuple[str, np.ndarray]]:
@@ -120,8 +120,8 @@ def decode_bare(payload: Payload, signature: Signature) -> list[tuple[str, np.nd
         raise InputError(f"input {spec.name!r}: {error}") from None
 
 
-class Wanted(NamedTuple):
-    """An output, and the form in which it is to be sent."""
+class BoundOutput(NamedTuple):
+    """This names an output of the model, and the form in which it is to be sent."""
 
     name: str
     position: int
@@ -130,9 +130,11 @@ class Wanted(NamedTuple):
     classes: int
 
 
-def wanted_outputs(asked: Sequence[RequestedOutput] | None, signature: Signature, binary: bool) -> list[Wanted]:
+def bind_outputs(asked: Sequence[RequestedOutput] | None, signature: Signature, binary: bool) -> list[BoundOutput]:
     if not asked:
-        return [Wanted(spec.name, n, datatype_of(spec.dtype), binary, 0) for n, spec in enumerate(signature.outputs)]
+        return [
+            BoundOutput(spec.name, n, datatype_of(spec.dtype), binary, 0) for n, spec in enumerate(signature.outputs)
+        ]
     if len(asked) > _MAX_OUTPUT_REPEATS * len(signature.outputs):
         raise LimitError(f"the request asks for {len(asked)} outputs of a model that has {len(signature.outputs)}")
     wanted = []
@@ -140,7 +142,7 @@ def wanted_outputs(asked: Sequence[RequestedOutput] | None, signature: Signature
         position, form = signature.output_index(output.name), output.parameters or _PLAINLY
         datatype = _output_datatype(signature.outputs[position], form.datatype)
         as_bytes = binary if form.binary_data is None else form.binary_data
-        wanted.append(Wanted(output.name, position, datatype, as_bytes, form.classification or 0))
+        wanted.append(BoundOutput(output.name, position, datatype, as_bytes, form.classification or 0))
     return wanted
 
 
@@ -152,8 +154,10 @@ def _output_datatype(spec: TensorSpec, spelling: str | None) -> Datatype:
     return datatype
 
 
-def encode(wanted: Wanted, array: np.ndarray, blobs: list[memoryview], labels: Sequence[str] = ()) -> dict[str, Any]:
-    """A reply's tensor. If it is binary, its bytes are added to `blobs`."""
+def encode(
+    wanted: BoundOutput, array: np.ndarray, blobs: list[memoryview], labels: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Return a reply's tensor. If it is binary, its bytes are added to `blobs`."""
     datatype = wanted.datatype
     try:
         if wanted.classes:

@@ -22,7 +22,7 @@ with atheris.instrument_imports(include=["twinfer.service.wire", "twinfer.runtim
     from twinfer.runtime.errors import InputError
     from twinfer.runtime.graph import Extent
     from twinfer.service.datatypes import DATATYPES, SPELLINGS, datatype_named
-    from twinfer.service.http import envelopes
+    from twinfer.service.http import codec
     from twinfer.service.schemas.tensors import Tensor
     from twinfer.service.wire import binary_data, documents, images, tensors
 
@@ -60,7 +60,7 @@ def mutate(data, most, seed):
 
 def require_round_trip(array, datatype, binary):
     blobs = []
-    sent = tensors.encode(tensors.Wanted("x", 0, datatype, binary, 0), array, blobs)
+    sent = tensors.encode(tensors.BoundOutput("x", 0, datatype, binary, 0), array, blobs)
     try:
         again = tensors.decode(
             documents.parse(documents.dump(sent), Tensor), tensors.Payload(memoryview(b"".join(blobs)))
@@ -76,8 +76,8 @@ def decode(data):
     text, _, rest = data.partition(b"\0")
     payload = tensors.Payload(memoryview(rest))
     with contextlib.suppress(InputError):
-        letter = envelopes.open_letter(memoryview(text))
-        for tensor, values in zip(letter.envelope.request.inputs, letter.data, strict=True):
+        parsed = codec.parse_request(memoryview(text))
+        for tensor, values in zip(parsed.header.request.inputs, parsed.data, strict=True):
             dtype, array = tensors.decode(tensor.model_copy(update={"data": values}), payload)
             datatype = datatype_named(tensor.datatype)
             assert (array.dtype, array.shape) == (dtype.numpy, datatype.held_shape(tensor.shape))
@@ -86,7 +86,7 @@ def decode(data):
                 require_round_trip(array, datatype, binary=False)
             if dtype is DType.string:
                 images.decode(array, PICTURE)
-            tensors.encode(tensors.Wanted("x", 0, datatype, False, 2), array, [])
+            tensors.encode(tensors.BoundOutput("x", 0, datatype, False, 2), array, [])
 
 
 def main():

@@ -129,10 +129,12 @@ def test_tls_with_client_certificates_and_traces(models, tmp_path):
         authority.issue_cert("client").configure_cert(context)
         parent = {"traceparent": f"00-{'ab' * 16}-{'cd' * 8}-01"}
         assert ok(httpx.get(f"{server.url}/v2", headers=parent, verify=context, trust_env=False))["name"] == "twinfer"
+        assert httpx.post(f"{server.url}/v2/models/m/infer", verify=context, trust_env=False).status_code == 404
         server.process.terminate()
         server.process.wait()
         collector.shutdown()
     assert b"GET /v2" in b"".join(traces)
+    assert b"POST /v2/models/{name}/infer" in b"".join(traces)
     assert b"\xab" * 16 in b"".join(traces)
 
 

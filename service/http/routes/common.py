@@ -8,13 +8,12 @@ from fastapi import APIRouter, Depends, Request
 from pydantic import BaseModel
 from starlette.requests import ClientDisconnect
 
-from twinfer.service.access import require_admin
 from twinfer.service.core import Core
+from twinfer.service.dataplane.offload import offload_if_large
 from twinfer.service.http import bodies
 from twinfer.service.models.model import Model
 from twinfer.service.wire import documents
 
-ADMIN = [Depends(require_admin)]
 MODEL = "/v2/models/{name}"
 VERSION = MODEL + "/versions/{version}"
 
@@ -25,7 +24,7 @@ Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
 
 
 def model_route(router: APIRouter, method: str, tail: str, **options: Any) -> Callable[[Endpoint], Endpoint]:
-    """A route under a model, and the same under one of its versions. The endpoint finds which with `model_of`."""
+    """Register a route under a model, and again under its versions. The endpoint finds which with `model_of`."""
 
     def register(endpoint: Endpoint) -> Endpoint:
         for path, names in ((MODEL, ["name"]), (VERSION, ["name", "version"])):
@@ -44,7 +43,7 @@ def model_route(router: APIRouter, method: str, tail: str, **options: Any) -> Ca
 
 
 def takes(schema: type[BaseModel], example: dict[str, Any], required: bool = False) -> dict[str, Any]:
-    """The `openapi_extra` of a route that reads its own JSON body."""
+    """Return the `openapi_extra` of a route that reads its own JSON body."""
     described = schema.model_json_schema(ref_template="#/components/schemas/{model}")
     content = {"application/json": {"schema": described, "example": example}}
     return {"requestBody": {"required": required, "content": content}}
@@ -53,6 +52,14 @@ def takes(schema: type[BaseModel], example: dict[str, Any], required: bool = Fal
 def core_of(request: Request) -> Core:
     core: Core = request.scope["app"].core
     return core
+
+
+async def _require_admin(request: Request) -> None:
+    core_of(request).keys.require_admin(request.scope[bodies.HEADERS])
+
+
+ADMIN = [Depends(_require_admin)]
+"""Every route that changes what is served has these dependencies."""
 
 
 async def model_of(request: Request) -> Model:
@@ -69,11 +76,11 @@ def json_length_of(request: Request) -> str | None:
 
 async def document_of(request: Request, schema: type[documents.Schema]) -> documents.Schema:
     body = await body_of(request)
-    return await bodies.in_proportion(len(body), documents.parse, body, schema)
+    return await offload_if_large(len(body), documents.parse, body, schema)
 
 
 class WhileConnected:
-    """Cancels the block's work if the client leaves. The body must have been read."""
+    """This context manager cancels the block's work if the client leaves. The body must have been read."""
 
     _watcher: asyncio.Task[None] | None = None
     _left = False

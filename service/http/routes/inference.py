@@ -3,6 +3,7 @@
 from fastapi import APIRouter, Request, Response
 
 from twinfer.service.http import bodies
+from twinfer.service.http.codec import HttpCodec
 from twinfer.service.http.routes.common import WhileConnected, core_of, model_route, takes
 from twinfer.service.schemas.inference import InferReply, InferRequest
 
@@ -31,7 +32,8 @@ async def infer(request: Request) -> Response:
     Tensors may also follow the JSON as bytes, both ways. The header `Inference-Header-Content-Length`
     then gives the JSON's length, and each tensor's `parameters.binary_data_size` its own.
     """
-    core, path, headers = core_of(request), request.scope["path_params"], request.scope[bodies.HEADERS]
-    body = await bodies.read(request, core.settings.max_body)
+    core = core_of(request)
+    path = request.scope["path_params"]
+    codec = HttpCodec(await bodies.read(request, core.settings.max_body), request.scope[bodies.HEADERS])
     with WhileConnected(request):
-        return await request.app.inference.answer(path["name"], path.get("version"), body, headers)
+        return await core.dataplane.infer(path["name"], path.get("version"), codec)
