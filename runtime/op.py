@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar, dataclass_tr
 import numpy as np
 
 from twinfer.runtime.dtypes import FLOATS, DType
+from twinfer.runtime.errors import OperandError
 from twinfer.runtime.shapes import Dim, Shape, require, volume
 from twinfer.runtime.traits import Trait
 
@@ -87,6 +88,12 @@ class Op:
     """Each is a `twinfer.runtime.ops.samples.Sample`."""
     traits: ClassVar[Trait] = Trait.NONE
     """What passes, diff and triage may assume of it."""
+    promoted_inputs: ClassVar[Sequence[int]] = ()
+    """These inputs may each be of any type. If `dtypes` refuses them, they are converted to one type that holds them
+    all, and every output that would be of that type is converted to the type of the first of them."""
+    cast_inputs: ClassVar[Sequence[tuple[int, DType]]] = ()
+    """These inputs are indices or flags that a file may give in another kind of type. If `dtypes` refuses them, each
+    is converted to the type that stands beside its position."""
     widens: ClassVar[bool] = True
     """False hands floats to the reference in their own type, as suits an op that only moves them."""
     foldable: ClassVar[bool] = True
@@ -118,13 +125,43 @@ class Op:
         """Refuse attributes that no operands could suit, with `require`."""
 
     def checked_dtypes(self, inputs: Sequence[DType]) -> tuple[DType, ...]:
+        """Return the output types, after checking the number of the inputs and their types."""
         fewest, most = _arity(type(self).shapes)
         expected = str(fewest) if fewest == most else f"{fewest} or more" if most is None else f"{fewest} to {most}"
         require(
             fewest <= len(inputs) <= (len(inputs) if most is None else most),
             f"takes {expected} inputs, not {len(inputs)}",
         )
-        return tuple(as_list(self.dtypes(*inputs)))
+        computed = self.choose_operand_types(inputs)
+        outputs = as_list(self.dtypes(*computed))
+        if computed == tuple(inputs) or not self.promoted_inputs:
+            return tuple(outputs)
+        first = self.promoted_inputs[0]
+        # An output follows the promoted inputs if its type changes with theirs.
+        other = DType.f32 if computed[first] is DType.f64 else DType.f64
+        changed = as_list(self.dtypes(*self._promote(computed, other)))
+        return tuple(own if own is then else inputs[first] for own, then in zip(outputs, changed, strict=True))
+
+    def choose_operand_types(self, inputs: Sequence[DType]) -> tuple[DType, ...]:
+        """Return the types that the op's other methods are given. The "coerce" pass converts the operands to them."""
+        given = tuple(inputs)
+        if not (self.promoted_inputs or self.cast_inputs) or DType.string in given:
+            return given
+        targets = dict(self.cast_inputs)
+        cast = tuple(own if _is_alike(own, targets.get(n, own)) else targets[n] for n, own in enumerate(given))
+        promoted = [given[n] for n in self.promoted_inputs if n < len(given)]
+        candidates = [given, cast, *(self._promote(cast, common) for common in _list_common_types(promoted))]
+        return next((candidate for candidate in candidates if self._takes(candidate)), candidates[-1])
+
+    def _promote(self, dtypes: Sequence[DType], common: DType) -> tuple[DType, ...]:
+        return tuple(common if n in self.promoted_inputs else dtype for n, dtype in enumerate(dtypes))
+
+    def _takes(self, dtypes: Sequence[DType]) -> bool:
+        try:
+            self.dtypes(*dtypes)
+        except OperandError:
+            return False
+        return True
 
 
 T = TypeVar("T", bound=type[Op])
@@ -168,6 +205,19 @@ def common_type(*dtypes: DType | None, among: Sequence[DType] | None = None) -> 
 def require_integers(**operands: DType | None) -> None:
     for name, dtype in operands.items():
         require(dtype is None or dtype.is_integer, f"{name} must be of an integer type, not {dtype}")
+
+
+def _is_alike(a: DType, b: DType) -> bool:
+    return (a.is_integer, a.is_float) == (b.is_integer, b.is_float)
+
+
+def _list_common_types(dtypes: Sequence[DType]) -> list[DType]:
+    """Return the types that operands of these types may all be computed in, the most exact first."""
+    needs_double = any(dtype is DType.f64 or (dtype.is_integer and dtype.bits > 16) for dtype in dtypes)
+    real = DType.f64 if needs_double else DType.f32
+    if any(dtype.is_float for dtype in dtypes):
+        return [real]
+    return [DType.i64 if any(dtype.kind == "signed" for dtype in dtypes) else DType.u64, real]
 
 
 @cache

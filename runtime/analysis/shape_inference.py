@@ -14,6 +14,7 @@ from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import SMALL, Tensor
 from twinfer.runtime.op import as_list
 from twinfer.runtime.shapes import Dim, Scope, Shape, UndecidedError, require, volume
+from twinfer.runtime.traits import Trait
 
 Partial = Sequence[Dim | Extent | None] | None
 """A shape in which an Extent or None is a size that is not known."""
@@ -65,13 +66,15 @@ def _outputs(k: Builder, node: Node, operands: Sequence[Tensor | None]) -> Seque
     tensors = [x for x in operands if x is not None]
     if len(tensors) < len(operands):
         raise UndecidedError
+    if node.op.promoted_inputs or node.op.cast_inputs:
+        tensors = list(map(k.convert, tensors, node.op.choose_operand_types([x.dtype for x in tensors])))
     shapes = as_list(node.op.shapes(*tensors))
     for shape in shapes:
         require(
             all(dim >= 0 for dim in shape or () if isinstance(dim, int)), f"the output would have the shape {shape}"
         )
     is_small = all(s is not None and all(isinstance(d, int) for d in s) and 0 < volume(s) <= SMALL for s in shapes)
-    is_known = node.op.type_name == "ShapeOf" or all(x.host_depth < float("inf") for x in tensors)
+    is_known = Trait.READS_SHAPE in node.op.traits or all(x.host_depth < float("inf") for x in tensors)
     if is_small and is_known and node.op.lower is not None and all(x.dtype.bits for x in tensors):
         # Shape arithmetic: later shape rules will want its values.
         with contextlib.suppress(UndecidedError, OperandError):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from twinfer.runtime.errors import InputError
 from twinfer.runtime.graph import ControlFlowOp, Graph, Node, Value
+from twinfer.runtime.passes.coercion import coerce_operands
 from twinfer.runtime.passes.decompression import widen_decompression
 from twinfer.runtime.passes.folding import fold_constants
 from twinfer.runtime.passes.int8 import lower_int8
@@ -17,7 +18,7 @@ from twinfer.runtime.passes.precision import reduce_precision
 from twinfer.runtime.passes.projections import merge_projections
 
 SKIP_VARIABLE = "TWINFER_SKIP_PASSES"
-INT8, FUSE = "int8", "fuse"
+COERCE, INT8, FUSE = "coerce", "int8", "fuse"
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,7 @@ class Pass(NamedTuple):
 def list_passes(capabilities: Capabilities, precision: str | None) -> list[Pass]:
     """Return every pass in order, each with whether this device gets it at this precision."""
     return [
+        Pass(COERCE, _with_bodies(coerce_operands), True),
         Pass("decompress", _with_bodies(widen_decompression), True),
         Pass("round", _with_bodies(partial(reduce_precision, precision=precision)), precision not in (None, "f32")),
         Pass(INT8, lower_int8, capabilities.multiplies_bytes),
@@ -73,6 +75,8 @@ def check_pass_names(names: Collection[str], origin: str) -> frozenset[str]:
     known = [*(each.name for each in list_passes(Capabilities(), None)), FUSE]
     if unknown := [name for name in names if name.lower() not in known]:
         raise InputError(f"{origin} names no pass {unknown[0]!r}; the passes are {', '.join(known)}")
+    if COERCE in map(str.lower, names):
+        raise InputError(f"{origin} names the pass {COERCE!r}, which cannot be skipped: kernels need its conversions")
     return frozenset(map(str.lower, names))
 
 

@@ -149,6 +149,7 @@ class SparseAttention(Op):
     query_block_size: int = 1
     causal: bool = True
 
+    promoted_inputs = (0, 1, 2, 6, 7)
     choices = "A block outside the sequence is skipped, and one that is listed twice counts twice."
 
     def validate(self) -> None:

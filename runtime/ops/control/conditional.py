@@ -50,6 +50,7 @@ class If(ControlFlowOp):
     then_branch: Branch = field(metadata={"xml": None})
     else_branch: Branch = field(metadata={"xml": None})
 
+    cast_inputs = ((0, DType.boolean),)
     foldable = False
     types = (DType.f32, DType.i32, DType.f16)
     samples = tuple(

@@ -274,6 +274,8 @@ def _counting(trips: Any, first: bool = True) -> Sample:
 
 @op(5)
 class Loop(Iteration):
+    cast_inputs = ((0, _I64), (1, _BOOLEAN))
+
     samples = (_counting(given(3, _I64)), _counting(fixed([-1])), _counting(given(9, _I64), first=False))
 
     def dtypes(self, *operands: DType) -> list[DType]:

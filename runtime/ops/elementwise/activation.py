@@ -68,6 +68,8 @@ class Clamp(Unary):
 class Elu(Unary):
     alpha: float
 
+    promoted_inputs = (0,)
+
     def formula(self, x: np.ndarray) -> np.ndarray:
         return np.where(x > 0, x, self.alpha * np.expm1(x))
 
@@ -111,6 +113,8 @@ class Sigmoid(Real):
 
 @op(5)
 class HSigmoid(Unary):
+    promoted_inputs = (0,)
+
     def formula(self, x: np.ndarray) -> np.ndarray:
         return np.clip(x + 3, 0, 6) / 6
 
@@ -186,6 +190,8 @@ class Swish(_Tuned):
 
 @op(1)
 class HardSigmoid(_Tuned):
+    promoted_inputs = (0, 1, 2)
+
     def shapes(self, x: Operand, alpha: Operand, beta: Operand) -> Shape:
         require_single(alpha=alpha, beta=beta)
         return x.shape
@@ -222,6 +228,7 @@ class Selu(_Tuned):
 
 @op(1)
 class PRelu(Elementwise):
+    promoted_inputs = (0, 1)
     accepts, types = ANY_NUMBER, FLOATS
 
     def shapes(self, x: Operand, slope: Operand) -> Shape:

@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from twinfer.kernels.ir import functions as fn
-from twinfer.kernels.ir.expr import Expr
+from twinfer.kernels.ir.expr import BOOL, Expr
 from twinfer.runtime.dtypes import INTEGERS, PLAIN, DType
 from twinfer.runtime.op import Operand, common_type, op
 from twinfer.runtime.ops.elementwise.base import ANY_INTEGER, ANY_NUMBER, AT_THE_LIMITS, Binary, Broadcasting, Unary
@@ -138,9 +138,18 @@ class Xor(LogicalXor):
 
 @op(1)
 class LogicalNot(Unary):
-    formula, element = np.logical_not, operator.invert
-    accepts = types = _BOOLEAN
-    samples = (Sample(normal(3, 37)), Sample(normal()))
+    formula = np.logical_not
+    accepts, types = (*_BOOLEAN, *ANY_NUMBER), _BOOLEAN
+    choices = "A number gives 1 in its own type if it is zero, and 0 otherwise."
+
+    def element(self, x: Expr) -> Expr:
+        return ~x if x.type is BOOL else x.eq(0)
+
+    samples = (
+        Sample(normal(3, 37)),
+        Sample(normal()),
+        Sample(given([0, 1, 3]), types=[DType.i32, DType.f32, DType.u8]),
+    )
 
 
 @op()

@@ -28,6 +28,7 @@ def _limits(*values: float) -> list[Feed]:
 class FakeQuantize(Broadcasting):
     levels: int
 
+    promoted_inputs = range(5)
     traits = Trait.QUANTISES
     choices = "A value half way between two levels takes the even one. NaN stays NaN."
 

@@ -74,6 +74,8 @@ class Ceiling(_Rounding):
 class Round(_Rounding):
     mode: Literal["half_to_even", "half_away_from_zero"] = "half_to_even"
 
+    promoted_inputs = (0,)
+
     def formula(self, x: np.ndarray) -> np.ndarray:
         if self.mode == "half_to_even":
             return np.rint(x)

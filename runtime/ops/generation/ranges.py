@@ -157,6 +157,7 @@ class OneHot(Op):
     negative_indices_mode: Literal["ignore_negative", "ignore-negative", "normalize"] = "ignore_negative"
     """Files spell it the first way, and the specification the second."""
 
+    cast_inputs = ((0, DType.i64),)
     types = EVERY_TYPE
     widens = False
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -38,7 +38,12 @@ _UNCHECKED = "indices out of range"
 class Gather(Movement):
     batch_dims: int = 0
 
+    cast_inputs = ((1, DType.i64), (2, DType.i64))
     choices = _OUTSIDE_IS_ZERO
+
+    def choose_operand_types(self, inputs: Sequence[DType]) -> tuple[DType, ...]:
+        """Convert indices in version 1 alone: OpenVINO requires integers of the later ones."""
+        return super().choose_operand_types(inputs) if self.version == 1 else tuple(inputs)
 
     def _batches(self, rank: int) -> int:
         return self.batch_dims + rank if self.batch_dims < 0 else self.batch_dims

@@ -129,6 +129,8 @@ class Split(_Splitting):
 class VariadicSplit(_Splitting):
     output_count: int = field(metadata={"xml": None})
 
+    cast_inputs = ((1, DType.i64), (2, DType.i64))
+
     @property
     def _count(self) -> int:
         return self.output_count

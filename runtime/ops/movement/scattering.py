@@ -151,6 +151,8 @@ class ScatterElementsUpdate(_Scatter):
     reduction: Literal["none", "sum", "prod", "min", "max", "mean"] = "none"
     use_init_val: bool = True
 
+    cast_inputs = ((1, DType.i64),)
+
     def shapes(self, x: Operand, indices: Operand, updates: Operand, axis: Operand) -> Shape:
         places = GatherElements(axis=axis_in(axis, x)).shapes(x, indices)
         same_shape(updates.shape, places, "the shapes of the updates and the indices")

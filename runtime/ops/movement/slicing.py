@@ -114,6 +114,8 @@ class Slice(Movement):
 
 @op(15)
 class SliceScatter(Movement):
+    promoted_inputs = (0, 1)
+
     def dtypes(self, x: DType, *controls: DType) -> DType:
         require_controls(controls[1:], first=2)
         return common_type(x, controls[0])
@@ -190,6 +192,7 @@ class StridedSlice(Movement):
     shrink_axis_mask: tuple[int, ...] = ()
     ellipsis_mask: tuple[int, ...] = ()
 
+    cast_inputs = ((3, DType.i64),)
     traits = Trait.COPY | Trait.SELECTS
     choices = (
         "As in NumPy, equal bounds take nothing, and a masked end takes the first element of a reversed axis too. "

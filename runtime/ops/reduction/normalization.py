@@ -46,6 +46,8 @@ def by_root_mean_square(k: Builder, x: Tensor, axes: Sequence[int], eps: float) 
 class _OverAxes(Op):
     """Its second input lists the axes."""
 
+    promoted_inputs = (0,)
+
     def dtypes(self, x: DType, axes: DType) -> DType:
         require_integers(axes=axes)
         return common_type(x, among=FLOATS)
@@ -98,6 +100,8 @@ class MVN(_MeanVariance, _OverAxes):
 class MVN2(_MeanVariance):
     across_channels: bool = False
     reduction_axes: tuple[int, ...] = ()
+
+    promoted_inputs = (0,)
 
     def dtypes(self, x: DType) -> DType:
         return common_type(x, among=FLOATS)
@@ -160,6 +164,8 @@ class NormalizeL2(_OverAxes):
     eps: float
     eps_mode: Literal["add", "max"]
 
+    cast_inputs = ((1, DType.i64),)
+
     def reference(self, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
         if not axes.size:
             return x != 0
@@ -183,6 +189,8 @@ class NormalizeL2(_OverAxes):
 @op(1)
 class GRN(Op):
     bias: float = 1.0
+
+    promoted_inputs = (0,)
 
     def dtypes(self, x: DType) -> DType:
         return common_type(x, among=FLOATS)
@@ -245,6 +253,8 @@ class LRN(_OverAxes):
 class GroupNormalization(Op):
     num_groups: int
     epsilon: float
+
+    promoted_inputs = (0, 1, 2)
 
     def validate(self) -> None:
         require(self.num_groups >= 1, f"num_groups must be positive, not {self.num_groups}")

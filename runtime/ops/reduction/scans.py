@@ -24,6 +24,7 @@ class CumSum(Op):
     exclusive: bool = False
     reverse: bool = False
 
+    promoted_inputs = (0,)
     types = NUMBERS
     choices = "Integers wrap. Narrow floats are summed in f32."
 

@@ -18,6 +18,8 @@ from twinfer.runtime.shapes import Shape, axis_of
 class _AlongAxis(Op):
     axis: int = 1
 
+    promoted_inputs = (0,)
+
     def dtypes(self, x: DType) -> DType:
         return common_type(x, among=FLOATS)
 

@@ -96,6 +96,7 @@ class TopK(Op):
     stable: bool = False
     index_element_type: DType = DType.i32
 
+    promoted_inputs = (0,)
     traits = Trait.EXACT
     types = NUMBERS
     choices = (

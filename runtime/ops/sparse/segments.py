@@ -27,6 +27,7 @@ def _ids(*values: int) -> Feed:
 class SegmentMax(Op):
     fill_mode: Literal["zero", "lowest"] = "zero"
 
+    promoted_inputs = (0,)
     types = NUMBERS
     widens = False
     choices = "The ids need not be sorted, and a row whose id is out of range is left out."
@@ -61,6 +62,7 @@ class SegmentMax(Op):
 
 @op(16)
 class SparseFillEmptyRows(Op):
+    promoted_inputs = (0, 3)
     types = NUMBERS
     widens = False
     choices = "An index outside the dense shape is refused. Entries at one index keep their order."
