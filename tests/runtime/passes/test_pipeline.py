@@ -37,9 +37,9 @@ def twinfer(capsys, *arguments):
 @pytest.mark.parametrize(
     ("capabilities", "precision", "names"),
     [
-        (Capabilities(), None, "decompress"),
-        (Capabilities(compiles=True, multiplies_bytes=True), "bf16", "decompress round int8 fold"),
-        (Capabilities(compiles=True, prefers_wide_products=True), None, "decompress fold merge"),
+        (Capabilities(), None, "coerce decompress"),
+        (Capabilities(compiles=True, multiplies_bytes=True), "bf16", "coerce decompress round int8 fold"),
+        (Capabilities(compiles=True, prefers_wide_products=True), None, "coerce decompress fold merge"),
     ],
 )
 def test_capabilities_choose_the_passes(capabilities, precision, names):
