@@ -47,7 +47,7 @@ class CompiledKernel:
 
 
 class Launch(NamedTuple):
-    routine: CompiledKernel
+    compiled: CompiledKernel
     memories: tuple[int, ...]
     """For each buffer id, a position in the batch's list of memories."""
     arguments: tuple[int, ...]
@@ -103,7 +103,7 @@ class Backend(ABC):
 
     @abstractmethod
     def schedule(self, kernel: Kernel) -> CompiledKernel:
-        """Choose loops and generate code, for a kernel from `abstracted`. Equal kernels share a routine."""
+        """Choose loops and generate code, for a kernel from `canonicalise`. Equal kernels share a routine."""
 
     @abstractmethod
     def prepare(self, launches: Sequence[Launch], progress: Callable[[int, int], None] | None = None) -> CommandList:

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 from twinfer.kernels.backend import Relayout
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import DOT, F32, ONE, SYMBOL, TRUE, U8, Expr, var
-from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, abstracted
-from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, masked, substituter, walk
+from twinfer.kernels.ir.expr import DOT, F32, ONE, SYMBOL, TRUE, U8, Expr, fresh_var, var
+from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, canonicalise
+from twinfer.kernels.ir.opcodes import Opcode
+from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, mask_accesses, substituter, walk
 
 FEWEST_COLUMNS = 4
 
@@ -34,7 +35,7 @@ class Contraction:
 
     @property
     def can_pack(self) -> bool:
-        """Whether `packed` applies: the right operand is made of constants, none indexed by another."""
+        """Whether `pack_weights` applies: the right operand is made of constants, none indexed by another."""
         loads = accesses(self.right)
         has_weights = any(self.column in e.free for e in loads)
         return has_weights and _is_constant(self.right) and all(len(accesses(e)) == 1 for e in loads)
@@ -46,7 +47,7 @@ def sides(dot: Expr) -> tuple[Expr, Expr]:
     return (b, a) if _is_constant(a) and not _is_constant(b) else (a, b)
 
 
-def contraction(kernel: Kernel) -> Contraction | None:
+def match_contraction(kernel: Kernel) -> Contraction | None:
     """None unless it has one F32 dot with enough columns to tile; `loops.loop_nest` handles those."""
     dots = _dots(kernel)
     if len(dots) != 1 or kernel.serial or dots[0].type is not F32 or not dots[0].free <= set(kernel.axes):
@@ -58,15 +59,15 @@ def contraction(kernel: Kernel) -> Contraction | None:
         return None
     batches = [axis for axis in kernel.axes if axis in right.free and axis in left.free]
     rows = [axis for axis in kernel.axes if axis not in right.free]
-    kernel, column = kernel.merged(columns)
-    kernel, row = kernel.merged(rows)
-    kernel, batch = kernel.merged(batches)
+    kernel, column = kernel.merge_axes(columns)
+    kernel, row = kernel.merge_axes(rows)
+    kernel, batch = kernel.merge_axes(batches)
     (dot,) = _dots(kernel)
     left, right = sides(dot)
     return Contraction(kernel, dot, batch, row, column, *_depth(kernel, dot.args[2:], left, right))
 
 
-def packed(product: Contraction, lane: Expr, panel: Expr) -> tuple[Expr, tuple[Relayout, ...]]:
+def pack_weights(product: Contraction, lane: Expr, panel: Expr) -> tuple[Expr, tuple[Relayout, ...]]:
     """The right operand at column `panel * width + lane`, reading constants rearranged into panels.
 
     `lane` is a counter whose extent is the width, and `panel` is any index expression. Each constant that
@@ -81,22 +82,22 @@ def packed(product: Contraction, lane: Expr, panel: Expr) -> tuple[Expr, tuple[R
     for access in accesses(product.right):
         if column not in access.free:
             continue
-        panels = var(-1, (column.extent + width - 1) // width)
+        panels = fresh_var("packed_panel", (column.extent + width - 1) // width)
         position = panels * width + lane
-        value = masked(substituter({column: position})(access), position < column.extent)
+        value = mask_accesses(substituter({column: position})(access), position < column.extent)
         depth = [counter for counter in product.depth if counter in access.free]
         axes = [*([product.batch] if product.batch in access.free else []), panels, *depth]
         index = [panel if axis is panels else axis for axis in axes]
         paired = access.value.nibbles and bool(depth) and depth[-1].extent.value % 2 == 0
         if paired:
-            pair = var(-2, depth[-1].extent // 2)
+            pair = fresh_var("code_pair", depth[-1].extent // 2)
             low, high = (substituter({depth[-1]: pair * 2 + half})(value) for half in (0, 1))
             value, axes[-1], index[-1] = low | high << 4, pair, depth[-1] // 2
         extents = [axis.extent for axis in (*axes, lane)]
         target = Buffer(first_id + len(relayouts), access.type, constant=True)
         store = Store(target, indices.flatten([*axes, lane], extents), value)
         size = indices.product(extents).value * access.type.numpy.itemsize
-        relayouts.append(Relayout(access.value.id, abstracted(Kernel((*axes, lane), (store,))).kernel, size))
+        relayouts.append(Relayout(access.value.id, canonicalise(Kernel((*axes, lane), (store,))).kernel, size))
         fetched = load(target, indices.flatten([*index, lane], extents), TRUE)
         replacements[access] = fetched >> (depth[-1] % 2 * 4).to(U8) & 15 if paired else fetched
     right = substituter({column: panel * width + lane})(Rewriter(replacements)(product.right))
@@ -108,7 +109,7 @@ def _is_constant(e: Expr) -> bool:
 
 
 def _dots(kernel: Kernel) -> list[Expr]:
-    return [e for e in walk(kernel.roots, lambda e: e.holds & DOT) if e.op == "dot"]
+    return [e for e in walk(kernel.roots, lambda e: e.holds & DOT) if e.op is Opcode.DOT]
 
 
 def _depth(kernel: Kernel, counters: tuple[Expr, ...], left: Expr, right: Expr) -> tuple[tuple[Expr, ...], Expr, Expr]:
@@ -127,7 +128,7 @@ def _depth(kernel: Kernel, counters: tuple[Expr, ...], left: Expr, right: Expr) 
         extents = [counter.extent for counter in depth[-2:]]
         joint = var(number + len(depth), indices.product(extents))
         merge = substituter(dict(zip(depth[-2:], indices.unflatten(joint, extents), strict=True)))
-        if any(e.op in ("floordiv", "mod") and joint in e.free for e in walk([merge(left), merge(right)])):
+        if any(e.op in (Opcode.FLOORDIV, Opcode.MOD) and joint in e.free for e in walk([merge(left), merge(right)])):
             break
         depth[-2:], left, right = [joint], merge(left), merge(right)
     return tuple(depth), left, right

@@ -16,6 +16,7 @@ from typing import Any
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.evaluate import evaluate
 from twinfer.kernels.ir.expr import BOOL, Expr, symbol
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.runtime.errors import OperandError
 
 
@@ -74,7 +75,7 @@ class _Symbolic:
         value = self.scope.peek(self.expr)
         return "?" if value is None else str(value)
 
-    def _binary(self, op: str, left: Any, right: Any) -> Any:
+    def _binary(self, op: Opcode, left: Any, right: Any) -> Any:
         if not all(isinstance(side, _Symbolic) or hasattr(side, "__index__") for side in (left, right)):
             return NotImplemented
         e = fn.binary(op, left, right)
@@ -88,10 +89,10 @@ class Condition(_Symbolic):
         return bool(self.scope.decide(self.expr))
 
     def __and__(self, other: Truth) -> Truth:
-        return self._binary("and", self, other)
+        return self._binary(Opcode.AND, self, other)
 
     def __or__(self, other: Truth) -> Truth:
-        return self._binary("or", self, other)
+        return self._binary(Opcode.OR, self, other)
 
     __rand__, __ror__ = __and__, __or__
 
@@ -109,50 +110,50 @@ class Size(_Symbolic):
         return bool(self != 0)
 
     def __add__(self, other: Dim) -> Dim:
-        return self._binary("add", self, other)
+        return self._binary(Opcode.ADD, self, other)
 
     def __sub__(self, other: Dim) -> Dim:
-        return self._binary("sub", self, other)
+        return self._binary(Opcode.SUB, self, other)
 
     def __rsub__(self, other: Dim) -> Dim:
-        return self._binary("sub", other, self)
+        return self._binary(Opcode.SUB, other, self)
 
     def __mul__(self, other: Dim) -> Dim:
-        return self._binary("mul", self, other)
+        return self._binary(Opcode.MUL, self, other)
 
     def __floordiv__(self, other: Dim) -> Dim:
         """The divisor must be positive, unless it is an int."""
-        return self._binary("floordiv", self, other)
+        return self._binary(Opcode.FLOORDIV, self, other)
 
     def __rfloordiv__(self, other: Dim) -> Dim:
-        return self._binary("floordiv", other, self)
+        return self._binary(Opcode.FLOORDIV, other, self)
 
     def __mod__(self, other: Dim) -> Dim:
-        return self._binary("mod", self, other)
+        return self._binary(Opcode.MOD, self, other)
 
     def __rmod__(self, other: Dim) -> Dim:
-        return self._binary("mod", other, self)
+        return self._binary(Opcode.MOD, other, self)
 
     def __neg__(self) -> Dim:
         return 0 - self
 
     def __lt__(self, other: Dim) -> Truth:
-        return self._binary("lt", self, other)
+        return self._binary(Opcode.LT, self, other)
 
     def __le__(self, other: Dim) -> Truth:
-        return self._binary("le", self, other)
+        return self._binary(Opcode.LE, self, other)
 
     def __gt__(self, other: Dim) -> Truth:
-        return self._binary("lt", other, self)
+        return self._binary(Opcode.LT, other, self)
 
     def __ge__(self, other: Dim) -> Truth:
-        return self._binary("le", other, self)
+        return self._binary(Opcode.LE, other, self)
 
     def __eq__(self, other: object) -> Truth:  # type: ignore[override]
-        return self._binary("eq", self, other)
+        return self._binary(Opcode.EQ, self, other)
 
     def __ne__(self, other: object) -> Truth:  # type: ignore[override]
-        equal = self._binary("eq", self, other)
+        equal = self._binary(Opcode.EQ, self, other)
         return equal if equal is NotImplemented else negation(equal)
 
     __radd__, __rmul__ = __add__, __mul__

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from functools import lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from twinfer.kernels.cpu.code import Value, element_type, mangled, vector_type
+from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.memory import CACHE_LINE
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import BOOL, MEMORY, ONE, TRUE, ZERO, Expr, var
+from twinfer.kernels.ir.expr import BOOL, MEMORY, ONE, TRUE, ZERO, Expr, fresh_var
 from twinfer.kernels.ir.kernel import Buffer
 from twinfer.kernels.ir.rewrite import substituter
-
-if TYPE_CHECKING:
-    from twinfer.kernels.cpu.frames import Frame
 
 _MOST_ZEROS = 1 << 14
 
@@ -32,7 +30,8 @@ def lane_stride(offset: Expr, counter: Expr, width: int) -> Expr | None:
     if found := indices.linear(offset, counter):
         return found[0]
     # A division of the counter may still be steady within each aligned vector.
-    lane, block = var(-3, ONE * width), var(-4, (counter.extent + width - 1) // width)
+    lane = fresh_var("vector_lane", ONE * width)
+    block = fresh_var("vector", (counter.extent + width - 1) // width)
     found = indices.linear(substituter({counter: block * width + lane})(offset), lane)
     return found[0] if found else None
 

@@ -84,8 +84,8 @@ class CpuBatch(CommandList):
 
 
 def _own(launch: Launch) -> CpuRoutine:
-    assert isinstance(launch.routine, CpuRoutine)
-    return launch.routine
+    assert isinstance(launch.compiled, CpuRoutine)
+    return launch.compiled
 
 
 class CpuBackend(Backend):

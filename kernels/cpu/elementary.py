@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import F32, I32, Expr, const
+from twinfer.kernels.ir.opcodes import Opcode
 
 _EXP = (0.0013814558, 0.00836873613, 0.041668389, 0.166665211, 0.49999994, 1.0, 1.0)
 _LOG = (-0.0763220862, 0.127608299, -0.131606475, 0.14201887, -0.166233256, 0.200012207, -0.250008225, 0.333333313)
@@ -27,9 +28,9 @@ _ROUNDER_BITS, _ROOT_HALF_BITS, _SIGN_BIT = 0x4B400000, 0x3F3504F3, -(1 << 31)
 def expansion(e: Expr) -> Expr | None:
     if e.type is not F32:
         return None
-    if e.op == "pow" and e.args[1] is const(3, F32):
+    if e.op is Opcode.POW and e.args[1] is const(3, F32):
         return e.args[0] * e.args[0] * e.args[0]
-    expand = {"exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf}.get(e.op)
+    expand = {Opcode.EXP: _exp, Opcode.LOG: _log, Opcode.TANH: _tanh, Opcode.ERF: _erf}.get(e.op)
     return expand(e.args[0]) if expand else None
 
 

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
 from typing import NamedTuple
 
-from twinfer.kernels.cpu import access, elementary, operations, reductions
 from twinfer.kernels.cpu.code import Code, Value
 from twinfer.kernels.cpu.module import Module
 from twinfer.kernels.ir import functions as fn
-from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import FALSE, INDEX, TRUE, Expr, Like, Scalar, node
+from twinfer.kernels.ir import indices, polynomials
+from twinfer.kernels.ir.expr import FALSE, INDEX, TRUE, Expr, Like, Scalar, fresh_carry
+from twinfer.kernels.ir.opcodes import Opcode
 
 
 class Lanes(NamedTuple):
@@ -27,10 +27,8 @@ class Lanes(NamedTuple):
     """Which lanes are in use, unless all are."""
 
 
-class Frame:
+class Frame(ABC):
     """Values for some counters and carries, on top of its parent's."""
-
-    _numbers = itertools.count()
 
     def __init__(
         self,
@@ -47,7 +45,7 @@ class Frame:
 
     def bind(self, values: Mapping[Expr, Value | Like]) -> Frame:
         bound = {name: v if isinstance(v, Value) else self.value(v) for name, v in values.items()}
-        return Frame(self.module, self, bound, self.lanes)
+        return type(self)(self.module, self, bound, self.lanes)
 
     def spread(self, counter: Expr, width: int, first: Value, stop: Like | None = None) -> Frame:
         """With the counter running across the lanes, of which only those below `stop` are in use."""
@@ -58,7 +56,7 @@ class Frame:
             left = code.intrinsic("smin", code.binary("sub", self.value(stop), first), code.index(width))
             active = code.binary("icmp slt", code.sequence(range(width), "i32"), code.convert("trunc", left, "i32"))
         each = code.binary("add", first, code.sequence(range(width), "i64"))
-        return Frame(self.module, self, {counter: each}, Lanes(counter, width, first, active))
+        return type(self)(self.module, self, {counter: each}, Lanes(counter, width, first, active))
 
     @contextmanager
     def loop(self, counter: Expr, start: Like = 0, stop: Like | None = None, step: int = 1) -> Iterator[Frame]:
@@ -101,7 +99,7 @@ class Frame:
 
     def named(self, value: Value, scalar: Scalar) -> tuple[Frame, Expr]:
         """An expression that stands for a value, and the frame in which it does."""
-        name = node("carry", scalar, (), -1 - next(self._numbers))
+        name = fresh_carry("value", scalar)
         return self.bind({name: value}), name
 
     def value(self, e: Like) -> Value:
@@ -111,11 +109,13 @@ class Frame:
             part = pending[-1]
             home = self._home(part)
             if part not in home._values:
-                operands = () if part.type is INDEX or part.op in ("load", "reduce", "item") else part.args
+                operands = (
+                    () if part.type is INDEX or part.op in (Opcode.LOAD, Opcode.REDUCE, Opcode.ITEM) else part.args
+                )
                 if missing := [arg for arg in operands if arg not in home._home(arg)._values]:
                     pending += reversed(missing)
                     continue
-                home._values[part] = home._computed(part)
+                home._values[part] = home._emit(part)
             pending.pop()
         return self._home(wanted)._values[wanted]
 
@@ -125,7 +125,7 @@ class Frame:
 
     def terms(self, e: Expr) -> list[tuple[Value, Expr]]:
         """The parts of an index that add up to it, those that change least often first, and the literal last."""
-        parts = indices.terms(e)
+        parts = polynomials.terms(e)
         literal = fn.as_expr(parts.pop((), 0))
         found = []
         for atoms, scale in parts.items():
@@ -140,26 +140,9 @@ class Frame:
             frame = frame._parent
         return frame
 
-    def _computed(self, e: Expr) -> Value:
-        op = e.op
-        if op == "const":
-            return self.code.literal(e.value, e.type)
-        if op == "symbol":
-            return self.module.argument(e.value[0])
-        if op in ("poly", "product"):
-            return reduce(self.code.add, [value for value, _ in self.terms(e)])
-        if op == "reduce":
-            return reductions.reduced(self, e)
-        if op == "item":
-            if e.args[0] not in self._folds:
-                self._folds[e.args[0]] = reductions.folded(self, e.args[0])
-            return self._folds[e.args[0]][e.value]
-        for spell in (elementary.expansion, self.module.legaliser.spelled):
-            if (simpler := spell(e)) is not None:
-                return self.value(simpler)
-        if op == "load":
-            return access.loaded(self, e)
-        return operations.apply(self.code, e, [self.value(arg) for arg in e.args])
+    @abstractmethod
+    def _emit(self, e: Expr) -> Value:
+        """Write the instructions for an expression whose value no frame has yet."""
 
 
 def _steadiness(value: Value) -> tuple[int, int]:

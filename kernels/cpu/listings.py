@@ -48,7 +48,7 @@ class _Pickler(pickle.Pickler):
 def _spelled(kernel: Kernel) -> object:
     """All of a kernel, with each shared expression once."""
     numbers = {e: n for n, e in enumerate(kernel.walk())}
-    expressions = [(e.op, e.type.name, e.value, [numbers[arg] for arg in e.args]) for e in numbers]
+    expressions = [(str(e.op), e.type.name, e.value, [numbers[arg] for arg in e.args]) for e in numbers]
     parts = [[numbers[e] for e in part] for part in (kernel.axes, kernel.serial, kernel.roots)]
     return expressions, parts, [store.buffer for store in kernel.stores]
 

@@ -8,13 +8,15 @@ from dataclasses import replace
 
 from twinfer.kernels.backend import Relayout
 from twinfer.kernels.cpu import access, reductions
+from twinfer.kernels.cpu.emitter import Emitter
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.module import Module, Schedule
 from twinfer.kernels.ir import functions as fn
-from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import LOOP, MEMORY, ONE, TRUE, Expr, Like, var
-from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, abstracted
+from twinfer.kernels.ir import indices, polynomials
+from twinfer.kernels.ir.expr import LOOP, MEMORY, ONE, TRUE, Expr, Like, fresh_var
+from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, canonicalise
 from twinfer.kernels.ir.loops import Nest, loop_nest
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, walk
 
 UNIT_WORK = 8192
@@ -37,7 +39,7 @@ def write_points(module: Module, nest: Nest, write_point: Callable[[Frame, Kerne
     if axes[split] is lane:
         chunk = -(-chunk // width) * width
     counts = [*(axis.extent for axis in axes[:split]), (axes[split].extent + chunk - 1) // chunk]
-    unit = var(-6, indices.product(counts))
+    unit = fresh_var("unit", indices.product(counts))
     *outer, piece = indices.unflatten(unit, counts)
 
     def write_loops(frame: Frame, remaining: Sequence[Expr], span: tuple[Like, Like] | None = None) -> None:
@@ -48,7 +50,7 @@ def write_points(module: Module, nest: Nest, write_point: Callable[[Frame, Kerne
         return None
 
     with module.code.loop(module.begin, module.end) as loop:
-        frame = Frame(module).bind({unit: loop.counter})
+        frame = Emitter(module).bind({unit: loop.counter})
         frame = frame.bind(dict(zip(axes[:split], outer, strict=True)))
         write_loops(frame, axes[split:], (piece * chunk, fn.minimum((piece + 1) * chunk, axes[split].extent)))
     return Schedule(unit.extent, indices.product(axis.extent for axis in axes) * inner_work)
@@ -60,7 +62,7 @@ def write_stores(frame: Frame, kernel: Kernel) -> None:
             frame = loops.enter_context(frame.loop(counter))
         # An offset or a mask may load what another store is about to change.
         for e in walk(kernel.roots if kernel.serial else (), lambda e: e.holds & MEMORY):
-            if e.op in ("load", "reduce", "item") and e.free <= {*kernel.axes, *kernel.serial}:
+            if e.op in (Opcode.LOAD, Opcode.REDUCE, Opcode.ITEM) and e.free <= {*kernel.axes, *kernel.serial}:
                 frame.value(e)
         values = [frame.value(store.value) for store in kernel.stores]
         for store, value in zip(kernel.stores, values, strict=True):
@@ -84,10 +86,10 @@ def _with_weights_turned(kernel: Kernel) -> tuple[Kernel, tuple[Relayout, ...]]:
         if 0 < size <= _LARGEST_TURNED and not offset.free.issuperset(kernel.axes) and e.free == offset.free:
             buffer, place = Buffer(first_id + len(relayouts), e.type, constant=True), indices.flatten(counters, extents)
             relayouts.append(
-                Relayout(e.value.id, abstracted(Kernel(counters, (Store(buffer, place, e),))).kernel, size)
+                Relayout(e.value.id, canonicalise(Kernel(counters, (Store(buffer, place, e),))).kernel, size)
             )
             turned[e] = load(buffer, place)
-    return kernel.mapped(Rewriter(turned, enter=lambda e: e.holds & MEMORY)), tuple(relayouts)
+    return kernel.map_roots(Rewriter(turned, enter=lambda e: e.holds & MEMORY)), tuple(relayouts)
 
 
 def _anchored(kernel: Kernel) -> Kernel:
@@ -95,9 +97,9 @@ def _anchored(kernel: Kernel) -> Kernel:
     written = {store.buffer for store in kernel.stores}
 
     def anchor(e: Expr) -> Expr:
-        return load(e.value, *e.args, *kernel.axes, *kernel.serial) if e.op == "load" and e.value in written else e
+        return load(e.value, *e.args, *kernel.axes, *kernel.serial) if e.op is Opcode.LOAD and e.value in written else e
 
-    return kernel.mapped(Rewriter(rule=anchor, enter=lambda e: e.holds & MEMORY))
+    return kernel.map_roots(Rewriter(rule=anchor, enter=lambda e: e.holds & MEMORY))
 
 
 def _lanes(nest: Nest, most: int) -> tuple[Expr | None, int]:
@@ -117,11 +119,11 @@ def _lanes(nest: Nest, most: int) -> tuple[Expr | None, int]:
 
 def _point_work(kernel: Kernel) -> Expr:
     """Roughly the loads for one point of the axes, leaving out reductions that a whole row shares."""
-    loops = [e for e in walk(kernel.roots, lambda e: e.holds & LOOP) if e.op in ("reduce", "fold")]
-    work = ONE + sum(e.op == "load" for e in walk(kernel.roots)) + len(loops)
+    loops = [e for e in walk(kernel.roots, lambda e: e.holds & LOOP) if e.op in (Opcode.REDUCE, Opcode.FOLD)]
+    work = ONE + sum(e.op is Opcode.LOAD for e in walk(kernel.roots)) + len(loops)
     for e in loops:
         if kernel.axes[-1] in e.free:
-            extents = [counter.extent for counter in e.args[1:]] if e.op == "reduce" else e.args[:1]
+            extents = [counter.extent for counter in e.args[1:]] if e.op is Opcode.REDUCE else e.args[:1]
             work += indices.product(n if n.is_closed else ONE * _USUAL_SIZE for n in extents)
     return work * indices.product(counter.extent for counter in kernel.serial)
 
@@ -139,4 +141,4 @@ def _split(nest: Nest, point_work: Expr) -> tuple[int, int]:
 
 
 def _usual(size: Expr) -> int:
-    return max(1, sum(abs(c) * _USUAL_SIZE ** len(atoms) for atoms, c in indices.terms(size).items()))
+    return max(1, sum(abs(c) * _USUAL_SIZE ** len(atoms) for atoms, c in polynomials.terms(size).items()))

@@ -4,49 +4,76 @@ from __future__ import annotations
 
 from twinfer.kernels.cpu.code import Code, Value, element_type
 from twinfer.kernels.ir.expr import INDEX, Expr, Scalar
+from twinfer.kernels.ir.opcodes import Opcode
 
 _FARTHEST_INDEX = 1 << 60
 
 _ON_FLOATS = {
-    **{op: f"f{op}" for op in ("add", "sub", "mul", "div", "rem")},
-    **{op: f"fcmp o{op}" for op in ("lt", "le", "eq")},
+    Opcode.ADD: "fadd",
+    Opcode.SUB: "fsub",
+    Opcode.MUL: "fmul",
+    Opcode.DIV: "fdiv",
+    Opcode.REM: "frem",
+    Opcode.LT: "fcmp olt",
+    Opcode.LE: "fcmp ole",
+    Opcode.EQ: "fcmp oeq",
 }
-_FLOAT_INTRINSICS = {"abs": "fabs", "fma": "fmuladd"} | {op: op for op in ("floor", "ceil", "trunc", "rint", "sqrt")}
-_ON_INTEGERS = {"eq": "icmp eq", "raw_shl": "shl"} | {op: op for op in ("add", "sub", "mul", "and", "or", "xor")}
-_ON_SIGNED = _ON_INTEGERS | {"lt": "icmp slt", "le": "icmp sle", "quot": "sdiv", "rest": "srem", "raw_shr": "ashr"}
-_ON_UNSIGNED = _ON_INTEGERS | {"lt": "icmp ult", "le": "icmp ule", "quot": "udiv", "rest": "urem", "raw_shr": "lshr"}
+_FLOAT_INTRINSICS = {
+    Opcode.ABS: "fabs",
+    Opcode.FMA: "fmuladd",
+    **{op: op.value for op in (Opcode.FLOOR, Opcode.CEIL, Opcode.TRUNC, Opcode.RINT, Opcode.SQRT)},
+}
+_ON_INTEGERS = {
+    Opcode.EQ: "icmp eq",
+    Opcode.RAW_SHL: "shl",
+    **{op: op.value for op in (Opcode.ADD, Opcode.SUB, Opcode.MUL, Opcode.AND, Opcode.OR, Opcode.XOR)},
+}
+_ON_SIGNED = _ON_INTEGERS | {
+    Opcode.LT: "icmp slt",
+    Opcode.LE: "icmp sle",
+    Opcode.QUOT: "sdiv",
+    Opcode.REST: "srem",
+    Opcode.RAW_SHR: "ashr",
+}
+_ON_UNSIGNED = _ON_INTEGERS | {
+    Opcode.LT: "icmp ult",
+    Opcode.LE: "icmp ule",
+    Opcode.QUOT: "udiv",
+    Opcode.REST: "urem",
+    Opcode.RAW_SHR: "lshr",
+}
 
 
 def apply(code: Code, e: Expr, args: list[Value]) -> Value:
     op, operand = e.op, e.args[-1].type
-    if op == "select":
+    if op is Opcode.SELECT:
         return code.select(*args)
-    if op in ("cast", "raw_cast"):
+    if op in (Opcode.CAST, Opcode.RAW_CAST):
         return _cast(code, args[0], operand, e.type)
-    if op == "bitcast":
+    if op is Opcode.BITCAST:
         return code.convert("bitcast", args[0], element_type(e.type))
-    if op == "encode":
+    if op is Opcode.ENCODE:
         return code.convert("bitcast", code.convert("fptrunc", args[0], "half"), "i16")
-    if op == "decode":
+    if op is Opcode.DECODE:
         return code.convert("fpext", code.convert("bitcast", args[0], "half"), "float")
     if operand.is_float:
         return _on_floats(code, op, args)
-    if op in ("min", "max"):
+    if op in (Opcode.MIN, Opcode.MAX):
         return code.intrinsic(f"{'s' if operand.is_signed else 'u'}{op}", *args)
-    if operand is INDEX and op in ("quot", "rest"):
+    if operand is INDEX and op in (Opcode.QUOT, Opcode.REST):
         return _index_division(code, e, *args)
     return code.binary((_ON_SIGNED if operand.is_signed else _ON_UNSIGNED)[op], *args)
 
 
-def _on_floats(code: Code, op: str, args: list[Value]) -> Value:
+def _on_floats(code: Code, op: Opcode, args: list[Value]) -> Value:
     if op in _ON_FLOATS:
         return code.binary(_ON_FLOATS[op], *args)
     if op in _FLOAT_INTRINSICS:
         return code.intrinsic(_FLOAT_INTRINSICS[op], *args)
     element, width = args[0].element, max(arg.width for arg in args)
-    if op == "neg":
+    if op is Opcode.NEG:
         return code.pure(f"fneg {args[0]}", element, width, *args)
-    function = op + "f" * (element == "float")
+    function = f"{op}f" if element == "float" else op.value  # in the C library
     if width == 1:
         return code.call(function, element, 1, *args)
     result = code.given("poison", element, width)

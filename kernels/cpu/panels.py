@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from twinfer.kernels.backend import Relayout
-from twinfer.kernels.contraction import Contraction, packed
+from twinfer.kernels.contraction import Contraction, pack_weights
 from twinfer.kernels.cpu import access, reductions
 from twinfer.kernels.cpu.code import Code, Value
 from twinfer.kernels.cpu.frames import Frame
@@ -17,9 +17,10 @@ from twinfer.kernels.cpu.module import SCRATCH
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import I32, ONE, U8, ZERO, Expr, const, var
-from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, abstracted
-from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, masked, substituter, walk
+from twinfer.kernels.ir.expr import I32, ONE, U8, ZERO, Expr, const, fresh_var
+from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, canonicalise
+from twinfer.kernels.ir.opcodes import Opcode
+from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, mask_accesses, substituter, walk
 
 _SLAB_VALUES = 1 << 16
 _SMALL_BYTES = 1 << 18
@@ -34,7 +35,7 @@ def planned(product: Contraction, target: Target) -> Panel:
     if not product.can_pack:
         return Panel(product, number, lane, target.lanes, ())
     product = _with_groups_apart(product)
-    right, relayouts = packed(product, lane, number)
+    right, relayouts = pack_weights(product, lane, number)
     product = replace(product, right=Rewriter(rule=_on_words)(right))
     inner = product.depth[-1]
     if indices.is_multiple(inner.extent, 2) and inner % 2 in set(walk([right])) - {inner}:
@@ -50,10 +51,10 @@ def worked_out(product: Contraction, rights: Sequence[Expr], buffer_id: int, tar
     extents = [axis.extent for axis in axes]
     offset, size = indices.flatten(axes, extents), indices.product(extents).value
     placed, inside = substituter({product.column: column}), column < product.column.extent
-    stores = tuple(Store(buffer, offset + n * size, masked(placed(e), inside)) for n, e in enumerate(rights))
+    stores = tuple(Store(buffer, offset + n * size, mask_accesses(placed(e), inside)) for n, e in enumerate(rights))
     source = accesses(*rights)[0].value.id
     relayout = Relayout(
-        source, abstracted(Kernel(axes, stores)).kernel, len(rights) * size * buffer.type.numpy.itemsize
+        source, canonicalise(Kernel(axes, stores)).kernel, len(rights) * size * buffer.type.numpy.itemsize
     )
     right = load(buffer, offset + product.batch * size * (len(rights) > 1))
     return Panel(replace(product, right=right), number, lane, target.lanes, (relayout,))
@@ -71,13 +72,13 @@ def _counters(columns: Expr, target: Target) -> tuple[Expr, Expr]:
         return -(-columns.value // width) * width * (1 + (target.lanes / width) ** 2 / 4)
 
     width = min(widths, key=cost) if columns.is_const else widths[0]
-    return var(-11, (columns + width - 1) // width), var(-10, const(width))
+    return fresh_var("panel", (columns + width - 1) // width), fresh_var("panel_column", const(width))
 
 
 def _with_groups_apart(product: Contraction) -> Contraction:
     """Give the groups of quantised weights their own counter, so that a group's scale is stored and read once."""
     inner = product.depth[-1]
-    sizes = {e.args[1].value for e in walk([product.right]) if e.op == "floordiv" and e.args[0] is inner}
+    sizes = {e.args[1].value for e in walk([product.right]) if e.op is Opcode.FLOORDIV and e.args[0] is inner}
     size = math.gcd(*sizes)
     if size <= _LONGEST_UNROLLED or not indices.is_multiple(inner.extent, size):
         return product
@@ -86,14 +87,20 @@ def _with_groups_apart(product: Contraction) -> Contraction:
 
 def _with_depth_split(product: Contraction, size: int) -> Contraction:
     *outer, inner = product.depth
-    group, member = var(-50 - len(outer), inner.extent // size), var(-60 - len(outer), const(size))
+    group = fresh_var(f"group{len(outer)}", inner.extent // size)
+    member = fresh_var(f"member{len(outer)}", const(size))
     split = substituter({inner: group * size + member})
     return replace(product, depth=(*outer, group, member), left=split(product.left), right=split(product.right))
 
 
 def _on_words(e: Expr) -> Expr:
     """Widen a byte before its code is shifted out, since vector units cannot shift bytes."""
-    if e.op == "cast" and (code := e.args[0]).op == "and" and code.type is U8 and code.args[0].op == "shr":
+    if (
+        e.op is Opcode.CAST
+        and (code := e.args[0]).op is Opcode.AND
+        and code.type is U8
+        and code.args[0].op is Opcode.SHR
+    ):
         (byte, count), mask = code.args[0].args, code.args[1]
         return (byte.to(I32) >> count.to(I32) & mask.to(I32)).to(e.type)
     return e
@@ -110,6 +117,7 @@ class Panel:
     lanes: int
     relayouts: tuple[Relayout, ...]
     given_thickness: int = 0
+    given_slab: Expr | None = None
 
     @property
     def count(self) -> Expr:
@@ -131,7 +139,7 @@ class Panel:
     @property
     def is_ready(self) -> bool:
         """Whether the packed weights can be multiplied as they are."""
-        return bool(self.relayouts) and self.right.op == "load"
+        return bool(self.relayouts) and self.right.op is Opcode.LOAD
 
     @property
     def is_compressed(self) -> bool:
@@ -145,7 +153,11 @@ class Panel:
     @cached_property
     def slab(self) -> Expr:
         """Counts the slabs. There is one even if there is no depth."""
-        return var(-14, fn.maximum((self.product.depth[0].extent + self._thickness - 1) // self._thickness, 1))
+        if self.given_slab is not None:
+            return self.given_slab
+        return fresh_var(
+            "k_block", fn.maximum((self.product.depth[0].extent + self._thickness - 1) // self._thickness, 1)
+        )
 
     @property
     def staging_size(self) -> Expr:
@@ -184,12 +196,12 @@ class Panel:
         depth, steps = self.product.depth, self._inner_steps
         if len(depth) == 1 or not self.is_compressed:
             return self
-        joint = var(-17, depth[0].extent * steps)
+        joint = fresh_var("k", depth[0].extent * steps)
         merge = substituter(dict(zip(depth, indices.unflatten(joint, [c.extent for c in depth]), strict=True)))
         product = replace(self.product, depth=(joint,), left=merge(self.product.left), right=merge(self.right))
-        if any(e.op in ("floordiv", "mod") and joint in e.free for e in walk([product.left])):
+        if any(e.op in (Opcode.FLOORDIV, Opcode.MOD) and joint in e.free for e in walk([product.left])):
             return self
-        return replace(self, product=product, given_thickness=self._thickness * steps.value)
+        return replace(self, product=product, given_thickness=self._thickness * steps.value, given_slab=self.slab)
 
     def stage(self, frame: Frame) -> None:
         """Work out the slab into scratch memory."""
@@ -224,7 +236,7 @@ class Panel:
     def _stage_transposed(self, frame: Frame) -> None:
         """Turn squares of the operand in registers, which is several times faster than gathering."""
         (counter,), column, lanes = self.product.depth, self.product.column, self.lanes
-        left_edge, top = var(-15, None), var(-16, None)
+        left_edge, top = fresh_var("left_edge"), fresh_var("top")
         with (
             frame.loop(left_edge, *self.columns, lanes) as strip,
             strip.loop(top, *self._span(counter), lanes) as square,

@@ -15,7 +15,8 @@ from twinfer.kernels.contraction import Contraction
 from twinfer.kernels.cpu.code import Code, Value
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import F32, I8, I32, ONE, U8, ZERO, Expr, Scalar, const, var
+from twinfer.kernels.ir.expr import F32, I8, I32, ONE, U8, ZERO, Expr, Scalar, const, fresh_var
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import load, substituter
 
 _DEEPEST = (2**31 - 1) // (255 * 128)
@@ -30,7 +31,7 @@ def in_quads(product: Contraction, target: Target) -> Contraction | None:
     *outer, inner = sorted(product.depth, key=lambda counter: indices.is_multiple(counter.extent, 4))
     if not indices.is_multiple(inner.extent, 4) or indices.product(c.extent for c in product.depth).high > _DEEPEST:
         return None
-    quad = var(-40, inner.extent // 4)
+    quad = fresh_var("k_word", inner.extent // 4)
     lefts, rights = ([substituter({inner: quad * 4 + n})(e) for n in range(4)] for e in (left, right))
     return replace(product, depth=(*outer, quad), left=_word(lefts), right=_word(rights))
 
@@ -51,11 +52,11 @@ def multiply_add(code: Code, target: Target, left: Value, right: Value, total: V
 
 def _bytes(e: Expr, scalar: Scalar) -> Expr | None:
     """The load that this only converts. A masked one gives zero with no need for the select around it."""
-    if e.op == "select" and e.args[2] is const(0, F32):
+    if e.op is Opcode.SELECT and e.args[2] is const(0, F32):
         found = _bytes(e.args[1], scalar)
         return found if found is not None and found.args[1] is e.args[0] else None
-    source = e.args[0] if e.op == "cast" else e
-    return source if source.op == "load" and source.type is scalar and not source.value.nibbles else None
+    source = e.args[0] if e.op is Opcode.CAST else e
+    return source if source.op is Opcode.LOAD and source.type is scalar and not source.value.nibbles else None
 
 
 def _word(loads: Sequence[Expr]) -> Expr:

@@ -5,16 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
 
 from twinfer.kernels.cpu.access import lane_stride
 from twinfer.kernels.cpu.code import Value, deepest
+from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.ir import functions as fn
-from twinfer.kernels.ir.expr import LOOP, ONE, ZERO, Expr, var
+from twinfer.kernels.ir.expr import LOOP, ONE, ZERO, Expr, fresh_var
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import accesses, walk
-
-if TYPE_CHECKING:
-    from twinfer.kernels.cpu.frames import Frame
 
 _LONGEST_RUN = 4096
 """A longer float sum is made of partial sums, so that its rounding error stays small."""
@@ -23,8 +21,8 @@ _LARGEST_UNROLLED_WINDOW = 25
 
 def lane_width(counter: Expr, roots: Iterable[Expr], most: int) -> int:
     """How many of the counter's values these expressions can take at once: lanes cannot loop apart."""
-    extents = [e.args[0] for e in walk(roots, lambda e: e.holds & LOOP) if e.op == "fold"]
-    if any(name is counter or name.op == "carry" for extent in extents for name in extent.free):
+    extents = [e.args[0] for e in walk(roots, lambda e: e.holds & LOOP) if e.op is Opcode.FOLD]
+    if any(name is counter or name.op is Opcode.CARRY for extent in extents for name in extent.free):
         return 1
     return 1 << math.ceil(math.log2(max(1, min(counter.extent.high, most))))
 
@@ -101,7 +99,7 @@ def _accumulated(frame: Frame, e: Expr, counters: Sequence[Expr], width: int, st
 
     if rest or e.value != "sum" or not e.type.is_float or counter.extent.high <= _LONGEST_RUN:
         return frame.sweep(counter, (0, counter.extent), 1 if rest else step, add_one, [empty])[0]
-    run = var(-5, (counter.extent + _LONGEST_RUN - 1) // _LONGEST_RUN)
+    run = fresh_var("run", (counter.extent + _LONGEST_RUN - 1) // _LONGEST_RUN)
     span = run * _LONGEST_RUN, fn.minimum((run + 1) * _LONGEST_RUN, counter.extent)
 
     def add_run(inner: Frame, totals: list[Value]) -> list[Value]:

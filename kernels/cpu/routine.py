@@ -8,7 +8,7 @@ from functools import partial
 from typing import NamedTuple, TypeVar
 
 from twinfer.kernels.backend import CompiledKernel
-from twinfer.kernels.contraction import contraction
+from twinfer.kernels.contraction import match_contraction
 from twinfer.kernels.cpu import panels
 from twinfer.kernels.cpu.jit import Function
 from twinfer.kernels.cpu.listings import Listing, kept_listing
@@ -84,14 +84,14 @@ def _written(kernel: Kernel, target: Target, checked: bool) -> Listing:
 
 
 def _writers(kernel: Kernel, target: Target) -> Writers:
-    product = contraction(kernel)
+    product = match_contraction(kernel)
     if product is None:
         return Writers([partial(write_nest, kernel=kernel)])
     if quads := in_quads(product, target):
         panel = panels.worked_out(quads, [quads.right], len(kernel.buffers), target)
         return Writers([partial(write_product, panel=panel)])
     window = sliding(kernel)
-    if window and (copy := padded(kernel, window)) and (easier := contraction(copy.product)):
+    if window and (copy := padded(kernel, window)) and (easier := match_contraction(copy.product)):
         middle = partial(write_product, panel=panels.planned(easier, target))
         return Writers([partial(write_nest, kernel=copy.before), middle], copy.workspace)
     if window and (steps := winograd(kernel, product, window, target)):

@@ -9,8 +9,9 @@ from typing import NamedTuple
 from twinfer.kernels.contraction import sides
 from twinfer.kernels.cpu.module import WORKSPACE
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import LOOP, TRUE, ZERO, Expr, var
+from twinfer.kernels.ir.expr import LOOP, TRUE, ZERO, Expr, fresh_var
 from twinfer.kernels.ir.kernel import Kernel, Store
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, substituter, walk
 
 _FEW_CHANNELS = 4
@@ -38,14 +39,18 @@ class Padded(NamedTuple):
 
 
 def sliding(kernel: Kernel) -> Sliding | None:
-    dot, *other_loops = (e for e in walk(kernel.roots, lambda e: e.holds & LOOP) if e.op in ("dot", "reduce", "fold"))
+    dot, *other_loops = (
+        e for e in walk(kernel.roots, lambda e: e.holds & LOOP) if e.op in (Opcode.DOT, Opcode.REDUCE, Opcode.FOLD)
+    )
     if other_loops or len(dot.args[2:]) != 3:
         return None
     (channel, *taps), (left, right) = dot.args[2:], sides(dot)
     rows = [axis for axis in kernel.axes if axis in left.free - right.free]
     for stride, axes in itertools.product(range(1, _LONGEST_STRIDE + 1), itertools.combinations(rows, 2)):
         pairs = list(zip(axes, taps, strict=True))
-        places = [var(-35 - n, (axis.extent - 1) * stride + tap.extent) for n, (axis, tap) in enumerate(pairs)]
+        places = [
+            fresh_var(f"place{n}", (axis.extent - 1) * stride + tap.extent) for n, (axis, tap) in enumerate(pairs)
+        ]
         pixel = substituter(dict(zip((*taps, *axes), (*places, ZERO, ZERO), strict=True)))(left)
         slid = substituter({place: axis * stride + tap for place, (axis, tap) in zip(places, pairs, strict=True)})
         if slid(pixel) is left:
@@ -65,7 +70,7 @@ def padded(kernel: Kernel, found: Sliding) -> Padded | None:
     offset = indices.flatten(axes, extents)
     slid = {p: axis * found.stride + tap for p, axis, tap in zip(found.places, found.axes, found.taps, strict=True)}
     left, copied = sides(found.dot)[0], load(WORKSPACE, substituter(slid)(offset))
-    product = kernel.mapped(Rewriter({left: copied}))
+    product = kernel.map_roots(Rewriter({left: copied}))
     if len(product.buffers) != len(kernel.buffers):  # packed weights are numbered by that count
         return None
     return Padded(Kernel(axes, (Store(WORKSPACE, offset, found.pixel),)), product, indices.product(extents))

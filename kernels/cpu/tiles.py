@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from twinfer.kernels.cpu import access, quads, reductions
 from twinfer.kernels.cpu.code import Value
+from twinfer.kernels.cpu.emitter import Emitter
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.module import SCRATCH, THREADS, Module, Schedule
 from twinfer.kernels.cpu.nests import write_stores
@@ -21,8 +22,9 @@ from twinfer.kernels.cpu.panels import Panel
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import BOOL, F32, FALSE, I32, ONE, TRUE, ZERO, Expr, var
+from twinfer.kernels.ir.expr import BOOL, F32, FALSE, I32, ONE, TRUE, ZERO, Expr, fresh_var
 from twinfer.kernels.ir.kernel import Buffer
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, accesses, load
 
 _TALLEST_TILE = 8
@@ -35,7 +37,13 @@ _PRODUCTS_FOR_A_LOAD = 8
 _PREFETCHED_DEPTH = 64
 _CACHED_VALUES = 1 << 19
 
-_UNIT, FIRST_ROW, LAST_ROW, _SLOT, _TILE, _TILE_END, _PART = (var(-20 - n, None) for n in range(7))
+_UNIT = fresh_var("unit")
+FIRST_ROW = fresh_var("first_row")
+LAST_ROW = fresh_var("last_row")
+_SLOT = fresh_var("slot")
+_TILE = fresh_var("tile")
+_TILE_END = fresh_var("tile_end")
+_PART = fresh_var("part")
 
 
 def write_product(module: Module, panel: Panel) -> Schedule:
@@ -48,7 +56,7 @@ def write_product(module: Module, panel: Panel) -> Schedule:
     batch, slow_block, number, fast_block = indices.unflatten(_UNIT, counts)
     place, first_row = {product.batch: batch, panel.number: number}, (slow_block + fast_block) * block - lack
     with module.code.loop(module.begin, module.end) as loop:
-        frame = Frame(module).bind({_UNIT: loop.counter})
+        frame = Emitter(module).bind({_UNIT: loop.counter})
         frame = frame.bind(
             {**place, FIRST_ROW: fn.maximum(first_row, 0), LAST_ROW: fn.minimum(first_row + block, rows)}
         )
@@ -222,14 +230,14 @@ class _Block(NamedTuple):
             for buffer, offset in places:
                 if row in offset.free and offset.free <= axes:
                     access.prefetch(at_panel, buffer, offset, self.panel.width)
-            if left.op == "load" and len(product.depth) == 1:
+            if left.op is Opcode.LOAD and len(product.depth) == 1:
                 ahead = tile_row.bind({row: row + self.height, inner: 0})
                 access.prefetch(ahead, left.value, left.args[0], int(min(_PREFETCHED_DEPTH, inner.extent.high)))
 
     def _write_epilogue(self, frame: Frame) -> None:
         panel, product = self.panel, self.panel.product
         total = load(self._sums, self._sum_offset(product.row, product.column - panel.columns[0])).to(F32)
-        kernel = product.kernel.mapped(Rewriter({product.dot: total}))
+        kernel = product.kernel.map_roots(Rewriter({product.dot: total}))
         width = reductions.lane_width(product.column, kernel.roots, panel.lanes)
         with frame.loop(product.row, _TILE, _TILE_END) as row:
             row.sweep(product.column, panel.columns, width, lambda inner, _: write_stores(inner, kernel))

@@ -16,6 +16,7 @@ from functools import cached_property, partial
 
 from twinfer.kernels.contraction import Contraction, sides
 from twinfer.kernels.cpu import panels, tiles
+from twinfer.kernels.cpu.emitter import Emitter
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.module import SCRATCH, THREADS, WORKSPACE, Module, Schedule, Writers
 from twinfer.kernels.cpu.nests import write_nest, write_points, write_stores
@@ -23,10 +24,11 @@ from twinfer.kernels.cpu.sliding import Sliding
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import F32, ZERO, Expr, const, node, var
+from twinfer.kernels.ir.expr import F32, ZERO, Expr, const, fresh_carry, fresh_var, node
 from twinfer.kernels.ir.kernel import Kernel, Store
 from twinfer.kernels.ir.loops import Nest, without_dots
-from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, masked, substituter
+from twinfer.kernels.ir.opcodes import Opcode
+from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, mask_accesses, substituter
 
 _FEWEST_CHANNELS = 64
 _SHORTEST_SIDE = 4
@@ -75,10 +77,10 @@ class _Steps:
     """Whether a thread takes a few tiles through all three in its own cache. Otherwise each is a stage."""
 
     def __post_init__(self) -> None:
-        self._corners = [var(-30 - n, (axis.extent + 1) // 2) for n, axis in enumerate(self.found.axes)]
+        self._corners = [fresh_var(f"corner{n}", (axis.extent + 1) // 2) for n, axis in enumerate(self.found.axes)]
         self._axes = [*(a for a in self.kernel.axes if a not in (*self.found.axes, self.column)), *self._corners]
         self._extents = [axis.extent for axis in self._axes]
-        self._row = var(-32, indices.product(self._extents))
+        self._row = fresh_var("winograd_tile", indices.product(self._extents))
         self._tile = self._row if self.are_local else indices.flatten(self._axes, self._extents)
         self._buffer = SCRATCH if self.are_local else WORKSPACE
         self._held = const(_MOST_LOCAL_TILES) if self.are_local else self._row.extent
@@ -93,10 +95,10 @@ class _Steps:
 
     @cached_property
     def panel(self) -> panels.Panel:
-        point, row, column, channel = var(-33, const(_POINTS)), self._row, self.column, self.found.channel
+        point, row, column, channel = fresh_var("point", const(_POINTS)), self._row, self.column, self.found.channel
         weight, left = sides(self.found.dot)[1], load(self._buffer, self._spread_at(row, point))
         window = [substituter(dict(zip(self.found.taps, map(const, at), strict=True)))(weight) for at in _square(3)]
-        dot = node("dot", F32, (left, weight, channel))
+        dot = node(Opcode.DOT, F32, (left, weight, channel))
         middle = Kernel((point, row, column), (Store(self._buffer, self._summed_at(row, point), dot),))
         product = Contraction(middle, dot, point, row, column, (channel,), left, weight)
         return panels.worked_out(product, _both_ways(_spread_weights, window), len(self.kernel.buffers), self.target)
@@ -116,11 +118,11 @@ class _Steps:
             write_stores(frame, without_dots(self.kernel))
 
     def write_together(self, module: Module) -> Schedule:
-        count, height, unit = self._row.extent, tiles.tile_height(self.panel, self.target), var(-37, None)
+        count, height, unit = self._row.extent, tiles.tile_height(self.panel, self.target), fresh_var("unit")
         block = fn.clamp(count // (THREADS * _UNITS_FOR_A_THREAD * height), 1, _MOST_LOCAL_TILES // height) * height
         span = {tiles.FIRST_ROW: unit * block, tiles.LAST_ROW: fn.minimum((unit + 1) * block, count)}
         with module.code.loop(module.begin, module.end) as loop:
-            frame = Frame(module).bind({unit: loop.counter}).bind(span)
+            frame = Emitter(module).bind({unit: loop.counter}).bind(span)
             self._write_each_tile(frame, self.before, write_stores)
             tiles.write_rows(frame, self.panel)
             self._write_each_tile(frame, self.after, self.write_outputs)
@@ -152,15 +154,15 @@ def _patch(found: Sliding, corners: Sequence[Expr]) -> list[Expr]:
     patch = []
     for at in _square(4):
         places, inside = _placed(found.places, corners, at, 3)
-        patch.append(masked(substituter(places)(found.pixel), inside))
+        patch.append(mask_accesses(substituter(places)(found.pixel), inside))
     return patch
 
 
 def _stores(kernel: Kernel, found: Sliding, corners: Sequence[Expr], at: Sequence[int], total: Expr) -> list[Store]:
     places, inside = _placed(found.axes, corners, at, 1)
-    stand_in = node("carry", F32, (), -34)
-    placed = kernel.mapped(Rewriter({found.dot: stand_in, **places}))
-    finished = placed.mapped(lambda e: substituter({stand_in: total})(masked(e, inside)))
+    stand_in = fresh_carry("sum", F32)
+    placed = kernel.map_roots(Rewriter({found.dot: stand_in, **places}))
+    finished = placed.map_roots(lambda e: substituter({stand_in: total})(mask_accesses(e, inside)))
     return [store._replace(mask=store.mask & inside) for store in finished.stores]
 
 

@@ -19,7 +19,7 @@ from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import F32, ONE, TRUE, ZERO, Expr, symbol
 from twinfer.kernels.ir.kernel import Buffer, Store
-from twinfer.kernels.ir.rewrite import load, masked, substituter
+from twinfer.kernels.ir.rewrite import load, mask_accesses, substituter
 
 SPLITS = symbol(LAST, 1)
 PARTIAL_SUMS = Buffer(LAST, F32)
@@ -119,7 +119,7 @@ class _Template:
             for part in range(width):
                 x, y = (0, part) if along_depth else (part, 0)
                 value = self.core.stored(operand.at(held * across_width + x, wanted * depth_width + y))
-                value = masked(value, is_live & is_inside)
+                value = mask_accesses(value, is_live & is_inside)
                 if value.op != "load":  # a prologue may make something of the zeros past the end
                     value = fn.where(is_inside, value, 0)
                 stores.append(Store(self.blocks, block.place(across * across_width + x, k * depth_width + y), value))

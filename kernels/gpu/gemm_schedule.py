@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from twinfer.kernels.contraction import contraction
+from twinfer.kernels.contraction import match_contraction
 from twinfer.kernels.gpu import tiles
 from twinfer.kernels.gpu.gemm import PARTIAL_SUMS, SPLITS, local_bytes, partial_sum_offset, write_gemm
 from twinfer.kernels.gpu.general import GeneralSchedule
@@ -17,6 +17,7 @@ from twinfer.kernels.gpu.schedule import Grid, LaunchPlan, Schedule
 from twinfer.kernels.ir.evaluate import evaluate
 from twinfer.kernels.ir.expr import F32, Expr, node
 from twinfer.kernels.ir.kernel import Kernel
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import load, substituter
 
 _LEAST_DEPTH = 8
@@ -27,7 +28,7 @@ _LEAST_EMULATED_WORK = 1 << 16
 
 def schedule_gemm(kernel: Kernel, hardware: Hardware) -> Schedule | None:
     """None if the kernel is no product that tiles would help."""
-    if (found := contraction(kernel)) is None:
+    if (found := match_contraction(kernel)) is None:
         return None
     product = Gemm(found)
     work = product.batch.extent * product.row.extent * product.column.extent * product.depth
@@ -88,5 +89,5 @@ def _split_k_reduction(product: Gemm) -> Kernel:
     """Adds up the splits' sums in a fixed order, and applies the epilogue."""
     kernel = replace(product.epilogue, axes=(product.batch, product.row, product.column))
     split = kernel.fresh_counter(SPLITS)
-    total = node("reduce", F32, (load(PARTIAL_SUMS, partial_sum_offset(product, split)), split), "sum")
-    return kernel.mapped(substituter({SUM: total}))
+    total = node(Opcode.REDUCE, F32, (load(PARTIAL_SUMS, partial_sum_offset(product, split)), split), "sum")
+    return kernel.map_roots(substituter({SUM: total}))

@@ -13,7 +13,7 @@ from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.evaluate import evaluate
 from twinfer.kernels.ir.expr import ONE, Expr
 from twinfer.kernels.ir.kernel import Kernel
-from twinfer.kernels.ir.loops import Nest, hoistable, loop_nest
+from twinfer.kernels.ir.loops import Nest, find_hoistable, loop_nest
 from twinfer.kernels.ir.rewrite import accesses, load
 
 GROUP = 128
@@ -80,7 +80,7 @@ def _write_teams(writer: Writer, nest: Nest, team: int) -> None:
     wanted = writer.counter("wanted", f"get_global_id(0) / {team}", None)
     # A team past the end repeats the last row, because every work item must reach every barrier.
     writer.spread(writer.counter("row", fn.minimum(wanted, count - 1), count), nest.rows)
-    for loop in hoistable(nest.kernel.roots, nest.rows):
+    for loop in find_hoistable(nest.kernel.roots, nest.rows):
         if loop.op == "reduce":
             writer.define(loop, _combined(writer, loop, _partial(writer, loop, lane), lane))
         else:

@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from twinfer.kernels.backend import Relayout
-from twinfer.kernels.contraction import Contraction, packed
+from twinfer.kernels.contraction import Contraction, pack_weights
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import DOT, F32, ONE, Expr, const, node, var
 from twinfer.kernels.ir.kernel import Buffer, Kernel
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, accesses, substituter
 
 PANEL = 32
 """Weights are stored in panels this many columns wide, which every tile's width is a multiple of."""
-SUM = node("carry", F32, (), -1)
+SUM = node(Opcode.CARRY, F32, (), -1)
 """Stands for the dot in the epilogue."""
 
 
@@ -54,9 +55,9 @@ class Gemm:
         if found.can_pack:
             column = var(-3, (found.column.extent + PANEL - 1) // PANEL * PANEL)
             lane = var(-4, const(PANEL))
-            value, self.relayouts = packed(found, lane, column // PANEL)
+            value, self.relayouts = pack_weights(found, lane, column // PANEL)
             self.right = Operand(substituter({lane: column % PANEL})(value), column, found.depth)
-        self.epilogue: Kernel = found.kernel.mapped(Rewriter({found.dot: SUM}, enter=lambda e: e.holds & DOT))
+        self.epilogue: Kernel = found.kernel.map_roots(Rewriter({found.dot: SUM}, enter=lambda e: e.holds & DOT))
         loaded = {e.value for e in accesses(self.right.value)}
         self.buffers: list[Buffer] = sorted({*found.kernel.buffers, *loaded}, key=lambda buffer: buffer.id)
 

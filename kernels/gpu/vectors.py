@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from twinfer.kernels.gpu.dialect import stored_name
-from twinfer.kernels.ir import indices
+from twinfer.kernels.ir import indices, polynomials
 from twinfer.kernels.ir.expr import Expr, Scalar
 from twinfer.kernels.ir.kernel import Buffer
 
@@ -24,7 +24,7 @@ def runs(accesses: Sequence[Access]) -> Iterator[list[int]]:
     """Every position in the list once, in groups whose offsets are consecutive and start at a multiple of the count."""
     families: dict[tuple[Buffer, Expr, Expr], dict[int, int]] = defaultdict(dict)
     for position, (buffer, offset, mask) in enumerate(accesses):
-        terms = indices.terms(offset)
+        terms = polynomials.terms(offset)
         shift = terms.pop((), 0)
         if families[buffer, indices.from_terms(terms), mask].setdefault(shift, position) != position:
             yield [position]

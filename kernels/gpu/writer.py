@@ -13,7 +13,8 @@ from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import MEMORY, TRUE, Expr, Scalar, bound_by, node, var
 from twinfer.kernels.ir.kernel import Buffer, Store
 from twinfer.kernels.ir.legalise import Legaliser
-from twinfer.kernels.ir.loops import hoistable
+from twinfer.kernels.ir.loops import find_hoistable
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import walk
 
 BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
@@ -68,7 +69,7 @@ class Writer:
 
     def opaque(self, scalar: Scalar, text: str) -> Expr:
         """An expression that stands for some C text."""
-        made = node("carry", scalar, (), next(self._ids))
+        made = node(Opcode.CARRY, scalar, (), next(self._ids))
         self.bind(made, text)
         return made
 
@@ -101,7 +102,7 @@ class Writer:
             yield
 
     def hoist(self, roots: Iterable[Expr], unbound: Sequence[Expr]) -> None:
-        for loop in hoistable(map(self.legal, roots), self._bound().difference(unbound)):
+        for loop in find_hoistable(map(self.legal, roots), self._bound().difference(unbound)):
             self._text(loop)
 
     def precompute(self, roots: Iterable[Expr]) -> None:

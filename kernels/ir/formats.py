@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import F32, I64, INDEX, U8, U16, U32, Expr, Scalar, const, node
+from twinfer.kernels.ir.opcodes import Opcode
 
 NF4_LEVELS = (
     -1.0,
@@ -61,16 +62,16 @@ FORMATS: dict[str, Scalar] = {"f16": U16, "bf16": U16} | dict.fromkeys(
 
 def encode(x: Expr, name: str) -> Expr:
     """The bits of the nearest value in a format, ties to even."""
-    if x.op == "decode" and x.value == name:
+    if x.op is Opcode.DECODE and x.value == name:
         return x.args[0]
     if x.type is not F32:
         x = x.to(F32) if x.type.bits <= 16 else _to_odd_single(x)
-    made = node("encode", FORMATS[name], (x,), name)
+    made = node(Opcode.ENCODE, FORMATS[name], (x,), name)
     return expand(made) if x.is_const else made
 
 
 def decode(bits: Expr, name: str) -> Expr:
-    made = node("decode", F32, (bits,), name)
+    made = node(Opcode.DECODE, F32, (bits,), name)
     return expand(made) if bits.is_const else made
 
 
@@ -81,7 +82,7 @@ def rounded(x: Expr, name: str) -> Expr:
 
 def expand(e: Expr) -> Expr:
     """An encode or a decode in plain arithmetic, for a back end that has no instruction for it."""
-    if e.op == "encode":
+    if e.op is Opcode.ENCODE:
         return _encoded(e.args[0], e.value).to(e.type)
     return _decoded(e.args[0].to(U32), e.value)
 

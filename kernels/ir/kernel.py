@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import INDEX, SYMBOL, TRUE, Expr, Scalar, bound_by, node, symbol, var
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, load, rebuild, substituter, walk
 
 
@@ -50,34 +51,36 @@ class Kernel:
     @property
     def buffers(self) -> list[Buffer]:
         """In the order of their ids, which is how a launch lists them."""
-        found = {store.buffer for store in self.stores} | {e.value for e in self.walk() if e.op == "load"}
+        found = {store.buffer for store in self.stores} | {e.value for e in self.walk() if e.op is Opcode.LOAD}
         return sorted(found, key=lambda buffer: buffer.id)
 
     @property
     def symbols(self) -> list[Expr]:
         """In the order of their ids, which is how a launch lists their values."""
-        return sorted((e for e in self.walk() if e.op == "symbol"), key=lambda e: e.value[0])
+        return sorted((e for e in self.walk() if e.op is Opcode.SYMBOL), key=lambda e: e.value[0])
 
     def fresh_counter(self, extent: Expr) -> Expr:
-        return var(1 + max((e.value for e in self.walk() if e.op in ("var", "carry")), default=0), extent)
+        """Return a counter whose number is higher than any in the kernel."""
+        ids = (e.value for e in self.walk() if e.op in (Opcode.VAR, Opcode.CARRY))
+        return var(1 + max((n for n in ids if isinstance(n, int)), default=0), extent)
 
-    def mapped(self, change: Callable[[Expr], Expr]) -> Kernel:
+    def map_roots(self, change: Callable[[Expr], Expr]) -> Kernel:
         """With a change made to every stored expression."""
         stores = (Store(s.buffer, change(s.offset), change(s.value), change(s.mask)) for s in self.stores)
         return replace(self, stores=tuple(stores))
 
-    def merged(self, group: Sequence[Expr]) -> tuple[Kernel, Expr]:
+    def merge_axes(self, group: Sequence[Expr]) -> tuple[Kernel, Expr]:
         """With these axes counted by one, which takes the place of the last. An empty group adds an axis."""
         if len(group) == 1:
             return self, group[0]
         extents = [axis.extent for axis in group]
         joint = self.fresh_counter(indices.product(extents))
-        kernel = self.mapped(substituter(dict(zip(group, indices.unflatten(joint, extents), strict=True))))
+        kernel = self.map_roots(substituter(dict(zip(group, indices.unflatten(joint, extents), strict=True))))
         axes = [joint if axis is group[-1] else axis for axis in self.axes if axis not in group[:-1]] if group else []
         return replace(kernel, axes=tuple(axes or (joint, *self.axes))), joint
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     """A kernel with its parts numbered from 0, so that equal work gives an equal kernel, and what they stand for."""
 
     kernel: Kernel
@@ -85,14 +88,14 @@ class Call(NamedTuple):
     arguments: tuple[Expr, ...]
 
 
-def abstracted(kernel: Kernel) -> Call:
+def canonicalise(kernel: Kernel) -> KernelCall:
     """Number the counters and buffers, and make an argument of each size that the host can work out."""
     arguments: dict[Expr, Expr] = {}
     buffers: dict[Buffer, Buffer] = {}
     counters: list[Expr] = []
 
     def is_argument(e: Expr) -> bool:
-        return e.type is INDEX and e.is_closed and bool(e.holds & SYMBOL) and e.op not in ("poly", "product")
+        return e.type is INDEX and e.is_closed and bool(e.holds & SYMBOL) and e.op not in (Opcode.POLY, Opcode.PRODUCT)
 
     def slot(buffer: Buffer) -> Buffer:
         return buffers.setdefault(buffer, replace(buffer, id=len(buffers)))
@@ -109,16 +112,16 @@ def abstracted(kernel: Kernel) -> Call:
         if is_argument(e):
             arguments[e] = symbol(len(arguments), min(e.low, 1) if e.low >= 0 else float("-inf"))
             continue
-        if e.op in ("var", "carry"):
+        if e.op in (Opcode.VAR, Opcode.CARRY):
             counters.append(e)
-        elif e.op == "load":
+        elif e.op is Opcode.LOAD:
             slot(e.value)
         # A loop's counters go first: where its body meets them depends on the numbers that they had before.
         stack.extend(reversed((*bound_by(e), *e.args)))
 
     sizes = Rewriter(arguments)
     renamed = {
-        e: var(n, sizes(e.extent) if e.args else None) if e.op == "var" else node("carry", e.type, (), n)
+        e: var(n, sizes(e.extent) if e.args else None) if e.op is Opcode.VAR else node(Opcode.CARRY, e.type, (), n)
         for n, e in enumerate(counters)
     }
     done: dict[Expr, Expr] = {**arguments, **renamed}
@@ -126,9 +129,9 @@ def abstracted(kernel: Kernel) -> Call:
     def convert(e: Expr) -> Expr:
         if e not in done:
             args = [convert(arg) for arg in e.args]
-            done[e] = load(buffers[e.value], *args) if e.op == "load" else rebuild(e, args) if args else e
+            done[e] = load(buffers[e.value], *args) if e.op is Opcode.LOAD else rebuild(e, args) if args else e
         return done[e]
 
     stores = (Store(buffers[s.buffer], convert(s.offset), convert(s.value), convert(s.mask)) for s in kernel.stores)
     numbered = Kernel(tuple(map(convert, kernel.axes)), tuple(stores), tuple(map(convert, kernel.serial)))
-    return Call(numbered, tuple(buffers), tuple(arguments))
+    return KernelCall(numbered, tuple(buffers), tuple(arguments))

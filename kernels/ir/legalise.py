@@ -11,7 +11,7 @@ What is left, beside literals, counters, loads and loops:
   to an integer type that holds its whole part.
 - encode and decode, of the formats that the back end said it has instructions for.
 
-A reduce still has its kind: take `legal(functions.combine(...))` for its step.
+A reduce still has its kind: legalise `functions.combine(...)` for its step.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ import numpy as np
 from twinfer.kernels.ir import formats
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import I64, INDEX, U8, U64, Expr, const, node
-from twinfer.kernels.ir.kernel import Kernel
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import load, rebuild
 
 
@@ -37,75 +37,66 @@ class Legaliser:
 
     def __call__(self, e: Expr) -> Expr:
         if e not in self._done:
-            if e.op == "var" or not e.args:
+            if e.op is Opcode.VAR or not e.args:
                 return e
-            if (spelled := self.spelled(e)) is not None:
-                self._done[e] = self(spelled)
+            if (simpler := self.expand(e)) is not None:
+                self._done[e] = self(simpler)
             else:
                 self._done[e] = node(e.op, e.type, tuple(map(self, e.args)), e.value, e.low, e.high)
         return self._done[e]
 
-    def spelled(self, e: Expr) -> Expr | None:
+    def expand(self, e: Expr) -> Expr | None:
         """One step: this op in simpler ones, on the same args. None if it is a primitive already."""
         op, first = e.op, e.args[0]
-        if op in ("encode", "decode"):
+        if op in (Opcode.ENCODE, Opcode.DECODE):
             return None if e.value in self._native else formats.expand(e)
-        if op == "load" and e.value.nibbles:
+        if op is Opcode.LOAD and e.value.nibbles:
             pair = load(replace(e.value, nibbles=False), first // 2, *e.args[1:])
-            return _raw("raw_shr", pair, (first % 2 * 4).to(U8)) & 15
-        if op == "cast":
+            return _raw(Opcode.RAW_SHR, pair, (first % 2 * 4).to(U8)) & 15
+        if op is Opcode.CAST:
             return _cast(e)
         if e.type is INDEX:
-            return _index_division(e) if op in ("floordiv", "mod") else None
+            return _index_division(e) if op in (Opcode.FLOORDIV, Opcode.MOD) else None
         if e.type.is_float:
-            return _extremum(op, *e.args) if op in ("min", "max") else None
-        if op in ("shl", "shr"):
+            return _extremum(op, *e.args) if op in (Opcode.MIN, Opcode.MAX) else None
+        if op in (Opcode.SHL, Opcode.SHR):
             return _shift(op, *e.args)
-        return _division(op, *e.args) if op in ("div", "rem", "floordiv", "mod") else None
+        return _division(op, *e.args) if op in (Opcode.DIV, Opcode.REM, Opcode.FLOORDIV, Opcode.MOD) else None
 
 
-def legalised(kernel: Kernel, native_formats: Collection[str] = ()) -> Kernel:
-    """A 4-bit load becomes a load of bytes, from a buffer with the same id."""
-    return kernel.mapped(Legaliser(native_formats))
-
-
-def legal(e: Expr, native_formats: Collection[str] = ()) -> Expr:
-    return Legaliser(native_formats)(e)
-
-
-def _raw(op: str, a: Expr, b: Expr) -> Expr:
+def _raw(op: Opcode, a: Expr, b: Expr) -> Expr:
     return node(op, a.type, (a, b))
 
 
-def _extremum(op: str, a: Expr, b: Expr) -> Expr:
-    takes_b = a < b if op == "max" else b < a
+def _extremum(op: Opcode, a: Expr, b: Expr) -> Expr:
+    takes_b = a < b if op is Opcode.MAX else b < a
     return fn.where(takes_b | fn.isnan(b), b, a)
 
 
-def _shift(op: str, x: Expr, count: Expr) -> Expr:
+def _shift(op: Opcode, x: Expr, count: Expr) -> Expr:
     fits = fn.inside(count, x.type.bits) if x.type.is_signed else count < x.type.bits
-    shifted = _raw(f"raw_{op}", x, fn.where(fits, count, x.type.bits - 1))
-    return shifted if op == "shr" and x.type.is_signed else fn.where(fits, shifted, 0)
+    shifted = _raw(Opcode.RAW_SHL if op is Opcode.SHL else Opcode.RAW_SHR, x, fn.where(fits, count, x.type.bits - 1))
+    return shifted if op is Opcode.SHR and x.type.is_signed else fn.where(fits, shifted, 0)
 
 
-def _division(op: str, a: Expr, b: Expr) -> Expr:
+def _division(op: Opcode, a: Expr, b: Expr) -> Expr:
     negates = b.eq(-1) if a.type.is_signed else fn.as_expr(False)
     safe = fn.where(b.eq(0) | negates, 1, b)
-    quotient = fn.where(b.eq(0), 0, fn.where(negates, -a, _raw("quot", a, safe)))
-    rest = _raw("rest", a, safe)
-    if op in ("div", "rem") or not a.type.is_signed:
-        return quotient if op in ("div", "floordiv") else rest
+    quotient = fn.where(b.eq(0), 0, fn.where(negates, -a, _raw(Opcode.QUOT, a, safe)))
+    rest = _raw(Opcode.REST, a, safe)
+    if op in (Opcode.DIV, Opcode.REM) or not a.type.is_signed:
+        return quotient if op in (Opcode.DIV, Opcode.FLOORDIV) else rest
     overshot = rest.ne(0) & ((rest < 0) ^ (b < 0))
-    return fn.where(overshot, quotient - 1, quotient) if op == "floordiv" else fn.where(overshot, rest + b, rest)
+    return fn.where(overshot, quotient - 1, quotient) if op is Opcode.FLOORDIV else fn.where(overshot, rest + b, rest)
 
 
 def _index_division(e: Expr) -> Expr:
     x, d = e.args[0], fn.maximum(e.args[1], 1)
     if x.low >= 0:
-        return node("quot" if e.op == "floordiv" else "rest", INDEX, (x, d), None, e.low, e.high)
-    flipped = _raw("quot", fn.where(x < 0, -1 - x, x), d)
+        return node(Opcode.QUOT if e.op is Opcode.FLOORDIV else Opcode.REST, INDEX, (x, d), None, e.low, e.high)
+    flipped = _raw(Opcode.QUOT, fn.where(x < 0, -1 - x, x), d)
     quotient = fn.where(x < 0, -1 - flipped, flipped)
-    return quotient if e.op == "floordiv" else x - quotient * d
+    return quotient if e.op is Opcode.FLOORDIV else x - quotient * d
 
 
 def _cast(e: Expr) -> Expr | None:
@@ -119,4 +110,4 @@ def _cast(e: Expr) -> Expr | None:
     beyond = const(float(target.greatest + 1), x.type)
     highest = float(np.nextafter(x.type.numpy.type(beyond.value), x.type.numpy.type(0)))
     held = fn.where(fn.isnan(x), 0.0, fn.where(x < target.least, float(target.least), fn.where(x < beyond, x, highest)))
-    return fn.where(x >= beyond, target.greatest, node("raw_cast", target, (held,)))
+    return fn.where(x >= beyond, target.greatest, node(Opcode.RAW_CAST, target, (held,)))

@@ -9,6 +9,7 @@ from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import DOT, LOOP, ONE, Expr, bound_by, node, var
 from twinfer.kernels.ir.kernel import Kernel
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, accesses, substituter, walk
 
 
@@ -22,7 +23,7 @@ class Nest:
     inner: tuple[Expr, ...]
     """The axes along which their results are reused, as in softmax. With no reductions, all of them."""
     reductions: tuple[Expr, ...]
-    """Outermost reduces that depend on `rows` alone. One may hold others, found with `hoistable`."""
+    """Outermost reduces that depend on `rows` alone. One may hold others, found with `find_hoistable`."""
 
 
 def loop_nest(kernel: Kernel) -> Nest:
@@ -34,7 +35,7 @@ def loop_nest(kernel: Kernel) -> Nest:
     ordered = replace(kernel, axes=(*rows, *(axis for axis in kernel.axes if axis not in rows)))
     for position in reversed(range(1, len(ordered.axes))):
         if position != len(rows):
-            trial, _ = ordered.merged(ordered.axes[position - 1 : position + 1])
+            trial, _ = ordered.merge_axes(ordered.axes[position - 1 : position + 1])
             if _divisions(trial.roots) <= _divisions(ordered.roots):
                 ordered = trial
     rows = _row_axes(ordered)
@@ -42,10 +43,10 @@ def loop_nest(kernel: Kernel) -> Nest:
 
 
 def without_dots(kernel: Kernel) -> Kernel:
-    return kernel.mapped(Rewriter(rule=_as_reduce, enter=lambda e: e.holds & DOT))
+    return kernel.map_roots(Rewriter(rule=_as_reduce, enter=lambda e: e.holds & DOT))
 
 
-def hoistable(roots: Iterable[Expr], bound: Collection[Expr]) -> list[Expr]:
+def find_hoistable(roots: Iterable[Expr], bound: Collection[Expr]) -> list[Expr]:
     """The loops in these expressions that need no counter or carry but the bound ones, innermost first."""
     found: dict[Expr, None] = {}
 
@@ -81,7 +82,7 @@ def _outermost(roots: Iterable[Expr]) -> list[Expr]:
 
 
 def _reductions(kernel: Kernel) -> tuple[Expr, ...]:
-    return () if kernel.serial else tuple(e for e in _outermost(kernel.roots) if e.op == "reduce")
+    return () if kernel.serial else tuple(e for e in _outermost(kernel.roots) if e.op is Opcode.REDUCE)
 
 
 def _row_axes(kernel: Kernel) -> tuple[Expr, ...]:
@@ -89,7 +90,9 @@ def _row_axes(kernel: Kernel) -> tuple[Expr, ...]:
 
 
 def _as_reduce(e: Expr) -> Expr:
-    return node("reduce", e.type, (fn.combine("prod", *e.args[:2]), *e.args[2:]), "sum") if e.op == "dot" else e
+    return (
+        node(Opcode.REDUCE, e.type, (fn.combine("prod", *e.args[:2]), *e.args[2:]), "sum") if e.op is Opcode.DOT else e
+    )
 
 
 def _with_reduces_merged(kernel: Kernel) -> Kernel:
@@ -97,7 +100,7 @@ def _with_reduces_merged(kernel: Kernel) -> Kernel:
 
     def merge(e: Expr) -> Expr:
         nonlocal next_number
-        while e.op == "reduce" and len(e.args) > 2:
+        while e.op is Opcode.REDUCE and len(e.args) > 2:
             body, *outer, first, second = e.args
             extents = [first.extent, second.extent]
             joint = var(next_number, indices.product(extents))
@@ -105,11 +108,11 @@ def _with_reduces_merged(kernel: Kernel) -> Kernel:
             if _divisions([trial]) > _divisions([body]):
                 break
             next_number += 1
-            e = node("reduce", e.type, (trial, *outer, joint), e.value)
+            e = node(Opcode.REDUCE, e.type, (trial, *outer, joint), e.value)
         return e
 
-    return kernel.mapped(Rewriter(rule=merge, enter=lambda e: e.holds & LOOP))
+    return kernel.map_roots(Rewriter(rule=merge, enter=lambda e: e.holds & LOOP))
 
 
 def _divisions(roots: Iterable[Expr]) -> int:
-    return sum(e.op in ("floordiv", "mod") for e in walk(roots, lambda e: e.free))
+    return sum(e.op in (Opcode.FLOORDIV, Opcode.MOD) for e in walk(roots, lambda e: e.free))

@@ -8,8 +8,9 @@ from typing import Any
 from twinfer.kernels.ir import formats, indices
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import FALSE, MEMORY, TRUE, Expr, Scalar, const, node, var
+from twinfer.kernels.ir.opcodes import Opcode
 
-_STRUCTURAL = ("reduce", "dot", "fold", "item", "pair")
+_STRUCTURAL = (Opcode.REDUCE, Opcode.DOT, Opcode.FOLD, Opcode.ITEM, Opcode.PAIR)
 
 
 def walk(roots: Iterable[Expr], enter: Callable[[Expr], object] | None = None) -> Iterator[Expr]:
@@ -26,39 +27,39 @@ def walk(roots: Iterable[Expr], enter: Callable[[Expr], object] | None = None) -
 
 def accesses(*roots: Expr) -> list[Expr]:
     """The reads and loads in these expressions."""
-    return [e for e in walk(roots, lambda e: e.holds & MEMORY) if e.op in ("read", "load")]
+    return [e for e in walk(roots, lambda e: e.holds & MEMORY) if e.op in (Opcode.READ, Opcode.LOAD)]
 
 
 def load(buffer: Any, offset: Expr, mask: Expr = TRUE, *anchors: Expr) -> Expr:
-    return const(0, buffer.type) if mask is FALSE else node("load", buffer.type, (offset, mask, *anchors), buffer)
+    return const(0, buffer.type) if mask is FALSE else node(Opcode.LOAD, buffer.type, (offset, mask, *anchors), buffer)
 
 
 def read(tensor: Any, scalar: Scalar, mask: Expr, *index: Expr) -> Expr:
-    return const(0, scalar) if mask is FALSE else node("read", scalar, (mask, *index), tensor)
+    return const(0, scalar) if mask is FALSE else node(Opcode.READ, scalar, (mask, *index), tensor)
 
 
 def rebuild(e: Expr, args: Sequence[Expr]) -> Expr:
     """The same op on other args, simplified afresh."""
     op = e.op
-    if op == "poly":
+    if op is Opcode.POLY:
         return indices.weighted_sum(e.value[0], zip(args, e.value[1:], strict=True))
-    if op == "product":
+    if op is Opcode.PRODUCT:
         return indices.product(args)
-    if op == "read":
+    if op is Opcode.READ:
         return read(e.value, e.type, *args)
-    if op == "load":
+    if op is Opcode.LOAD:
         return load(e.value, *args)
-    if op == "var":
+    if op is Opcode.VAR:
         return var(e.value, args[0])
-    if op == "select":
+    if op is Opcode.SELECT:
         return fn.where(*args)
     if op in _STRUCTURAL:
         return node(op, e.type, tuple(args), e.value)
-    if op in ("cast", "bitcast"):
-        return (fn.cast if op == "cast" else fn.bitcast)(args[0], e.type)
-    if op in ("encode", "decode"):
-        return (formats.encode if op == "encode" else formats.decode)(args[0], e.value)
-    if op == "fma":
+    if op in (Opcode.CAST, Opcode.BITCAST):
+        return (fn.cast if op is Opcode.CAST else fn.bitcast)(args[0], e.type)
+    if op in (Opcode.ENCODE, Opcode.DECODE):
+        return (formats.encode if op is Opcode.ENCODE else formats.decode)(args[0], e.value)
+    if op is Opcode.FMA:
         return fn.fma(*args)
     return fn.binary(op, *args) if len(args) == 2 else fn.unary(op, *args)
 
@@ -98,14 +99,14 @@ def substituter(values: Mapping[Expr, Expr]) -> Rewriter:
     return Rewriter(values, enter=lambda e: not changed.isdisjoint(e.free))
 
 
-def masked(e: Expr, mask: Expr) -> Expr:
+def mask_accesses(e: Expr, mask: Expr) -> Expr:
     """The same expression, touching memory only where the mask holds."""
     if mask is TRUE:
         return e
 
     def narrow(part: Expr) -> Expr:
-        if part.op == "read":
+        if part.op is Opcode.READ:
             return read(part.value, part.type, part.args[0] & mask, *part.args[1:])
-        return load(part.value, part.args[0], part.args[1] & mask, *part.args[2:]) if part.op == "load" else part
+        return load(part.value, part.args[0], part.args[1] & mask, *part.args[2:]) if part.op is Opcode.LOAD else part
 
     return Rewriter({mask: mask}, narrow, lambda part: part.holds & MEMORY)(e)

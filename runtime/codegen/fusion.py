@@ -6,10 +6,11 @@ import heapq
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from twinfer.kernels.ir.evaluate import evaluate
 from twinfer.kernels.ir.expr import DOT, LOOP, MEMORY, Expr, bound_by
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, walk
 from twinfer.runtime.lowering.tensors import Computed, Tensor, Updated
 from twinfer.runtime.shapes import Scope
@@ -58,7 +59,7 @@ class _Place:
     """Where in a group an expression is evaluated."""
 
     counters: frozenset[Expr]
-    loop: str | None = None
+    loop: Opcode | Literal["update"] | None = None
     """The kind of the innermost loop around it."""
 
 
@@ -76,7 +77,7 @@ class _Fuser:
         self._estimates: dict[Expr, Any] = {
             e: max(value, _SHORTEST_ESTIMATE) if e.low >= 0 else value
             for e, value in scope.known.items()
-            if e.op == "symbol"
+            if e.op is Opcode.SYMBOL
         }
         self._uses: dict[Tensor, _Uses] = {}
         self._pending: list[tuple[int, Tensor]] = []
@@ -117,7 +118,7 @@ class _Fuser:
             if item in seen or not e.holds & (MEMORY | LOOP):
                 continue
             seen.add(item)
-            if e.op == "read" and e.value is not group.tensor:
+            if e.op is Opcode.READ and e.value is not group.tensor:
                 known = self._uses_of(e.value).setdefault((group, e), [])
                 if place not in known:
                     known.append(place)
@@ -126,7 +127,7 @@ class _Fuser:
                 if group.rows is None:
                     group.rows = e.free
                 # A loop runs once for each value of the counters that it depends on.
-                place = _Place(frozenset(c for c in (*e.free, *counters) if c.op == "var"), e.op)
+                place = _Place(frozenset(c for c in (*e.free, *counters) if c.op is Opcode.VAR), e.op)
             stack += [(arg, place) for arg in e.args]
 
     def _uses_of(self, tensor: Tensor) -> _Uses:
@@ -144,7 +145,7 @@ class _Fuser:
             return all(group.cost <= 4 * _MOST_OPERATIONS for group, _ in uses)
         (group, read), *others = uses
         places = [place for found in uses.values() for place in found]
-        if any(g is not group for g, _ in others) or any(place.loop == "dot" for place in places):
+        if any(g is not group for g, _ in others) or any(place.loop is Opcode.DOT for place in places):
             return False
         if group.cost + tensor.cost > _MOST_OPERATIONS or len(group.inlined) >= _MOST_TENSORS:
             return False
@@ -162,7 +163,7 @@ class _Fuser:
     def _is_row_value(self, tensor: Computed, group: Group, read: Expr, places: Sequence[_Place]) -> bool:
         """Whether it is a statistic of each row, which the kernel can work out once before running along it."""
         axes = _moving(group.tensor.axes)
-        if any(place.loop not in (None, "reduce") for place in places) or not read.free <= axes:
+        if any(place.loop not in (None, Opcode.REDUCE) for place in places) or not read.free <= axes:
             return False
         if group.rows not in (None, read.free) or self._volume(read.free) > self._volume(_moving(tensor.axes)):
             return False
@@ -174,7 +175,7 @@ class _Fuser:
             return 0
         if tensor.body.holds & LOOP:
             loops = [e for e in walk([tensor.body], lambda e: e.holds & LOOP) if bound_by(e)]
-            return self._volume(bound_by(loops[0])) if all(e.op == "reduce" for e in loops) else 0
+            return self._volume(bound_by(loops[0])) if all(e.op is Opcode.REDUCE for e in loops) else 0
         sources = {e.value for e in tensor.reads if self._size(e.value) == self._size(tensor)}
         return max((self._reduced_length(source, depth - 1) for source in sources), default=0)
 
@@ -200,19 +201,23 @@ def _is_epilogue(tensor: Computed, group: Group, read: Expr) -> bool:
     axes = _moving(group.tensor.axes)
     if not read.args[0].is_const or any(i.holds & MEMORY for i in read.args[1:]) or read.free != axes:
         return False
-    dot = next(e for e in walk([tensor.body], lambda e: e.holds & DOT) if e.op == "dot")
+    dot = next(e for e in walk([tensor.body], lambda e: e.holds & DOT) if e.op is Opcode.DOT)
     for own, index in zip(tensor.axes, read.args[1:], strict=True):
         for e in walk([index], lambda e: e.free):
-            if own in dot.args[1].free and e.op not in ("var", "poly", "product") and split_factor(e) is None:
+            if (
+                own in dot.args[1].free
+                and e.op not in (Opcode.VAR, Opcode.POLY, Opcode.PRODUCT)
+                and split_factor(e) is None
+            ):
                 return False
     return True
 
 
 def split_factor(e: Expr) -> int | None:
     """The divisor, if this is a counter divided by a literal that divides its extent."""
-    if e.op not in ("floordiv", "mod"):
+    if e.op not in (Opcode.FLOORDIV, Opcode.MOD):
         return None
     counter, divisor = e.args
-    if counter.op == "var" and counter.args and counter.extent.is_const and divisor.is_const:
+    if counter.op is Opcode.VAR and counter.args and counter.extent.is_const and divisor.is_const:
         return None if counter.extent.value % divisor.value else divisor.value
     return None

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from twinfer.kernels.contraction import sides
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import DOT, LOOP, MEMORY, U8, Expr, const, node
-from twinfer.kernels.ir.kernel import Buffer, Call, Kernel, Store, abstracted
+from twinfer.kernels.ir.kernel import Buffer, Kernel, KernelCall, Store, canonicalise
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, substituter, walk
 from twinfer.runtime.codegen.fusion import Group, split_factor
 from twinfer.runtime.lowering.builder import Builder
@@ -24,7 +25,7 @@ _SHORTEST_SPLIT = 16
 
 
 class Step(NamedTuple):
-    call: Call
+    call: KernelCall
     tensors: tuple[Tensor, ...]
     """What each of the call's buffers holds."""
     layers: tuple[str, ...]
@@ -39,7 +40,7 @@ def steps(groups: Sequence[Group], row_major: Collection[Tensor], k: Builder) ->
     return [
         Step(call, tuple(planner.tensors[buffer.id] for buffer in call.buffers), tuple(reversed(group.layers)))
         for group in groups
-        for call in map(abstracted, planner.kernels(group))
+        for call in map(canonicalise, planner.kernels(group))
     ]
 
 
@@ -96,16 +97,16 @@ class _Planner:
             own[counter][position : position + 1] = [coarse, fine]
 
     def _with_counters_split(self, e: Expr) -> Expr:
-        if e.op != "dot":
+        if e.op is not Opcode.DOT:
             return e
-        parts, pair = self._split(e.args[2:], node("pair", e.type, e.args[:2]), 2)
-        return node("dot", e.type, (*pair.args, *(c for own in parts for c in own)))
+        parts, pair = self._split(e.args[2:], node(Opcode.PAIR, e.type, e.args[:2]), 2)
+        return node(Opcode.DOT, e.type, (*pair.args, *(c for own in parts for c in own)))
 
     def _best_order(self, parts: Sequence[Sequence[Expr]], body: Expr) -> list[int]:
         """Columns last for a product, which makes convolutions channels-last; otherwise that of the main input."""
         axes = list(range(len(parts)))
         moving = [a for a in axes if parts[a]]
-        for dot in (e for e in walk([body], lambda e: e.holds & DOT) if e.op == "dot"):
+        for dot in (e for e in walk([body], lambda e: e.holds & DOT) if e.op is Opcode.DOT):
             left, right = sides(self._flattener()(dot))
             columns = [a for a in moving if parts[a][-1] in right.free - left.free]
             if columns:
@@ -133,7 +134,7 @@ class _Planner:
         """Turns reads into loads. Those of the tensor being changed are tied inside its serial loops."""
 
         def rule(e: Expr) -> Expr:
-            if e.op != "read":
+            if e.op is not Opcode.READ:
                 return e
             anchors = serial if e.value is changing else ()
             bits = load(self._buffer(e.value), self._offset(e.value, e.args[1:]), e.args[0], *anchors)

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from twinfer.kernels.ir.evaluate import evaluate
 from twinfer.kernels.ir.expr import Expr
 from twinfer.kernels.ir.functions import binary
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, walk
 from twinfer.runtime.analysis.shape_inference import Inferred, infer
 from twinfer.runtime.analysis.signature import admits, input_shape
@@ -72,7 +73,7 @@ class _Solver:
         self._conditions: dict[Expr, list[Expr]] = {}
         """Each with its symbols, in the order of the inputs."""
         for condition in _conditions(graph, inferred, set(self._places)) if self._free else ():
-            symbols = {e for e in walk([condition]) if e.op == "symbol"}
+            symbols = {e for e in walk([condition]) if e.op is Opcode.SYMBOL}
             if symbols and symbols <= self._places.keys():
                 self._conditions[condition] = [symbol for symbol in self._places if symbol in symbols]
 
@@ -111,12 +112,12 @@ def _conditions(graph: Graph, inferred: Inferred, inputs: set[Expr]) -> Iterator
     meanings: dict[Expr, Expr] = {}
     links = []
     for a, b in inferred.scope.linked:
-        if b.op == "symbol" and b not in inputs and b not in meanings:
+        if b.op is Opcode.SYMBOL and b not in inputs and b not in meanings:
             meanings[b] = Rewriter(meanings)(a)
         else:
-            links.append(binary("eq", a, b))
+            links.append(binary(Opcode.EQ, a, b))
     roomy = [
-        binary("le", _SMALLEST_MAP, dim.expr)
+        binary(Opcode.LE, _SMALLEST_MAP, dim.expr)
         for node in graph.nodes
         if node.op.type_name.endswith("Convolution")
         for dim in (inferred.shape(node.outputs[0]) or ())[2:]

@@ -16,6 +16,7 @@ import numpy as np
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import INDEX, ONE, ZERO, Expr, Like, const, node, var
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import substituter
 from twinfer.runtime.boundary import Constant
 from twinfer.runtime.dtypes import DType
@@ -141,7 +142,7 @@ class Builder:
             trips = itertools.product(*(map(const, range(c.extent.value)) for c in moving))
             values = (substituter(dict(zip(moving, trip, strict=True)))(body) for trip in trips)
             return reduce(lambda a, b: fn.combine(kind, a, b), values)
-        return node("reduce", body.type, (body, *moving), kind)
+        return node(Opcode.REDUCE, body.type, (body, *moving), kind)
 
     def dot(self, extents: Sequence[Dim], left: Callable[[Index], Expr], right: Callable[[Index], Expr]) -> Expr:
         """The sum of left(r) * right(r), for a tuned template. Weights belong on the right.
@@ -153,21 +154,21 @@ class Builder:
         if any(dim == 0 for dim in extents):
             return const(0, a.type)
         product = a * b
-        return node("dot", a.type, (a, b, *moving)) if moving else product
+        return node(Opcode.DOT, a.type, (a, b, *moving)) if moving else product
 
     def fold(self, count: Like, first: Sequence[Like], step: Callable[..., Sequence[Like]]) -> list[Expr]:
         """A loop in order: `values = step(n, *values)` for n in range(count). The count may depend on data."""
         trips, starts = fn.as_expr(count, INDEX), [fn.as_expr(value) for value in first]
         counter = var(next(self._numbers), trips)
-        carries = [node("carry", start.type, (), next(self._numbers)) for start in starts]
+        carries = [node(Opcode.CARRY, start.type, (), next(self._numbers)) for start in starts]
         nexts = [
             value if isinstance(value, Expr) else fn.as_expr(value, carry.type)
             for value, carry in zip(step(counter, *carries), carries, strict=True)
         ]
         if [e.type for e in nexts] != [e.type for e in starts]:
             raise TypeError("a fold's step must keep the types of its first values")
-        loop = node("fold", INDEX, (trips, counter, *carries, *starts, *nexts), len(starts))
-        return [node("item", start.type, (loop,), n) for n, start in enumerate(starts)]
+        loop = node(Opcode.FOLD, INDEX, (trips, counter, *carries, *starts, *nexts), len(starts))
+        return [node(Opcode.ITEM, start.type, (loop,), n) for n, start in enumerate(starts)]
 
     # For whoever walks the graph
 

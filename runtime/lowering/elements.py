@@ -3,6 +3,7 @@
 from twinfer.kernels.ir import formats
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import BOOL, F32, I8, INDEX, U8, Expr, Scalar
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.runtime.dtypes import DType
 
 _BY_HOLDER = {scalar.numpy: scalar for scalar in Scalar if scalar is not INDEX}
@@ -20,7 +21,7 @@ def natural_dtype(scalar: Scalar) -> DType:
 def rounded(e: Expr, dtype: DType) -> Expr:
     """What the Convert op gives, in the type's compute type."""
     if dtype.name in formats.FORMATS:
-        return e if e.op == "read" and e.value.dtype is dtype else formats.rounded(e, dtype.name)
+        return e if e.op is Opcode.READ and e.value.dtype is dtype else formats.rounded(e, dtype.name)
     value = e.to(compute_type(dtype))
     if not dtype.is_packed:
         return value

@@ -12,7 +12,8 @@ import numpy as np
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import FALSE, INDEX, LOOP, MEMORY, TRUE, Expr, Like, Scalar, const
-from twinfer.kernels.ir.rewrite import Rewriter, accesses, masked, read, substituter, walk
+from twinfer.kernels.ir.opcodes import Opcode
+from twinfer.kernels.ir.rewrite import Rewriter, accesses, mask_accesses, read, substituter, walk
 from twinfer.runtime.boundary import Constant
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.lowering.elements import compute_type
@@ -26,7 +27,7 @@ SMALL = 64
 """The most elements in a tensor that the host follows one by one."""
 _DEEPEST_ON_HOST = 48
 _LARGEST_INLINED = 32
-_SLOW = ("sin", "cos", "pow", "exp", "log")
+_SLOW = (Opcode.SIN, Opcode.COS, Opcode.POW, Opcode.EXP, Opcode.LOG)
 """A table of rotary embeddings is better stored than worked out again for every head."""
 
 
@@ -192,7 +193,7 @@ class Computed(Tensor):
     def __post_init__(self) -> None:
         self.reads = accesses(self.body)
         self.cost = sum(e.type is not INDEX and bool(e.args) for e in walk([self.body]))
-        self.is_view = self.body.op == "read" and len(self.reads) == 1
+        self.is_view = self.body.op is Opcode.READ and len(self.reads) == 1
         steps = np.inf if self.body.holds & LOOP else max((e.value.host_depth for e in self.reads), default=0) + 1
         self._host_depth = steps if steps <= _DEEPEST_ON_HOST else np.inf
         self._known: dict[Index, Expr] = {}
@@ -202,7 +203,7 @@ class Computed(Tensor):
     def instance(self, index: Sequence[Expr], mask: Expr = TRUE) -> Expr:
         """Its body at an index."""
         pairs = {axis: i for axis, i in zip(self.axes, index, strict=True) if not axis.is_const}
-        return masked(substituter(pairs)(self.body), mask)
+        return mask_accesses(substituter(pairs)(self.body), mask)
 
     def _element(self, index: Index, mask: Expr) -> Expr:
         if self.is_view or (not self.body.holds & (MEMORY | LOOP) and self.cost <= _LARGEST_INLINED):
@@ -223,7 +224,7 @@ class Computed(Tensor):
 
 
 def _read_on_host(e: Expr) -> Expr:
-    return e.value.on_host(e.args[1:]) if e.op == "read" else e
+    return e.value.on_host(e.args[1:]) if e.op is Opcode.READ else e
 
 
 class Write(NamedTuple):

@@ -33,9 +33,10 @@ from twinfer.kernels.cpu.backend import CpuBackend
 from twinfer.kernels.cpu.target import host
 from twinfer.kernels.ir import formats
 from twinfer.kernels.ir import functions as fn
-from twinfer.kernels.ir.evaluate import apply
+from twinfer.kernels.ir.arithmetic import apply
 from twinfer.kernels.ir.expr import BOOL, F32, F64, I8, I32, I64, INDEX, U8, U16, U64, const, node, symbol, var
-from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, abstracted
+from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, canonicalise
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import load
 
 NARROWER = {"avx2": ("haswell", "+avx2,+fma,+f16c"), "portable": ("x86-64", "")}
@@ -64,7 +65,7 @@ def test_integer_edges_match_the_host(scalar, op):
 @pytest.mark.parametrize("target", [I8, U8, I32, U64, F64, BOOL])
 def test_casts_saturate(backend, target):
     x = np.array([0, -0.9, 1.9, -300, 300, 3e9, 1e19, 1e30, -np.inf, np.inf], np.float32)
-    expected = x != 0 if target is BOOL else [apply("cast", target, F32, value) for value in x.tolist()]
+    expected = x != 0 if target is BOOL else [apply(Opcode.CAST, target, F32, value) for value in x.tolist()]
     assert mapped(backend, lambda value: value.to(target), F32, x).tolist() == list(expected)
 
 
@@ -163,12 +164,12 @@ def test_a_fold(backend, ragged):
     x = normal(6, 19)
     (i,) = counters(19)
     extent = i % 7 if ragged else const(6)
-    k, total = var(1, extent), node("carry", F32, (), 2)
-    fold = node("fold", F32, (extent, k, total, const(1, F32), total * 0.5 + load(A, k * 19 + i)), 1)
+    k, total = var(1, extent), node(Opcode.CARRY, F32, (), 2)
+    fold = node(Opcode.FOLD, F32, (extent, k, total, const(1, F32), total * 0.5 + load(A, k * 19 + i)), 1)
     expected = np.ones(19, np.float32)
     for step, row in enumerate(x):
         expected = np.where(step < np.arange(19) % 7 if ragged else True, expected * 0.5 + row, expected)
-    assert_close(computed(backend, [i], node("item", F32, (fold,), 0), {A: x}), expected)
+    assert_close(computed(backend, [i], node(Opcode.ITEM, F32, (fold,), 0), {A: x}), expected)
 
 
 def test_a_serial_axis_sees_its_own_stores(backend):
@@ -327,5 +328,5 @@ def test_four_bit_weights_stay_compressed(backend, groups, fixed_rows):
         inputs = {A: np.rint(normal(rows, 32 * groups)), stored: codes[:, ::2] | codes[:, 1::2] << 4, scale: scales}
         expected = inputs[A] @ ((codes - 8.0) * scales.repeat(32, 1)).T
         assert_close(computed(backend, [m, n], value, inputs, rows), expected)
-    routine = backend.schedule(abstracted(Kernel((m, n), (Store(OUT, at(m, n), value),))).kernel)
+    routine = backend.schedule(canonicalise(Kernel((m, n), (Store(OUT, at(m, n), value),))).kernel)
     assert 0 < sum(relayout.size for relayout in routine.relayouts) < codes.size

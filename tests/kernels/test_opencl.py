@@ -17,7 +17,7 @@ from twinfer.kernels.backend import BackendError, Launch, MissingFeatureError
 from twinfer.kernels.gpu.opencl.discovery import find_devices
 from twinfer.kernels.ir import formats
 from twinfer.kernels.ir import functions as fn
-from twinfer.kernels.ir.evaluate import apply
+from twinfer.kernels.ir.arithmetic import apply
 from twinfer.kernels.ir.expr import (
     BOOL,
     F32,
@@ -37,6 +37,7 @@ from twinfer.kernels.ir.expr import (
     var,
 )
 from twinfer.kernels.ir.kernel import Buffer, Kernel, Store
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import load
 
 DEVICES = find_devices()
@@ -70,7 +71,7 @@ def test_integers_wrap_and_never_trap(backend, scalar):
 def test_casts_saturate(backend):
     x, targets = np.float32([0, -0.9, 1.9, -300, 300, 3e9, 1e19, -np.inf, np.inf, np.nan]), [I8, U8, I32, I64, U64]
     actual = table(backend, [lambda value, to=to: value.to(to).to(U64) for to in targets], F32, x)
-    assert actual.tolist() == [[apply("cast", to, F32, value) % 2**64 for value in x.tolist()] for to in targets]
+    assert actual.tolist() == [[apply(Opcode.CAST, to, F32, value) % 2**64 for value in x.tolist()] for to in targets]
 
 
 def test_float_arithmetic_rounds_each_step_correctly(backend):
@@ -136,9 +137,9 @@ def test_a_wild_index_stays_outside(backend):
 
 def test_a_fold_changes_its_carries_at_once(backend):
     (i,) = counters(12)
-    k, (a, b) = var(1, None), (node("carry", I64, (), n) for n in (2, 3))
-    fold = node("fold", INDEX, (i, k, a, b, const(0, I64), const(1, I64), a + b, a), 2)
-    assert computed(backend, [i], node("item", I64, (fold,), 0), {}).tolist() == [
+    k, (a, b) = var(1, None), (node(Opcode.CARRY, I64, (), n) for n in (2, 3))
+    fold = node(Opcode.FOLD, INDEX, (i, k, a, b, const(0, I64), const(1, I64), a + b, a), 2)
+    assert computed(backend, [i], node(Opcode.ITEM, I64, (fold,), 0), {}).tolist() == [
         0,
         1,
         1,
@@ -202,8 +203,8 @@ def test_binaries_are_reused_and_damaged_ones_replaced(monkeypatch, tmp_path):
 
 
 def test_a_failed_build_gives_the_log(backend):
-    with pytest.raises(BackendError, match="no_such_function"):
-        mapped(backend, lambda x: node("no_such_function", F32, (x,)), F32, normal(3))
+    with pytest.raises(BackendError, match="pair"):
+        mapped(backend, lambda x: node(Opcode.PAIR, F32, (x,)), F32, normal(3))  # no back end can print a pair
 
 
 def test_f64_needs_the_hardware():

@@ -11,7 +11,7 @@ from twinfer.kernels.gpu.opencl.discovery import find_devices
 from twinfer.kernels.ir import formats
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import F32, U8, U16, symbol
-from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, abstracted
+from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, canonicalise
 from twinfer.kernels.ir.rewrite import load
 
 DEVICES = find_devices()
@@ -23,7 +23,7 @@ def as_a_large_gpu():
 
 
 def routine(backend, axes, value):
-    return backend.schedule(abstracted(Kernel(tuple(axes), (Store(OUT, at(*axes), value),))).kernel)
+    return backend.schedule(canonicalise(Kernel(tuple(axes), (Store(OUT, at(*axes), value),))).kernel)
 
 
 @pytest.fixture

@@ -9,7 +9,8 @@ from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.evaluate import evaluate
 from twinfer.kernels.ir.expr import F32, node, symbol, var
-from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, abstracted
+from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, canonicalise
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import load
 
 SIZE = symbol(0, 1)
@@ -30,11 +31,11 @@ def at(*axes):
 
 
 def reduced(kind, body, *over):
-    return node("reduce", body.type, (body, *over), kind)
+    return node(Opcode.REDUCE, body.type, (body, *over), kind)
 
 
 def dot(left, right, *over):
-    return node("dot", F32, (left, right, *over))
+    return node(Opcode.DOT, F32, (left, right, *over))
 
 
 def launch(backend, kernel, memories, arguments=()):
@@ -51,7 +52,7 @@ def launch(backend, kernel, memories, arguments=()):
 
 def run(backend, kernel, out, inputs, size=None):
     """Gives the first store's buffer, which starts as `out`."""
-    call, first = abstracted(kernel), kernel.stores[0].buffer
+    call, first = canonicalise(kernel), kernel.stores[0].buffer
     arrays = {first: out, **inputs}
     memories = [backend.upload(np.array(arrays[buffer], order="C").reshape(-1).view("u1")) for buffer in call.buffers]
     launch(backend, call.kernel, memories, [evaluate(e, {SIZE: size}) for e in call.arguments])

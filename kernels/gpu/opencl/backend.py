@@ -60,7 +60,7 @@ class OpenCLBackend(Backend):
         return self._routine(kernel)
 
     def prepare(self, launches: Sequence[Launch], progress: Callable[[int, int], None] | None = None) -> CommandList:
-        routines = [launch.routine for launch in launches if isinstance(launch.routine, GpuKernel)]
+        routines = [launch.compiled for launch in launches if isinstance(launch.compiled, GpuKernel)]
         self._programs.build([function for routine in routines for function in routine.functions], False, progress)
         self.builds = self._programs.count
         return OpenCLCommandList(launches, self._queue, self._programs, self._heap)

@@ -42,8 +42,8 @@ class OpenCLCommandList(CommandList):
         self._slots: list[_Slot] = []
         self._users: dict[int, list[_Slot]] = defaultdict(list)
         for launch in launches:
-            assert isinstance(launch.routine, GpuKernel)
-            self._slots.append(_Slot(launch, launch.routine))
+            assert isinstance(launch.compiled, GpuKernel)
+            self._slots.append(_Slot(launch, launch.compiled))
             for position in launch.memories:
                 self._users[position].append(self._slots[-1])
         self._memories: list[Memory] = []

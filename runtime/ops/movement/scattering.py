@@ -9,6 +9,7 @@ import numpy as np
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import BOOL, Expr, const
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.runtime.dtypes import NUMBERS, PLAIN, DType
 from twinfer.runtime.lowering.builder import Builder, placed
 from twinfer.runtime.lowering.elements import natural_dtype
@@ -192,7 +193,7 @@ class ScatterElementsUpdate(_Scatter):
     def _mean(self, k: Builder, total: Tensor, writes: _Writes) -> Tensor:
         start = k.map(total.shape, lambda _: int(self.use_init_val), DType.i64)
         counts = writes.apply(k, start, lambda _: const(1, start.scalar), "sum")
-        divide = "div" if total.dtype.is_float else "floordiv"
+        divide = Opcode.DIV if total.dtype.is_float else Opcode.FLOORDIV
         return k.elementwise(lambda t, n: fn.binary(divide, t, fn.maximum(n, 1).to(t.type)), total, counts)
 
     samples = (

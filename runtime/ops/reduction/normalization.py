@@ -10,6 +10,7 @@ import scipy
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import Expr
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.lowering.builder import Builder, placed
 from twinfer.runtime.lowering.tensors import Index, Tensor
@@ -176,7 +177,7 @@ class NormalizeL2(_OverAxes):
         if axes.is_empty:
             return k.convert(x, DType.boolean)
         total = k.reduce_axes("sum", squares(k, x), axis_set(axes.ints(), x.rank))
-        return _divided(k, x, total, lambda power: fn.sqrt(fn.binary(self.eps_mode, power, self.eps)))
+        return _divided(k, x, total, lambda power: fn.sqrt(fn.binary(Opcode(self.eps_mode), power, self.eps)))
 
     samples = (
         Sample(normal(2, 5, 3, 4), fixed([1]), eps=0.1, eps_mode="add"),
