@@ -96,7 +96,7 @@ class Program:
         self._arguments: dict[Expr, int] = {}
         self._weights: list[Memory] = []
         launches = [self._link(step, positions, first_block + len(blocks)) for step in work]
-        linker.kernels.update(dict.fromkeys(launch.routine for launch in launches))
+        linker.kernels.update(dict.fromkeys(launch.compiled for launch in launches))
 
         def report(done: int, total: int) -> None:
             if linker.progress:
