@@ -49,7 +49,7 @@ class Bench:
         return alternate(calls, self.rounds)
 
     def fresh(self, engine: str, workload: Workload, batch: int = 1, cache: str | None = None) -> list[float]:
-        """Seconds to the first answer and peak memory, in a new process."""
+        """Return the seconds to the first answer and the peak memory of a new process."""
         caches = {"TWINFER_CACHE": cache, "PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""} if cache else {}
         arguments = HERE / "fresh.py", engine, workload.xml(self.folder), workload.name, self.threads, batch
         printed = subprocess.check_output([sys.executable, *map(str, arguments)], env=os.environ | caches)

@@ -13,7 +13,7 @@ _SETTLING_SECONDS = 0.05
 
 
 def alternate(calls: Mapping[str, Callable[[], object]], rounds: int = 7, burst: int = 3) -> dict[str, float]:
-    """The median seconds of each call. They take turns, and each turn starts with a call that is not timed."""
+    """Return the median seconds of each call. They alternate in bursts, each after a call that is not timed."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(rounds):
         for name, call in calls.items():
@@ -30,7 +30,7 @@ def seconds(call: Callable[[], object]) -> float:
 
 
 def relative_error(actual: np.ndarray, expected: np.ndarray) -> float:
-    """In the L2 norm."""
+    """Return the relative error in the L2 norm."""
     return float(np.linalg.norm(actual.astype(np.float64) - expected) / np.linalg.norm(expected))
 
 
@@ -47,7 +47,7 @@ def verdict(figure: float, limit: float) -> str:
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """As Markdown, ready for the docs."""
+    """Print a Markdown table, ready for the docs."""
     cells = [header, *rows]
     if len(cells) == 1:
         return

@@ -31,13 +31,13 @@ class Workload:
     name: str
     hub_id: str
     loader: str
-    """The class in `transformers` that loads it."""
+    """This class in `transformers` loads it."""
     feed: Callable[..., Feed]
     quantised: str | None = None
     unquantised: str | None = None
-    """The workload that is the same model in f32."""
+    """This workload is the same model in f32."""
     tolerance: float = 1e-4
-    """Of the relative L2 error against OpenVINO."""
+    """It bounds the relative L2 error against OpenVINO."""
 
     def xml(self, folder: Path) -> Path:
         return folder / self.name / "model.xml"
