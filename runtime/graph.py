@@ -82,6 +82,8 @@ class Graph:
     name: str = "model"
     metadata: Mapping[str, Any] = field(default_factory=dict)
     """The file's model-level rt_info."""
+    warnings: tuple[str, ...] = ()
+    """What the user should know of the files that the graph was read from, though it did not stop the reading."""
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:

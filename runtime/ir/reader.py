@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from xml.etree.ElementTree import Element
@@ -36,7 +36,7 @@ def read_model(xml: Path, weights: Path | None = None) -> Graph:
         raise ModelError("the model has no Result layer, so it has no output")
     for block in net.findall("pre-process")[:1]:
         graph = subtract_means(graph, block, reader.weights)
-    return graph
+    return replace(graph, warnings=reader.weights.list_warnings(net))
 
 
 def _version(net: Element) -> int:
@@ -64,6 +64,7 @@ class _Reader:
             [layer for layer in layers if layer.is_a(kind)] for kind in ("Parameter", "Result", "Assign")
         )
         order = build_order([*parameters, *results, *sinks])
+        _require_supported(order)
         nodes: dict[Layer, Node] = {}
         for layer, sources in order.items():
             if not layer.is_a("Result"):
@@ -91,7 +92,7 @@ class _Reader:
         return node if len(node.hints) == count else replace(node, hints=(node.hints + (None,) * count)[:count])
 
     def _op(self, layer: Layer, dtypes: list[DType]) -> Op:
-        definition, version = opsets.resolve(layer.type, attributes.required(layer.element.attrib, "version", str))
+        definition, version = _resolve(layer)
         if definition is Constant:
             return self.weights.constant(layer.data)
         if definition is Parameter:
@@ -125,6 +126,18 @@ class _Reader:
         if self.is_v10:
             return Claim(value, [*names, by_layer], by_layer)
         return Claim(value, split_names(result.element.get("output_names", "")) or names, by_layer)
+
+
+def _require_supported(layers: Iterable[Layer]) -> None:
+    """Refuse an unsupported layer before its inputs are read: an extension's constants may mean nothing without it."""
+    for layer in layers:
+        if not layer.is_a("Result"):
+            with blame_layer(layer):
+                _resolve(layer)
+
+
+def _resolve(layer: Layer) -> tuple[type[Op], int]:
+    return opsets.resolve(layer.type, attributes.required(layer.element.attrib, "version", str))
 
 
 def _value(nodes: dict[Layer, Node], source: Source, consumer: Layer) -> Value:

@@ -9,6 +9,7 @@ from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO
+from xml.etree.ElementTree import Element
 
 import numpy as np
 
@@ -23,6 +24,8 @@ _CURRENT_LAYOUT_SINCE = {DType.u2: (2025, 3), DType.u3: (2026, 5), DType.u6: (20
 _IR_TEXT = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?<net\s")
 _STRING_OVERHEAD = 64
 """About the memory that a string takes beside its text."""
+_LEAST_SLACK, _MOST_SLACK = 64, 4096
+"""A bin may end in padding: an eighth of its constants' length, held between these numbers of bytes."""
 
 
 class Weights:
@@ -31,6 +34,7 @@ class Weights:
     def __init__(self, xml: Path, path: Path | None, release: tuple[int, int] | None) -> None:
         self._xml, self._path, self._release = xml, path, release
         self._copied = 0
+        self._is_used = False
 
     def constant(self, data: Mapping[str, str]) -> Constant:
         """The op for a Const layer's <data>."""
@@ -56,6 +60,7 @@ class Weights:
             f"its data (offset {offset}, size {size}) ends past the end of the bin ({self._bytes.size} bytes): "
             "the bin is truncated, or belongs to another model",
         )
+        self._is_used = True
         if dtype is DType.string:
             self._count_copy(size + count * _STRING_OVERHEAD)
             data = _decode_strings(self._bytes[offset : offset + size], count).reshape(shape)
@@ -66,6 +71,22 @@ class Weights:
             data = self._bytes[offset : offset + needed]
         data.flags.writeable = False
         return Constant(element_type=dtype, shape=shape, data=data)
+
+    def list_warnings(self, net: Element) -> tuple[str, ...]:
+        """Return a warning if the bin was read and is much longer than all the constants in the XML reach."""
+        if not self._is_used:
+            return ()
+        # Layers that nothing depends on are not read, but their constants are in the bin too.
+        places = ((element.get("offset", "").strip(), element.get("size", "").strip()) for element in net.iter())
+        reach = max(
+            (int(offset) + int(size) for offset, size in places if _is_count(offset) and _is_count(size)), default=0
+        )
+        if self._bytes.size - reach <= min(max(reach // 8, _LEAST_SLACK), _MOST_SLACK):
+            return ()
+        return (
+            f"the bin has {self._bytes.size:,} bytes, but the XML's constants end at byte {reach:,}: "
+            "it may belong to another model or precision, and the results would then be wrong",
+        )
 
     def _count_copy(self, size: int) -> None:
         """Any number of constants may share the same bytes, so the bin's size does not bound their copies."""
@@ -125,6 +146,10 @@ def bin_beside(xml: Path) -> Path:
         return exact
     alike = [path for path in sorted(xml.parent.glob("*.[bB][iI][nN]")) if path.name.lower() == exact.name.lower()]
     return min(alike, key=lambda path: path.stem != xml.stem, default=exact)
+
+
+def _is_count(text: str) -> bool:
+    return text.isdecimal() and len(text) <= 20
 
 
 def _bytes_needed(dtype: DType, count: int, is_old: bool) -> int:

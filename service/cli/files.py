@@ -14,12 +14,15 @@ from twinfer.runtime.diff import DiffRequest
 from twinfer.runtime.diff.generate import generate
 from twinfer.runtime.errors import InputError
 from twinfer.runtime.workers import ModelFiles
+from twinfer.service.cli.terminal import complain
 
 
 class OpenModel:
     def __init__(self, xml: Path, weights: Path | None) -> None:
         self.files = ModelFiles(xml, weights)
         self.graph = self.files.read()
+        for warning in self.graph.warnings:
+            complain("warning", warning)
         self.signature = Signature.of(self.graph)
 
     def request(

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import BadParameter, Option
 
 from twinfer.service.cli import options
+from twinfer.service.cli.files import OpenModel
 from twinfer.service.cli.terminal import print_table, say
 
 
@@ -20,7 +21,6 @@ def passes(
     """List the graph passes that a device runs on a model, and write the graph after one of them as IR."""
     from twinfer.runtime.devices.catalog import DeviceId, find
     from twinfer.runtime.errors import InputError
-    from twinfer.runtime.ir.reader import read_model
     from twinfer.runtime.ir.writer import write_model
     from twinfer.runtime.passes.pipeline import check_pass_names, read_skipped_passes, trace_passes
 
@@ -33,7 +33,7 @@ def passes(
     if found.capabilities is None:
         raise InputError(f"{device_id} compiles models by itself, and runs none of twinfer's passes")
     skipped = read_skipped_passes() | check_pass_names(options.listed(skip), "--skip")
-    graph = read_model(xml, weights)
+    graph = OpenModel(xml, weights).graph
     graphs = dict(trace_passes(graph, found.capabilities, device_id.precision, skipped))
     print_table(["after", "layers"], [(name, len(each.nodes)) for name, each in {"(reading)": graph, **graphs}.items()])
     if dump_after and output:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -43,7 +44,14 @@ class Model:
 
 def load(xml: PathLike, device: str = "CPU", *, weights: PathLike | None = None) -> Model:
     """Read an IR and compile it. The bin is looked for beside the XML."""
-    return Model(ModelFiles(xml, weights).read(), device)
+    return Model(_read(ModelFiles(xml, weights)), device)
+
+
+def _read(files: ModelFiles) -> Graph:
+    graph = files.read()
+    for warning in graph.warnings:
+        warnings.warn(warning, stacklevel=3)
+    return graph
 
 
 def devices() -> list[DeviceInfo]:
@@ -66,7 +74,7 @@ def diff(
 ) -> diffing.DiffReport:
     """Compare devices with a baseline. `isolate` runs them in worker processes, so that a crash is only a result."""
     model = ModelFiles(xml, weights)
-    signature = Signature.of(model.read())
+    signature = Signature.of(_read(model))
     request = diffing.DiffRequest(
         inputs=signature.convert_inputs((inputs or {}).items()),
         devices=[devices] if isinstance(devices, str) else devices,

@@ -44,8 +44,9 @@ class ReadValue(Op):
     foldable = False
     types = (DType.f32, DType.i64, DType.f16)
     choices = (
-        "Without `variable_shape`, the variable keeps the shape of the input. Without an input, it starts as zeros "
-        "of the smallest shape that `variable_shape` allows."
+        "A `variable_shape` that is `...` or left out allows any rank, unless `variable_type` is left open too: then, "
+        "as in OpenVINO, the variable keeps the shape of the input. Without an input, it starts as zeros of the "
+        "smallest shape that `variable_shape` allows."
     )
     samples = (
         Sample(normal(2, 3), variable_id="v", differs=_UNPAIRED),
@@ -54,16 +55,20 @@ class ReadValue(Op):
         ),
     )
 
+    @property
+    def _follows_input(self) -> bool:
+        """Return whether the layer declares nothing of its variable, as in version 3."""
+        return self.variable_type is None and self.variable_shape is None
+
     def dtypes(self, initial: DType | None = None) -> DType:
-        is_declared = self.variable_type is not None and self.variable_shape is not None
-        require(initial or is_declared, "without an input, it needs variable_type and variable_shape")
+        require(initial or self.variable_type, "without an input, it needs variable_type")
         return common_type(initial, self.variable_type)
 
     def shapes(self, initial: Operand | None = None) -> Shape | Outline:
         if initial is None:
             return outline(self.variable_shape)
         if self.variable_shape is None:
-            return initial.shape
+            return initial.shape if self._follows_input else None
         message = f"its input has the shape {list(initial.shape)}, not {shape_text(self.variable_shape)}"
         require(initial.rank == len(self.variable_shape), message)
         for size, dim in zip(initial.shape, self.variable_shape, strict=True):
@@ -72,7 +77,7 @@ class ReadValue(Op):
 
     def drive(self, machine: Machine, initial: Held | None = None) -> Held:
         dtype = self.dtypes(None if initial is None else initial.dtype)
-        declared = initial.shape if initial is not None and self.variable_shape is None else self.variable_shape
+        declared = initial.shape if initial is not None and self._follows_input else self.variable_shape
         stored = _visible(machine, self.variable_id)
         value = initial if stored is None else stored
         if value is None:

@@ -5,7 +5,7 @@ import mmap
 import numpy as np
 import pytest
 from ir_text import ADDING, const, layer, net, parameter, read, result
-from running import run
+from running import device, run
 
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Extent
@@ -159,3 +159,20 @@ def test_notes_on_layers_ports_and_the_model(mark, tmp_path):
     first, second = graph.nodes
     assert (first.op.layout, first.precise, second.precise, second.hints) == ("[N,C]", False, True, ((Extent(), 7),))
     assert (graph.name, graph.metadata) == ("example", {"a": {"b": "1"}, "c d": ""})
+
+
+@pytest.mark.parametrize("name", ["REF", "CPU", "GPU"])
+@pytest.mark.parametrize("shape", ['variable_shape="..."', 'variable_shape="[...]"', ""])
+def test_a_variable_of_dynamic_rank_may_change_its_shape(name, shape, tmp_path):
+    layers = [
+        parameter(0, "..."),
+        const(1),
+        layer(2, "ReadValue", f'variable_id="v" variable_type="f32" {shape}', inputs=1, opset="opset6"),
+        layer(3, "Assign", 'variable_id="v"', inputs=1, opset="opset6"),
+        layer(4, "Negative", inputs=1),
+        result(5),
+    ]
+    model = read(tmp_path, net(layers, {2: [1], 3: [0], 4: [2], 5: [4]}), np.float32([1, 2]).tobytes())
+    executable, state = device(name).compile(model), {}
+    given = [np.float32([[3, 4, 5]]), np.float32([6]), np.float32([7])]
+    assert [executable.run([x], state).outputs[0].tolist() for x in given] == [[-1, -2], [[-3, -4, -5]], [-6]]

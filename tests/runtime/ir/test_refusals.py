@@ -5,10 +5,12 @@ import pytest
 from ir_text import ADDING, const, graph, layer, net, parameter, read, result
 from running import run
 
+import twinfer
 from twinfer.runtime import limits
 from twinfer.runtime.errors import LimitError, ModelError
 from twinfer.runtime.ir.reader import read_model
 from twinfer.runtime.ir.writer import write_model
+from twinfer.service.cli.files import OpenModel
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:0123\nsize 8\n"
 FIRST_EDGE = '<edge from-layer="0" from-port="10" to-layer="2" to-port="0"/>'
@@ -169,3 +171,29 @@ def test_constants_that_share_bytes_cannot_multiply_memory(tmp_path, monkeypatch
     layers = [const(0, "string", "1", size=512), const(1, "string", "1", size=512), result(2), result(3)]
     with pytest.raises(LimitError, match=r"const1.*1,000 bytes"):
         read(tmp_path, net(layers, {2: [0], 3: [1]}), data)
+
+
+@pytest.mark.parametrize("operand", [const(1, "dynamic", "0", size=1), const(1, size=999), const(1, "string", "1")])
+def test_an_unsupported_layer_is_named_and_not_its_constant(operand, tmp_path):
+    layers = [parameter(0), operand, layer(2, "BPETokenizer", inputs=2, opset="extension"), result(3)]
+    with pytest.raises(ModelError, match="'BPETokenizer' is unknown"):
+        read(tmp_path, net(layers, {2: [0, 1], 3: [2]}), bytes(8))
+
+
+@pytest.mark.parametrize(("size", "is_doubted"), [(8, False), (64, False), (400, True), (1 << 20, True)])
+def test_a_bin_much_longer_than_its_constants_reach_gets_a_warning(size, is_doubted, tmp_path):
+    warnings = read(tmp_path, ADDING, bytes(size)).warnings
+    assert [f"has {size:,} bytes" in text and "byte 8:" in text for text in warnings] == [True] * is_doubted
+
+
+def test_the_constants_of_unused_layers_count_as_reached(tmp_path):
+    text = ADDING.replace("</layers>", const(9, shape="1000", offset=8, size=4000) + "</layers>")
+    assert read(tmp_path, text, bytes(4008)).warnings == ()
+
+
+def test_the_library_and_the_command_line_show_the_warning(tmp_path, capsys):
+    read(tmp_path, ADDING, bytes(400))
+    with pytest.warns(UserWarning, match="may belong to another model"):
+        twinfer.load(tmp_path / "model.xml", "REF")
+    OpenModel(tmp_path / "model.xml", None)
+    assert "the bin has 400 bytes" in capsys.readouterr().err
