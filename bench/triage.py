@@ -22,7 +22,7 @@ from workloads import WORKLOADS
 from twinfer.runtime.diff import DiffRequest, compare
 from twinfer.runtime.ir.reader import read_model
 from twinfer.runtime.triage import triage
-from twinfer.runtime.triage.specimen import Specimen
+from twinfer.runtime.triage.case import ReferenceCase
 from twinfer.runtime.workers import DisposableWorkers
 
 REAL_MODELS = ("resnet50", "bert")
@@ -46,13 +46,15 @@ def shows(case: Planted) -> bool:
     """A fault that leaves the model's outputs as they were gives nobody a reason to run triage."""
     if case.plant.damage == "crash":
         return True
-    specimen = Specimen.of(case.graph, case.inputs)
-    (call,) = specimen.calls
+    reference = ReferenceCase.of(case.graph, case.inputs)
+    (call,) = reference.calls
     try:
         outputs = PlantedExecutable(case.graph, [case.plant]).run(case.inputs).outputs
     except Exception:
         return True
-    return any(not compare("", y, call.expected[n], specimen.noise(call, n, None)).match for n, y in enumerate(outputs))
+    return any(
+        not compare("", y, call.expected[n], reference.noise(call, n, None)).match for n, y in enumerate(outputs)
+    )
 
 
 def faults(make: Callable[[Rng], Planted | None], count: int, seed: int) -> Iterator[Planted]:

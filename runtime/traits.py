@@ -30,6 +30,18 @@ class Trait(enum.Flag):
     """Its result depends on its input's shape, and not on its values."""
     STATEFUL = enum.auto()
     """It reads or writes a variable that outlives the call."""
+    ADDS = enum.auto()
+    """It adds or subtracts its inputs, so a constant among them can cancel the others."""
+    CONFINES = enum.auto()
+    """Its result lies in a range that its settings fix, however large its first input is."""
+    SHIFTS = enum.auto()
+    """Its second input counts the bits that its first is shifted by."""
+    INDEXES = enum.auto()
+    """Its second input holds positions in its first: along the attribute `axis`, or else along the first axis."""
+    AXIS_IS_LAST_INPUT = enum.auto()
+    """The axis that it indexes is given by its last input."""
+    INDEXES_BY_TUPLES = enum.auto()
+    """Each of its indices is a tuple that addresses several axes, starting after `batch_dims`."""
 
     COPY = EXACT | MOVES_DATA
     VIEW = COPY | SELECTS | REARRANGES | BOUNDED_BY_INPUT

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import importlib.metadata
+import importlib.resources
 import importlib.util
 import re
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Any
 
+from twinfer.runtime.devices import openvino_options
 from twinfer.runtime.devices.base import Device
 from twinfer.runtime.errors import InputError
 
@@ -50,40 +53,40 @@ def _plugins() -> Sequence[Device]:
     return openvino_devices()
 
 
-_BUILT_IN: dict[str, Callable[[], Sequence[Device]]] = {"REF": _reference, "CPU": _cpu, "GPU": _gpus, "OV": _plugins}
-_PRECISIONS = {"REF": _NARROW, "CPU": _NARROW, "GPU": _NARROW, "OV": (*_NARROW, "default")}
-
-
 @dataclass(frozen=True)
 class DeviceId:
     family: str
     name: str
-    """In upper case and without a final ".0", so that the spellings of one device are equal."""
+    """The name is in upper case and has no final ".0", so that the spellings of one device are equal."""
     precision: str | None = None
+    options: tuple[tuple[str, str], ...] = ()
+    """These plugin options are set, sorted by key. They are no part of the id's text."""
 
     @staticmethod
     def parse(text: str) -> DeviceId:
-        """Loads no driver, so it cannot tell whether the family has a device of this name."""
+        """Read an id. No driver is loaded, so the family may turn out to have no device of this name."""
         on_site = _ON_SITE.fullmatch(text.strip())
         match = _ID.fullmatch(on_site[2] if on_site else text.strip())
         family = match["family"].upper() if match else ""
-        if not match or not (on_site or family in _BUILT_IN or family in _added()):
-            known = ", ".join(["REF", "CPU", "GPU", "OV:CPU", "OV:GPU", *_added()])
+        if not match or not (on_site or family in _BUILT_IN or family in _entry_points()):
+            known = ", ".join(["REF", "CPU", "GPU", "OV:CPU", "OV:GPU", *_entry_points()])
             raise InputError(f"unknown device {reprlib.repr(text)}; device ids look like {known}")
         precision = (match["precision"] or "f32").lower()
-        if precision != "f32" and precision not in (allowed := _PRECISIONS.get(family, (precision,))):
+        if precision != "f32" and precision not in (
+            allowed := _BUILT_IN.get(family, _OTHER).precisions or (precision,)
+        ):
             raise InputError(f"device {text!r} asks for an unknown precision; {family} takes {', '.join(allowed)}")
         name = (f"{on_site[1].lower()}/" if on_site else "") + _plain(match["name"])
         return DeviceId(family, name, None if precision == "f32" else precision)
 
     @property
     def site(self) -> str:
-        """On a cluster, the name starts with "NODE/" or "NODE+ENVIRONMENT/". Otherwise this is empty."""
+        """Return the "NODE" or "NODE+ENVIRONMENT" that starts a name on a cluster, or else an empty string."""
         return self.name.rpartition("/")[0]
 
     @property
     def local(self) -> DeviceId:
-        """As its own node knows it."""
+        """Return the id as the device's own node knows it."""
         return replace(self, name=self.name.rpartition("/")[2])
 
     @property
@@ -93,28 +96,102 @@ class DeviceId:
     def __str__(self) -> str:
         return self.name + self.suffix
 
+    def with_options(self, options: Mapping[str, str]) -> DeviceId:
+        """Return the id with these options set, beside those that it has."""
+        return replace(self, options=tuple(sorted((dict(self.options) | dict(options)).items())))
+
+    def configured_like(self, other: DeviceId) -> DeviceId:
+        """Return this device with the other's precision and options."""
+        return replace(self, precision=other.precision, options=other.options)
+
+
+@dataclass(frozen=True)
+class Family:
+    """What is known of a kind of device without loading its driver."""
+
+    load: Callable[[], Sequence[Device]]
+    precisions: tuple[str, ...] = _NARROW
+    """An id may have these suffixes. If there are none, the device itself judges them."""
+
+    takes_options = False
+    runner = "twinfer_runner.py"
+    """This file has the function by which a reproducer runs a model on such a device."""
+    requirements = "twinfer"
+    """A reproducer needs only these packages."""
+
+    def runner_source(self) -> str:
+        return (importlib.resources.files(__package__) / self.runner).read_text(encoding="utf-8")
+
+    def settings(self, device: DeviceId) -> dict[str, Any]:
+        """Return what a reproducer's runner must know. Under "config" are all the options in effect."""
+        return {"plugin": None, "config": {}}
+
+    def remedies(self, device: DeviceId) -> list[dict[str, str]]:
+        """Return the options that may mend wrong outputs, and that are not yet in effect."""
+        return []
+
+    def is_tuning(self, key: str, value: str) -> bool:
+        """Return whether an option only tunes arithmetic or threads, so that a remote caller may set it."""
+        return False
+
+
+class _OpenVino(Family):
+    takes_options = True
+    runner = "openvino_runner.py"
+    requirements = "openvino and numpy"
+
+    def settings(self, device: DeviceId) -> dict[str, Any]:
+        plugin = device.local.name.removeprefix("OV:")
+        config = openvino_options.configuration(plugin, device.precision, dict(device.options))
+        return {"plugin": plugin, "config": config}
+
+    def remedies(self, device: DeviceId) -> list[dict[str, str]]:
+        now = self.settings(device)
+        changes = (
+            {key: value for key, value in remedy.items() if now["config"].get(key) != value}
+            for remedy in openvino_options.remedies(now["plugin"])
+        )
+        return [dict(change) for change in dict.fromkeys(tuple(change.items()) for change in changes) if change]
+
+    def is_tuning(self, key: str, value: str) -> bool:
+        return openvino_options.is_tuning(key, value)
+
+
+_BUILT_IN = {
+    "REF": Family(_reference),
+    "CPU": Family(_cpu),
+    "GPU": Family(_gpus),
+    "OV": _OpenVino(_plugins, (*_NARROW, "default")),
+}
+_OTHER = Family(list, precisions=())
+"""Nothing is known of a family that an entry point adds."""
+
+
+def family_of(device: DeviceId) -> Family:
+    return _BUILT_IN.get(device.family, _OTHER)
+
 
 def _plain(name: str) -> str:
     return name.upper().removesuffix(".0")
 
 
-def _added() -> dict[str, importlib.metadata.EntryPoint]:
+def _entry_points() -> dict[str, importlib.metadata.EntryPoint]:
     found = importlib.metadata.entry_points(group=ENTRY_POINTS)
     return {point.name.upper(): point for point in found if point.name.upper() not in _BUILT_IN}
 
 
 def families() -> list[str]:
-    return [*_BUILT_IN, *_added()]
+    return [*_BUILT_IN, *_entry_points()]
 
 
 @cache
 def devices_of(family: str) -> Sequence[Device]:
-    """Loads the family's driver. If there is none, an InputError says what to install."""
-    return tuple((_BUILT_IN.get(family) or _added()[family].load())())
+    """Load the family's driver, and return its devices. If there is none, an InputError says what to install."""
+    return tuple(_BUILT_IN[family].load() if family in _BUILT_IN else _entry_points()[family].load()())
 
 
 @cache
-def _named(family: str, name: str) -> Device:
+def _find_named(family: str, name: str) -> Device:
     if "/" in name:
         raise InputError(f"unknown device {name!r}: an id with a node needs --ray")
     if family not in families():
@@ -128,4 +205,4 @@ def _named(family: str, name: str) -> Device:
 
 
 def find(device: DeviceId) -> Device:
-    return _named(device.family, device.name)
+    return _find_named(device.family, device.name)

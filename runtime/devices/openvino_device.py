@@ -13,32 +13,23 @@ import numpy as np
 
 from twinfer.runtime import packing
 from twinfer.runtime.devices.base import Device, DeviceInfo, Executable, Outcome, Progress, State
+from twinfer.runtime.devices.openvino_options import configuration
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import DeviceError, UnsupportedError
 from twinfer.runtime.graph import Graph
 from twinfer.runtime.ir.writer import write_model
-
-KERNELS_FILE = "kernels.txt"
 
 _DETAILS = ("DEVICE_ARCHITECTURE", "OPTIMIZATION_CAPABILITIES", "GPU_UARCH_VERSION", "GPU_EXECUTION_UNITS_COUNT")
 _KERNEL_FACTS = ("layerType", "primitiveType", "runtimePrecision", "outputLayouts", "originalLayersNames")
 
 
 def _openvino() -> Any:
-    """Importing openvino reports usage, unless its telemetry package cannot be imported."""
+    """Import openvino with its telemetry package hidden, or it would report usage."""
     modules: dict[str, Any] = sys.modules
     modules.setdefault("openvino_telemetry", None)
     import openvino
 
     return openvino
-
-
-def configuration(plugin: str, precision: str | None) -> dict[str, str]:
-    """Without a suffix, every option that would trade accuracy for speed is off."""
-    if precision:
-        return {} if precision == "default" else {"INFERENCE_PRECISION_HINT": precision}
-    exact = {"INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0", "KV_CACHE_PRECISION": "f32"}
-    return exact if plugin == "CPU" else {"INFERENCE_PRECISION_HINT": "f32"}
 
 
 def openvino_devices() -> list[Device]:
@@ -64,7 +55,7 @@ class OpenVinoDevice(Device):
             with tempfile.TemporaryDirectory(prefix="twinfer-") as folder:
                 write_model(graph, xml := Path(folder, "model.xml"))
                 model = self._core.read_model(xml)
-            compiled = self._core.compile_model(model, self._plugin, configuration(self._plugin, precision))
+            compiled = self._core.compile_model(model, self._plugin, configuration(self._plugin, precision, {}))
             return OpenVinoExecutable(compiled, graph)
         except RuntimeError as error:
             raise UnsupportedError(f"OpenVINO does not compile the model: {str(error).strip()}") from None
@@ -89,7 +80,7 @@ class OpenVinoExecutable(Executable):
             raise DeviceError(f"OpenVINO failed to run the model: {str(error).strip()}") from None
 
     def sources(self) -> dict[str, str]:
-        """A plugin shows no source, but it does say which kernel it chose for each layer."""
+        """List the kernel that the plugin chose for each layer, as it shows no source."""
         facts = (op.get_rt_info() for op in self._compiled.get_runtime_model().get_ordered_ops())
         rows = [
             _KERNEL_FACTS,
@@ -98,7 +89,7 @@ class OpenVinoExecutable(Executable):
         lines = ["  ".join(cell.ljust(18) for cell in row).rstrip() for row in rows]
         if "INFERENCE_NUM_THREADS" in self._compiled.get_property("SUPPORTED_PROPERTIES"):
             lines.append(f"threads: {self._compiled.get_property('INFERENCE_NUM_THREADS')}")
-        return {KERNELS_FILE: "\n".join(lines) + "\n"}
+        return {"kernels.txt": "\n".join(lines) + "\n"}
 
     def _request_for(self, state: State | None) -> Any:
         if state is None:

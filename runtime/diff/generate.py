@@ -10,7 +10,7 @@ import numpy as np
 
 from twinfer.runtime.analysis.shape_inference import infer
 from twinfer.runtime.diff import sizes
-from twinfer.runtime.diff.values import Drawer, Style
+from twinfer.runtime.diff.values import InputSampler, Style
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError, LimitError, ModelError
 from twinfer.runtime.graph import Graph
@@ -19,7 +19,7 @@ MAX_ELEMENTS = 1 << 28
 _SHAPES_TRIED = 3
 
 Trial = Callable[[list[np.ndarray]], Sequence[np.ndarray]]
-"""Runs the reference, and raises InputError if the model refuses the inputs."""
+"""A trial runs the reference, and raises InputError if the model refuses the inputs."""
 
 
 def generate(
@@ -29,18 +29,18 @@ def generate(
     seed: int,
     trial: Trial | None = None,
 ) -> list[np.ndarray]:
-    """All of the model's inputs. `given` and `shapes` go by position, and are already checked against the model."""
+    """Return all of the model's inputs. `given` and `shapes` go by position, and are already checked."""
     if len(given) == len(graph.inputs):
         return [given[n] for n in range(len(given))]
     if seed < 0:
         raise InputError(f"the seed is {seed}; it cannot be negative")
     fixed = {**shapes, **{n: array.shape for n, array in given.items()}}
     refusals: list[Exception] = []
-    for chosen, drawer in itertools.islice(_accepted(graph, fixed, refusals), _SHAPES_TRIED):
+    for chosen, sampler in itertools.islice(_find_shapes(graph, fixed, refusals), _SHAPES_TRIED):
         runnable = []
         for style in Style:
             inputs = [
-                given[n] if n in given else drawer.draw(port, shape, style, np.random.default_rng([seed, n]))
+                given[n] if n in given else sampler.draw(port, shape, style, np.random.default_rng([seed, n]))
                 for n, (port, shape) in enumerate(zip(graph.inputs, chosen, strict=True))
             ]
             try:
@@ -56,9 +56,9 @@ def generate(
     raise InputError(f"found no inputs that the model accepts; give inputs, or generate.shapes ({refusals[0]})")
 
 
-def _accepted(
+def _find_shapes(
     graph: Graph, fixed: Mapping[int, tuple[int, ...]], refusals: list[Exception]
-) -> Iterator[tuple[sizes.Shapes, Drawer]]:
+) -> Iterator[tuple[sizes.Shapes, InputSampler]]:
     for shapes in sizes.candidates(graph, fixed):
         if (count := sum(math.prod(max(size, 1) for size in shape) for shape in shapes)) > MAX_ELEMENTS:
             raise LimitError(f"inputs of {count} elements would be generated; the limit is {MAX_ELEMENTS}")
@@ -67,7 +67,7 @@ def _accepted(
         except (ModelError, InputError) as error:
             refusals.append(error)
         else:
-            yield shapes, Drawer(graph, inferred)
+            yield shapes, InputSampler(graph, inferred)
 
 
 def _is_telling(output: np.ndarray) -> bool:

@@ -6,13 +6,15 @@ from collections.abc import Container, Iterable, Sequence
 
 import numpy as np
 
+from twinfer.runtime.boundary import Parameter
 from twinfer.runtime.diff.compare import Noise, rms
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Graph, Node, Value
+from twinfer.runtime.ops.elementwise.conversion import Convert
+from twinfer.runtime.traits import Trait
 
 QUANTISED = 0.1
 """One value that lands on the other side of a step moves everything after it, by a few percent in all."""
-QUANTISERS = ("FakeQuantize", "FakeConvert")
 
 _LEVELS = {DType.f64: 1e-9, DType.f32: 1e-4, DType.f16: 1e-2, DType.bf16: 5e-2}
 _PRECISIONS = {"f16": DType.f16, "bf16": DType.bf16, "default": DType.bf16}
@@ -25,50 +27,50 @@ def level_of(dtype: DType) -> float:
 
 
 def precision_level(precision: str | None) -> float:
-    """Of a device id's suffix."""
+    """Return the level of a device id's suffix."""
     return level_of(_PRECISIONS[precision]) if precision in _PRECISIONS else 0.0
 
 
 def varying(graph: Graph) -> set[Node]:
-    """The nodes whose values depend on an input's values or on state, and not just on constants and shapes."""
+    """Return the nodes whose values depend on an input's values or on state, and not just on constants and shapes."""
     found: set[Node] = set()
     for node in graph.nodes:
-        kind = node.op.type_name
-        if kind in ("Parameter", "ReadValue") or (kind != "ShapeOf" and any(v.node in found for v in node.inputs)):
+        is_source = isinstance(node.op, Parameter) or Trait.STATEFUL in node.op.traits
+        if is_source or (Trait.READS_SHAPE not in node.op.traits and any(v.node in found for v in node.inputs)):
             found.add(node)
     return found
 
 
 def levels(graph: Graph, exact: Container[Node] = ()) -> dict[Value, float]:
-    """For each value, the level of the coarsest step on the way to it. Compressed weights add nothing.
+    """Return for each value the level of the coarsest step on the way to it. Compressed weights add nothing.
 
     `exact` are quantisers whose inputs already lie on their steps.
     """
     live, found = varying(graph), dict[Value, float]()
     for node in graph.nodes:
         before = [found[value] for value in node.inputs if value.node in live]
-        if node in live and node not in exact and (node.op.type_name in QUANTISERS or _rounds_to_integers(node)):
+        if node in live and node not in exact and (Trait.QUANTISES in node.op.traits or _rounds_to_integers(node)):
             before.append(QUANTISED)
         for value in node.outputs:
-            own = 0.0 if node.op.type_name == "Parameter" else level_of(value.dtype)
+            own = 0.0 if isinstance(node.op, Parameter) else level_of(value.dtype)
             found[value] = max([own, *before])
     return found
 
 
 def _rounds_to_integers(node: Node) -> bool:
-    """Quantisation that is spelled out as a conversion to a byte."""
-    narrow = node.op.type_name == "Convert" and node.dtypes[0].is_integer and node.dtypes[0].bits <= 8
+    """Return whether the layer is quantisation spelled out as a conversion to a byte."""
+    narrow = isinstance(node.op, Convert) and node.dtypes[0].is_integer and node.dtypes[0].bits <= 8
     return narrow and node.inputs[0].dtype.is_float
 
 
 def scale_of(arrays: Iterable[np.ndarray]) -> float:
-    """The largest RMS among the floats."""
+    """Return the largest RMS among the floats."""
     floats = (array.astype(np.float64) for array in arrays if DType.of(array).is_float)
     return max((rms(values[np.isfinite(values)]) for values in floats), default=0.0)
 
 
 def noise_for(expected: np.ndarray, level: float, sources: Sequence[np.ndarray]) -> Noise:
-    """`sources` are what it was computed from. If they cancel to nearly nothing, the rest is only their rounding."""
+    """Return an output's bound. If the `sources` that it came from cancel out, what is left is only rounding."""
     dtype = DType.of(expected)
     level = max(level, level_of(dtype))
     floor = _SMALLEST_NORMAL.get(dtype, 1.2e-38)  # devices may flush what is smaller to zero

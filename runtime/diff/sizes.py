@@ -15,11 +15,12 @@ from twinfer.runtime.analysis.shape_inference import Inferred, infer
 from twinfer.runtime.analysis.signature import admits, input_shape
 from twinfer.runtime.graph import DeclaredShape, Extent, Graph
 from twinfer.runtime.shapes import Size
+from twinfer.runtime.traits import Trait
 
 Shapes = list[tuple[int, ...]]
 
 _STARTS = ((16, 32), (8, 224), (4, 64), (3, 3), (2, 2), (1, 1))
-"""A length and an image side to begin each attempt from."""
+"""Each attempt begins from one of these pairs of a length and an image side."""
 _RANKS = (2, 4, 1, 3, 0, 5)
 _SIZES = tuple(dict.fromkeys([*range(32, 513, 32), *range(8, 4097, 8), *range(1, 1025)]))
 """Round sizes come first: of the lengths that a strided layer maps alike, the model was made for the round one."""
@@ -27,14 +28,14 @@ _SMALLEST_MAP = 3
 
 
 def candidates(graph: Graph, fixed: Mapping[int, tuple[int, ...]]) -> Iterator[Shapes]:
-    """Shapes for all inputs, likeliest first. Those at the positions in `fixed` are kept."""
+    """Yield shapes for all inputs, likeliest first. Those at the positions in `fixed` are kept."""
     inferred = infer(graph)
     declared = [input_shape(port) for port in graph.inputs]
     solver = _Solver(graph, inferred, declared, fixed)
     seen: list[Shapes] = []
     for (length, side), rank in itertools.product(_STARTS, _RANKS if None in declared else _RANKS[:1]):
         guess = _guess([(Extent(),) * rank if shape is None else shape for shape in declared], fixed, length, side)
-        for shapes in (solver.mend(guess), guess):
+        for shapes in (solver.solve(guess), guess):
             if shapes not in seen:
                 seen.append(shapes)
                 yield shapes
@@ -71,14 +72,14 @@ class _Solver:
                     if n not in fixed:
                         self._free[dim.expr] = bounds[axis]
         self._conditions: dict[Expr, list[Expr]] = {}
-        """Each with its symbols, in the order of the inputs."""
+        """Each condition maps to its symbols, in the order of the inputs."""
         for condition in _conditions(graph, inferred, set(self._places)) if self._free else ():
             symbols = {e for e in walk([condition]) if e.op is Opcode.SYMBOL}
             if symbols and symbols <= self._places.keys():
                 self._conditions[condition] = [symbol for symbol in self._places if symbol in symbols]
 
-    def mend(self, shapes: Shapes) -> Shapes:
-        """Meets each condition in turn, where that breaks none that has been met."""
+    def solve(self, shapes: Shapes) -> Shapes:
+        """Change sizes to meet each condition in order, where that breaks none that has been met."""
         sizes = {symbol: shapes[n][axis] for symbol, (n, axis) in self._places.items()}
         met: list[Expr] = []
         hopeless = 0
@@ -108,7 +109,7 @@ class _Solver:
 
 
 def _conditions(graph: Graph, inferred: Inferred, inputs: set[Expr]) -> Iterator[Expr]:
-    """What the model needs, then what makes a better test: no broadcasting by accident, and no 1×1 feature map."""
+    """Yield what the model needs, then what makes a better test: no chance broadcast, and no 1×1 feature map."""
     meanings: dict[Expr, Expr] = {}
     links = []
     for a, b in inferred.scope.linked:
@@ -119,7 +120,7 @@ def _conditions(graph: Graph, inferred: Inferred, inputs: set[Expr]) -> Iterator
     roomy = [
         binary(Opcode.LE, _SMALLEST_MAP, dim.expr)
         for node in graph.nodes
-        if node.op.type_name.endswith("Convolution")
+        if Trait.PRODUCT in node.op.traits and hasattr(node.op, "strides")
         for dim in (inferred.shape(node.outputs[0]) or ())[2:]
         if isinstance(dim, Size)
     ]

@@ -10,16 +10,22 @@ import numpy as np
 
 from twinfer.runtime.analysis.shape_inference import Inferred
 from twinfer.runtime.boundary import Constant
+from twinfer.runtime.diff.indices import index_limits
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Graph, Node, Port, Value
+from twinfer.runtime.ops.elementwise.base import Elementwise
+from twinfer.runtime.ops.elementwise.conversion import Convert
+from twinfer.runtime.ops.elementwise.quantization import FakeQuantize
+from twinfer.runtime.ops.generation.ranges import OneHot
 from twinfer.runtime.ops.samples import normal, wide
+from twinfer.runtime.traits import Trait
 
 Use = tuple[Node, int]
-"""A layer, and which of its inputs reads the value."""
+"""A use is a layer, and the position of its input that reads the value."""
 
 
 class Style(enum.Enum):
-    """For values that nothing in the model bounds. Each is tried if the one before gave an error or NaN."""
+    """How to draw values that nothing bounds. Each style is tried if the one before gave an error or NaN."""
 
     VARIED = enum.auto()
     POSITIVE = enum.auto()
@@ -27,32 +33,16 @@ class Style(enum.Enum):
     ZEROS = enum.auto()
 
 
-_MOVES = frozenset(
-    {"Broadcast", "Convert", "Gather", "Identity", "Reshape", "Slice", "Split", "Squeeze", "StridedSlice"}
-    | {"Tile", "Transpose", "Unsqueeze", "VariadicSplit"}
-)
-_SHIFTS = frozenset({"BitwiseLeftShift", "BitwiseRightShift"})
-_ARITHMETIC = _SHIFTS | frozenset(
-    {"Abs", "Add", "BitwiseNot", "BitwiseOr", "BitwiseXor", "Concat", "Divide", "Maximum", "Minimum", "Multiply"}
-    | {"Negative", "Select", "Sign", "Subtract"}
-)
-_BOUNDING = frozenset(
-    {"BitwiseAnd", "Clamp", "Equal", "FloorMod", "Greater", "GreaterEqual", "Less", "LessEqual", "Mod", "NotEqual"}
-    | {"ShapeOf"}
-)
-_AXIS_PORTS = {"Gather": 2, "ScatterUpdate": 3, "ScatterElementsUpdate": 3}
-
-
 def constant_of(value: Value) -> np.ndarray | None:
-    """The values of a Const layer, seen through conversions."""
-    while value.node.op.type_name == "Convert":
+    """Return the values of a Const layer, seen through conversions."""
+    while isinstance(value.node.op, Convert):
         value = value.node.inputs[0]
     return value.node.op.reference() if isinstance(value.node.op, Constant) else None
 
 
-class Drawer:
+class InputSampler:
     def __init__(self, graph: Graph, inferred: Inferred) -> None:
-        """`inferred` is for the shapes that will be drawn."""
+        """Prepare to draw inputs of the shapes that `inferred` was worked out for."""
         self._graph, self._inferred = graph, inferred
         self._uses: dict[Value, list[Use]] = defaultdict(list)
         for node in graph.nodes:
@@ -81,7 +71,7 @@ class Drawer:
         return rng.integers(1, min(4, dtype.limits[1]), shape, endpoint=True)
 
     def _reached(self, value: Value, passes: Callable[[Node, int], bool]) -> Iterator[Use]:
-        """Every use of the value, and of the outputs of the uses that pass it on."""
+        """Yield every use of the value, and of the outputs of the uses that pass it on."""
         pending, seen = [value], {value}
         while pending:
             for node, position in self._uses[pending.pop()]:
@@ -95,19 +85,15 @@ class Drawer:
         return min(filter(None, counts), default=None)
 
     def _table_size(self, node: Node, position: int) -> int | None:
-        kind = node.op.type_name
-        if kind in _SHIFTS and position == 1:
+        if Trait.SHIFTS in node.op.traits and position == 1:
             return node.dtypes[0].bits
-        if kind == "OneHot" and position == 0:
+        if isinstance(node.op, OneHot) and position == 0:
             depth = constant_of(node.inputs[1])
             return None if depth is None else int(depth.item())
-        if position != 1 or not kind.startswith(("Gather", "Scatter", "Embedding")):
+        if position != 1 or Trait.INDEXES not in node.op.traits:
             return None
         table = [dim if isinstance(dim, int) else 1 for dim in self._inferred.shape(node.inputs[0]) or ()]
-        axis = constant_of(node.inputs[_AXIS_PORTS[kind]]) if kind in _AXIS_PORTS else getattr(node.op, "axis", 0)
-        if not table or axis is None or "ND" in kind:
-            return min(table, default=None)
-        return table[int(np.asarray(axis).item())]
+        return min(index_limits(node, table, constant_of), default=None)
 
     def _is_mask(self, port: Port) -> bool:
         if any("mask" in name.lower() for name in (port.name, *port.aliases)):
@@ -126,29 +112,34 @@ class Drawer:
 
     def _embeds(self, port: Port) -> bool:
         uses = self._reached(port.value, _moves)
-        return any(node.op.type_name == "Gather" and position == 1 for node, position in uses)
+        return any(Trait.INDEXES in node.op.traits and position == 1 for node, position in uses)
 
     def _quantised_range(self, value: Value) -> tuple[float, float] | None:
         for node, position in self._reached(value, _moves):
-            if node.op.type_name == "FakeQuantize" and position == 0:
+            if isinstance(node.op, FakeQuantize) and position == 0:
                 ends = [end for end in map(constant_of, node.inputs[1:3]) if end is not None and end.size]
                 if len(ends) == 2 and all(np.isfinite(end).all() for end in ends):
                     return min(float(end.min()) for end in ends), max(float(end.max()) for end in ends)
         return None
 
     def _is_unbounded(self, value: Value) -> bool:
-        """Whether any integer will do: none becomes a size or an index, and none that is wide becomes a float."""
+        """Return whether any integer will do: none becomes a size or an index, and no wide one becomes a float."""
 
         def passes(node: Node, position: int) -> bool:
-            return node.dtypes[0].is_integer and (_moves(node, position) or node.op.type_name in _ARITHMETIC)
+            is_arithmetic = isinstance(node.op, Elementwise) and not node.op.traits & (Trait.GROWS | Trait.CONFINES)
+            return node.dtypes[0].is_integer and (_moves(node, position) or is_arithmetic)
 
-        return all(
-            passes(node, position)
-            or node.op.type_name in _BOUNDING
-            or (node.op.type_name == "Convert" and value.dtype.bits <= 8)
-            for node, position in self._reached(value, passes)
-        )
+        def takes_any(node: Node) -> bool:
+            if isinstance(node.op, Convert):
+                return value.dtype.bits <= 8
+            is_test = isinstance(node.op, Elementwise) and node.dtypes[0] is DType.boolean
+            return is_test or bool(node.op.traits & (Trait.CONFINES | Trait.READS_SHAPE))
+
+        return all(passes(node, position) or takes_any(node) for node, position in self._reached(value, passes))
 
 
 def _moves(node: Node, position: int) -> bool:
-    return node.op.type_name == "Concat" or (position == 0 and node.op.type_name in _MOVES)
+    """Return whether the layer passes this input's values on as they are, perhaps in another type."""
+    if Trait.MOVES_DATA in node.op.traits:
+        return position == 0 or Trait.ALL_DATA in node.op.traits
+    return isinstance(node.op, Convert)

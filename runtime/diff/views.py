@@ -12,7 +12,7 @@ from twinfer.runtime.diff.compare import integer_distance
 from twinfer.runtime.errors import InputError
 
 MOST_CELLS = 128
-"""Along each side of a heat map, so that a lone wrong cell is still a few pixels wide."""
+"""A heat map has at most this many cells a side, so that a lone wrong cell is still a few pixels wide."""
 WORST = "*"
 _BINS = 40
 _PART = re.compile(r"([0-9]{1,18})|([0-9]{0,18}):([0-9]{0,18})|\*")
@@ -24,7 +24,7 @@ class Side:
     start: int
     stop: int
     step: int
-    """How many elements one cell spans."""
+    """One cell spans this many elements."""
 
 
 @dataclass(frozen=True)
@@ -33,24 +33,24 @@ class HeatMap:
     rows: Side | None
     columns: Side | None
     error: list[list[float | None]]
-    """The largest absolute error in each cell. None where a NaN or an infinity differs."""
+    """Each cell holds its largest absolute error, or None where a NaN or an infinity differs."""
     mismatched: list[list[int]]
 
 
 @dataclass(frozen=True)
 class Histogram:
     edges: list[float]
-    """Of the bins, as log10 of the absolute error."""
+    """The bins' edges are log10 of the absolute error."""
     tolerated: list[int]
     mismatched: list[int]
     equal: int
-    """Elements with no error, which are in no bin."""
+    """This many elements have no error, and are in no bin."""
     not_finite: int
-    """Elements where a NaN or an infinity differs, which are in no bin."""
+    """At this many elements a NaN or an infinity differs; they are in no bin."""
 
 
 def slice_through(shape: Sequence[int], index: Sequence[int | str]) -> str:
-    """The slice that plots the last two axes that are longer than 1, and takes the others from the index."""
+    """Return the slice that plots the last two axes that are longer than 1, and takes the others from the index."""
     plotted = [axis for axis, size in enumerate(shape) if size > 1][-2:]
     return ",".join(":" if n in plotted else str(index[n]) if size > 1 else "0" for n, size in enumerate(shape))
 
@@ -64,7 +64,7 @@ class Pair:
     wrong: np.ndarray
 
     def heat_map(self, text: str) -> HeatMap:
-        """`text` has for each axis an index, a range to plot (two at most), or `*` for the worst along it."""
+        """Map a slice, which has for each axis an index, a range to plot (two at most), or `*` for the worst."""
         window, sides = _parse(text, self.wrong.shape)
         error, wrong = self._errors(window), np.asarray(self.wrong[window])
         others = tuple(set(range(wrong.ndim)) - {side.axis for side in sides})
@@ -91,7 +91,7 @@ class Pair:
         )
 
     def _errors(self, window: tuple[slice, ...]) -> np.ndarray:
-        """Absolute, and infinite where a NaN or an infinity differs. Unequal booleans or strings count as 1."""
+        """Return absolute errors: infinite where a NaN or an infinity differs, and 1 for unequal bools or strings."""
         actual, expected, wrong = (np.asarray(array[window]) for array in (self.actual, self.expected, self.wrong))
         with np.errstate(all="ignore"):
             if actual.dtype.kind in "iu":

@@ -13,8 +13,8 @@ from twinfer.runtime.errors import InputError, TwinferError
 from twinfer.runtime.ops.registry import definitions, versions_of
 from twinfer.runtime.ops.samples import Case, Variant, variants
 from twinfer.runtime.probe.random_graphs import random_case
-from twinfer.runtime.triage.shrink import indices_in_range, resized
-from twinfer.runtime.triage.specimen import Specimen
+from twinfer.runtime.triage.case import ReferenceCase
+from twinfer.runtime.triage.shrink import indices_in_range, resize
 
 RANDOM = "(random graphs)"
 
@@ -22,14 +22,14 @@ RANDOM = "(random graphs)"
 @dataclass(frozen=True)
 class Selection:
     ops: Sequence[str] = ()
-    """Empty for all, as are the types."""
+    """An empty list selects all ops, and likewise all types."""
     types: Sequence[str] = ()
     random_graphs: int = 100
     seed: int = 0
     every: int = 1
     """Take only every Nth case."""
     first: int = 0
-    """Starting from this one."""
+    """The cases that are taken start from this one."""
 
 
 @dataclass(frozen=True)
@@ -37,12 +37,12 @@ class ProbeCase:
     name: str
     op: str
     type: str
-    make: Callable[[], Specimen | None]
-    """None if the op does not take this edge shape."""
+    make: Callable[[], ReferenceCase | None]
+    """This builds the case, or gives None if the op does not take this edge shape."""
 
 
 def cases(selection: Selection) -> list[ProbeCase]:
-    """In a seeded order that spreads over the ops, so that a probe that is cut short has still seen most."""
+    """Return the cases in a seeded shuffle, so that a probe that is cut short has still seen most ops."""
     for name in selection.ops:
         if not versions_of(name):
             raise InputError(f"there is no op {name!r}")
@@ -64,7 +64,7 @@ def _samples(selection: Selection) -> Iterator[ProbeCase]:
         for variant in variants(definition):
             if selection.types and variant.dtype.name not in selection.types:
                 continue
-            forms: dict[str, Callable[[Variant, int], Specimen | None]] = {"static": _plain}
+            forms: dict[str, Callable[[Variant, int], ReferenceCase | None]] = {"static": _plain}
             if variant.number not in edged:  # shapes seldom care about the type, so once for each sample will do
                 edged.add(variant.number)
                 forms |= {
@@ -81,30 +81,30 @@ def _samples(selection: Selection) -> Iterator[ProbeCase]:
                 )
 
 
-def _specimen(case: Case) -> Specimen:
-    return Specimen.of(case.graph, case.inputs)
+def _with_reference(case: Case) -> ReferenceCase:
+    return ReferenceCase.of(case.graph, case.inputs)
 
 
-def _random(seed: int) -> Specimen:
-    return _specimen(random_case(seed))
+def _random(seed: int) -> ReferenceCase:
+    return _with_reference(random_case(seed))
 
 
-def _plain(variant: Variant, seed: int, dynamic: bool = False) -> Specimen:
-    return _specimen(variant.case(dynamic, seed))
+def _plain(variant: Variant, seed: int, dynamic: bool = False) -> ReferenceCase:
+    return _with_reference(variant.case(dynamic, seed))
 
 
-def _edge(size: int, variant: Variant, seed: int) -> Specimen | None:
-    """The sample with its first dimension cut to this size."""
-    specimen = _plain(variant, seed)
-    leaves = specimen.leaves()
+def _edge(size: int, variant: Variant, seed: int) -> ReferenceCase | None:
+    """Return the sample with its first dimension cut to this size."""
+    sample = _plain(variant, seed)
+    leaves = sample.leaves()
     first = next((array.shape[0] for array in leaves.values() if array.ndim), 0)
     if first <= size:
         return None
     try:
-        edge = specimen.with_leaves(resized(leaves, first, slice(0, size), axis=0))
+        edge = sample.with_leaves(resize(leaves, first, slice(0, size), axis=0))
     except TwinferError:
         return None
     # If other inputs and the outputs are as they were, those inputs probably point at what was cut away.
-    before, after = specimen.calls[0], edge.calls[0]
+    before, after = sample.calls[0], edge.calls[0]
     follows = before.expected[0].shape != after.expected[0].shape
     return edge if (follows or len(before.inputs) == 1) and indices_in_range(edge) else None

@@ -23,24 +23,24 @@ _MOST_ELEMENTS = 20_000
 
 
 def random_case(seed: int, layers: int = 8) -> Case:
-    """About this many layers, in f32 or in one integer type, with some dimensions dynamic."""
+    """Build about this many layers, in f32 or in one integer type, with some dimensions dynamic."""
     rng = np.random.default_rng(seed)
-    growth = _Growth(rng, DType.f32 if rng.random() < 0.7 else INTEGERS[rng.integers(len(INTEGERS))])
-    steps = _ANY_TYPE + (_FLOAT if growth.dtype.is_float else _INTEGER)
-    values = [growth.input(growth.shape_of_rank(int(rng.integers(2, 5))))]
+    builder = _GraphBuilder(rng, DType.f32 if rng.random() < 0.7 else INTEGERS[rng.integers(len(INTEGERS))])
+    steps = _ANY_TYPE + (_FLOAT if builder.dtype.is_float else _INTEGER)
+    values = [builder.input(builder.shape_of_rank(int(rng.integers(2, 5))))]
     while len(values) <= layers:
-        x = values[-1] if rng.random() < 0.8 else growth.choice(values)
-        y = growth.choice(steps)(growth, x, values)
-        if y is not None and growth.array(y).size <= _MOST_ELEMENTS and not growth.cancels(x, y):
+        x = values[-1] if rng.random() < 0.8 else builder.choice(values)
+        y = builder.choice(steps)(builder, x, values)
+        if y is not None and builder.array(y).size <= _MOST_ELEMENTS and not builder.cancels(x, y):
             values.append(y)
-    outputs = dict.fromkeys([values[-1], growth.choice(values[1:])])
+    outputs = dict.fromkeys([values[-1], builder.choice(values[1:])])
     graph = Graph((), tuple(Port(f"y{n}", value) for n, value in enumerate(outputs)))
-    used = [value for value in growth.arrays if value.node in graph.nodes]
+    used = [value for value in builder.arrays if value.node in graph.nodes]
     ports = tuple(Port(value.node.name, value) for value in used)
-    return Case(Graph(ports, graph.outputs, name=f"random{seed}"), [growth.arrays[value] for value in used])
+    return Case(Graph(ports, graph.outputs, name=f"random{seed}"), [builder.arrays[value] for value in used])
 
 
-class _Growth:
+class _GraphBuilder:
     def __init__(self, rng: np.random.Generator, dtype: DType) -> None:
         self.rng, self.dtype = rng, dtype
         self.arrays: dict[Value, np.ndarray] = {}
@@ -59,7 +59,7 @@ class _Growth:
         return self.array(value).shape
 
     def cancels(self, x: Value, y: Value) -> bool:
-        """Whether little of x is left in y but rounding noise, as in the mean of centred values."""
+        """Return whether little of x is left in y but rounding noise, as in the mean of centred values."""
         return self.dtype.is_float and bool(np.abs(self.array(y)).mean() < 0.02 * np.abs(self.array(x)).mean())
 
     def shape_of_rank(self, rank: int) -> tuple[int, ...]:
@@ -84,13 +84,13 @@ class _Growth:
         return constant(self._name("weight"), self.draw(shape, scale), self.dtype)
 
     def partner(self, x: Value, values: Sequence[Value]) -> Value:
-        """Something that broadcasts against x: an earlier value, a new input or a constant."""
+        """Return something that broadcasts against x: an earlier value, a new input or a constant."""
         alike = [value for value in values if self.shape(value) == self.shape(x)]
         shape = [dim if self.rng.random() < 0.6 else 1 for dim in self.shape(x)]
         return self.choice([lambda: self.choice(alike), lambda: self.input(shape), lambda: self.weight(shape)])()
 
     def layer(self, type_name: str, *operands: Any, **attributes: Any) -> Value:
-        """Operands that are not values become i64 constants."""
+        """Add a layer. Operands that are not values become i64 constants."""
         inputs = tuple(x if isinstance(x, Value) else constant(self._name("const"), x) for x in operands)
         return Value(Node(self._name(type_name.lower()), newest(type_name)(**attributes), inputs))
 
@@ -98,7 +98,7 @@ class _Growth:
         return f"{stem}_{self.rng.integers(1 << 32):08x}"
 
 
-_Step = Callable[[_Growth, Value, Sequence[Value]], Value | None]
+_Step = Callable[[_GraphBuilder, Value, Sequence[Value]], Value | None]
 
 
 def _unary(*names: str) -> _Step:
@@ -110,7 +110,7 @@ def _binary(*names: str) -> _Step:
 
 
 def _reduction(*names: str) -> _Step:
-    def step(g: _Growth, x: Value, _: Sequence[Value]) -> Value:
+    def step(g: _GraphBuilder, x: Value, _: Sequence[Value]) -> Value:
         keeps = len(g.shape(x)) == 1 or bool(g.rng.random() < 0.7)
         reduced = g.layer(g.choice(names), x, [g.axis(x)], keep_dims=keeps)
         return g.layer("Subtract", x, reduced) if keeps and g.rng.random() < 0.5 else reduced
@@ -118,11 +118,11 @@ def _reduction(*names: str) -> _Step:
     return step
 
 
-def _transpose(g: _Growth, x: Value, _: Sequence[Value]) -> Value:
+def _transpose(g: _GraphBuilder, x: Value, _: Sequence[Value]) -> Value:
     return g.layer("Transpose", x, g.rng.permutation(len(g.shape(x))))
 
 
-def _reshape(g: _Growth, x: Value, _: Sequence[Value]) -> Value:
+def _reshape(g: _GraphBuilder, x: Value, _: Sequence[Value]) -> Value:
     rest, target = math.prod(g.shape(x)), []
     for _axis in range(g.rng.integers(1, 4)):
         target.append(g.choice([n for n in range(1, 33) if rest % n == 0]))
@@ -130,48 +130,48 @@ def _reshape(g: _Growth, x: Value, _: Sequence[Value]) -> Value:
     return g.layer("Reshape", x, g.rng.permutation([*target, -1]), special_zero=False)
 
 
-def _slice(g: _Growth, x: Value, _: Sequence[Value]) -> Value:
+def _slice(g: _GraphBuilder, x: Value, _: Sequence[Value]) -> Value:
     axis, step = g.axis(x), g.choice([1, 1, 2, -1])
     return g.layer("Slice", x, [g.rng.integers(g.shape(x)[axis])], [step * 2**31 // 4], [step], [axis])
 
 
-def _concat(g: _Growth, x: Value, values: Sequence[Value]) -> Value:
+def _concat(g: _GraphBuilder, x: Value, values: Sequence[Value]) -> Value:
     return g.layer("Concat", x, g.choice([v for v in values if g.shape(v) == g.shape(x)]), axis=g.axis(x))
 
 
-def _pad(g: _Growth, x: Value, _: Sequence[Value]) -> Value:
+def _pad(g: _GraphBuilder, x: Value, _: Sequence[Value]) -> Value:
     before, after = g.rng.integers(0, 2, (2, len(g.shape(x))))
     return g.layer("Pad", x, before, after, pad_mode=g.choice(["constant", "edge"]))
 
 
-def _gather(g: _Growth, x: Value, _: Sequence[Value]) -> Value:
+def _gather(g: _GraphBuilder, x: Value, _: Sequence[Value]) -> Value:
     axis = g.axis(x)
     return g.layer("Gather", x, g.rng.integers(-g.shape(x)[axis], g.shape(x)[axis], g.choice(_LENGTHS)), axis)
 
 
-def _running_sum(g: _Growth, x: Value, _: Sequence[Value]) -> Value:
+def _running_sum(g: _GraphBuilder, x: Value, _: Sequence[Value]) -> Value:
     return g.layer("CumSum", x, g.axis(x))
 
 
-def _shift(g: _Growth, x: Value, _: Sequence[Value]) -> Value:
+def _shift(g: _GraphBuilder, x: Value, _: Sequence[Value]) -> Value:
     count = constant(f"count_{g.rng.integers(1 << 32):08x}", g.rng.integers(g.dtype.bits), g.dtype)
     return g.layer(g.choice(["BitwiseLeftShift", "BitwiseRightShift"]), x, count)
 
 
-def _select(g: _Growth, x: Value, values: Sequence[Value]) -> Value:
+def _select(g: _GraphBuilder, x: Value, values: Sequence[Value]) -> Value:
     other = g.partner(x, values)
     return g.layer("Select", g.layer(g.choice(["Less", "GreaterEqual"]), x, other), g.partner(x, values), other)
 
 
-def _softmax(g: _Growth, x: Value, _: Sequence[Value]) -> Value:
+def _softmax(g: _GraphBuilder, x: Value, _: Sequence[Value]) -> Value:
     return g.layer("Softmax", x, axis=g.axis(x))
 
 
-def _norm(g: _Growth, x: Value, _: Sequence[Value]) -> Value:
+def _norm(g: _GraphBuilder, x: Value, _: Sequence[Value]) -> Value:
     return g.layer("MVN", x, [g.axis(x)], normalize_variance=True, eps=0.1, eps_mode="inside_sqrt")
 
 
-def _product(g: _Growth, x: Value, _: Sequence[Value]) -> Value | None:
+def _product(g: _GraphBuilder, x: Value, _: Sequence[Value]) -> Value | None:
     shape = g.shape(x)
     if len(shape) < 2:
         return None
@@ -180,7 +180,7 @@ def _product(g: _Growth, x: Value, _: Sequence[Value]) -> Value | None:
     return g.layer("MatMul", x, g.weight([shape[-1], g.choice(_LENGTHS)], shape[-1] ** -0.5))
 
 
-def _convolution(g: _Growth, x: Value, _: Sequence[Value]) -> Value | None:
+def _convolution(g: _GraphBuilder, x: Value, _: Sequence[Value]) -> Value | None:
     if len(shape := g.shape(x)) != 4:
         return None
     size, groups = g.choice([1, 3]), g.choice([n for n in (1, 1, 2, shape[1]) if shape[1] % n == 0])
@@ -189,16 +189,16 @@ def _convolution(g: _Growth, x: Value, _: Sequence[Value]) -> Value | None:
     return g.layer("Convolution" if groups == 1 else "GroupConvolution", x, weight, **_window(g, size))
 
 
-def _pool(g: _Growth, x: Value, _: Sequence[Value]) -> Value | None:
+def _pool(g: _GraphBuilder, x: Value, _: Sequence[Value]) -> Value | None:
     return g.layer("MaxPool", x, kernel=(3, 3), **_window(g, 3)) if len(g.shape(x)) == 4 else None
 
 
-def _window(g: _Growth, size: int) -> dict[str, tuple[int, int]]:
+def _window(g: _GraphBuilder, size: int) -> dict[str, tuple[int, int]]:
     pads = (size // 2, size // 2)
     return {"strides": (g.choice([1, 2]), g.choice([1, 2])), "dilations": (1, 1), "pads_begin": pads, "pads_end": pads}
 
 
-def _resize(g: _Growth, x: Value, _: Sequence[Value]) -> Value | None:
+def _resize(g: _GraphBuilder, x: Value, _: Sequence[Value]) -> Value | None:
     if len(shape := g.shape(x)) != 4:
         return None
     mode = g.choice(["nearest", "linear_onnx"])

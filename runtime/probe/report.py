@@ -15,7 +15,7 @@ from twinfer.runtime.errors import InputError
 from twinfer.runtime.triage import Fault
 
 CaseOutcome = Literal["pass", "fallback", "unsupported", "wrong", "crash"]
-"""From best to worst. With "fallback" the outputs were right, but the reference had a hand in them."""
+"""The outcomes run from best to worst. With "fallback" the outputs were right, but the reference had a hand in them."""
 FAILING = ("wrong", "crash")
 
 
@@ -42,12 +42,12 @@ class ProbeReport:
     cases: list[CaseResult] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
     complete: bool = True
-    """False if the budget ended it."""
+    """This is False if the budget ended the probe."""
     seed: int = 0
 
     @staticmethod
     def read(path: Path) -> ProbeReport:
-        """From a report.json, or the folder that holds one."""
+        """Read a report.json, or the one in a folder."""
         file = path / "report.json" if path.is_dir() else path
         try:
             return msgspec.json.decode(file.read_bytes(), type=ProbeReport)
@@ -81,7 +81,7 @@ class ProbeReport:
 
 
 def changes(before: ProbeReport, after: ProbeReport) -> list[tuple[CaseResult, CaseResult]]:
-    """The cases that both ran, with different outcomes."""
+    """Return the cases that both probes ran with different outcomes."""
     old = {case.name: case for case in before.cases}
     return [(old[new.name], new) for new in after.cases if new.name in old and old[new.name].outcome != new.outcome]
 

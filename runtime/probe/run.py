@@ -13,12 +13,12 @@ from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.probe.cases import ProbeCase, Selection, cases
 from twinfer.runtime.probe.report import CaseResult, Group, ProbeReport
-from twinfer.runtime.triage.cuts import Cutter
 from twinfer.runtime.triage.faults import CONTROL_NOTE, describe, examine, reproduce
-from twinfer.runtime.triage.lab import BudgetError, Control, Failure, Lab
 from twinfer.runtime.triage.locate import Locator
 from twinfer.runtime.triage.rounding import is_rounding
 from twinfer.runtime.triage.shrink import shrink
+from twinfer.runtime.triage.subgraphs import SubgraphExtractor
+from twinfer.runtime.triage.trials import BudgetError, Control, Failure, TrialRunner
 from twinfer.runtime.workers import DisposableWorkers
 
 _SHRINK_EFFORT = 25
@@ -35,13 +35,13 @@ def probe(
     timeout: float,
     progress: Progress | None = None,
 ) -> ProbeReport:
-    """Writes the report and the bundles into the folder as it goes, so that an interrupted probe leaves them too."""
+    """Probe a device. The report and the bundles are written as it goes, so an interrupted probe leaves them too."""
     chosen = cases(selection)
-    with Lab.open(workers, DeviceId.parse(device), Control(), budget, timeout) as lab:
+    with TrialRunner.open(workers, DeviceId.parse(device), Control(), budget, timeout) as runner:
         report = ProbeReport(
-            asdict(lab.info) | {"id": lab.info.id + lab.device.suffix}, complete=False, seed=selection.seed
+            asdict(runner.info) | {"id": runner.info.id + runner.device.suffix}, complete=False, seed=selection.seed
         )
-        prober, saved = _Prober(lab, report, folder), time.monotonic()
+        prober, saved = _Prober(runner, report, folder), time.monotonic()
         try:
             with contextlib.suppress(BudgetError):
                 for done, case in enumerate(chosen):
@@ -59,41 +59,41 @@ def probe(
 
 
 class _Prober:
-    def __init__(self, lab: Lab, report: ProbeReport, folder: Path) -> None:
-        self._lab, self._report, self._folder = lab, report, folder
+    def __init__(self, runner: TrialRunner, report: ProbeReport, folder: Path) -> None:
+        self._runner, self._report, self._folder = runner, report, folder
         self._groups: dict[str, Group] = {}
 
     def run(self, case: ProbeCase) -> None:
-        lab = self._lab
-        if (specimen := case.make()) is None:
+        runner = self._runner
+        if (sample := case.make()) is None:
             return
-        lab.varies = False
-        failure = lab.test(specimen)
+        runner.varies = False
+        failure = runner.test(sample)
         if failure and failure.status == "crashed":  # an earlier case may have damaged that process; this one is new
-            failure = lab.test(specimen)
+            failure = runner.test(sample)
         result = CaseResult(case.name, case.op, case.type, "pass")
-        if failure is None or is_rounding(failure, lab.device.precision):
-            result.outcome = "fallback" if lab.fallback_layers else "pass"
+        if failure is None or is_rounding(failure, runner.device.precision):
+            result.outcome = "fallback" if runner.fallback_layers else "pass"
         else:
-            result.detail = describe(specimen.layers, failure).explanation
+            result.detail = describe(sample.layers, failure).explanation
             result.outcome = (
                 "wrong" if failure.is_wrong else "unsupported" if failure.status == "unsupported" else "crash"
             )
         self._report.cases.append(result)
         if failure and result.outcome in ("wrong", "crash"):
-            self._file(case, self._located(failure))
+            self._file(case, self._locate(failure))
 
-    def _located(self, failure: Failure) -> Failure:
-        specimen = failure.specimen
-        if len(specimen.layers) == 1:
+    def _locate(self, failure: Failure) -> Failure:
+        sample = failure.case
+        if len(sample.layers) == 1:
             return failure
-        locator = Locator(self._lab, Cutter(specimen.graph, [call.inputs for call in specimen.calls]))
+        locator = Locator(self._runner, SubgraphExtractor(sample.graph, [call.inputs for call in sample.calls]))
         return next((suspects.failure for suspects in locator.faults(failure)), failure)
 
     def _file(self, case: ProbeCase, failure: Failure) -> None:
-        layers, graph = failure.specimen.layers, failure.specimen.graph
+        layers, graph = failure.case.layers, failure.case.graph
         fault = describe(layers, failure)
-        examine(self._lab, fault, failure)
+        examine(self._runner, fault, failure)
         # A type that the device mishandles everywhere is one fault, not one for each op.
         is_general = fault.explanation.endswith(CONTROL_NOTE)
         ops = "+".join(node.op.type_name for node in layers[:4])
@@ -106,5 +106,7 @@ class _Prober:
             self._groups[key] = Group(fault)
             self._report.groups.append(self._groups[key])
             fault.reproducer = "faults/" + re.sub(r"[^\w+-]", "_", key)
-            reproduce(self._lab, fault, shrink(self._lab, failure, _SHRINK_EFFORT), self._folder / fault.reproducer)
+            reproduce(
+                self._runner, fault, shrink(self._runner, failure, _SHRINK_EFFORT), self._folder / fault.reproducer
+            )
         self._groups[key].cases.append(case.name)

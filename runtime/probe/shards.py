@@ -1,4 +1,4 @@
-"""One probe, shared out over the like devices of a cluster."""
+"""One probe, sharded over the devices of a cluster that an id stands for."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from twinfer.runtime.errors import NodeLostError
 from twinfer.runtime.probe.cases import Selection
 from twinfer.runtime.probe.report import ProbeReport
 from twinfer.runtime.probe.run import probe
-from twinfer.runtime.triage.lab import CancelledError
+from twinfer.runtime.triage.trials import CancelledError
 from twinfer.runtime.workers import DisposableWorkers
 
 logger = logging.getLogger(__name__)
@@ -31,7 +31,7 @@ def sharded_probe(
     timeout: float,
     progress: Progress | None = None,
 ) -> ProbeReport:
-    """As `probe`. Each shard has a folder of its own, and one whose node is lost starts again on the next device."""
+    """Probe in shards, each with its own folder. A shard whose node is lost starts again on the next device."""
     devices = sorted(map(str, workers.like(DeviceId.parse(device))))
     if len(devices) == 1:
         return probe(devices[0], selection, workers, folder, budget=budget, timeout=timeout, progress=progress)
@@ -48,17 +48,19 @@ def sharded_probe(
                     progress(f"{len(devices)} devices", *map(sum, zip(*counts, strict=True)))
 
         share = replace(selection, every=selection.every * len(devices), first=selection.every * number)
-        for turn in devices[number:] + devices[:number]:
+        for chosen in devices[number:] + devices[:number]:
             try:
                 left = deadline - time.monotonic()
-                return probe(turn, share, workers, folder / _name(number), budget=left, timeout=timeout, progress=count)
+                return probe(
+                    chosen, share, workers, folder / _name(number), budget=left, timeout=timeout, progress=count
+                )
             except NodeLostError as error:
                 logger.warning("%s, so %s moves on", error, _name(number))
         raise NodeLostError(f"every node with a device {device} was lost")
 
     threads = ThreadPoolExecutor(len(devices))
     try:
-        report = _merged(device, list(threads.map(run_shard, range(len(devices)))))
+        report = _merge(device, list(threads.map(run_shard, range(len(devices)))))
     finally:
         over.set()
         threads.shutdown(wait=False)
@@ -70,8 +72,8 @@ def _name(number: int) -> str:
     return f"shard{number}"
 
 
-def _merged(device: str, shards: list[ProbeReport]) -> ProbeReport:
-    """Faults are not grouped across shards, as like devices may differ in their drivers."""
+def _merge(device: str, shards: list[ProbeReport]) -> ProbeReport:
+    """Join the shards' reports. Faults are not grouped across them, as their drivers may differ."""
     drivers = ", ".join(sorted({shard.device["driver"] for shard in shards}))
     described = {"id": device, "driver": drivers, "shards": [shard.device for shard in shards]}
     report = ProbeReport(described, complete=all(shard.complete for shard in shards), seed=shards[0].seed)

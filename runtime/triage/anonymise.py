@@ -1,4 +1,4 @@
-"""Swaps a specimen's weights and names for synthetic ones, for people who cannot share their model."""
+"""Swaps a case's weights and names for synthetic ones, for people who cannot share their model."""
 
 from __future__ import annotations
 
@@ -12,51 +12,50 @@ import numpy as np
 from twinfer.runtime.boundary import Constant, constant
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError, ModelError
-from twinfer.runtime.graph import Graph, Node, Port, Value
-from twinfer.runtime.triage.lab import Failure, Lab
+from twinfer.runtime.graph import ControlFlowOp, Graph, Node, Port, Value
+from twinfer.runtime.traits import Trait
+from twinfer.runtime.triage.case import ReferenceCase
 from twinfer.runtime.triage.shrink import SETTING_SIZE, fails_alike
-from twinfer.runtime.triage.specimen import Specimen
+from twinfer.runtime.triage.trials import Failure, TrialRunner
 
 _ATTEMPTS = 4
-_OPAQUE = ("If", "Loop", "TensorIterator", "ReadValue", "Assign")
-"""Their attributes hold names or weights of their own."""
 
 
-def anonymise(lab: Lab, failure: Failure) -> Failure | None:
-    """None if the fault does not show without the model's own values."""
-    specimen = failure.specimen
-    if any(node.op.type_name in _OPAQUE for node in specimen.layers):
-        return None
+def anonymise(runner: TrialRunner, failure: Failure) -> Failure | None:
+    """Return the same failure on synthetic values, or None if it does not show without the model's own."""
+    case = failure.case
+    if any(isinstance(node.op, ControlFlowOp) or Trait.STATEFUL in node.op.traits for node in case.layers):
+        return None  # their attributes hold names or weights of their own
     for seed in range(_ATTEMPTS):
         with contextlib.suppress(InputError, ModelError):
-            if fails_alike(lab, found := lab.test(_synthetic(specimen, np.random.default_rng(seed))), failure):
+            if fails_alike(runner, found := runner.test(_synthesise(case, np.random.default_rng(seed))), failure):
                 return found
     return None
 
 
-def _synthetic(specimen: Specimen, rng: np.random.Generator) -> Specimen:
+def _synthesise(case: ReferenceCase, rng: np.random.Generator) -> ReferenceCase:
     numbers, settled = itertools.count(), set()
 
     def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value]:
         name = f"{node.op.type_name}_{next(numbers)}"
-        if node.name in specimen.settled:
+        if node.name in case.settled:
             settled.add(name)
         if isinstance(node.op, Constant):
-            return [constant(name, _like(node.op.reference(), node.dtypes[0], rng), node.dtypes[0])]
+            return [constant(name, _draw_like(node.op.reference(), node.dtypes[0], rng), node.dtypes[0])]
         return replace(node, name=name, inputs=inputs).outputs
 
-    graph = specimen.graph.rewritten(rule)
+    graph = case.graph.rewritten(rule)
     calls = [
-        [_like(array, port.value.dtype, rng) for array, port in zip(call.inputs, graph.inputs, strict=True)]
-        for call in specimen.calls
+        [_draw_like(array, port.value.dtype, rng) for array, port in zip(call.inputs, graph.inputs, strict=True)]
+        for call in case.calls
     ]
     inputs = tuple(Port(f"x{n}", port.value) for n, port in enumerate(graph.inputs))
     outputs = tuple(Port(f"y{n}", port.value) for n, port in enumerate(graph.outputs))
-    return Specimen.of(Graph(inputs, outputs), *calls, settled=frozenset(settled))
+    return ReferenceCase.of(Graph(inputs, outputs), *calls, settled=frozenset(settled))
 
 
-def _like(array: np.ndarray, dtype: DType, rng: np.random.Generator) -> np.ndarray:
-    """Random values over the same range. A tensor of a few values is kept: it is likely a shape, an axis or a scale."""
+def _draw_like(array: np.ndarray, dtype: DType, rng: np.random.Generator) -> np.ndarray:
+    """Draw values over the same range. A tensor of a few values is kept: it is likely a shape, an axis or a scale."""
     if dtype is DType.string:
         return np.array([b"w%d" % n for n in range(array.size)], object).reshape(array.shape)
     if array.size <= SETTING_SIZE:

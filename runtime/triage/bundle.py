@@ -12,45 +12,53 @@ from typing import Any
 import numpy as np
 
 from twinfer.runtime import npz, packing
-from twinfer.runtime.devices.openvino_device import configuration
+from twinfer.runtime.devices import catalog
 from twinfer.runtime.diff.compare import Noise, Tolerance, compare, typical_size
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.ir.writer import write_model
-from twinfer.runtime.triage.lab import Failure, Lab
 from twinfer.runtime.triage.report import report
 from twinfer.runtime.triage.result import Fault
+from twinfer.runtime.triage.trials import Failure, TrialRunner
 
 
-def write_bundle(folder: Path, fault: Fault, failure: Failure, lab: Lab, sources: Mapping[str, str]) -> None:
-    specimen = failure.specimen
+def write_bundle(folder: Path, fault: Fault, failure: Failure, runner: TrialRunner, sources: Mapping[str, str]) -> None:
+    case = failure.case
     folder.mkdir(parents=True, exist_ok=True)
-    write_model(specimen.graph, folder / "model.xml")
-    inputs = _numbered([call.inputs for call in specimen.calls])
+    write_model(case.graph, folder / "model.xml")
+    inputs = _number([call.inputs for call in case.calls])
     npz.save(folder / "inputs.npz", inputs | _raw_inputs(failure))
-    npz.save(folder / "expected.npz", _numbered([call.expected for call in specimen.calls]))
+    npz.save(folder / "expected.npz", _number([call.expected for call in case.calls]))
     if failure.outputs:
-        npz.save(folder / "actual.npz", _numbered(list(failure.outputs)))
+        npz.save(folder / "actual.npz", _number(list(failure.outputs)))
     for name, text in sources.items():
         (folder / "kernels").mkdir(exist_ok=True)
         (folder / "kernels" / re.sub(r"[^\w.-]|^\.", "_", name)).write_text(text, encoding="utf-8")
-    settings = _settings(failure, lab)
+    settings = _settings(failure, runner)
     (folder / "repro.json").write_text(json.dumps(settings, indent=2))
-    script = importlib.resources.files(__package__) / "openvino_repro.py"
-    (folder / "repro.py").write_bytes(script.read_bytes())
-    (folder / "report.md").write_text(report(fault, failure, lab.info, settings, sources), encoding="utf-8")
+    family = catalog.family_of(runner.device)
+    (folder / "repro.py").write_text(_script(family.runner_source()), encoding="utf-8")
+    text = report(fault, failure, runner.info, settings, family.requirements, sources)
+    (folder / "report.md").write_text(text, encoding="utf-8")
 
 
-def _numbered(calls: list[list[np.ndarray]]) -> dict[str, np.ndarray]:
+def _script(runner_source: str) -> str:
+    """Return repro.py: the comparison that all devices share, around the device's own function."""
+    shared = (importlib.resources.files(__package__) / "repro_script.py").read_text(encoding="utf-8")
+    own = runner_source[runner_source.index("def open_device") :]
+    return re.sub(r"^open_device: .*\n", lambda _: "\n" + own, shared, flags=re.MULTILINE)
+
+
+def _number(calls: list[list[np.ndarray]]) -> dict[str, np.ndarray]:
     return {f"call{call}_{n}": array for call, arrays in enumerate(calls) for n, array in enumerate(arrays)}
 
 
 def _raw_inputs(failure: Failure) -> dict[str, np.ndarray]:
-    """The bytes of inputs in types that plain NumPy lacks."""
-    specimen = failure.specimen
+    """Return the bytes of inputs in types that plain NumPy lacks."""
+    case = failure.case
     return {
         f"call{number}_{n}_bytes": packing.pack(port.value.dtype, array)
-        for number, call in enumerate(specimen.calls)
-        for n, (port, array) in enumerate(zip(specimen.graph.inputs, call.inputs, strict=True))
+        for number, call in enumerate(case.calls)
+        for n, (port, array) in enumerate(zip(case.graph.inputs, call.inputs, strict=True))
         if port.value.dtype.is_packed or (port.value.dtype.is_float and port.value.dtype not in _NUMPY_FLOATS)
     }
 
@@ -58,27 +66,25 @@ def _raw_inputs(failure: Failure) -> dict[str, np.ndarray]:
 _NUMPY_FLOATS = (DType.f16, DType.f32, DType.f64)
 
 
-def _settings(failure: Failure, lab: Lab) -> dict[str, Any]:
-    specimen, device = failure.specimen, lab.device.local
-    plugin = device.name.removeprefix("OV:") if device.family == "OV" else None
-    outputs = range(len(specimen.graph.outputs))
+def _settings(failure: Failure, runner: TrialRunner) -> dict[str, Any]:
+    case, device = failure.case, runner.device.local
+    outputs = range(len(case.graph.outputs))
     return {
         "device": str(device),
-        "plugin": plugin,
-        "config": configuration(plugin, device.precision) if plugin else {},
-        "timeout": lab.timeout,
+        **catalog.family_of(device).settings(device),
+        "timeout": runner.timeout,
         "repeats": 20 if failure.varies else 1,
         "tolerances": [
-            [vars(_tolerance(failure, lab, call, n)) for n in outputs] for call in range(len(specimen.calls))
+            [vars(_tolerance(failure, runner, call, n)) for n in outputs] for call in range(len(case.calls))
         ],
     }
 
 
-def _tolerance(failure: Failure, lab: Lab, number: int, output: int) -> Tolerance:
-    """A plain rtol and atol for the script: the loosest that still shows what the trial saw."""
-    call = failure.specimen.calls[number]
+def _tolerance(failure: Failure, runner: TrialRunner, number: int, output: int) -> Tolerance:
+    """Return a plain rtol and atol for the script: the loosest that still shows what the trial saw."""
+    call = failure.case.calls[number]
     expected = call.expected[output]
-    bound = lab.tolerance or failure.specimen.noise(call, output, lab.device.precision)
+    bound = runner.tolerance or failure.case.noise(call, output, runner.device.precision)
     if not isinstance(bound, Noise):
         return bound
     typical = typical_size(expected)

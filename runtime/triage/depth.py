@@ -7,42 +7,45 @@ from dataclasses import replace
 
 from twinfer.runtime.diff.compare import Tolerance, compare
 from twinfer.runtime.graph import Node, Port, Value
-from twinfer.runtime.triage.cuts import Cutter
-from twinfer.runtime.triage.lab import Lab
+from twinfer.runtime.triage.case import ReferenceCall, ReferenceCase
 from twinfer.runtime.triage.result import DepthPoint, Fault
-from twinfer.runtime.triage.specimen import Call, Specimen
+from twinfer.runtime.triage.subgraphs import SubgraphExtractor
+from twinfer.runtime.triage.trials import TrialRunner
 
 _SPREAD = 48
 _FAULTS_WATCHED = 12
 
 
-def measure(lab: Lab, cutter: Cutter, faults: Sequence[Fault]) -> list[DepthPoint]:
-    """One trial, with a sample of the layers as outputs. Empty if the device cannot run that."""
-    layers = cutter.layers()
-    watched = [Value(node) for node in _watched(layers, faults)]
+def measure(runner: TrialRunner, extractor: SubgraphExtractor, faults: Sequence[Fault]) -> list[DepthPoint]:
+    """Run one trial with a sample of the layers as outputs. The result is empty if the device cannot run that."""
+    layers = extractor.layers()
+    watched = [Value(node) for node in _choose_layers(layers, faults)]
     if not watched:
         return []
-    graph = replace(cutter.graph, outputs=tuple(Port(f"y{n}", value) for n, value in enumerate(watched)))
-    calls = [Call([v[port.value] for port in graph.inputs], [v[value] for value in watched]) for v in cutter.values]
-    specimen, asked = Specimen(graph, calls), lab.tolerance
-    lab.tolerance = Tolerance()  # a trial keeps the outputs only if they differ
+    graph = replace(extractor.graph, outputs=tuple(Port(f"y{n}", value) for n, value in enumerate(watched)))
+    calls = [
+        ReferenceCall([v[port.value] for port in graph.inputs], [v[value] for value in watched])
+        for v in extractor.values
+    ]
+    case, asked = ReferenceCase(graph, calls), runner.tolerance
+    runner.tolerance = Tolerance()  # a trial keeps the outputs only if they differ
     try:
-        failure = lab.test(specimen)
+        failure = runner.test(case)
     finally:
-        lab.tolerance = asked
+        runner.tolerance = asked
     if failure and not failure.is_wrong:
         return []
     last, points = calls[-1], []
     positions = {node: number for number, node in enumerate(layers)}
     for n, (value, actual) in enumerate(zip(watched, failure.outputs[-1] if failure else last.expected, strict=True)):
-        found = compare("", actual, last.expected[n], asked or specimen.noise(last, n, lab.device.precision))
+        found = compare("", actual, last.expected[n], asked or case.noise(last, n, runner.device.precision))
         error = found.relative_l2 if found.match or (found.relative_l2 and not found.nan_mismatched) else None
         points.append(DepthPoint(value.node.name, value.node.op.type_name, positions[value.node], error, found.match))
     return points
 
 
-def _watched(layers: list[Node], faults: Sequence[Fault]) -> list[Node]:
-    """An even spread, and both sides of each fault. Never the inside of one, as an output there undoes a fusion."""
+def _choose_layers(layers: list[Node], faults: Sequence[Fault]) -> list[Node]:
+    """Choose an even spread and both sides of each fault, but not its inside, where an output undoes a fusion."""
     chosen = {*layers[:: len(layers) // _SPREAD + 1], *layers[-1:]}
     inside: set[Node] = set()
     for fault in faults[:_FAULTS_WATCHED]:

@@ -17,8 +17,8 @@ from twinfer.runtime.errors import TwinferError
 from twinfer.runtime.graph import Graph, Node, Port
 from twinfer.runtime.op import Op
 from twinfer.runtime.ops.registry import versions_of
-from twinfer.runtime.triage.lab import Failure, Lab
-from twinfer.runtime.triage.specimen import Call, Specimen
+from twinfer.runtime.triage.case import ReferenceCall, ReferenceCase
+from twinfer.runtime.triage.trials import Failure, TrialRunner
 
 SENTENCES = {
     "shape": "The output has the wrong shape or type",
@@ -46,7 +46,7 @@ SENTENCES = {
 
 class Explanation(NamedTuple):
     cause: str
-    """A key of SENTENCES."""
+    """The cause is a key of SENTENCES."""
     sentence: str
 
 
@@ -77,13 +77,13 @@ class _Evidence:
         return _Evidence(failure, actual, expected, mismatches(actual, expected, first.bound))
 
     def patterns(self) -> Iterator[tuple[str, Callable[[], object]]]:
-        """The more telling come first."""
+        """Yield each cause with its test, the more telling first."""
         dtype = DType.of(self.expected)
         yield "stale", self._is_stale
         yield "varies", lambda: self.failure.varies
         if dtype is not DType.string:
             got, want = (side[self.wrong].astype(np.float64) for side in (self.actual, self.expected))
-            yield "narrowed", lambda: self._follows(_wrapped) or self._follows(_clamped)
+            yield "narrowed", lambda: self._follows(_wrap) or self._follows(_clamp)
             yield "through_f32", lambda: self._follows(_through_f32) or self._is_single()
             yield "zeros", lambda: not self.actual.any()
             yield "nan_lost", lambda: np.isnan(want).all()
@@ -107,19 +107,19 @@ class _Evidence:
         return any(old.size and np.array_equal(old[: flat.size], flat[: old.size]) for old in earlier)
 
     def _follows(self, damage: Callable[[np.ndarray], np.ndarray]) -> bool:
-        """Whether the reference gives the device's answer once its result, its operands or both are damaged so."""
-        specimen, first = self.failure.specimen, self.failure.mismatches[0]
+        """Return whether the reference gives the device's answer once its result or operands are damaged so."""
+        case, first = self.failure.case, self.failure.mismatches[0]
         answers = [self.expected]
-        leaves = Specimen(specimen.graph, [specimen.calls[first.call]]).leaves()
+        leaves = ReferenceCase(case.graph, [case.calls[first.call]]).leaves()
         if changed := {node: damaged for node, a in leaves.items() if (damaged := damage(a)) is not a}:
             with contextlib.suppress(TwinferError):
-                answers.append(specimen.with_leaves(leaves | changed).calls[0].expected[first.output])
+                answers.append(case.with_leaves(leaves | changed).calls[0].expected[first.output])
         if any(self._agrees(self.actual, candidate) for a in answers for candidate in (a, damage(a))):
             return True
-        return damage is _wrapped and self._is_low_half(answers, bool(changed))
+        return damage is _wrap and self._is_low_half(answers, bool(changed))
 
     def _is_low_half(self, answers: list[np.ndarray], had_wide_operands: bool) -> bool:
-        """A device may widen its 32-bit result with either sign, and shift or divide its own way on the way."""
+        """Return whether the output is a 32-bit result, which a device may compute and widen in its own way."""
         if self.actual.dtype not in (np.int64, np.uint64):
             return False
         low = self.actual.astype(np.uint32)
@@ -128,11 +128,11 @@ class _Evidence:
         return had_wide_operands and bool(self.actual.any()) and not is_wide(self.actual.astype(np.int64) >> 1)
 
     def _integer_tensors(self) -> list[np.ndarray]:
-        arrays = [self.expected, *self.failure.specimen.calls[-1].inputs]
+        arrays = [self.expected, *self.failure.case.calls[-1].inputs]
         return [array for array in arrays if DType.of(array).is_integer]
 
     def _is_single(self) -> bool:
-        """Whether the error is of the size that computing in f32 would make."""
+        """Return whether the error is of the size that computing in f32 would make."""
         if DType.of(self.expected).is_integer:
             largest = max(float(np.abs(a.astype(np.float64)).max(initial=0)) for a in self._integer_tensors())
             error = self.failure.mismatches[0].comparison.max_abs_error
@@ -160,20 +160,20 @@ class _Evidence:
 
 
 def is_wide(array: np.ndarray) -> bool:
-    """Whether it holds integers that i32 cannot."""
+    """Return whether the array holds integers that i32 cannot."""
     return array.dtype in (np.int64, np.uint64) and bool(((array >= 2**31) | (array < -(2**31))).any())
 
 
-def _wrapped(array: np.ndarray) -> np.ndarray:
+def _wrap(array: np.ndarray) -> np.ndarray:
     return array.astype(np.int32).astype(array.dtype) if is_wide(array) else array
 
 
-def _clamped(array: np.ndarray) -> np.ndarray:
+def _clamp(array: np.ndarray) -> np.ndarray:
     return np.asarray(np.clip(array, -(2**31), 2**31 - 1)) if is_wide(array) else array
 
 
 def _through_f32(array: np.ndarray) -> np.ndarray:
-    """Infinities stop at f32's limits, as a saturating conversion leaves them."""
+    """Round through f32. Infinities stop at its limits, as a saturating conversion leaves them."""
     dtype, limit = DType.of(array), float(np.finfo(np.float32).max)
     if not dtype.is_number or dtype.bits < 32 or dtype is DType.f32:
         return array
@@ -181,9 +181,9 @@ def _through_f32(array: np.ndarray) -> np.ndarray:
     return array if np.array_equal(rounded, array, equal_nan=True) else rounded
 
 
-def control_fails(lab: Lab, failure: Failure) -> bool:
-    """Whether its wide integers are corrupted by a lone Reshape too, so that the type is at fault more than the op."""
-    call = failure.specimen.calls[-1]
+def control_fails(runner: TrialRunner, failure: Failure) -> bool:
+    """Return whether a lone Reshape corrupts its wide integers too, so that the type is at fault and not the op."""
+    call = failure.case.calls[-1]
     wide = next((array for array in (*call.inputs, *call.expected) if is_wide(array)), None)
     if wide is None or not failure.is_wrong:
         return False
@@ -191,12 +191,12 @@ def control_fails(lab: Lab, failure: Failure) -> bool:
     reshape: Callable[..., Op] = versions_of("Reshape")[1]
     node = Node("control", reshape(special_zero=False), (x, constant("shape", [-1])))
     graph = Graph((Port("x", x),), (Port("y", node.outputs[0]),))
-    return lab.test(Specimen(graph, [Call([wide.reshape(1, -1)], [wide.reshape(-1)])])) is not None
+    return runner.test(ReferenceCase(graph, [ReferenceCall([wide.reshape(1, -1)], [wide.reshape(-1)])])) is not None
 
 
-def basis(specimen: Specimen) -> str:
-    """What the expected values rest on."""
-    choices = {node.op.type_name: " ".join(node.op.choices.split()) for node in specimen.layers if node.op.choices}
+def basis(case: ReferenceCase) -> str:
+    """Say what the expected values rest on."""
+    choices = {node.op.type_name: " ".join(node.op.choices.split()) for node in case.layers if node.op.choices}
     if not choices:
         return "The baseline follows the specification here."
     stated = " ".join(f"{kind}: {choice}" for kind, choice in choices.items())

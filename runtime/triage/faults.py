@@ -8,8 +8,8 @@ from pathlib import Path
 from twinfer.runtime.graph import Node
 from twinfer.runtime.triage.bundle import write_bundle
 from twinfer.runtime.triage.explain import basis, control_fails, explain
-from twinfer.runtime.triage.lab import Failure, Lab
 from twinfer.runtime.triage.result import Fault, Finding
+from twinfer.runtime.triage.trials import Failure, TrialRunner
 
 CONTROL_NOTE = " A lone Reshape corrupts these values too, so the device mishandles the type and not just this op."
 
@@ -21,7 +21,7 @@ def finding_of(failure: Failure, layers: int) -> Finding:
 
 
 def describe(layers: Sequence[Node], failure: Failure) -> Fault:
-    """From what is already known, without the device."""
+    """Describe a fault from what is already known, without the device."""
     cause, sentence = explain(failure)
     return Fault(
         finding_of(failure, len(layers)),
@@ -29,26 +29,30 @@ def describe(layers: Sequence[Node], failure: Failure) -> Fault:
         [f"{node.op.type_name}-{node.op.version}" for node in layers],
         cause,
         sentence,
-        basis(failure.specimen),
+        basis(failure.case),
         signal=failure.signal,
         error=failure.error or None,
     )
 
 
-def examine(lab: Lab, fault: Fault, failure: Failure) -> None:
-    """Adds what the controls show."""
-    if control_fails(lab, failure):
+def examine(runner: TrialRunner, fault: Fault, failure: Failure) -> None:
+    """Add to the fault what the control experiments show."""
+    if control_fails(runner, failure):
         fault.explanation += CONTROL_NOTE
-    if lab.device.precision and not lab.test(failure.specimen, full_precision=True):
+    if runner.device.precision and not runner.test(failure.case, full_precision=True):
         fault.needs.append("reduced precision")
 
 
-def reproduce(lab: Lab, fault: Fault, small: Failure, folder: Path) -> None:
-    """Writes the bundle, which describes the shrunken case and takes no name from `fault`."""
-    specimen = small.specimen
-    fault.needs += ["an earlier call"] if len(specimen.calls) > 1 else ["dynamic shapes"] * specimen.is_dynamic
-    fault.reproducer_layers = len(specimen.layers)
-    own = describe(specimen.layers, small)
+def reproduce(runner: TrialRunner, fault: Fault, small: Failure, folder: Path) -> None:
+    """Write the bundle, which describes the shrunken case and takes no name from `fault`."""
+    case = small.case
+    if len(case.calls) > 1:
+        fault.needs.append("an earlier call")
+    elif case.is_dynamic:
+        fault.needs.append("dynamic shapes")
+    fault.reproducer_layers = len(case.layers)
+    own = describe(case.layers, small)
     own.needs = fault.needs
-    own.explanation += CONTROL_NOTE * fault.explanation.endswith(CONTROL_NOTE)
-    write_bundle(folder, own, small, lab, lab.sources(specimen) if small.is_wrong else {})
+    if fault.explanation.endswith(CONTROL_NOTE):
+        own.explanation += CONTROL_NOTE
+    write_bundle(folder, own, small, runner, runner.sources(case) if small.is_wrong else {})

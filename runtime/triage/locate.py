@@ -1,15 +1,18 @@
-"""Finds where errors are made: the fewest layers that fail when fed the baseline's values."""
+"""Finds where errors are made: the fewest layers that fail when fed the baseline's values.
+
+The search bisects while one half fails alone, and then minimises by delta debugging (ddmin).
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from twinfer.runtime.graph import Node
-from twinfer.runtime.triage.cuts import Cutter
+from twinfer.runtime.graph import Node, Value
 from twinfer.runtime.triage.explain import control_fails, is_wide
-from twinfer.runtime.triage.lab import Failure, Lab
 from twinfer.runtime.triage.rounding import is_rounding
+from twinfer.runtime.triage.subgraphs import SubgraphExtractor
+from twinfer.runtime.triage.trials import Failure, TrialRunner
 
 _FINE_SPLIT = 16
 """Where a failure costs a new process or a long wait, many trials that pass are cheaper than a few that fail."""
@@ -21,33 +24,33 @@ class Suspects:
 
     layers: list[Node]
     failure: Failure
-    culprits: list[Node]
-    """The layer behind each of the specimen's outputs."""
+    exposed: list[Value]
+    """These are the model's values behind the case's outputs."""
 
 
 class Locator:
-    def __init__(self, lab: Lab, cutter: Cutter) -> None:
-        self._lab, self._cutter = lab, cutter
-        self._tried: dict[tuple[frozenset[Node], tuple[Node, ...]], Suspects | None] = {}
+    def __init__(self, runner: TrialRunner, extractor: SubgraphExtractor) -> None:
+        self._runner, self._extractor = runner, extractor
+        self._tried: dict[tuple[frozenset[Node], tuple[Value, ...]], Suspects | None] = {}
         self._cleared: set[Node] = set()
         self.narrowest: Suspects | None = None
-        """How far the search for the next fault has got, in case the budget ends it."""
+        """The search for the next fault has got this far, which is kept in case the budget ends it."""
         self.saw_rounding = False
 
     def faults(self, whole: Failure | None) -> Iterator[Suspects]:
-        """Each fault in turn. One that is found is left out, so its layers' outputs come from the baseline."""
-        cutter = self._cutter
-        stretches = cutter.stretches()
-        if whole and (not stretches or not whole.is_wrong):
-            yield from self._search(cutter.layers(), whole)
-        for stretch in stretches:
-            yield from self._search(stretch, None)
-        if whole and stretches and whole.is_wrong and not self._cleared:  # it may span several stretches
-            yield from self._search(cutter.layers(), whole)
+        """Yield each fault. One that is found is left out, so its layers' outputs come from the baseline."""
+        extractor = self._extractor
+        segments = extractor.segments()
+        if whole and (not segments or not whole.is_wrong):
+            yield from self._search(extractor.layers(), whole)
+        for segment in segments:
+            yield from self._search(segment, None)
+        if whole and segments and whole.is_wrong and not self._cleared:  # it may span several segments
+            yield from self._search(extractor.layers(), whole)
 
     def _search(self, layers: list[Node], whole: Failure | None) -> Iterator[Suspects]:
         remaining = [node for node in layers if node not in self._cleared]
-        results = [port.value.node for port in self._cutter.graph.outputs]
+        results = [port.value for port in self._extractor.graph.outputs]
         suspects = Suspects(layers, whole, results) if whole and remaining == layers else self._test(remaining)
         # A model that runs shows that the device can run its layers: a cut that it refuses says nothing about them.
         while suspects and (suspects.failure.is_wrong or (whole and not whole.is_wrong)):
@@ -56,17 +59,19 @@ class Locator:
             if is_fault:
                 yield found
                 self._clear(found)
-                yield from self._alike(found, remaining)
+                yield from self._try_same_op(found, remaining)
             self.saw_rounding |= not is_fault
             left = [node for node in remaining if node not in self._cleared and node not in found.layers]
             if left == remaining:  # the fault is in preparing a weight, which every cut of its user brings along
-                used = {user for node in found.layers for value in node.outputs for user in self._cutter.users[value]}
-                left = [node for node in remaining if not used.intersection(self._cutter.with_weights([node]))]
+                used = {
+                    user for node in found.layers for value in node.outputs for user in self._extractor.users[value]
+                }
+                left = [node for node in remaining if not used.intersection(self._extractor.with_weights([node]))]
             suspects = self._test(left) if left != remaining else None
             remaining = left
 
-    def _alike(self, found: Suspects, layers: Sequence[Node]) -> Iterator[Suspects]:
-        """A faulty op is often faulty wherever it is used, and trying each use costs less than a search for each."""
+    def _try_same_op(self, found: Suspects, layers: Sequence[Node]) -> Iterator[Suspects]:
+        """Try each other use of a faulty op, which is often faulty too. That costs less than a search for each."""
         if len(found.layers) > 1:
             return
         kind = found.layers[0].op.type_name
@@ -80,17 +85,17 @@ class Locator:
                 self._clear(alone)
 
     def _clear(self, found: Suspects) -> None:
-        """If the device cannot even carry wide integers, the layers that they flow on to are not further faults."""
+        """Leave a fault out of the search, and with it the users of wide integers that the device cannot carry."""
         self._cleared.update(found.layers)
-        pending = list(found.layers) if control_fails(self._lab, found.failure) else []
+        pending = list(found.layers) if control_fails(self._runner, found.failure) else []
         while pending:
             for value in pending.pop().outputs:
-                if is_wide(self._cutter.values[-1][value]):
-                    pending += [user for user in self._cutter.users[value] if user not in self._cleared]
-                    self._cleared.update(self._cutter.users[value])
+                if is_wide(self._extractor.values[-1][value]):
+                    pending += [user for user in self._extractor.users[value] if user not in self._cleared]
+                    self._cleared.update(self._extractor.users[value])
 
     def _narrow(self, suspects: Suspects) -> tuple[Suspects, bool]:
-        """The fewest layers that still fail, and whether that is a fault and not rounding."""
+        """Return the fewest layers that still fail, and whether that is a fault and not rounding."""
         self.narrowest = suspects
         while len(layers := self.narrowest.layers) > 1:
             fine = _split(layers, _FINE_SPLIT) if self.narrowest.failure.is_costly else []
@@ -100,17 +105,17 @@ class Locator:
             return self.narrowest, False
         if len(self.narrowest.layers) > 1:
             self._trim()
-            self._thin(weights=True)
-        with_weights = self._cutter.with_weights(self.narrowest.layers)
-        self.narrowest = Suspects(with_weights, self.narrowest.failure, self.narrowest.culprits)
-        self._thin(weights=False)
+            self._ddmin(weights=True)
+        with_weights = self._extractor.with_weights(self.narrowest.layers)
+        self.narrowest = Suspects(with_weights, self.narrowest.failure, self.narrowest.exposed)
+        self._ddmin(weights=False)
         return self.narrowest, not self._is_rounding(self.narrowest)
 
     def _trim(self) -> None:
-        """The fault spans the middle. Keeps what leads to a wrong output, then moves each end in by bisection."""
+        """Narrow a fault that spans the middle: keep what leads to a wrong output, then bisect each end inward."""
         assert self.narrowest
         for mismatch in self.narrowest.failure.mismatches[:1]:
-            self._keeps(self._cutter.upstream(self.narrowest.culprits[mismatch.output], self.narrowest.layers))
+            self._keeps(self._extractor.upstream(self.narrowest.exposed[mismatch.output].node, self.narrowest.layers))
         self._bisect(lambda layers, count: layers[:count])
         self._bisect(lambda layers, count: layers[-count:])
 
@@ -122,8 +127,8 @@ class Locator:
             count = (too_few + enough) // 2
             too_few, enough = (too_few, count) if self._keeps(part(layers, count), strictly=True) else (count, enough)
 
-    def _thin(self, weights: bool) -> None:
-        """Drops runs of layers, ever shorter, until no single layer can go."""
+    def _ddmin(self, weights: bool) -> None:
+        """Drop ever shorter runs of layers until no single layer can go: ddmin, on complements."""
         assert self.narrowest
         run = max(len(self.narrowest.layers) // 2, 1)
         while run:
@@ -134,7 +139,7 @@ class Locator:
             run = 1 if run == 1 and len(self.narrowest.layers) < before else run // 2
 
     def _keeps(self, layers: list[Node], weights: bool = True, strictly: bool = False) -> bool:
-        """Moves on to these layers if they fail as the suspects do. Wrong values may also be a crash's cause."""
+        """Move on to these layers if they fail as the suspects do. Wrong values may also be a crash's cause."""
         assert self.narrowest
         # Dropping one user of a value makes it an output, which can undo a fusion with its other user.
         found = self._test(layers, weights) or (self._test(layers, weights, sealed=True) if strictly else None)
@@ -147,17 +152,17 @@ class Locator:
         return True
 
     def _is_rounding(self, suspects: Suspects) -> bool:
-        self._lab.check()
-        return is_rounding(suspects.failure, self._lab.device.precision)
+        self._runner.check()
+        return is_rounding(suspects.failure, self._runner.device.precision)
 
     def _test(self, layers: list[Node], weights: bool = True, sealed: bool = False) -> Suspects | None:
-        inside = frozenset(self._cutter.with_weights(layers) if weights else layers)
-        specimen, culprits = self._cutter.cut(inside, sealed)
-        if (key := (inside, tuple(culprits))) not in self._tried:
-            failure = self._lab.test(specimen) if culprits else None
-            self._tried[key] = Suspects(layers, failure, culprits) if failure else None
+        inside = frozenset(self._extractor.with_weights(layers) if weights else layers)
+        case, exposed = self._extractor.cut(inside, sealed)
+        if (key := (inside, tuple(exposed))) not in self._tried:
+            failure = self._runner.test(case) if exposed else None
+            self._tried[key] = Suspects(layers, failure, exposed) if failure else None
         found = self._tried[key]
-        return found and Suspects(layers, found.failure, found.culprits)
+        return found and Suspects(layers, found.failure, found.exposed)
 
 
 def _split(layers: list[Node], parts: int) -> list[list[Node]]:

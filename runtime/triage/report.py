@@ -12,45 +12,48 @@ from twinfer.runtime.analysis.signature import shape_text
 from twinfer.runtime.boundary import Constant, Parameter
 from twinfer.runtime.devices.base import DeviceInfo
 from twinfer.runtime.devices.machine import machine_facts
-from twinfer.runtime.devices.openvino_device import KERNELS_FILE
 from twinfer.runtime.graph import Node, Value
 from twinfer.runtime.ir.attributes import write_attributes
 from twinfer.runtime.triage.explain import SENTENCES
-from twinfer.runtime.triage.lab import Failure
 from twinfer.runtime.triage.result import Fault
+from twinfer.runtime.triage.trials import Failure
 
 _LAYERS_SHOWN = 30
 
 
 def report(
-    fault: Fault, failure: Failure, info: DeviceInfo, settings: Mapping[str, Any], sources: Mapping[str, str]
+    fault: Fault,
+    failure: Failure,
+    info: DeviceInfo,
+    settings: Mapping[str, Any],
+    requirements: str,
+    sources: Mapping[str, str],
 ) -> str:
-    specimen = failure.specimen
-    ops = " → ".join(fault.ops[:5]) + " ..." * (len(fault.ops) > 5)
-    requirements = "openvino and numpy" if settings["plugin"] else "twinfer"
+    case = failure.case
+    ops = " → ".join(fault.ops[:5]) + (" ..." if len(fault.ops) > 5 else "")
     sections = [
         f"# {ops or 'A model without layers'} on {settings['device']}: {SENTENCES[fault.cause]}",
-        _fenced(fault.explanation),
+        _fence(fault.explanation),
         *([f"It shows only with {' and '.join(fault.needs)}."] if fault.needs else []),
         fault.basis,
         "## To reproduce",
         f"Run `python repro.py`, which needs only {requirements}. It prints `MISMATCH` and exits 1, or dies of the "
         "device's signal, until the fault is mended.",
-        _fenced("\n".join(map(_layer, specimen.layers[:_LAYERS_SHOWN]))),
+        _fence("\n".join(map(_layer, case.layers[:_LAYERS_SHOWN]))),
         "## Expected and actual",
-        _fenced("\n".join(_tensors(failure))),
+        _fence("\n".join(_tensors(failure))),
         "## Environment",
-        _fenced("\n".join(f"{name}: {value}" for name, value in _environment(info, settings).items())),
+        _fence("\n".join(f"{name}: {value}" for name, value in _environment(info, settings).items())),
     ]
-    if KERNELS_FILE in sources:
-        sections += ["## The kernels that the plugin chose", _fenced(sources[KERNELS_FILE])]
+    if listings := [text for name, text in sources.items() if name.endswith(".txt")]:
+        sections += ["## The kernels that the device chose", *map(_fence, listings)]
     elif sources:
         sections += ["## Kernels", "The generated source is in `kernels/`."]
     return "\n\n".join(sections) + "\n"
 
 
-def _fenced(text: str) -> str:
-    """Names, strings and a device's messages stay inside, whatever backticks they hold."""
+def _fence(text: str) -> str:
+    """Put the text in a code block that it cannot leave, whatever backticks it holds."""
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return f"{fence}text\n{text.strip()}\n{fence}"
 
@@ -69,15 +72,15 @@ def _operand(value: Value) -> str:
 
 
 def _tensors(failure: Failure) -> Iterator[str]:
-    specimen = failure.specimen
-    for node, array in list(specimen.leaves().items())[:_LAYERS_SHOWN]:
+    case = failure.case
+    for node, array in list(case.leaves().items())[:_LAYERS_SHOWN]:
         yield _values(f"{'const' if isinstance(node.op, Constant) else 'input'} {node.name}", array)
     for mismatch in failure.mismatches[:3]:
         actual, expected = failure.sides(mismatch)
         yield _values(f"expected {mismatch.comparison.output}", expected)
         yield _values(f"actual {mismatch.comparison.output}", actual)
     if not failure.is_wrong:
-        yield from (_values("expected", array) for array in specimen.calls[-1].expected[:3])
+        yield from (_values("expected", array) for array in case.calls[-1].expected[:3])
         yield f"actual: {failure.error}"
 
 
@@ -87,7 +90,7 @@ def _values(label: str, array: np.ndarray) -> str:
 
 def _environment(info: DeviceInfo, settings: Mapping[str, Any]) -> dict[str, object]:
     return {
-        "device": f"{info.id}, {info.name}" + " (emulated)" * info.emulated,
+        "device": f"{info.id}, {info.name}" + (" (emulated)" if info.emulated else ""),
         "driver": info.driver,
         "precision": settings["config"] or settings["device"].partition("@")[2] or "as declared",
         **machine_facts(),

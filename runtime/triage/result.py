@@ -12,33 +12,33 @@ Finding = Literal["none", "rounding", "op", "interaction", "crash", "unsupported
 class Fault:
     finding: Finding
     layers: list[str]
-    """Named as in the model."""
+    """The layers are named as in the model."""
     ops: list[str]
-    """Each layer's type and version."""
+    """This gives each layer's type and version."""
     cause: str
-    """One word for the explanation, such as "narrowed" or "layout"."""
+    """This is one word for the explanation, such as "narrowed" or "layout"."""
     explanation: str
     basis: str
-    """Whether the expected values rest on the specification alone, or on a documented choice."""
+    """This says whether the expected values rest on the specification alone, or on a documented choice."""
     needs: list[str] = field(default_factory=list)
-    """What else it takes to show: "dynamic shapes", "an earlier call", "reduced precision"."""
+    """The fault shows only with these: "dynamic shapes", "an earlier call", "reduced precision"."""
     signal: str | None = None
     error: str | None = None
-    """The device's own message or build log."""
+    """This is the device's own message or build log."""
     reproducer: str | None = None
-    """Its folder in the bundle; "." for the first."""
+    """The reproducer is in this folder of the bundle; the first is in "."."""
     reproducer_layers: int | None = None
 
 
 @dataclass
 class PrecisionAdvice:
-    """For a device that was asked for f16 or bf16."""
+    """Advice on what to keep in f32, for a device that computes in f16 or bf16."""
 
     first_overflow: str | None
-    """The first layer to overflow or make a NaN."""
+    """This layer is the first to overflow or make a NaN."""
     keep_in_f32: list[str]
     mends: bool | None = None
-    """Whether the model matched once those layers were marked as precise. None if that was not tried."""
+    """This says whether the device matched once those layers were marked as precise, or is None if untried."""
 
 
 @dataclass
@@ -48,18 +48,18 @@ class DepthPoint:
     layer: str
     op: str
     position: int
-    """Among the model's layers, producers first."""
+    """The position is among the model's layers, producers first."""
     relative_l2: float | None
-    """None if the difference has no size: a NaN, a truth value or a shape."""
+    """This is None if the difference has no size: a NaN, a truth value or a shape."""
     match: bool
 
 
 @dataclass
 class TriageResult:
     finding: Finding
-    """That of the first fault."""
+    """The finding is that of the first fault."""
     layers: list[str]
-    """Those of every fault."""
+    """These are the layers of every fault."""
     explanation: str
     device: str
     faults: list[Fault] = field(default_factory=list)
@@ -67,10 +67,10 @@ class TriageResult:
     varies: bool = False
     """Some call, when repeated, gave other outputs."""
     complete: bool = True
-    """False if the budget ended the work, so that this is only the best so far."""
+    """This is False if the budget ended the work, so that the result is only the best so far."""
     trials: int = 0
-    """How many graphs the device compiled."""
+    """The device compiled this many graphs."""
     seconds: float = 0.0
     notes: list[str] = field(default_factory=list)
     depth: list[DepthPoint] = field(default_factory=list)
-    """At a sample of the layers, if it was asked for and the device runs the model."""
+    """The error is given at a sample of the layers, if it was asked for and the device runs the model."""

@@ -19,32 +19,25 @@ from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import OperandError, TwinferError
 from twinfer.runtime.graph import Node, Value
 from twinfer.runtime.op import Held
-from twinfer.runtime.triage.lab import Failure
-from twinfer.runtime.triage.specimen import Specimen
+from twinfer.runtime.traits import Trait
+from twinfer.runtime.triage.case import ReferenceCase
+from twinfer.runtime.triage.trials import Failure
 
 _NUDGE = 0.1
-"""As a share of a type's noise level: about a hundred f32 ULPs, or one of f16."""
-_EXACT = frozenset(
-    {"Abs", "Bucketize", "Ceiling", "Clamp", "Convert", "ConvertLike", "Equal", "Floor", "FloorMod", "Greater"}
-    | {"GreaterEqual", "Less", "LessEqual", "Maximum", "Minimum", "Mod", "Negative", "NonZero", "NotEqual", "Range"}
-    | {"ReLU", "Relu", "Round", "Select", "Sign", "TopK", "Unique"}
-)
-"""Ops that have one right answer for given operands, as do all that only move data."""
-_ALL_DATA = frozenset({"Add", "Divide", "Einsum", "GridSample", "MatMul", "Multiply", "SquaredDifference", "Subtract"})
-"""Other ops' later operands may be settings, such as a scale or an exponent, which must stay as they are."""
+"""An operand is moved by this share of its type's noise level: about a hundred f32 ULPs, or one of f16."""
 
 
 def is_rounding(failure: Failure, precision: str | None) -> bool:
     if not failure.is_wrong or any(mismatch.comparison.disagreement for mismatch in failure.mismatches):
         return False
-    specimen = failure.specimen
+    case = failure.case
     for call in {mismatch.call for mismatch in failure.mismatches}:
-        nudged = list(_nudged_runs(specimen, specimen.calls[call].inputs, precision))
+        nudged = list(_nudged_runs(case, case.calls[call].inputs, precision))
         for mismatch in (mismatch for mismatch in failure.mismatches if mismatch.call == call):
             actual, expected = failure.sides(mismatch)
             others = [run[mismatch.output] for run in nudged if run[mismatch.output].shape == expected.shape]
             # A caller's tolerance may be tighter than any device can meet.
-            bound = specimen.noise(specimen.calls[call], mismatch.output, precision)
+            bound = case.noise(case.calls[call], mismatch.output, precision)
             if not _within(actual, expected, others, bound):
                 return False
     return True
@@ -74,25 +67,27 @@ def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.where(same, 0, np.nan_to_num(np.abs(x - y), nan=np.inf, posinf=np.inf))
 
 
-def _nudged_runs(specimen: Specimen, inputs: Sequence[np.ndarray], precision: str | None) -> Iterator[list[np.ndarray]]:
-    """In opposite pairs, so that a value beside a threshold crosses it in one run or the other."""
+def _nudged_runs(
+    case: ReferenceCase, inputs: Sequence[np.ndarray], precision: str | None
+) -> Iterator[list[np.ndarray]]:
+    """Yield runs in opposite pairs, so that a value beside a threshold crosses it in one run or the other."""
     for seed in range(2):
         for direction in (1, -1):
             with contextlib.suppress(TwinferError, OperandError), np.errstate(all="ignore"):
-                yield _run(specimen, inputs, np.random.default_rng(seed), direction, noise.precision_level(precision))
+                yield _run(case, inputs, np.random.default_rng(seed), direction, noise.precision_level(precision))
 
 
 def _run(
-    specimen: Specimen, inputs: Sequence[np.ndarray], rng: np.random.Generator, direction: int, level: float
+    case: ReferenceCase, inputs: Sequence[np.ndarray], rng: np.random.Generator, direction: int, level: float
 ) -> list[np.ndarray]:
-    graph, machine = specimen.graph, ReferenceMachine({})
+    graph, machine = case.graph, ReferenceMachine({})
     live = noise.varying(graph)
     held = dict(zip((port.value for port in graph.inputs), machine.inputs_of(graph, inputs), strict=True))
 
     def operand(node: Node, position: int, value: Value) -> Held:
-        kind = node.op.type_name
-        rounds = node.op.widens and kind not in _EXACT and (position == 0 or kind in _ALL_DATA)
-        is_data = value.node in live or (node in live and kind in ("Add", "Subtract"))
+        traits = node.op.traits
+        rounds = node.op.widens and Trait.EXACT not in traits and (position == 0 or Trait.ALL_DATA in traits)
+        is_data = value.node in live or (node in live and Trait.ADDS in traits)
         if not value.dtype.is_float or not is_data or not (rounds or (level and value.dtype.bits > 16)):
             return held[value]
         array = held[value].array().astype(np.float64)

@@ -18,14 +18,14 @@ from twinfer.runtime.diff.generate import generate
 from twinfer.runtime.errors import DeadlineError, InputError
 from twinfer.runtime.graph import Extent, Graph, Node, Value
 from twinfer.runtime.triage.anonymise import anonymise
-from twinfer.runtime.triage.cuts import Cutter
+from twinfer.runtime.triage.case import ReferenceCase
 from twinfer.runtime.triage.depth import measure
 from twinfer.runtime.triage.faults import describe, examine, reproduce
-from twinfer.runtime.triage.lab import BudgetError, Control, Failure, Lab
 from twinfer.runtime.triage.locate import Locator, Suspects
 from twinfer.runtime.triage.result import DepthPoint, Fault, PrecisionAdvice, TriageResult
 from twinfer.runtime.triage.shrink import shrink
-from twinfer.runtime.triage.specimen import Specimen
+from twinfer.runtime.triage.subgraphs import SubgraphExtractor
+from twinfer.runtime.triage.trials import BudgetError, Control, Failure, TrialRunner
 from twinfer.runtime.workers import DisposableWorkers
 
 DEFAULT_BUDGET = 900.0
@@ -33,7 +33,7 @@ DEFAULT_TIMEOUT = 180.0
 
 _MOST_REPRODUCERS = 5
 _SEARCH_SHARE = 0.8
-"""Of the budget. The rest is kept for shrinking."""
+"""The search may take this share of the budget. The rest is kept for shrinking."""
 _CLEAN = {
     "none": "The device agrees with the reference.",
     "rounding": "The outputs differ, but each step is within its bound: the error only accumulates.",
@@ -59,13 +59,15 @@ def triage(
     depth: bool = False,
     control: Control | None = None,
 ) -> TriageResult:
-    """Blocks. Reproducers go in the folder `bundle`. The request's timeout is for one trial on the device."""
+    """Run a triage, and write its reproducers to `bundle`. The request's timeout is for one trial on the device."""
     started = time.monotonic()
-    with Lab.open(workers, device_of(request), control or Control(), budget * _SEARCH_SHARE, request.timeout) as lab:
-        lab.tolerance = request.tolerance
-        work = _Triage(lab, graph, request)
+    with TrialRunner.open(
+        workers, device_of(request), control or Control(), budget * _SEARCH_SHARE, request.timeout
+    ) as runner:
+        runner.tolerance = request.tolerance
+        work = _Triage(runner, graph, request)
         work.search()
-        lab.deadline += budget * (1 - _SEARCH_SHARE)
+        runner.deadline += budget * (1 - _SEARCH_SHARE)
         work.advise()
         if bundle:
             work.write_reproducers(bundle, synthetic)
@@ -74,66 +76,66 @@ def triage(
 
 
 class _Triage:
-    def __init__(self, lab: Lab, graph: Graph, request: DiffRequest) -> None:
-        self._lab, self._request, self._signature = lab, request, Signature.of(graph)
+    def __init__(self, runner: TrialRunner, graph: Graph, request: DiffRequest) -> None:
+        self._runner, self._request, self._signature = runner, request, Signature.of(graph)
         asked = dict.fromkeys(map(self._signature.output_index, request.outputs))
         self._graph = replace(graph, outputs=tuple(graph.outputs[n] for n in asked)) if asked else graph
         self._found: list[tuple[Fault, Failure]] = []
         self._whole: Failure | None = None
-        self._cutter: Cutter | None = None
+        self._extractor: SubgraphExtractor | None = None
         self._notes: list[str] = []
         self._advice: PrecisionAdvice | None = None
         self._complete, self._rounds = True, False
 
     def search(self) -> None:
-        lab, locator = self._lab, None
+        runner, locator = self._runner, None
         try:
-            cutter = self._cutter = self._first_look()
-            locator = Locator(lab, cutter)
-            lab.announce("locating")
+            extractor = self._extractor = self._first_look()
+            locator = Locator(runner, extractor)
+            runner.announce("locating")
             for suspects in locator.faults(self._whole):
                 self._record(suspects)
-                examine(lab, *self._found[-1])
+                examine(runner, *self._found[-1])
             self._rounds = locator.saw_rounding
             if (
                 self._whole and not self._found and not self._rounds
             ):  # no layer is needed: a result passed straight through
-                self._record(Suspects(cutter.layers(), self._whole, []))
+                self._record(Suspects(extractor.layers(), self._whole, []))
         except (BudgetError, DeadlineError):
-            if not lab.trials or (locator is None and not self._whole):
+            if not runner.trials or (locator is None and not self._whole):
                 raise DeadlineError("the budget was spent before the device had run the model once") from None
             self._complete = False
             self._notes.append("The budget ended the search, so there may be fewer layers at fault, or more faults.")
             if locator and locator.narrowest:
                 self._record(locator.narrowest)
             elif self._whole and not self._found:
-                self._record(Suspects(self._whole.specimen.layers, self._whole, []))
+                self._record(Suspects(self._whole.case.layers, self._whole, []))
 
-    def _first_look(self) -> Cutter:
-        """Runs the whole model. If it is right, tries it once more after a call of other shapes and values."""
-        lab, graph = self._lab, self._graph
-        lab.announce("running the reference")
+    def _first_look(self) -> SubgraphExtractor:
+        """Run the whole model. If it is right, try it once more after a call of other shapes and values."""
+        runner, graph = self._runner, self._graph
+        runner.announce("running the reference")
         reference = ReferenceDevice().compile(graph)
         given, shapes = self._request.given(self._signature)
         inputs = generate(
-            graph, given, shapes, self._request.seed, lambda x: reference.run(x, None, lab.deadline).outputs
+            graph, given, shapes, self._request.seed, lambda x: reference.run(x, None, runner.deadline).outputs
         )
-        cutter = Cutter(graph, [inputs], lab.deadline)
-        self._check_expected(whole := cutter.whole())
-        lab.announce("running the model")
-        self._whole = lab.test(whole)
-        if lab.fallback_layers:
-            self._notes.append(f"The reference computed {lab.fallback_layers} layers in the device's place.")
-        if self._whole is None and not cutter.stretches() and (earlier := self._other_inputs(inputs)):
+        extractor = SubgraphExtractor(graph, [inputs], runner.deadline)
+        self._check_expected(whole := extractor.whole())
+        runner.announce("running the model")
+        self._whole = runner.test(whole)
+        if runner.fallback_layers:
+            self._notes.append(f"The reference computed {runner.fallback_layers} layers in the device's place.")
+        if self._whole is None and not extractor.segments() and (earlier := self._other_inputs(inputs)):
             with contextlib.suppress(InputError, BudgetError, DeadlineError):
-                self._whole = lab.test(Specimen(graph, [*Specimen.of(graph, earlier).calls, *whole.calls]))
+                self._whole = runner.test(ReferenceCase(graph, [*ReferenceCase.of(graph, earlier).calls, *whole.calls]))
             if self._whole:
                 self._notes.append("These inputs alone are right. The fault showed once another call was made first.")
-                return Cutter(graph, [earlier, inputs], lab.deadline)
-        return cutter
+                return SubgraphExtractor(graph, [earlier, inputs], runner.deadline)
+        return extractor
 
     def _other_inputs(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
-        """With one more in each dynamic batch. Integers are repeated, not drawn, so as to stay the caller's own."""
+        """Return inputs with one more in each dynamic batch. Integers are repeated, so as to stay the caller's own."""
         others = []
         for spec, array in zip(self._signature.inputs, inputs, strict=True):
             first = spec.shape[0] if spec.shape else None
@@ -143,12 +145,12 @@ class _Triage:
             others.append(np.flip(other).copy() if flipped else other)
         return others if any(a is not b for a, b in zip(others, inputs, strict=True)) else None
 
-    def _check_expected(self, whole: Specimen) -> None:
+    def _check_expected(self, whole: ReferenceCase) -> None:
         positions = {port.name: n for n, port in enumerate(self._graph.outputs)}
         for name, array in self._request.expected:
             n = positions.get(self._signature.outputs[self._signature.output_index(name)].name)
             if n is not None:
-                bound = self._lab.tolerance or whole.noise(whole.calls[0], n, None)
+                bound = self._runner.tolerance or whole.noise(whole.calls[0], n, None)
                 if not compare(name, whole.calls[0].expected[n], array, bound).match:
                     self._notes.append(
                         f"The reference itself differs from `expected` at {name!r}; it was the baseline."
@@ -158,7 +160,7 @@ class _Triage:
         self._found.append((describe(suspects.layers, suspects.failure), suspects.failure))
 
     def advise(self) -> None:
-        if not self._lab.device.precision:
+        if not self._runner.device.precision:
             return
         order = {node.name: number for number, node in enumerate(self._graph.nodes)}
         faults = [fault for fault, _ in self._found if "reduced precision" in fault.needs]
@@ -173,46 +175,46 @@ class _Triage:
 
         if advice.keep_in_f32 and self._whole:
             with contextlib.suppress(BudgetError):
-                advice.mends = not self._lab.test(replace(self._whole.specimen, graph=self._graph.rewritten(marked)))
+                advice.mends = not self._runner.test(replace(self._whole.case, graph=self._graph.rewritten(marked)))
 
     def write_reproducers(self, bundle: Path, synthetic: bool) -> None:
-        """One for each kind of fault, however many layers have it."""
-        lab, places = self._lab, dict[object, str]()
+        """Write one reproducer for each kind of fault, however many layers have it."""
+        runner, places = self._runner, dict[object, str]()
         for fault, failure in self._found:
             kind = (*fault.ops, fault.cause)
             if kind not in places and len(places) < _MOST_REPRODUCERS:
-                lab.announce("shrinking")
+                runner.announce("shrinking")
                 if source := self._shareable(failure) if synthetic else failure:
                     places[kind] = f"fault{len(places) + 1}" if places else "."
-                    reproduce(lab, fault, shrink(lab, source), bundle / places[kind])
+                    reproduce(runner, fault, shrink(runner, source), bundle / places[kind])
             fault.reproducer = places.get(kind)
 
     def _shareable(self, failure: Failure) -> Failure | None:
         with contextlib.suppress(BudgetError):
-            if found := anonymise(self._lab, failure):
+            if found := anonymise(self._runner, failure):
                 return found
         self._notes.append("A fault could not be shown with synthetic weights and names, so it has no reproducer.")
         return None
 
     def depth(self) -> list[DepthPoint]:
-        if self._cutter and (self._whole is None or self._whole.is_wrong):
-            self._lab.announce("measuring the error along the depth")
+        if self._extractor and (self._whole is None or self._whole.is_wrong):
+            self._runner.announce("measuring the error along the depth")
             with contextlib.suppress(BudgetError):
-                return measure(self._lab, self._cutter, [fault for fault, _ in self._found])
+                return measure(self._runner, self._extractor, [fault for fault, _ in self._found])
         return []
 
     def result(self) -> TriageResult:
-        lab, faults = self._lab, [fault for fault, _ in self._found]
+        runner, faults = self._runner, [fault for fault, _ in self._found]
         finding = faults[0].finding if faults else "rounding" if self._rounds else "none"
         return TriageResult(
             finding,
             list(dict.fromkeys(name for fault in faults for name in fault.layers)),
             faults[0].explanation if faults else _CLEAN[finding],
-            lab.info.id + lab.device.suffix,
+            runner.info.id + runner.device.suffix,
             faults,
             self._advice,
-            lab.varies,
+            runner.varies,
             self._complete,
-            lab.trials,
+            runner.trials,
             notes=self._notes,
         )

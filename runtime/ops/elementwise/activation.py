@@ -40,7 +40,7 @@ class Clamp(Unary):
     min: float
     max: float
 
-    traits = Trait.EXACT
+    traits = Trait.EXACT | Trait.CONFINES
     accepts, types = ANY_NUMBER, NUMBERS
     choices = Relu.choices
 

@@ -29,7 +29,7 @@ class _Arithmetic(Binary):
 
 @op(1)
 class Add(_Arithmetic):
-    traits = Trait.ALL_DATA
+    traits = Trait.ALL_DATA | Trait.ADDS
     formula, element = np.add, operator.add
 
     samples = (
@@ -44,7 +44,7 @@ class Add(_Arithmetic):
 
 @op(1)
 class Subtract(_Arithmetic):
-    traits = Trait.ALL_DATA
+    traits = Trait.ALL_DATA | Trait.ADDS
     formula, element = np.subtract, operator.sub
 
 
@@ -114,13 +114,13 @@ class Divide(_Division):
 
 @op(1)
 class Mod(_Division):
-    traits = Trait.EXACT
+    traits = Trait.EXACT | Trait.CONFINES
     formula, element = np.fmod, staticmethod(fn.rem)
 
 
 @op(1)
 class FloorMod(_Division):
-    traits = Trait.EXACT
+    traits = Trait.EXACT | Trait.CONFINES
     formula, element = np.mod, operator.mod
 
 

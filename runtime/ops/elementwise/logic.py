@@ -160,6 +160,7 @@ class _Bitwise(Binary):
 
 @op(13)
 class BitwiseAnd(_Bitwise):
+    traits = Trait.CONFINES
     formula, element = np.bitwise_and, operator.and_
 
 
@@ -182,6 +183,7 @@ class BitwiseNot(Unary):
 
 @op()
 class _Shift(Binary):
+    traits = Trait.SHIFTS
     accepts, types = ANY_INTEGER, INTEGERS
     choices = "A count that is negative, or the width or more, shifts every bit out. A right shift keeps the sign."
 

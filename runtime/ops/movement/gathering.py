@@ -26,6 +26,7 @@ from twinfer.runtime.ops.movement.base import (
 )
 from twinfer.runtime.ops.samples import Sample, fixed, given, integers, normal, wide
 from twinfer.runtime.shapes import Shape, axis_of, broadcast, require, same_shape, volume
+from twinfer.runtime.traits import Trait
 
 Address = Callable[[Index], tuple[Index, Expr]]
 """From an index of what is gathered or scattered, to its place in the data and whether there is such a place."""
@@ -39,6 +40,7 @@ class Gather(Movement):
     batch_dims: int = 0
 
     cast_inputs = ((1, DType.i64), (2, DType.i64))
+    traits = Trait.COPY | Trait.INDEXES | Trait.AXIS_IS_LAST_INPUT
     choices = _OUTSIDE_IS_ZERO
 
     def choose_operand_types(self, inputs: Sequence[DType]) -> tuple[DType, ...]:
@@ -92,6 +94,7 @@ class Gather(Movement):
 class GatherElements(Movement):
     axis: int
 
+    traits = Trait.COPY | Trait.INDEXES
     choices = "An index that is out of range gives zero. Off the axis, the indices may be shorter than the data."
 
     def shapes(self, x: Operand, indices: Operand) -> Shape:
@@ -126,6 +129,7 @@ class GatherElements(Movement):
 class GatherND(Movement):
     batch_dims: int = 0
 
+    traits = Trait.COPY | Trait.INDEXES | Trait.INDEXES_BY_TUPLES
     choices = _OUTSIDE_IS_ZERO
 
     def _unmerged_shape(self, x: Operand, indices: Operand) -> Shape:

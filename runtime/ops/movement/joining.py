@@ -26,6 +26,8 @@ from twinfer.runtime.traits import Trait
 class Concat(Movement):
     axis: int
 
+    traits = Trait.COPY | Trait.ALL_DATA
+
     def dtypes(self, x: DType, *controls: DType) -> DType:
         return common_type(x, *controls)
 

@@ -115,7 +115,7 @@ def _scattered(x: np.ndarray, targets: np.ndarray, values: np.ndarray, reduction
 
 @op(3)
 class ScatterUpdate(_Scatter):
-    traits = Trait.COPY
+    traits = Trait.COPY | Trait.INDEXES | Trait.AXIS_IS_LAST_INPUT
     widens = False
 
     def shapes(self, x: Operand, indices: Operand, updates: Operand, axis: Operand) -> Shape:
@@ -153,6 +153,7 @@ class ScatterElementsUpdate(_Scatter):
     use_init_val: bool = True
 
     cast_inputs = ((1, DType.i64),)
+    traits = Trait.INDEXES | Trait.AXIS_IS_LAST_INPUT
 
     def shapes(self, x: Operand, indices: Operand, updates: Operand, axis: Operand) -> Shape:
         places = GatherElements(axis=axis_in(axis, x)).shapes(x, indices)
@@ -222,6 +223,8 @@ class ScatterElementsUpdate(_Scatter):
 @op(4, 15)
 class ScatterNDUpdate(_Scatter):
     reduction: Literal["none", "sum", "sub", "prod", "min", "max"] = "none"
+
+    traits = Trait.INDEXES | Trait.INDEXES_BY_TUPLES
 
     def shapes(self, x: Operand, indices: Operand, updates: Operand) -> Shape:
         if places := GatherND().shapes(x, indices):

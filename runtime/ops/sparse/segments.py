@@ -15,6 +15,7 @@ from twinfer.runtime.ops.movement.base import LARGEST, as_signed, edge, listed, 
 from twinfer.runtime.ops.movement.gathering import Gather
 from twinfer.runtime.ops.samples import Feed, Sample, fixed, given, integers, normal
 from twinfer.runtime.shapes import Dim, Shape, require, same_shape
+from twinfer.runtime.traits import Trait
 
 _OUTSIDE = "indices out of range"
 
@@ -103,6 +104,7 @@ class SparseFillEmptyRows(Op):
 class _Bags(Op):
     """Sums the rows of a table that each bag names."""
 
+    traits = Trait.INDEXES
     types = NUMBERS
     widens = False  # the table may be huge, so only the rows that are named are widened
     choices = (

@@ -9,9 +9,9 @@ import twinfer
 from twinfer.runtime.boundary import parameter
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.dtypes import DType
+from twinfer.runtime.triage.case import ReferenceCase
 from twinfer.runtime.triage.faults import describe, reproduce
-from twinfer.runtime.triage.lab import Control, Lab
-from twinfer.runtime.triage.specimen import Specimen
+from twinfer.runtime.triage.trials import Control, TrialRunner
 from twinfer.runtime.workers import DisposableWorkers, LocalTransport
 
 TYPES = [DType.f32, DType.bf16, DType.f8e4m3, DType.i4, DType.u8, DType.boolean]
@@ -30,15 +30,15 @@ def test_a_healthy_network_matches(tmp_path):
 
 
 def test_types_cross_intact_to_the_plugin_and_in_its_script(tmp_path):
-    specimen = Specimen.of(*conversions())
+    case = ReferenceCase.of(*conversions())
     with (
         DisposableWorkers(LocalTransport) as workers,
-        Lab.open(workers, DeviceId.parse("OV:CPU"), Control(), 600, 600) as lab,
+        TrialRunner.open(workers, DeviceId.parse("OV:CPU"), Control(), 600, 600) as runner,
     ):
-        assert lab.test(specimen) is None
-        specimen.calls[0].expected[-1][0, 0] = True  # the script gets this far only if the other outputs are right
-        failure = lab.test(specimen)
-        reproduce(lab, describe(specimen.layers, failure), failure, tmp_path)
+        assert runner.test(case) is None
+        case.calls[0].expected[-1][0, 0] = True  # the script gets this far only if the other outputs are right
+        failure = runner.test(case)
+        reproduce(runner, describe(case.layers, failure), failure, tmp_path)
     script = subprocess.run(repro_command(tmp_path), capture_output=True, text=True)
     assert script.stdout.startswith("MISMATCH: call 0, output 9: 1 of 6 wrong")
     assert "primitiveType" in (tmp_path / "report.md").read_text()

@@ -12,7 +12,7 @@ from twinfer.runtime.graph import Extent
 from twinfer.runtime.ir.reader import read_model
 from twinfer.runtime.ops.elementwise.unary import Negative
 from twinfer.runtime.triage import Control, triage
-from twinfer.runtime.triage.lab import Lab
+from twinfer.runtime.triage.trials import TrialRunner
 from twinfer.runtime.workers import DisposableWorkers, LocalTransport
 
 
@@ -110,7 +110,7 @@ def quantised():
     return model([x], y)
 
 
-def test_a_quantised_model_is_judged_stretch_by_stretch(plant):
+def test_a_quantised_model_is_judged_segment_by_segment(plant):
     plant(("MatMul", "ulp"))
     assert triaged(quantised()).finding == "none"
     plant(("product1", "scale"))  # well inside the noise that is allowed at the output
@@ -141,7 +141,7 @@ def test_the_reproducer_is_tiny_and_tells_when_the_fault_is_mended(plant, tmp_pa
 
 
 def test_a_synthetic_reproducer_holds_nothing_of_the_model(plant, tmp_path, monkeypatch):
-    monkeypatch.setattr("twinfer.runtime.triage.run.shrink", lambda lab, failure: failure)
+    monkeypatch.setattr("twinfer.runtime.triage.run.shrink", lambda runner, failure: failure)
     plant(("MatMul", "scale"))
     graph, folder = network(1), tmp_path / "repro"
     assert triaged(graph, folder, synthetic=True).layers == ["product0"]
@@ -153,13 +153,13 @@ def test_a_synthetic_reproducer_holds_nothing_of_the_model(plant, tmp_path, monk
 
 def test_a_spent_budget_gives_the_best_so_far(plant, tmp_path, monkeypatch):
     plant(("product5", "scale"))
-    test = Lab.test
+    test = TrialRunner.test
 
-    def running_out(lab, *arguments, **options):
-        lab.deadline = 0 if lab.trials >= 4 else lab.deadline
-        return test(lab, *arguments, **options)
+    def running_out(runner, *arguments, **options):
+        runner.deadline = 0 if runner.trials >= 4 else runner.deadline
+        return test(runner, *arguments, **options)
 
-    monkeypatch.setattr(Lab, "test", running_out)
+    monkeypatch.setattr(TrialRunner, "test", running_out)
     result = triaged(network(), tmp_path / "repro")
     assert (result.complete, "product5" in result.layers, len(result.layers)) == (False, True, 6)
     assert (tmp_path / "repro" / "repro.py").exists()

@@ -15,9 +15,10 @@ from twinfer.runtime.devices.reference import ReferenceDevice
 from twinfer.runtime.diff import noise
 from twinfer.runtime.diff.compare import Noise
 from twinfer.runtime.graph import Extent, Graph, Node, Port, Value, ancestry
+from twinfer.runtime.ops.elementwise.quantization import FakeQuantize
 
 
-class Call(NamedTuple):
+class ReferenceCall(NamedTuple):
     inputs: list[np.ndarray]
     expected: list[np.ndarray]
 
@@ -27,17 +28,19 @@ def is_layer(node: Node) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class Specimen:
+class ReferenceCase:
     graph: Graph
-    calls: Sequence[Call]
-    """Made in order on one executable, as some faults need an earlier call."""
+    calls: Sequence[ReferenceCall]
+    """The calls are made in order on one executable, as some faults need an earlier call."""
     settled: frozenset[str] = frozenset()
-    """The names of quantisers that are fed values already on their steps, and so add no noise."""
+    """The quantisers of these names are fed values already on their steps, and so add no noise."""
 
     @staticmethod
-    def of(graph: Graph, *calls: Sequence[np.ndarray], settled: frozenset[str] = frozenset()) -> Specimen:
+    def of(graph: Graph, *calls: Sequence[np.ndarray], settled: frozenset[str] = frozenset()) -> ReferenceCase:
         reference = ReferenceDevice().compile(graph)
-        return Specimen(graph, [Call(list(inputs), reference.run(inputs).outputs) for inputs in calls], settled)
+        return ReferenceCase(
+            graph, [ReferenceCall(list(inputs), reference.run(inputs).outputs) for inputs in calls], settled
+        )
 
     @cached_property
     def layers(self) -> list[Node]:
@@ -49,12 +52,12 @@ class Specimen:
         return any(shape is None or any(isinstance(dim, Extent) for dim in shape) for shape in shapes)
 
     def leaves(self) -> dict[Node, np.ndarray]:
-        """The tensors that it starts from: the last call's inputs, and its constants."""
+        """Return the tensors that the case starts from: the last call's inputs, and its constants."""
         inputs = {port.value.node: array for port, array in zip(self.graph.inputs, self.calls[-1].inputs, strict=True)}
         return inputs | {node: node.op.reference() for node in self.graph.nodes if isinstance(node.op, Constant)}
 
-    def with_leaves(self, changed: Mapping[Node, np.ndarray], static: bool = False) -> Specimen:
-        """One call, on other tensors. Dimensions that were dynamic stay so, unless `static`."""
+    def with_leaves(self, changed: Mapping[Node, np.ndarray], static: bool = False) -> ReferenceCase:
+        """Return a case of one call, on other tensors. Dimensions that were dynamic stay so, unless `static`."""
         leaves = self.leaves() | dict(changed)
 
         def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
@@ -70,12 +73,12 @@ class Specimen:
             return replace(node, inputs=inputs, hints=()).outputs
 
         inputs = [leaves[port.value.node] for port in self.graph.inputs]
-        return Specimen.of(self.graph.rewritten(rule), inputs, settled=self.settled)
+        return ReferenceCase.of(self.graph.rewritten(rule), inputs, settled=self.settled)
 
-    def noise(self, call: Call, output: int, precision: str | None) -> Noise:
-        """What rounding alone may do to an output. For a quantiser's, that is to move it by one step."""
+    def noise(self, call: ReferenceCall, output: int, precision: str | None) -> Noise:
+        """Return the fixed bound on an output's rounding. A quantiser's output may move by one step."""
         value = self.graph.outputs[output].value
-        step = _step(value.node) if value.node.op.type_name == "FakeQuantize" else None
+        step = _step(value.node) if isinstance(value.node.op, FakeQuantize) else None
         level = max(self._levels[value if step is None else value.node.inputs[0]], noise.precision_level(precision))
         found = noise.noise_for(call.expected[output], level, call.inputs)
         return found if step is None else replace(found, floor=1.01 * step)
@@ -89,6 +92,6 @@ def _step(quantiser: Node) -> float | None:
     ends = quantiser.inputs[3:5]
     if any(isinstance(node.op, Parameter) for node in ancestry(end.node for end in ends)):
         return None
-    low, high = Specimen.of(Graph((), tuple(Port("", end) for end in ends)), []).calls[0].expected
+    low, high = ReferenceCase.of(Graph((), tuple(Port("", end) for end in ends)), []).calls[0].expected
     widest = np.abs(high.astype(np.float64) - low.astype(np.float64)).max(initial=0)
     return float(widest) / max(vars(quantiser.op)["levels"] - 1, 1)

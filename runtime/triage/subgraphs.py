@@ -15,17 +15,18 @@ import numpy as np
 from twinfer.runtime.analysis.shape_inference import infer
 from twinfer.runtime.boundary import Constant, Parameter, constant, parameter
 from twinfer.runtime.devices.reference import evaluate
-from twinfer.runtime.diff.noise import QUANTISERS, varying
+from twinfer.runtime.diff.noise import varying
 from twinfer.runtime.graph import DeclaredShape, Extent, Graph, Node, Port, Value
 from twinfer.runtime.interpreter import HostTensor, run_reference
-from twinfer.runtime.triage.specimen import Call, Specimen, is_layer
+from twinfer.runtime.traits import Trait
+from twinfer.runtime.triage.case import ReferenceCall, ReferenceCase, is_layer
 
 
-class Cutter:
+class SubgraphExtractor:
     def __init__(self, graph: Graph, calls: Sequence[Sequence[np.ndarray]], deadline: float | None = None) -> None:
         self.graph = graph
         self.values = [evaluate(graph, inputs, deadline) for inputs in calls]
-        """For each call, the baseline's value of everything."""
+        """This holds, for each call, the reference's value of everything."""
         self.position = {node: number for number, node in enumerate(graph.nodes)}
         self.users: dict[Value, list[Node]] = defaultdict(list)
         self._fixed: set[Node] = set()
@@ -41,13 +42,15 @@ class Cutter:
         self._inferred, self._varying = infer(graph), varying(graph)
         self._results = {port.value for port in graph.outputs}
 
-    def whole(self) -> Specimen:
+    def whole(self) -> ReferenceCase:
         graph = self.graph
-        calls = [Call([v[p.value] for p in graph.inputs], [v[p.value] for p in graph.outputs]) for v in self.values]
-        return Specimen(graph, calls)
+        calls = [
+            ReferenceCall([v[p.value] for p in graph.inputs], [v[p.value] for p in graph.outputs]) for v in self.values
+        ]
+        return ReferenceCase(graph, calls)
 
     def layers(self) -> list[Node]:
-        """In order, without those that only prepare a constant for another layer."""
+        """Return the layers in order, without those that only prepare a constant for another layer."""
         return [
             node
             for node in self.graph.nodes
@@ -55,28 +58,28 @@ class Cutter:
         ]
 
     def with_weights(self, layers: Iterable[Node]) -> list[Node]:
-        """Adds the layers that decompress their weights: folded away, these take some faults with them."""
+        """Add the layers that decompress their weights, since folding those away takes some faults with them."""
         return self._closure(layers, self._fixed)
 
     def upstream(self, node: Node, among: Collection[Node]) -> list[Node]:
         return self._closure([node], set(among))
 
-    def stretches(self) -> list[list[Node]]:
-        """Of a quantised model: each quantiser or result, with all that leads to it from the quantisers before."""
+    def segments(self) -> list[list[Node]]:
+        """Split a quantised model into each quantiser or result, with all that leads to it from those before."""
         layers = self.layers()
-        quantisers = {node for node in layers if node.op.type_name in QUANTISERS}
+        quantisers = {node for node in layers if Trait.QUANTISES in node.op.traits}
         if not quantisers:
             return []
         between, found = set(layers) - quantisers, []
         for end in layers:
             if end in quantisers or self._results.intersection(end.outputs):
-                stretch = self._closure([end], between)
-                before = {value.node for node in stretch for value in node.inputs} & quantisers
-                found.append(self._ordered({*stretch, *before}))
+                segment = self._closure([end], between)
+                before = {value.node for node in segment for value in node.inputs} & quantisers
+                found.append(self._sort({*segment, *before}))
         return found
 
-    def cut(self, layers: Collection[Node], sealed: bool = False) -> tuple[Specimen, list[Node]]:
-        """The specimen, and the model's layer behind each of its outputs.
+    def cut(self, layers: Collection[Node], sealed: bool = False) -> tuple[ReferenceCase, list[Value]]:
+        """Return the subgraph as a case, and the model's value behind each of its outputs.
 
         If `sealed`, a value that is used inside is no output, even though the model uses it elsewhere too.
         """
@@ -90,7 +93,7 @@ class Cutter:
                 feeds.append((stand_in, fed))
             return stand_in
 
-        for node in self._ordered(inside):
+        for node in self._sort(inside):
             first = [outside(node.inputs[0], node.outputs[0])] if node in settled else []
             for value in node.inputs[len(first) :]:
                 made[value] = made.get(value) or outside(value, value)
@@ -98,7 +101,7 @@ class Cutter:
             made.update(zip(node.outputs, replace(node, inputs=inputs).outputs, strict=True))
         leaving = [
             value
-            for node in self._ordered(inside - settled)
+            for node in self._sort(inside - settled)
             for value in node.outputs
             if self._leaves(value, inside, sealed)
         ]
@@ -107,8 +110,8 @@ class Cutter:
             tuple(Port(f"y{n}", made[value]) for n, value in enumerate(leaving)),
             tuple(made[Value(sink)].node for sink in self.graph.sinks if sink in inside),
         )
-        calls = [Call([v[fed] for _, fed in feeds], [v[value] for value in leaving]) for v in self.values]
-        return Specimen(graph, calls, frozenset(node.name for node in settled)), [value.node for value in leaving]
+        calls = [ReferenceCall([v[fed] for _, fed in feeds], [v[value] for value in leaving]) for v in self.values]
+        return ReferenceCase(graph, calls, frozenset(node.name for node in settled)), leaving
 
     def _leaves(self, value: Value, inside: set[Node], sealed: bool) -> bool:
         if value in self._results:
@@ -136,8 +139,8 @@ class Cutter:
         return tuple(dim if all(a.shape[n] == dim for a in arrays) else Extent() for n, dim in enumerate(declared))
 
     def _can_settle(self, node: Node, inside: set[Node]) -> bool:
-        """Whether it is a quantiser at the cut's head that gives the same result when fed that result."""
-        if node.op.type_name not in QUANTISERS or node not in self._varying or node.inputs[0].node in inside:
+        """Return whether it is a quantiser at the cut's head that gives the same result when fed that result."""
+        if Trait.QUANTISES not in node.op.traits or node not in self._varying or node.inputs[0].node in inside:
             return False
         if inside.isdisjoint(self.users[result := node.outputs[0]]):
             return False
@@ -154,7 +157,7 @@ class Cutter:
                 if value.node in among and value.node not in found and is_layer(value.node):
                     found.add(value.node)
                     pending.append(value.node)
-        return self._ordered(found)
+        return self._sort(found)
 
-    def _ordered(self, nodes: Iterable[Node]) -> list[Node]:
+    def _sort(self, nodes: Iterable[Node]) -> list[Node]:
         return sorted(nodes, key=self.position.__getitem__)
