@@ -57,6 +57,9 @@ class Launch(NamedTuple):
 class Stream:
     """Where command lists run, one after another. It owns whatever a run changes, such as a thread pool."""
 
+    def synchronise(self) -> None:
+        """Wait for all its work, after which another stream may use the memory that it wrote."""
+
 
 class CommandList(ABC):
     """Launches that run in order, again and again. Several threads may run it at once, each on its own stream."""
@@ -77,7 +80,7 @@ class Backend(ABC):
     builds = 0
     """It counts the kernels that were compiled or fetched from the disk cache."""
     has_f64 = True
-    """Without 64-bit floats, `schedule` raises MissingFeatureError for a kernel that needs them."""
+    """Without 64-bit floats it emulates their arithmetic, and `schedule` raises MissingFeatureError for the rest."""
     multiplies_bytes = False
     """It multiplies 8-bit integers faster than floats."""
     prefers_wide_products = False
@@ -85,21 +88,26 @@ class Backend(ABC):
     default_stream = Stream()
     """This stream has the whole device, and is shared by all who open none of their own."""
 
+    @property
+    def loading_stream(self) -> Stream:
+        """Return the stream for weights, which no call holds up. Any stream may read what was uploaded on it."""
+        return self.default_stream
+
     def open_stream(self, threads: int | None = None) -> Stream:
         """Return a stream that can run beside the others. A back end with a single queue returns its default."""
         return self.default_stream
 
     @abstractmethod
-    def allocate(self, size: int) -> Memory:
-        """`size` bytes, which may be none, holding anything. Raises MemoryError."""
+    def allocate(self, size: int, stream: Stream | None = None) -> Memory:
+        """Return `size` bytes, which may be none, holding anything, for use on a stream. Raise MemoryError."""
 
     @abstractmethod
-    def upload(self, data: np.ndarray) -> Memory:
-        """From a contiguous array of bytes. Kernels never write to the result, so it may share them."""
+    def upload(self, data: np.ndarray, stream: Stream | None = None) -> Memory:
+        """Copy contiguous bytes for a stream to read. Kernels never write to the result, so it may share them."""
 
     @abstractmethod
-    def download(self, memory: Memory, size: int) -> np.ndarray:
-        """Its first bytes. The result may share them."""
+    def download(self, memory: Memory, size: int, stream: Stream | None = None) -> np.ndarray:
+        """Return a memory's first bytes once a stream has done its work. The result may share them."""
 
     @abstractmethod
     def schedule(self, kernel: Kernel) -> CompiledKernel:

@@ -109,13 +109,13 @@ class CpuBackend(Backend):
             "threads": self.threads,
         }
 
-    def allocate(self, size: int) -> Block:
+    def allocate(self, size: int, stream: Stream | None = None) -> Block:
         return Block.allocated(size)
 
-    def upload(self, data: np.ndarray) -> Block:
+    def upload(self, data: np.ndarray, stream: Stream | None = None) -> Block:
         return Block(data.reshape(-1).view(np.uint8))
 
-    def download(self, memory: Block, size: int) -> np.ndarray:
+    def download(self, memory: Block, size: int, stream: Stream | None = None) -> np.ndarray:
         return memory.bytes[:size]
 
     def schedule(self, kernel: Kernel) -> CompiledKernel:

@@ -6,10 +6,15 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Hardware:
     emulated: bool
-    """A CPU or a simulator. Builds cost more than tuning gains, so each kernel gets one variant."""
+    """The device is a CPU or a simulator. Builds cost more than tuning gains, so each kernel gets one variant."""
     compute_units: int
+    """This counts the units that run whole work-groups: NVIDIA's multiprocessors, or Intel's subslices."""
     local_bytes: int
     largest_group: int
+    parameter_bytes: int
+    """A kernel's arguments may take this many bytes in all."""
     has_f64: bool
-    has_tensor_cores: bool
-    """NVIDIA's, from Ampere on, reached through inline PTX."""
+    has_tensor_cores: bool = False
+    """The device is NVIDIA's, from Ampere on, and its tensor cores are reached through inline PTX."""
+    has_few_registers: bool = False
+    """A work item has at most 128 registers, as on Intel's GPUs, where NVIDIA's has 255."""

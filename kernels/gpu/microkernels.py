@@ -1,4 +1,4 @@
-"""The innermost part of the matrix product template: multiplying two blocks that are in local memory."""
+"""The GEMM template's micro-kernels, which multiply two blocks in local memory into accumulators in registers."""
 
 from __future__ import annotations
 
@@ -11,13 +11,14 @@ from twinfer.kernels.gpu.tiles import WARP, Tile
 from twinfer.kernels.gpu.writer import Writer
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import F32, U16, Expr, Scalar, const
+from twinfer.kernels.ir.opcodes import Opcode
 
 BLOCKS = "blocks"
-"""The C name of the local memory that holds both operands' blocks, twice over."""
+"""This is the C name of the local memory that holds both operands' blocks, twice over."""
 
 
 class LocalBlock(NamedTuple):
-    """Where one operand's part of a step lies. `across` is its row or its column."""
+    """It says where one operand's K block lies in local memory. `across` is a row or a column."""
 
     start: int
     size: int
@@ -29,7 +30,7 @@ class LocalBlock(NamedTuple):
 
 
 class Accumulator(NamedTuple):
-    """One of a work item's sums, and how far it lies from the work item's corner."""
+    """It names one of a work item's sums, and says how far that lies from the work item's corner."""
 
     down: int
     across: int
@@ -38,7 +39,7 @@ class Accumulator(NamedTuple):
 
 class Microkernel(ABC):
     scalar: ClassVar[Scalar]
-    """The type in local memory."""
+    """Local memory holds the operands in this type."""
     owner_items: ClassVar[int]
 
     def __init__(self, tile: Tile, along_depth: tuple[bool, bool]) -> None:
@@ -51,7 +52,7 @@ class Microkernel(ABC):
         self.step_size = self.left.size + self.right.size
 
     def _block(self, start: int, extent: int, along_depth: bool) -> LocalBlock:
-        """Lines are padded by one vector, which spreads them over the banks."""
+        """Lay out an operand's block. Lines are padded by one vector, which spreads them over the banks."""
         return LocalBlock(start, self.tile.depth * (extent + self.width), 1, extent + self.width)
 
     def slice(self, item: Expr) -> Expr:
@@ -61,23 +62,23 @@ class Microkernel(ABC):
         return self.slice(item) * (self.tile.depth // self.tile.slices)
 
     @abstractmethod
-    def stored(self, operand: Expr) -> Expr:
-        """What local memory holds for an operand."""
+    def encode(self, operand: Expr) -> Expr:
+        """Return what local memory holds for an operand."""
 
     @abstractmethod
     def clear(self, writer: Writer) -> None:
-        """Declare the sums."""
+        """Declare the accumulators, and set them to zero."""
 
     @abstractmethod
     def multiply(self, writer: Writer, item: Expr, base: Expr) -> None:
         """Add the product of the blocks that start at `base`."""
 
     @abstractmethod
-    def results(self) -> Iterator[Accumulator]: ...
+    def accumulators(self) -> Iterator[Accumulator]: ...
 
     @abstractmethod
     def corner(self, item: Expr) -> tuple[Expr, Expr]:
-        """The row and the column in the tile of this work item's first sum."""
+        """Return the row and the column in the tile of this work item's first accumulator."""
 
 
 class FmaMicrokernel(Microkernel):
@@ -86,14 +87,15 @@ class FmaMicrokernel(Microkernel):
     scalar = F32
     owner_items = 1
 
-    def stored(self, operand: Expr) -> Expr:
+    def encode(self, operand: Expr) -> Expr:
         return operand
 
     def clear(self, writer: Writer) -> None:
         writer.line(f"float4 {', '.join(f'sum{i}_{j} = 0' for i, j in self._sums())};")
 
     def multiply(self, writer: Writer, item: Expr, base: Expr) -> None:
-        tile, first = self.tile, self._first_depth(item)
+        tile = self.tile
+        first = self._first_depth(item)
         k = writer.new_counter(tile.depth // tile.slices)
         row, column = self.corner(item)
         sides = [
@@ -110,13 +112,14 @@ class FmaMicrokernel(Microkernel):
             for i, j in self._sums():
                 writer.line(f"sum{i}_{j} = fma((float4)left{i // 4}.s{i % 4}, right{j}, sum{i}_{j});")
 
-    def results(self) -> Iterator[Accumulator]:
+    def accumulators(self) -> Iterator[Accumulator]:
         for (i, j), part in product(self._sums(), range(4)):
             yield Accumulator(self._down(i), self._across(j) + part, f"sum{i}_{j}.s{part}")
 
     def corner(self, item: Expr) -> tuple[Expr, Expr]:
         """A warp sits 4 down and 8 across, so that each of its reads takes one pass over the banks."""
-        owner, across = item % self.tile.owners, self.tile.columns // self.tile.own_columns
+        owner = item % self.tile.owners
+        across = self.tile.columns // self.tile.own_columns
         if across <= 8:
             return owner // across * 4, owner % across * 4
         return (owner // 8 % 4 + owner // (4 * across) * 4) * 4, (owner % 8 + owner // WARP % (across // 8) * 8) * 4
@@ -132,19 +135,19 @@ class FmaMicrokernel(Microkernel):
 
 
 def half_bits(operand: Expr) -> Expr | None:
-    """The f16 that an operand is a widening of, if it is one."""
-    if operand.op == "decode" and operand.value == "f16":
+    """Return the f16 that an operand is a widening of, or None if it is not one."""
+    if operand.op is Opcode.DECODE and operand.value == "f16":
         return operand.args[0]
     if operand is const(0, F32):
         return const(0, U16)
-    if operand.op == "select":
+    if operand.op is Opcode.SELECT:
         first, second = map(half_bits, operand.args[1:])
         return None if first is None or second is None else fn.where(operand.args[0], first, second)
     return None
 
 
 class TensorCoreMicrokernel(Microkernel):
-    """NVIDIA's 16×8×16 product of f16 fragments, summed in f32. The PTX manual fixes which lane holds what."""
+    """It uses NVIDIA's 16×8×16 product of f16 fragments, summed in f32. PTX fixes which lane holds what."""
 
     scalar = U16
     owner_items = WARP
@@ -154,7 +157,7 @@ class TensorCoreMicrokernel(Microkernel):
             return super()._block(start, extent, along_depth)
         return LocalBlock(start, extent * (self.tile.depth + self.width), self.tile.depth + self.width, 1)
 
-    def stored(self, operand: Expr) -> Expr:
+    def encode(self, operand: Expr) -> Expr:
         bits = half_bits(operand)
         assert bits is not None
         return bits
@@ -164,17 +167,19 @@ class TensorCoreMicrokernel(Microkernel):
             writer.line(f"float {', '.join(f'sum{i}_{j}_{part} = 0' for part in range(4))};")
 
     def multiply(self, writer: Writer, item: Expr, base: Expr) -> None:
-        tile, (row, column) = self.tile, self._warp_corner(item)
-        low, high, first = item // 8 % 2 * 8, item // 16 % 2 * 8, self._first_depth(item)
+        tile = self.tile
+        row, column = self._warp_corner(item)
+        low, high = item // 8 % 2 * 8, item // 16 % 2 * 8
+        first = self._first_depth(item)
         left = self._address(writer, self.left, base + self.left.place(row + low, first + high), item)
         right = self._address(writer, self.right, base + self.right.place(column + high, first + low), item)
         k = writer.new_counter(tile.depth // tile.slices)
         writer.line("#pragma unroll")
         with writer.loop(k, step=16):
             for i in range(tile.own_rows // 16):
-                self._fragments(writer, f"left{i}", self.left, left, i * 16, k)
+                self._load_fragments(writer, f"left{i}", self.left, left, i * 16, k)
             for j in range(tile.own_columns // 16):
-                self._fragments(writer, f"right{j}", self.right, right, j * 16, k)
+                self._load_fragments(writer, f"right{j}", self.right, right, j * 16, k)
             for i, j in self._sums():
                 sums = ", ".join(f'"+f"(sum{i}_{j}_{part})' for part in range(4))
                 words = [f"left{i}_{n}" for n in range(4)] + [f"right{j // 2}_{j % 2 * 2 + n}" for n in range(2)]
@@ -184,7 +189,7 @@ class TensorCoreMicrokernel(Microkernel):
                     f'{{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, {{%0,%1,%2,%3}};"\n    : {sums} : {factors});'
                 )
 
-    def results(self) -> Iterator[Accumulator]:
+    def accumulators(self) -> Iterator[Accumulator]:
         for (i, j), part in product(self._sums(), range(4)):
             yield Accumulator(i * 16 + part // 2 * 8, j * 8 + part % 2, f"sum{i}_{j}_{part}")
 
@@ -196,22 +201,24 @@ class TensorCoreMicrokernel(Microkernel):
         return product(range(self.tile.own_rows // 16), range(self.tile.own_columns // 8))
 
     def _warp_corner(self, item: Expr) -> tuple[Expr, Expr]:
-        warp, across = item // WARP % self.tile.owners, self.tile.columns // self.tile.own_columns
+        warp = item // WARP % self.tile.owners
+        across = self.tile.columns // self.tile.own_columns
         return warp // across * self.tile.own_rows, warp % across * self.tile.own_columns
 
     @staticmethod
     def _address(writer: Writer, block: LocalBlock, corner: Expr, item: Expr) -> str:
-        """Each eight lanes point to the eight lines of one 8×8 matrix."""
+        """Declare this lane's address. Each eight lanes point to the eight lines of one 8×8 matrix."""
         offset = writer(corner + item % 8 * max(block.across_stride, block.depth_stride))
         return writer.declare("const uint", f"(uint)(size_t)({BLOCKS} + {offset})", "address")
 
     @staticmethod
-    def _fragments(writer: Writer, name: str, block: LocalBlock, address: str, across: int, k: Expr) -> None:
+    def _load_fragments(writer: Writer, name: str, block: LocalBlock, address: str, across: int, k: Expr) -> None:
         words = [f"{name}_{n}" for n in range(4)]
         outputs = ", ".join(f'"=r"({word})' for word in words)
         offset = writer((block.place(across, k) - block.start) * 2)
+        transposing = ".trans" if block.depth_stride > 1 else ""
         writer.line(
             f"uint {', '.join(words)};\n"
-            f'asm volatile("ldmatrix.sync.aligned.m8n8.x4{".trans" * (block.depth_stride > 1)}.shared.b16 '
+            f'asm volatile("ldmatrix.sync.aligned.m8n8.x4{transposing}.shared.b16 '
             f'{{%0,%1,%2,%3}}, [%4];"\n    : {outputs} : "r"({address} + (uint){offset}) : "memory");'
         )

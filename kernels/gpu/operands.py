@@ -1,4 +1,4 @@
-"""A contraction as the template reads it: two operands, each a function of one position across and one in depth."""
+"""A contraction as the GEMM template reads it: two operands, each a function of a position across and one in depth."""
 
 from __future__ import annotations
 
@@ -9,35 +9,34 @@ from functools import cached_property
 from twinfer.kernels.backend import Relayout
 from twinfer.kernels.contraction import Contraction, pack_weights
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import DOT, F32, ONE, Expr, const, node, var
+from twinfer.kernels.ir.expr import DOT, F32, ONE, Expr, const, fresh_carry, fresh_var
 from twinfer.kernels.ir.kernel import Buffer, Kernel
-from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, accesses, substituter
 
 PANEL = 32
 """Weights are stored in panels this many columns wide, which every tile's width is a multiple of."""
-SUM = node(Opcode.CARRY, F32, (), -1)
-"""Stands for the dot in the epilogue."""
+SUM = fresh_carry("sum", F32)
+"""This stands for the dot in the epilogue."""
 
 
 @dataclass(frozen=True)
 class Operand:
     value: Expr
     across: Expr
-    """Its row or column counter."""
+    """This is the operand's row or column counter."""
     depth: Sequence[Expr]
 
     @cached_property
     def along_depth(self) -> bool:
-        """Whether work items should follow the depth, and not go across, to read neighbouring elements."""
+        """Return whether work items should follow the depth, and not go across, to read neighbouring elements."""
         return bool(self.depth) and self._runs_along(self.depth[-1]) and not self._runs_along(self.across)
 
     def _runs_along(self, counter: Expr) -> bool:
-        """Judged by the loads that move both ways, so not by a scale or a bias."""
+        """Return whether a counter steps through memory, in a load that moves both ways (not a scale or a bias)."""
         moving = [e.args[0] for e in accesses(self.value) if not e.free.isdisjoint(self.depth)]
         offsets = [offset for offset in moving if self.across in offset.free] or moving
-        step = var(-5, const(2))
-        pairs = substituter({counter: var(-6, None) * 2 + step})
+        step = fresh_var("step", const(2))
+        pairs = substituter({counter: fresh_var("pair") * 2 + step})
         return any((found := indices.linear(pairs(offset), step)) and found[0] is ONE for offset in offsets)
 
     def at(self, across: Expr, depth: Expr) -> Expr:
@@ -53,8 +52,8 @@ class Gemm:
         self.right = Operand(found.right, found.column, found.depth)
         self.relayouts: tuple[Relayout, ...] = ()
         if found.can_pack:
-            column = var(-3, (found.column.extent + PANEL - 1) // PANEL * PANEL)
-            lane = var(-4, const(PANEL))
+            column = fresh_var("column", (found.column.extent + PANEL - 1) // PANEL * PANEL)
+            lane = fresh_var("lane", const(PANEL))
             value, self.relayouts = pack_weights(found, lane, column // PANEL)
             self.right = Operand(substituter({lane: column % PANEL})(value), column, found.depth)
         self.epilogue: Kernel = found.kernel.map_roots(Rewriter({found.dot: SUM}, enter=lambda e: e.holds & DOT))

@@ -1,31 +1,33 @@
-"""The tile shapes of the matrix product template, and the model of their cost that chooses among them."""
+"""The tile shapes of the GEMM template, and the model of their cost that chooses among them."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from twinfer.kernels.gpu.hardware import Hardware
+
 WARP = 32
 
 
 class Tile(NamedTuple):
-    """The block of the product that one work-group computes."""
+    """A tile is the block of the product that one work-group computes."""
 
     rows: int
     columns: int
     depth: int
-    """How much of the sum is in local memory at a time."""
+    """This much of the sum, a K block, is in local memory at a time."""
     own_rows: int
     own_columns: int
-    """The share of one work item or, on tensor cores, of one warp."""
+    """One work item, or on tensor cores one warp, has accumulators for this many rows and columns."""
     slices: int = 1
-    """How many sets of work items divide the depth between them."""
+    """This many sets of work items divide a K block between them."""
     rate: int = 100
-    """Multiply-adds a nanosecond that a compute unit full of these reaches."""
+    """A compute unit that is full of these tiles does this many multiply-adds a nanosecond."""
     step_ns: int = 300
-    """The wait in each step, which work-groups on one compute unit sit out together."""
+    """Each K block costs this wait, which work-groups on one compute unit sit out together."""
     resident: int = 2
-    """How many fit on a compute unit at once."""
+    """This many work-groups fit on a compute unit at once."""
 
     @property
     def owners(self) -> int:
@@ -43,7 +45,7 @@ class TileChoice(NamedTuple):
     nanoseconds: float
     tile: Tile
     splits: int
-    """How many work-groups divide each tile's depth. Above 1, a second kernel adds their sums up."""
+    """This many work-groups divide each tile's depth. Above 1 that is split-K, and a second kernel adds their sums."""
 
 
 EMULATED = (Tile(32, 32, 8, 4, 8),)
@@ -52,6 +54,8 @@ PLAIN = (
     Tile(32, 64, 32, 8, 4, slices=2, rate=154, step_ns=277, resident=5),
     Tile(128, 64, 16, 8, 8, slices=1, rate=180, step_ns=308, resident=3),
 )
+# The large tile's 64 accumulators spill from 128 registers, so here twice as many work items share it.
+FEW_REGISTERS = (PLAIN[0], PLAIN[1]._replace(own_columns=4))
 TENSOR = (
     Tile(32, 32, 128, 32, 32, slices=4, rate=755, step_ns=532, resident=5),
     Tile(64, 64, 64, 32, 32, slices=1, rate=1018, step_ns=441, resident=5),
@@ -63,24 +67,30 @@ _START_NS = 1900
 _RESULT_NS = 0.09
 _PARTIAL_SUM_NS = 0.0005
 _FINISH_NS = 8000
-"""The second kernel of a split product: its own time, and what its launch costs the host."""
+"""Split-K's second kernel costs this much: its own time, and its launch on the host."""
 
 
-def group_count(tile: Tile, size: GemmSize) -> int:
+def list_fma_tiles(hardware: Hardware) -> Sequence[Tile]:
+    if hardware.emulated:
+        return EMULATED
+    return FEW_REGISTERS if hardware.has_few_registers else PLAIN
+
+
+def count_groups(tile: Tile, size: GemmSize) -> int:
     return size.batches * -(-size.rows // tile.rows) * -(-size.columns // tile.columns)
 
 
 def choose_tile(tiles: Sequence[Tile], size: GemmSize, compute_units: int, may_split: bool) -> TileChoice:
     return min(
-        TileChoice(_cost(tile, size, splits, compute_units), tile, splits)
+        TileChoice(_estimate_ns(tile, size, splits, compute_units), tile, splits)
         for tile in tiles
-        for splits in (_SPLITS if may_split and group_count(tile, size) < compute_units * tile.resident else (1,))
+        for splits in (_SPLITS if may_split and count_groups(tile, size) < compute_units * tile.resident else (1,))
         if splits == 1 or splits * tile.depth <= size.depth
     )
 
 
-def _cost(tile: Tile, size: GemmSize, splits: int, compute_units: int) -> float:
-    queued = -(-group_count(tile, size) * splits // compute_units)
+def _estimate_ns(tile: Tile, size: GemmSize, splits: int, compute_units: int) -> float:
+    queued = -(-count_groups(tile, size) * splits // compute_units)
     steps = -(-size.depth // (tile.depth * splits))
     busy = queued * tile.rows * tile.columns * (steps * tile.depth / tile.rate + _RESULT_NS)
     waiting = -(-queued // tile.resident) * (steps * tile.step_ns + _START_NS)

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from twinfer.kernels.gpu.dialect import stored_name
 from twinfer.kernels.ir import indices, polynomials
 from twinfer.kernels.ir.expr import Expr, Scalar
 from twinfer.kernels.ir.kernel import Buffer
@@ -20,8 +19,8 @@ class Access(NamedTuple):
     mask: Expr
 
 
-def runs(accesses: Sequence[Access]) -> Iterator[list[int]]:
-    """Every position in the list once, in groups whose offsets are consecutive and start at a multiple of the count."""
+def find_runs(accesses: Sequence[Access]) -> Iterator[list[int]]:
+    """Yield each position in the list once, in groups whose offsets run on from a multiple of the group's size."""
     families: dict[tuple[Buffer, Expr, Expr], dict[int, int]] = defaultdict(dict)
     for position, (buffer, offset, mask) in enumerate(accesses):
         terms = polynomials.terms(offset)
@@ -49,6 +48,7 @@ class Vector(NamedTuple):
     """Narrow elements travel in 32-bit words, which compilers keep whole where they would split a `ushort8`."""
 
     scalar: Scalar
+    element_name: str
     length: int
 
     @property
@@ -58,14 +58,14 @@ class Vector(NamedTuple):
     @property
     def name(self) -> str:
         words = self.length // self._per_word
-        return f"{stored_name(self.scalar) if self._per_word == 1 else 'uint'}{words if words > 1 else ''}"
+        return f"{self.element_name if self._per_word == 1 else 'uint'}{words if words > 1 else ''}"
 
     def element(self, vector: str, position: int) -> str:
         word, part = divmod(position, self._per_word)
         text = f"{vector}.s{word}" if self.length > self._per_word else vector
-        return text if self._per_word == 1 else f"({stored_name(self.scalar)})({text} >> {part * 32 // self._per_word})"
+        return text if self._per_word == 1 else f"({self.element_name})({text} >> {part * 32 // self._per_word})"
 
-    def joined(self, elements: Sequence[str]) -> str:
+    def join(self, elements: Sequence[str]) -> str:
         if (step := self._per_word) > 1:
             unsigned = "ushort" if step == 2 else "uchar"
             parts = [f"(uint)({unsigned}){text} << {n % step * 32 // step}" for n, text in enumerate(elements)]

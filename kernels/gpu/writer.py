@@ -6,8 +6,9 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from twinfer.kernels.gpu import dialect
-from twinfer.kernels.gpu.vectors import Access, Vector, runs
+from twinfer.kernels.gpu.dialect import NATIVE_FORMATS, Dialect, buffer_name, size_name
+from twinfer.kernels.gpu.hardware import Hardware
+from twinfer.kernels.gpu.vectors import Access, Vector, find_runs
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import MEMORY, TRUE, Expr, Scalar, bound_by, node, var
@@ -17,16 +18,18 @@ from twinfer.kernels.ir.loops import find_hoistable
 from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import walk
 
-BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
-_FIRST_OWN_ID = 1 << 20  # past those of any kernel's counters and buffers
+_FIRST_OWN_ID = 1 << 20
+"""The writer numbers its own counters and buffers from here, past those of any kernel."""
 
 
 class Writer:
-    def __init__(self) -> None:
+    def __init__(self, hardware: Hardware, dialect: Dialect) -> None:
+        self.hardware = hardware
+        self.dialect = dialect
         self.lines: list[str] = []
         self.buffer_ids: set[int] = set()
         self.symbol_ids: set[int] = set()
-        self.legal = Legaliser(dialect.NATIVE_FORMATS)
+        self.legal = Legaliser(NATIVE_FORMATS)
         self._depth = 1
         self._names: dict[Expr, str] = {}
         self._vectors: dict[tuple[str, ...], str] = {}
@@ -62,19 +65,19 @@ class Writer:
         return var(next(self._ids), None if extent is None else fn.as_expr(extent))
 
     def counter(self, stem: str, position: Expr | str, extent: Expr | int | None) -> Expr:
-        """A new counter that holds this position, which is known to lie below the extent."""
+        """Return a new counter that holds this position, which is known to lie below the extent."""
         made = self.new_counter(extent)
         self.bind(made, self.declare("const idx", position if isinstance(position, str) else self(position), stem))
         return made
 
     def opaque(self, scalar: Scalar, text: str) -> Expr:
-        """An expression that stands for some C text."""
+        """Return an expression that stands for some C text."""
         made = node(Opcode.CARRY, scalar, (), next(self._ids))
         self.bind(made, text)
         return made
 
     def local(self, scalar: Scalar, name: str) -> Buffer:
-        """A buffer that stands for a declared pointer to local memory."""
+        """Return a buffer that stands for a declared pointer to local memory."""
         made = Buffer(next(self._ids), scalar)
         self._locals[made.id] = name
         return made
@@ -87,14 +90,15 @@ class Writer:
 
     @contextmanager
     def loop(self, counter: Expr, first: str = "0", step: int = 1, end: Expr | None = None) -> Iterator[None]:
-        name, bound = f"i{next(self._numbers)}", self(counter.extent if end is None else end)
+        name = f"i{next(self._numbers)}"
+        bound = self(counter.extent if end is None else end)
         with self.block(f"for (idx {name} = {first}; {name} < {bound}; {name} += {step})"):
             self.bind(counter, name)
             yield
 
     @contextmanager
     def loops(self, counters: Sequence[Expr], roots: Sequence[Expr]) -> Iterator[None]:
-        """Nested loops around these expressions, with each loop inside them moved out as far as it can go."""
+        """Open nested loops around these expressions, with each loop inside them moved out as far as it can go."""
         with ExitStack() as nest:
             for level, counter in enumerate(counters):
                 self.hoist(roots, counters[level:])
@@ -108,12 +112,12 @@ class Writer:
     def precompute(self, roots: Iterable[Expr]) -> None:
         """Work out now every part of these expressions that needs no counter but the bound ones."""
         bound = self._bound()
-        for e in walk(map(self.legal, roots), lambda e: e.op != "var" and e not in self._names):
+        for e in walk(map(self.legal, roots), lambda e: e.op is not Opcode.VAR and e not in self._names):
             if e.free <= bound:
                 self._text(e)
 
     def __call__(self, e: Expr) -> str:
-        """The name or the literal that holds its value, after any statements that are needed."""
+        """Return the name or the literal that holds an expression's value, after any statements that it needs."""
         return self._text(self.legal(e))
 
     def define(self, e: Expr, name: str) -> None:
@@ -126,60 +130,66 @@ class Writer:
         """Issue the loads in these expressions now, as vectors where alignment can be proved."""
         bound = self._bound()
         parts = walk(map(self.legal, roots), lambda e: e.holds & MEMORY and e not in self._names)
-        loads = [e for e in parts if e.op == "load" and e.free <= bound]
-        for run in runs([Access(e.value, *e.args[:2]) for e in loads]):
+        loads = [e for e in parts if e.op is Opcode.LOAD and e.free <= bound]
+        for run in find_runs([Access(e.value, *e.args[:2]) for e in loads]):
             first = loads[run[0]]
             if len(run) == 1:
                 self._text(first)
                 continue
-            vector = Vector(first.type, len(run))
+            vector = self._make_vector(first.type, len(run))
             whole = self.declare(f"const {vector.name}", self._load(first, vector))
             elements = tuple(vector.element(whole, position) for position in range(len(run)))
             self._names.update(zip((loads[member] for member in run), elements, strict=True))
             self._vectors[elements] = whole
 
     def store(self, stores: Sequence[Store]) -> None:
-        """Every value is worked out before any is stored."""
+        """Write these stores. Every value is worked out before any is stored."""
         self.fetch(store.value for store in stores)
         values = [self(store.value) for store in stores]
         accesses = [Access(s.buffer, self.legal(s.offset), self.legal(s.mask)) for s in stores]
         statements = []
-        for run in sorted(runs(accesses)):
+        for run in sorted(find_runs(accesses)):
             buffer, offset, mask = accesses[run[0]]
-            vector = Vector(buffer.type, len(run)) if len(run) > 1 else None
+            vector = self._make_vector(buffer.type, len(run)) if len(run) > 1 else None
             elements = tuple(values[member] for member in run)
-            value = self._vectors.get(elements) or (vector.joined(elements) if vector else elements[0])
+            value = self._vectors.get(elements) or (vector.join(elements) if vector else elements[0])
             guard = "" if mask is TRUE else f"if ({self._text(mask)}) "
             statements.append(f"{guard}{self._place(buffer, offset, vector)} = {value};")
         self.line("\n".join(statements))
 
+    def _make_vector(self, scalar: Scalar, length: int) -> Vector:
+        return Vector(scalar, self.dialect.stored_name(scalar), length)
+
     def _bound(self) -> set[Expr]:
-        return {e for e in self._names if e.op in ("var", "carry")}
+        return {e for e in self._names if e.op in (Opcode.VAR, Opcode.CARRY)}
 
     def _text(self, e: Expr) -> str:
-        if e.op == "const":
-            return dialect.literal(e)
-        if e.op == "symbol":
+        if e.op is Opcode.CONST:
+            return self.dialect.write_literal(e)
+        if e.op is Opcode.SYMBOL:
             self.symbol_ids.add(e.value[0])
-            return dialect.size_name(e.value[0])
+            return size_name(e.value[0])
         if e not in self._names:
             name = self._statements(e)
             self._names[e] = name
         return self._names[e]
 
     def _statements(self, e: Expr) -> str:
-        if e.op == "reduce":
+        if e.op is Opcode.REDUCE:
             return self._reduce(e)
-        if e.op == "fold":
+        if e.op is Opcode.FOLD:
             return self._fold(e)
-        if e.op == "item":
+        if e.op is Opcode.ITEM:
             return self._text(e.args[0]).split()[e.value]
-        text = self._load(e, None) if e.op == "load" else dialect.primitive(e, [self._text(arg) for arg in e.args])
-        return self.declare(f"const {dialect.type_name(e.type)}", text)
+        if e.op is Opcode.LOAD:
+            text = self._load(e, None)
+        else:
+            text = self.dialect.write_primitive(e, [self._text(arg) for arg in e.args])
+        return self.declare(f"const {self.dialect.type_name(e.type)}", text)
 
     def _place(self, buffer: Buffer, offset: Expr, vector: Vector | None) -> str:
         self.buffer_ids.add(buffer.id)
-        name = self._locals.get(buffer.id, dialect.buffer_name(buffer.id))
+        name = self._locals.get(buffer.id, buffer_name(buffer.id))
         if vector is None:
             return f"{name}[{self._text(offset)}]"
         space = "__local" if buffer.id in self._locals else "__global"
@@ -192,17 +202,17 @@ class Writer:
 
     def _reduce(self, e: Expr) -> str:
         body, *counters = e.args
-        total = self.declare(dialect.type_name(e.type), self(fn.identity(e.value, e.type)), "total")
+        total = self.declare(self.dialect.type_name(e.type), self(fn.identity(e.value, e.type)), "total")
         with self.loops(counters, [body]):
             self.accumulate(e.value, total, body)
         return total
 
     def _fold(self, e: Expr) -> str:
-        """The names of its results, with spaces between."""
+        """Write a fold's loop, and return the names of its results with spaces between."""
         count = e.value
         counter, *carries = bound_by(e)
         firsts, nexts = e.args[2 + count : 2 + 2 * count], e.args[2 + 2 * count :]
-        types = [dialect.type_name(carry.type) for carry in carries]
+        types = [self.dialect.type_name(carry.type) for carry in carries]
         names = [self.declare(name, self._text(first), "carry") for name, first in zip(types, firsts, strict=True)]
         self.hoist(nexts, bound_by(e))
         with self.loop(counter, end=e.args[0]):

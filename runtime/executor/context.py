@@ -27,7 +27,7 @@ class ExecutionContext:
     def __init__(self, model: CompiledModel, stream: Stream) -> None:
         self.model = model
         self.stream = stream
-        self.scratch = Scratch(model.backend)
+        self.scratch = Scratch(model.backend, stream)
 
     def run(
         self, inputs: Sequence[np.ndarray], state: State | None = None, deadline: float | None = None
@@ -37,9 +37,19 @@ class ExecutionContext:
         A call that fails may leave `state` half changed.
         """
         machine = _NativeMachine(self, {} if state is None else state, deadline)
-        # The inputs are only lent, and the state may keep one.
-        outputs = machine.run(inputs if state is None else [copy_array(array) for array in inputs])
-        return outputs, len(machine.fallbacks)
+        if state is None:
+            return machine.run(inputs), len(machine.fallbacks)
+        # A sequence may move between contexts. Its old tensors must outlive this stream's work on them.
+        previous = list(state.values())
+        for held in previous:
+            if isinstance(held, Resident):
+                held.stream = self.stream
+        try:
+            # The inputs are only lent, and the state may keep one.
+            return machine.run([copy_array(array) for array in inputs]), len(machine.fallbacks)
+        finally:
+            with _translate_errors():
+                self.stream.synchronise()
 
     def profile(self, inputs: Sequence[np.ndarray]) -> list[KernelTime]:
         times: list[KernelTime] = []
@@ -72,7 +82,7 @@ class _NativeMachine:
     def hold(self, array: np.ndarray, dtype: DType) -> Resident:
         check_deadline(self.deadline)
         values = dtype.cast(array)
-        return Resident(self.context.model.backend, dtype, values.shape, values)
+        return Resident(self.context.model.backend, self.context.stream, dtype, values.shape, values)
 
     def apply(self, op: Op, *inputs: Held, fixed: Sequence[int] = ()) -> list[Held]:
         operands = tuple((held.dtype, held.shape if n in fixed else None) for n, held in enumerate(inputs))

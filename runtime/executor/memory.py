@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from twinfer.kernels.backend import Backend, Launch, Memory, Relayout
+from twinfer.kernels.backend import Backend, Launch, Memory, Relayout, Stream
 from twinfer.kernels.ir.kernel import Kernel
 from twinfer.runtime.boundary import Constant
 from twinfer.runtime.codegen.layout import stays_packed
@@ -22,23 +22,27 @@ class Resident:
     def __init__(
         self,
         backend: Backend,
+        stream: Stream,
         dtype: DType,
         shape: tuple[int, ...],
         values: np.ndarray | None = None,
         memory: Memory | None = None,
     ) -> None:
         self.dtype, self.shape = dtype, shape
+        self.stream = stream
+        """It crosses on this stream."""
         self._backend, self._values, self._memory = backend, values, memory
 
     def array(self) -> np.ndarray:
         if self._values is None:
             size = math.prod(self.shape) * self.dtype.numpy.itemsize
-            self._values = self._backend.download(self._memory, size).view(self.dtype.numpy).reshape(self.shape)
+            data = self._backend.download(self._memory, size, self.stream)
+            self._values = data.view(self.dtype.numpy).reshape(self.shape)
         return self._values
 
     def memory(self) -> Memory:
         if self._memory is None:
-            self._memory = self._backend.upload(_view_bytes(self.array()))
+            self._memory = self._backend.upload(_view_bytes(self.array()), self.stream)
         return self._memory
 
 
@@ -58,30 +62,34 @@ class Weights:
     def rearrange(self, weight: Weight, relayout: Relayout) -> Memory:
         key, backend = (weight.constant, relayout.kernel), self._backend
         if key not in self._held:
-            memories = [backend.allocate(relayout.size), self._transfer(weight)]
-            backend.prepare([Launch(backend.schedule(relayout.kernel), (0, 1), ())]).run(memories, ())
-            backend.download(memories[0], 1)  # the source must outlive the kernel
+            stream = backend.loading_stream
+            memories = [backend.allocate(relayout.size, stream), self._transfer(weight)]
+            backend.prepare([Launch(backend.schedule(relayout.kernel), (0, 1), ())]).run(memories, (), stream)
+            stream.synchronise()
             _drop_pages(weight.constant.data)
             self._held[key] = memories[0]
         return self._held[key]
 
     def _transfer(self, weight: Weight) -> Memory:
         is_raw = stays_packed(weight) or not weight.dtype.is_packed
-        return self._backend.upload(weight.constant.data if is_raw else _view_bytes(weight.constant.reference()))
+        data = weight.constant.data if is_raw else _view_bytes(weight.constant.reference())
+        return self._backend.upload(data, self._backend.loading_stream)
 
 
 class Scratch:
     """Numbered blocks that all programs share in one execution context, each as large as any has needed."""
 
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, stream: Stream) -> None:
         self._backend = backend
+        self._stream = stream
         self._sizes: list[int] = []
         self._blocks: list[Memory] = []
 
     def reserve(self, sizes: Sequence[int]) -> list[Memory]:
         for n, size in enumerate(sizes):
             if n == len(self._sizes) or size > self._sizes[n]:
-                self._blocks[n : n + 1], self._sizes[n : n + 1] = [self._backend.allocate(size)], [size]
+                self._blocks[n : n + 1] = [self._backend.allocate(size, self._stream)]
+                self._sizes[n : n + 1] = [size]
         return self._blocks[: len(sizes)]
 
 

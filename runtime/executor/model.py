@@ -90,8 +90,9 @@ class CompiledGraph:
 
     def hold_constant(self, value: Value) -> Resident:
         if value not in self._constants:
+            backend = self.linker.backend
             values = value.node.op.reference()
-            self._constants[value] = Resident(self.linker.backend, value.dtype, values.shape, values)
+            self._constants[value] = Resident(backend, backend.loading_stream, value.dtype, values.shape, values)
         return self._constants[value]
 
     def fall_back(self, partition: Partition, error: UncompilableError) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from twinfer.kernels.backend import Backend, CompiledKernel, Launch, Memory, MissingFeatureError, Stream
 from twinfer.kernels.ir.evaluate import evaluate
-from twinfer.kernels.ir.expr import Expr
+from twinfer.kernels.ir.expr import F64, Expr
 from twinfer.runtime.codegen.fusion import fuse
 from twinfer.runtime.codegen.layout import Step, steps
 from twinfer.runtime.codegen.trace import Conditions, Trace
@@ -78,6 +78,8 @@ class Program:
             outputs.append(traced.stored(value, outputs))
         written = [tensor for tensor in outputs if not tensor.is_empty]
         work = steps(fuse(written, traced.k.scope, linker.fuses), set(written), traced.k)
+        if not linker.backend.has_f64 and any(value.dtype is DType.f64 for value in traced.tensors):
+            _refuse_f64(work)
         self.conditions = Conditions.of(traced)
         self._layers = [step.layers for step in work]
         self._outputs = [_Stored(x.dtype, x.extents, x.layer) for x in outputs]
@@ -118,7 +120,7 @@ class Program:
         memories = [
             positions[x]
             if not isinstance(x, Weight)
-            else keep(backend.allocate(1) if n in compiled.unused else weights.upload(x))
+            else keep(backend.allocate(1, backend.loading_stream) if n in compiled.unused else weights.upload(x))
             for n, x in enumerate(step.tensors)
         ]
         constants = {n: x for n, x in enumerate(step.tensors) if isinstance(x, Weight)}
@@ -143,7 +145,7 @@ class Program:
         times: list[KernelTime] | None = None,
     ) -> list[Resident]:
         backend = self._linker.backend
-        results = [backend.allocate(size) for _, size in plan.outputs]
+        results = [backend.allocate(size, stream) for _, size in plan.outputs]
         if self._commands is not None:
             blocks = scratch.reserve(plan.scratch)
             memories = [*(inputs[n].memory() for n in self._read), *results, *blocks, *self._weights]
@@ -152,7 +154,14 @@ class Program:
             else:
                 times += map(KernelTime, self._layers, self._commands.profile(memories, plan.arguments, stream))
         parts = zip(self._outputs, plan.outputs, results, strict=True)
-        return [Resident(backend, output.dtype, shape, memory=memory) for output, (shape, _), memory in parts]
+        return [Resident(backend, stream, output.dtype, shape, memory=memory) for output, (shape, _), memory in parts]
+
+
+def _refuse_f64(work: Sequence[Step]) -> None:
+    """Refuse kernels that compute a model's own f64 tensors. Emulation is slow, and only for what ops do inside."""
+    for step in work:
+        if any(e.type is F64 for e in step.call.kernel.walk()):
+            raise UncompilableError("the device has no 64-bit floats", step.layers)
 
 
 def _share_blocks(work: Sequence[Step], outputs: set[Tensor], known: dict[Expr, Any]) -> list[list[Tensor]]:

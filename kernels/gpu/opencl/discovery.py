@@ -16,6 +16,9 @@ ADVICE = (
 )
 _POCL, _SIMULATOR = "Portable Computing Language", "Oclgrind"
 _FIRST_WITH_MMA = 8  # NVIDIA's compute capability
+_INTEL = 0x8086
+_EUS_IN_A_SUBSLICE = 16
+"""Intel's driver counts execution units, but a work-group runs on a subslice, which has this many from Xe on."""
 
 
 @dataclass(frozen=True)
@@ -71,18 +74,22 @@ def _describe(device: Any) -> OpenCLDevice:
 
     platform, extensions = device.platform.name.strip(), device.extensions.split()
     is_nvidia = "cl_nv_device_attribute_query" in extensions and platform.startswith("NVIDIA")
+    is_gpu = bool(device.type & cl.device_type.GPU) and platform != _SIMULATOR
+    is_intel_gpu = is_gpu and device.vendor_id == _INTEL
     hardware = Hardware(
-        emulated=platform == _SIMULATOR or not device.type & cl.device_type.GPU,
-        compute_units=device.max_compute_units,
+        emulated=not is_gpu,
+        compute_units=max(device.max_compute_units // (_EUS_IN_A_SUBSLICE if is_intel_gpu else 1), 1),
         local_bytes=device.local_mem_size,
         largest_group=device.max_work_group_size,
+        parameter_bytes=device.max_parameter_size,
         has_f64="cl_khr_fp64" in extensions,
         has_tensor_cores=is_nvidia and device.compute_capability_major_nv >= _FIRST_WITH_MMA,
+        has_few_registers=is_intel_gpu,
     )
     details = {
         "platform": platform,
         "version": device.version.strip(),
-        "compute_units": hardware.compute_units,
+        "compute_units": device.max_compute_units,
         "memory_bytes": device.global_mem_size,
         "f64": hardware.has_f64,
         "tensor_cores": hardware.has_tensor_cores,

@@ -30,7 +30,7 @@ def rows(count):
     return [rng.standard_normal((count, 64)).astype(np.float32)]
 
 
-@pytest.mark.parametrize("name", ["CPU"])
+@COMPILED
 def test_contexts_run_side_by_side_from_a_cold_start(name):
     graph, calls = perceptron(), [rows(count) for count in (300, 7, 300, 129)]
     executable, start = device(name).compile(graph), threading.Barrier(len(calls))

@@ -1,0 +1,62 @@
+"""A stream on an OpenCL device: an in-order command queue, with the memory pool and the copies that go with it."""
+
+from __future__ import annotations
+
+import threading
+
+import numpy as np
+import pyopencl as cl
+import pyopencl.tools
+
+from twinfer.kernels.backend import Memory, Stream
+from twinfer.kernels.gpu.opencl.errors import translate_errors
+from twinfer.kernels.gpu.opencl.pinned import PinnedPool
+
+_LARGEST_POOLED = 64 << 20
+_MOST_IDLE_BYTES = 256 << 20
+
+
+class OpenCLStream(Stream):
+    """Each stream has its own pool. Freed memory may be handed out again at once, since the queue keeps its order."""
+
+    def __init__(self, context: cl.Context, pooled: bool, pinned: PinnedPool | None) -> None:
+        self.queue = cl.CommandQueue(context)
+        self.lock = threading.RLock()
+        """Threads that share the stream hold this while they allocate, or bind and enqueue a command list."""
+        self._pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(self.queue)) if pooled else None
+        self._pinned = pinned
+        self._device_bytes = self.queue.device.global_mem_size
+
+    def synchronise(self) -> None:
+        with translate_errors():
+            self.queue.finish()
+
+    def allocate(self, size: int) -> Memory:
+        size = max(size, 1)  # OpenCL has no empty buffers
+        if size > self._device_bytes:
+            raise MemoryError(f"{size} bytes are more than the OpenCL device has")
+        with self.lock, translate_errors():
+            if self._pool is None or size > _LARGEST_POOLED:
+                return cl.Buffer(self.queue.context, cl.mem_flags.READ_WRITE, size)
+            if self._pool.managed_bytes - self._pool.active_bytes > _MOST_IDLE_BYTES:
+                self._pool.free_held()
+            return self._pool.allocate(size)
+
+    def upload(self, data: np.ndarray) -> Memory:
+        memory = self.allocate(data.nbytes)
+        if data.nbytes:
+            with translate_errors():
+                cl.enqueue_copy(self.queue, memory, data)
+        return memory
+
+    def download(self, memory: Memory, size: int) -> np.ndarray:
+        with translate_errors():
+            data = self._pinned.allocate(size) if self._pinned else np.empty(size, np.uint8)
+            if size:
+                cl.enqueue_copy(self.queue, data, memory)
+        return data
+
+
+def as_opencl(stream: Stream) -> OpenCLStream:
+    assert isinstance(stream, OpenCLStream), "the stream is another back end's"
+    return stream
