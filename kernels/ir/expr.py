@@ -39,6 +39,10 @@ class Expr(ExprNode):
     def __bool__(self) -> NoReturn:
         raise TypeError("an expression has no truth value until the kernel runs; use where(), & and |")
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle it so that it is shared with its equals when it is loaded."""
+        return node, (self.op, self.type, self.args, self.value, self.low, self.high)
+
     def __add__(self, other: Like) -> Expr:
         return binary(Opcode.ADD, self, other)
 

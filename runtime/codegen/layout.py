@@ -16,6 +16,7 @@ from twinfer.kernels.ir.kernel import Buffer, Kernel, KernelCall, Store, canonic
 from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, substituter, walk
 from twinfer.runtime.codegen.fusion import Group, split_factor
+from twinfer.runtime.dtypes import DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.elements import from_storage, storage_type, to_storage
 from twinfer.runtime.lowering.tensors import Index, Tensor, Updated, Weight
@@ -31,8 +32,8 @@ class Step(NamedTuple):
     layers: tuple[str, ...]
 
 
-def stays_packed(tensor: Tensor) -> bool:
-    return isinstance(tensor, Weight) and tensor.dtype.bits == 4
+def stays_packed(weight_type: DType) -> bool:
+    return weight_type.bits == 4
 
 
 def steps(groups: Sequence[Group], row_major: Collection[Tensor], k: Builder) -> list[Step]:
@@ -128,7 +129,7 @@ class _Planner:
     def _buffer(self, tensor: Tensor) -> Buffer:
         self.tensors[tensor.id] = tensor
         buffer = Buffer(tensor.id, storage_type(tensor.dtype), isinstance(tensor, Weight))
-        return replace(buffer, type=U8, nibbles=True) if stays_packed(tensor) else buffer
+        return replace(buffer, type=U8, nibbles=True) if buffer.constant and stays_packed(tensor.dtype) else buffer
 
     def _flattener(self, changing: Tensor | None = None, serial: Index = ()) -> Callable[[Expr], Expr]:
         """Turns reads into loads. Those of the tensor being changed are tied inside its serial loops."""

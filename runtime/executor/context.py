@@ -116,7 +116,7 @@ class _NativeMachine:
                 results = program.run(plan, operands, self.context.scratch, self.context.stream, self.times)  # type: ignore[arg-type]
                 values.update(zip(program.values, results, strict=True))
                 self.fresh = set(results)
-                position += program.length
+                position += program.lowered.length
             for value in used:
                 if order.last_use[value] < position:
                     values.pop(value, None)

@@ -13,7 +13,6 @@ from twinfer.kernels.ir.kernel import Kernel
 from twinfer.runtime.boundary import Constant
 from twinfer.runtime.codegen.layout import stays_packed
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.lowering.tensors import Weight
 
 
 class Resident:
@@ -53,26 +52,26 @@ class Weights:
         self._backend = backend
         self._held: dict[tuple[Constant, Kernel | None], Memory] = {}
 
-    def upload(self, weight: Weight) -> Memory:
-        key = (weight.constant, None)
+    def upload(self, weight: Constant) -> Memory:
+        key = (weight, None)
         if key not in self._held:
             self._held[key] = self._transfer(weight)
         return self._held[key]
 
-    def rearrange(self, weight: Weight, relayout: Relayout) -> Memory:
-        key, backend = (weight.constant, relayout.kernel), self._backend
+    def rearrange(self, weight: Constant, relayout: Relayout) -> Memory:
+        key, backend = (weight, relayout.kernel), self._backend
         if key not in self._held:
             stream = backend.loading_stream
             memories = [backend.allocate(relayout.size, stream), self._transfer(weight)]
             backend.prepare([Launch(backend.schedule(relayout.kernel), (0, 1), ())]).run(memories, (), stream)
             stream.synchronise()
-            _drop_pages(weight.constant.data)
+            _drop_pages(weight.data)
             self._held[key] = memories[0]
         return self._held[key]
 
-    def _transfer(self, weight: Weight) -> Memory:
-        is_raw = stays_packed(weight) or not weight.dtype.is_packed
-        data = weight.constant.data if is_raw else _view_bytes(weight.constant.reference())
+    def _transfer(self, weight: Constant) -> Memory:
+        is_raw = stays_packed(weight.element_type) or not weight.element_type.is_packed
+        data = weight.data if is_raw else _view_bytes(weight.reference())
         return self._backend.upload(data, self._backend.loading_stream)
 
 

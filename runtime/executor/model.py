@@ -8,20 +8,26 @@ from __future__ import annotations
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
 
 from cachetools import LRUCache
 
 from twinfer.kernels.backend import Backend, MissingFeatureError
+from twinfer.kernels.ir.expr import F64, Expr
 from twinfer.runtime.analysis.shape_inference import infer
-from twinfer.runtime.boundary import parameter
+from twinfer.runtime.boundary import Constant, parameter
+from twinfer.runtime.codegen.program import LoweredProgram, Plan, lower_program
 from twinfer.runtime.codegen.trace import trace
 from twinfer.runtime.deadline import check_deadline
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.executor.memory import Resident
 from twinfer.runtime.executor.partitioning import ExecutionOrder, Partition, has_type
-from twinfer.runtime.executor.program import Linker, Plan, Program, UncompilableError
+from twinfer.runtime.executor.program import Linker, Program, UncompilableError
+from twinfer.runtime.executor.program_cache import ProgramCache
 from twinfer.runtime.graph import DeclaredShape, Graph, Node, Port, Value
+from twinfer.runtime.lowering.tensors import Weight
 from twinfer.runtime.op import Held, Op
 
 MOST_PROGRAMS, MOST_PLANS, MOST_APPLIED = 32, 256, 512
@@ -75,7 +81,7 @@ class CompiledGraph:
     def __init__(self, graph: Graph, linker: Linker) -> None:
         self.order = ExecutionOrder(graph)
         self.linker = linker
-        self.static = infer(graph)
+        self.infer_shapes = cache(partial(infer, replace(graph)))  # a copy, since the original must be able to die
         self._partitions: dict[int, CompiledPartition] = {}
         self._constants: dict[Value, Resident] = {}
 
@@ -111,7 +117,11 @@ class CompiledPartition:
 
     def __init__(self, partition: Partition, graph: CompiledGraph) -> None:
         self.partition = partition
-        self._order, self._static, self._linker = graph.order, graph.static, graph.linker
+        self._order = graph.order
+        self._linker = graph.linker
+        self._infer_shapes = graph.infer_shapes
+        self._disk = ProgramCache(partition, graph.order, graph.linker.fuses)
+        self._unlinked = self._disk.load()
         self._programs: list[Program] = []
         self._plans: LRUCache[Hashable, tuple[Program, Plan]] = LRUCache(MOST_PLANS)
         self._watched: tuple[int, ...] = ()
@@ -124,7 +134,7 @@ class CompiledPartition:
             found = self._plans.get(key)
         if found is None:
             found = self._plan_anew(operands, deadline)
-            watched = tuple(sorted(found[0].conditions.watched.union(self._watched)))
+            watched = tuple(sorted(found[0].lowered.conditions.watched.union(self._watched)))
             key = self._make_key(operands, watched)
             with self._lock:
                 self._watched, self._plans[key] = watched, found
@@ -143,14 +153,38 @@ class CompiledPartition:
 
     def _reuse_program(self, operands: Sequence[Held]) -> tuple[Program, Plan] | None:
         for program in reversed(self._programs):
-            if (known := program.conditions.symbols_for(operands)) is not None:
-                return program, program.plan(known)
+            if (known := program.lowered.conditions.symbols_for(operands)) is not None:
+                return program, program.lowered.plan(known)
         return None
 
     def _compile(self, operands: Sequence[Held], deadline: float | None) -> tuple[Program, Plan]:
-        start, nodes, inputs = self.partition
-        traced = trace(nodes, dict(zip(inputs, operands, strict=True)), self._static)
-        results = self._order.find_results(start, start + traced.length)
-        program = Program(traced, results, self._linker, partial(check_deadline, deadline))
+        lowered, known = self._find_unlinked(operands) or self._lower(operands)
+        plan = lowered.plan(known)  # it refuses what is too large, before that is compiled
+        if not self._linker.backend.has_f64:
+            _refuse_f64(self.partition.nodes[: lowered.length], lowered)
+        results = self._order.find_results(self.partition.start, self.partition.start + lowered.length)
+        program = Program(lowered, results, self._linker, partial(check_deadline, deadline))
         self._programs = [*self._programs[1 - MOST_PROGRAMS :], program]
-        return program, program.plan(traced.k.scope.known)
+        return program, plan
+
+    def _find_unlinked(self, operands: Sequence[Held]) -> tuple[LoweredProgram, dict[Expr, Any]] | None:
+        for lowered in reversed(self._unlinked):
+            if (known := lowered.conditions.symbols_for(operands)) is not None:
+                return lowered, known
+        return None
+
+    def _lower(self, operands: Sequence[Held]) -> tuple[LoweredProgram, dict[Expr, Any]]:
+        start, nodes, inputs = self.partition
+        traced = trace(nodes, dict(zip(inputs, operands, strict=True)), self._infer_shapes())
+        lowered = lower_program(traced, self._order.find_results(start, start + traced.length), self._linker.fuses)
+        weights = (x for value, x in traced.tensors.items() if isinstance(value.node.op, Constant))
+        self._disk.store(lowered, {x.constant for x in weights if isinstance(x, Weight) and x.was_consulted})
+        return lowered, traced.k.scope.known
+
+
+def _refuse_f64(nodes: Sequence[Node], lowered: LoweredProgram) -> None:
+    """Refuse kernels that compute a model's own f64 tensors. Emulation is slow, and only for what ops do inside."""
+    if any(has_type(node, DType.f64) for node in nodes):
+        for invocation in lowered.invocations:
+            if any(e.type is F64 for e in invocation.kernel.walk()):
+                raise UncompilableError("the device has no 64-bit floats", invocation.layers)

@@ -166,6 +166,11 @@ class Weight(Tensor):
     def array(self) -> np.ndarray:
         return self._values
 
+    @property
+    def was_consulted(self) -> bool:
+        """Tell whether the host has read its values, so that the trace may depend on them."""
+        return "_values" in vars(self)
+
     @cached_property
     def _values(self) -> np.ndarray:
         return self.constant.reference()
