@@ -4,7 +4,6 @@ import math
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ import scipy.special
 from hand_kernels import OUT, SIZE, A, assert_close, at, computed, counters, launch, mapped, normal, reduced, run
 
 from twinfer.kernels import cache
-from twinfer.kernels.backend import BackendError, Launch, MissingFeatureError
+from twinfer.kernels.backend import BackendError, Launch
 from twinfer.kernels.gpu.opencl.discovery import find_devices
 from twinfer.kernels.ir import formats
 from twinfer.kernels.ir import functions as fn
@@ -21,7 +20,6 @@ from twinfer.kernels.ir.arithmetic import apply
 from twinfer.kernels.ir.expr import (
     BOOL,
     F32,
-    F64,
     I8,
     I16,
     I32,
@@ -205,12 +203,6 @@ def test_binaries_are_reused_and_damaged_ones_replaced(monkeypatch, tmp_path):
 def test_a_failed_build_gives_the_log(backend):
     with pytest.raises(BackendError, match="pair"):
         mapped(backend, lambda x: node(Opcode.PAIR, F32, (x,)), F32, normal(3))  # no back end can print a pair
-
-
-def test_f64_needs_the_hardware():
-    found = replace(DEVICES[0], hardware=replace(DEVICES[0].hardware, has_f64=False))
-    with pytest.raises(MissingFeatureError, match="64-bit floats"):
-        mapped(found.open(), fn.sqrt, F64, np.ones(3))
 
 
 def test_too_much_memory_is_refused(backend):

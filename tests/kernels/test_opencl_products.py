@@ -1,9 +1,8 @@
 """The OpenCL matrix product template: every tile shape, with and without a split depth."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
+from gpus import open_altered
 from hand_kernels import OUT, SIZE, WEIGHTS, A, B, C, assert_close, at, computed, counters, dot, launch, normal
 
 from twinfer.kernels.gpu import gemm, tiles
@@ -19,7 +18,7 @@ pytestmark = pytest.mark.skipif(not DEVICES, reason="no OpenCL device")
 
 
 def as_a_large_gpu():
-    return replace(DEVICES[0], hardware=replace(DEVICES[0].hardware, emulated=False, compute_units=100)).open()
+    return open_altered(emulated=False, compute_units=100, has_few_registers=False)
 
 
 def routine(backend, axes, value):
@@ -33,7 +32,10 @@ def backend(monkeypatch):
     return as_a_large_gpu()
 
 
-@pytest.mark.parametrize(("tile", "in_bands"), [*((tile, False) for tile in tiles.PLAIN), (tiles.EMULATED[0], True)])
+@pytest.mark.parametrize(
+    ("tile", "in_bands"),
+    [*((tile, False) for tile in (*tiles.PLAIN, tiles.FEW_REGISTERS[1])), (tiles.EMULATED[0], True)],
+)
 def test_each_tile_on_ragged_edges_with_a_split_depth(monkeypatch, tile, in_bands):
     if in_bands:  # as the sums of the largest tile for tensor cores must leave
         monkeypatch.setattr(gemm, "_MOST_STAGED_BYTES", tile.rows * tile.columns * 3)

@@ -11,11 +11,12 @@ import numpy as np
 import scipy
 
 from twinfer.kernels.ir import functions as fn
-from twinfer.kernels.ir.expr import F64, U64, Expr
+from twinfer.kernels.ir.expr import F32, F64, U64, Expr
 from twinfer.runtime.dtypes import FLOATS, INTEGERS, NUMBERS
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Tensor
 from twinfer.runtime.op import op
+from twinfer.runtime.ops.elementwise import whole
 from twinfer.runtime.ops.elementwise.base import ANY_NUMBER, AT_THE_LIMITS, Unary
 from twinfer.runtime.ops.samples import Sample, given, normal, uniform, wide
 from twinfer.runtime.traits import Trait
@@ -84,8 +85,8 @@ class Round(_Rounding):
     def element(self, x: Expr) -> Expr:
         if self.mode == "half_to_even":
             return fn.rint(x)
-        whole = fn.trunc(x)
-        return fn.where(abs(x - whole) >= 0.5, fn.where(x < 0, whole - 1, whole + 1), whole)
+        inner = fn.trunc(x)
+        return fn.where(abs(x - inner) >= 0.5, fn.where(x < 0, inner - 1, inner + 1), inner)
 
     samples = (
         *Unary.samples,
@@ -107,7 +108,11 @@ class Real(Unary):
         return self.formula(x) if x.dtype.kind == "f" else np.rint(self.formula(x.astype(np.float64)))
 
     def lower(self, k: Builder, x: Tensor) -> Tensor:
-        return k.elementwise(self.element if x.dtype.is_float else lambda v: fn.rint(self.element(v.to(F64))), x)
+        return k.elementwise(self.element, x) if x.dtype.is_float else self.lower_integers(k, x)
+
+    def lower_integers(self, k: Builder, x: Tensor) -> Tensor:
+        """Compute in f32, which is enough for a function that stays far from halves, as one that levels off does."""
+        return k.elementwise(lambda n: fn.rint(self.element(n.to(F32))), x)
 
     samples: ClassVar[Sequence[Sample]] = (
         Sample(normal(3, 37, scale=2), types=FLOATS),
@@ -152,25 +157,40 @@ class Exp(Real):
     traits = Trait.GROWS
     formula, element = np.exp, staticmethod(fn.exp)
 
+    def lower_integers(self, k: Builder, x: Tensor) -> Tensor:
+        return whole.look_up(k, x, math.exp)
+
 
 @op(1)
 class Log(Real):
     formula, element = np.log, staticmethod(fn.log)
+
+    def lower_integers(self, k: Builder, x: Tensor) -> Tensor:
+        return k.elementwise(lambda n: fn.where(n.eq(0), n.type.least, whole.count_steps(n, math.exp)), x)
 
 
 @op(1)
 class Sin(Real):
     formula, element = np.sin, staticmethod(fn.sin)
 
+    def lower_integers(self, k: Builder, x: Tensor) -> Tensor:
+        return k.elementwise(lambda n: fn.rint(whole.compute_sine(n)), x)
+
 
 @op(1)
 class Cos(Real):
     formula, element = np.cos, staticmethod(fn.cos)
 
+    def lower_integers(self, k: Builder, x: Tensor) -> Tensor:
+        return k.elementwise(lambda n: fn.rint(whole.compute_sine(n, 1)), x)
+
 
 @op(1)
 class Tan(Real):
     formula, element = np.tan, staticmethod(fn.tan)
+
+    def lower_integers(self, k: Builder, x: Tensor) -> Tensor:
+        return k.elementwise(lambda n: fn.rint(whole.compute_sine(n) / whole.compute_sine(n, 1)), x)
 
 
 @op(1)
@@ -192,10 +212,16 @@ class Atan(Real):
 class Sinh(Real):
     formula, element = np.sinh, staticmethod(fn.sinh)
 
+    def lower_integers(self, k: Builder, x: Tensor) -> Tensor:
+        return whole.look_up(k, x, math.sinh)
+
 
 @op(1)
 class Cosh(Real):
     formula, element = np.cosh, staticmethod(fn.cosh)
+
+    def lower_integers(self, k: Builder, x: Tensor) -> Tensor:
+        return whole.look_up(k, x, math.cosh)
 
 
 @op(1)
@@ -207,10 +233,16 @@ class Tanh(Real):
 class Asinh(Real):
     formula, element = np.arcsinh, staticmethod(fn.asinh)
 
+    def lower_integers(self, k: Builder, x: Tensor) -> Tensor:
+        return k.elementwise(lambda n: whole.count_steps(n, math.sinh) - whole.count_steps(n, math.sinh, -1), x)
+
 
 @op(4)
 class Acosh(Real):
     formula, element = np.arccosh, staticmethod(fn.acosh)
+
+    def lower_integers(self, k: Builder, x: Tensor) -> Tensor:
+        return k.elementwise(lambda n: whole.count_steps(n, math.cosh), x)
 
 
 @op(1)

@@ -1,0 +1,75 @@
+"""Streams on an OpenCL device: each has its own queue, and its own arguments for a shared command list."""
+
+import gc
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from gpus import open_altered
+from hand_kernels import OUT, SIZE, A, counters
+
+from twinfer.kernels.backend import Launch
+from twinfer.kernels.gpu.opencl.discovery import find_devices
+from twinfer.kernels.ir.kernel import Kernel, Store
+from twinfer.kernels.ir.rewrite import load
+
+pytestmark = pytest.mark.skipif(not find_devices(), reason="no OpenCL device")
+
+
+@pytest.fixture(scope="module")
+def backend():
+    return open_altered(emulated=False)  # with the pools that a card gets
+
+
+@pytest.fixture(scope="module")
+def quadruple(backend):
+    (i,) = counters(SIZE)
+    double = backend.schedule(Kernel((i,), (Store(OUT, i, load(A, i) * 2.0),)))
+    commands = backend.prepare([Launch(double, (1, 0), (0,)), Launch(double, (2, 1), (0,))])
+
+    def call(x, stream):
+        memories = [backend.upload(x.view("u1"), stream), *(backend.allocate(x.nbytes, stream) for _ in range(2))]
+        commands.run(memories, (len(x),), stream)
+        return backend.download(memories[2], x.nbytes, stream).view("f4")
+
+    return call
+
+
+@pytest.mark.parametrize("shares_a_stream", [False, True])
+def test_threads_run_one_command_list_at_once(backend, quadruple, shares_a_stream):
+    def call_often(size):
+        stream = None if shares_a_stream else backend.open_stream()
+        for n in range(40):
+            x = np.arange(size + n % 3, dtype=np.float32) + n
+            np.testing.assert_array_equal(quadruple(x, stream), x * 4)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(call_often, [5, 300, 20_000, 20_000]))
+
+
+def test_a_held_stream_holds_up_no_other(backend, quadruple):
+    import pyopencl as cl
+
+    x = np.arange(20_000, dtype=np.float32)
+    queue = backend.default_stream.queue
+    gate = cl.UserEvent(queue.context)
+    cl.enqueue_barrier(queue, [gate])
+    with ThreadPoolExecutor(2) as pool:
+        held = pool.submit(quadruple, x, None)
+        try:
+            for stream in (backend.open_stream(), backend.loading_stream):
+                np.testing.assert_array_equal(pool.submit(quadruple, x + 1, stream).result(120), (x + 1) * 4)
+            assert not held.done()
+        finally:
+            gate.set_status(cl.command_execution_status.COMPLETE)
+        np.testing.assert_array_equal(held.result(), x * 4)
+
+
+def test_a_command_list_does_not_keep_a_stream(backend, quadruple):
+    stream = backend.open_stream()
+    quadruple(np.ones(3, np.float32), stream)
+    reference = weakref.ref(stream)
+    del stream
+    gc.collect()
+    assert reference() is None

@@ -1,0 +1,67 @@
+"""Stand-ins for GPUs that are not at hand."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from twinfer.kernels.backend import Backend, CommandList
+from twinfer.kernels.gpu.compiler import compile_kernel
+from twinfer.kernels.gpu.hardware import Hardware
+from twinfer.kernels.gpu.opencl.discovery import find_devices
+from twinfer.runtime.devices.base import DeviceInfo
+from twinfer.runtime.devices.native import NativeDevice
+
+TIGER_LAKE = Hardware(
+    emulated=False,
+    compute_units=6,
+    local_bytes=65536,
+    largest_group=512,
+    parameter_bytes=2048,
+    has_f64=False,
+    has_few_registers=True,
+)
+ARC_A770 = replace(TIGER_LAKE, compute_units=32, largest_group=1024)
+
+
+def as_device(backend):
+    return NativeDevice(DeviceInfo("GPU.0", "a stand-in", "", True, {}), lambda: backend)
+
+
+def open_altered(**changes):
+    """Open the first OpenCL device as if its hardware differed in these fields."""
+    found = find_devices()[0]
+    return replace(found, hardware=replace(found.hardware, **changes)).open()
+
+
+class SourceOnlyBackend(Backend):
+    """It collects the functions that some hardware would be given, and runs nothing: every result is zeros."""
+
+    source_suffix = ".cl"
+    prefers_wide_products = True
+
+    def __init__(self, hardware):
+        self.hardware, self.has_f64 = hardware, hardware.has_f64
+        self.functions = {}
+
+    def allocate(self, size, stream=None):
+        return np.zeros(size, np.uint8)
+
+    def upload(self, data, stream=None):
+        return data
+
+    def download(self, memory, size, stream=None):
+        return memory[:size]
+
+    def schedule(self, kernel):
+        return compile_kernel(kernel, self.hardware)
+
+    def prepare(self, launches, progress=None):
+        self.functions |= {function.name: function for launch in launches for function in launch.compiled.functions}
+        return _Idle()
+
+
+class _Idle(CommandList):
+    def run(self, *arguments, **options):
+        pass
+
+    profile = run
