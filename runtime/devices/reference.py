@@ -62,6 +62,9 @@ class ReferenceExecutable(Executable):
             state.update(machine.state)
         return Outcome([copy_array(held.array()) for held in results])
 
+    def open_context(self, threads: int | None = None) -> Executable:
+        return ReferenceExecutable(self.graph)
+
 
 class ReferenceDevice(Device):
     info = DeviceInfo("REF", "NumPy reference", f"NumPy {np.__version__}", details={"machine": platform.machine()})

@@ -19,6 +19,7 @@ from twinfer.runtime.graph import Graph, Node, Value
 from twinfer.runtime.interpreter import blame_layer, copy_array, run_reference
 from twinfer.runtime.machine import State
 from twinfer.runtime.op import Held, Op, as_list
+from twinfer.runtime.ops.control.state import list_held
 
 
 class ExecutionContext:
@@ -39,17 +40,18 @@ class ExecutionContext:
         machine = _NativeMachine(self, {} if state is None else state, deadline)
         if state is None:
             return machine.run(inputs), len(machine.fallbacks)
-        # A sequence may move between contexts. Its old tensors must outlive this stream's work on them.
+        # A sequence may move between contexts, so its old tensors must outlive this stream's work on them.
         previous = list(state.values())
-        for held in previous:
-            if isinstance(held, Resident):
-                held.stream = self.stream
         try:
             # The inputs are only lent, and the state may keep one.
             return machine.run([copy_array(array) for array in inputs]), len(machine.fallbacks)
         finally:
             with _translate_errors():
                 self.stream.synchronise()
+            del previous
+            for held in list_held(state):
+                if isinstance(held, Resident):
+                    held.stream = self.model.backend.loading_stream
 
     def profile(self, inputs: Sequence[np.ndarray]) -> list[KernelTime]:
         times: list[KernelTime] = []

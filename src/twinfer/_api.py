@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,20 +13,22 @@ from twinfer.runtime import diff as diffing
 from twinfer.runtime.analysis.signature import Signature
 from twinfer.runtime.devices import catalog
 from twinfer.runtime.devices.base import DeviceInfo, State
+from twinfer.runtime.devices.context_pool import ContextPool
 from twinfer.runtime.graph import Graph
 from twinfer.runtime.workers import DisposableWorkers, LocalTransport, ModelFiles, list_devices
 
 PathLike = str | os.PathLike[str]
 
+_MOST_CONTEXTS = 2 * (os.cpu_count() or 1)
+
 
 class Model:
-    """A model on a device in this process, made by `load`. Calls from several threads run one at a time."""
+    """A model on a device in this process, made by `load`. Calls from several threads run side by side."""
 
     def __init__(self, graph: Graph, device: str) -> None:
         wanted = catalog.DeviceId.parse(device)
         self._signature = Signature.of(graph)
-        self._executable = catalog.find(wanted).compile(graph, wanted.precision)
-        self._lock = threading.Lock()
+        self._contexts = ContextPool(catalog.find(wanted).compile(graph, wanted.precision), _MOST_CONTEXTS)
         self.device = catalog.find(wanted).info
         self.inputs, self.outputs = self._signature.inputs, self._signature.outputs
         self.fallback_layers = 0
@@ -36,9 +37,9 @@ class Model:
     def __call__(self, inputs: Mapping[str, Any], state: State | None = None) -> dict[str, np.ndarray]:
         """Return the outputs by name. Pass one dict as `state` to successive calls of a model that has variables."""
         arrays = self._signature.arrange(self._signature.convert_inputs(inputs.items()))
-        with self._lock:
-            outcome = self._executable.run(arrays, state)
-            self.fallback_layers = outcome.fallback_layers
+        with self._contexts.borrow() as context:
+            outcome = context.run(arrays, state)
+        self.fallback_layers = outcome.fallback_layers
         return {spec.name: array for spec, array in zip(self.outputs, outcome.outputs, strict=True)}
 
 

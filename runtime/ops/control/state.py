@@ -8,7 +8,7 @@ from typing import NamedTuple
 from twinfer.runtime.analysis.signature import shape_text
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import DeclaredShape, Extent
-from twinfer.runtime.machine import Machine
+from twinfer.runtime.machine import Machine, State
 from twinfer.runtime.op import Held, Op, Operand, common_type, op
 from twinfer.runtime.ops.control.bodies import Outline, fits, outline, zeros
 from twinfer.runtime.ops.samples import Sample, normal
@@ -25,6 +25,11 @@ class _Variable(NamedTuple):
     before: Held | None
     assigner: weakref.ref[Machine]
     """A machine serves one call, so it tells that call from the next."""
+
+
+def list_held(state: State) -> list[Held]:
+    """Return the latest value of each variable."""
+    return [variable.latest for variable in state.values()]
 
 
 def _visible(machine: Machine, variable_id: str) -> Held | None:

@@ -2,15 +2,21 @@
 
 import math
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from building import layer, model
+from planting import stored
 from running import assert_agree, device, run
 
+import twinfer
 from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.deadline import Deadline
+from twinfer.runtime.devices.base import Executable
+from twinfer.runtime.devices.context_pool import ContextPool
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import DeadlineError
 from twinfer.runtime.graph import Extent
@@ -64,3 +70,49 @@ def test_cancelling_one_call_leaves_the_others_alone(name):
     with pytest.raises(DeadlineError, match="given up"):
         executable.open_context().run(inputs, deadline=Deadline(math.inf, lambda: True))
     assert executable.run(inputs, deadline=Deadline(math.inf, lambda: False)).outputs[0].shape == (2, 64)
+
+
+@pytest.mark.parametrize("name", ["REF", "CPU", "GPU"])
+def test_the_library_runs_calls_from_threads_at_the_same_time(name, tmp_path, monkeypatch):
+    graph, calls = perceptron(), [rows(3), rows(40)]
+    stored(graph, tmp_path)
+    expected = [run("REF", graph, inputs).outputs for inputs in calls]
+    both_inside, kind = threading.Barrier(2, timeout=120), type(device(name).compile(graph))
+    run_alone = kind.run
+    monkeypatch.setattr(kind, "run", lambda *args: (both_inside.wait(), run_alone(*args))[1])
+    loaded = twinfer.load(tmp_path / "model.xml", name)
+    with ThreadPoolExecutor(2) as pool:
+        for outputs, wanted in zip(pool.map(lambda inputs: loaded({"x": inputs[0]}), calls), expected, strict=True):
+            assert_agree(graph, [outputs["y0"]], wanted, 1e-4)
+
+
+def test_a_device_without_contexts_takes_one_call_at_a_time():
+    class Lone(Executable):
+        busy = threading.Lock()
+
+        def run(self, inputs, state=None, deadline=None):
+            was_free = self.busy.acquire(blocking=False)
+            time.sleep(0.001)
+            if was_free:
+                self.busy.release()
+            return was_free
+
+    contexts = ContextPool(Lone(), 8)
+
+    def call(_):
+        with contexts.borrow() as context:
+            return context.run([])
+
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(call, range(40)))
+
+
+@COMPILED
+def test_a_sequence_can_move_between_contexts(name):
+    x = parameter("x", DType.f32, (2,))
+    total = layer("Add", layer("ReadValue", x, variable_id="total"), x)
+    last = layer("ReadValue", x, variable_id="last")  # this one stays on the host until the next call reads it
+    sinks = layer("Assign", total, variable_id="total").node, layer("Assign", x, variable_id="last").node
+    executable, state = device(name).compile(replace(model([x], layer("Subtract", total, last)), sinks=sinks)), {}
+    steps = [executable.open_context().run([np.float32([n, -n])], state).outputs[0][0] for n in (1, 2, 4, 8)]
+    assert steps == [1, 3, 6, 12]
