@@ -33,6 +33,10 @@ class NodeLostError(DeviceError):
     """The device's machine is gone, which says nothing against the device or the model."""
 
 
+class FilesUnavailableError(TwinferError):
+    """The machine cannot read a model's files now, which says nothing against the model."""
+
+
 class DeadlineError(TwinferError):
     """The call did not finish in the time it was given."""
 

@@ -13,7 +13,7 @@ from twinfer.service.dataplane.keys import Keys
 from twinfer.service.examples import add_examples
 from twinfer.service.jobs import Jobs
 from twinfer.service.metrics import Metrics
-from twinfer.service.models.layout import Layout
+from twinfer.service.models.discovery import Discovery
 from twinfer.service.models.repository import Repository
 from twinfer.service.models.store import Store
 from twinfer.service.scheduling.scheduler import Scheduler
@@ -42,7 +42,7 @@ class Core:
         self.disposable = disposable or DisposableWorkers()
         self.store = Store(settings.models)
         self.scheduler = scheduler(settings, self.serving, self.disposable)
-        self.repository = Repository(Layout(self.store, settings.config), self.scheduler)
+        self.repository = Repository(Discovery(self.store, settings.config), self.scheduler)
         self.dataplane = DataPlane(self.repository, self.scheduler, settings.timeout)
         self.keys = Keys(settings)
         self.jobs = Jobs(self.store.root)

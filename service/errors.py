@@ -3,7 +3,15 @@
 import errno
 from enum import Enum, auto
 
-from twinfer.runtime.errors import DeadlineError, InputError, ModelError, NodeLostError, TwinferError, UnsupportedError
+from twinfer.runtime.errors import (
+    DeadlineError,
+    FilesUnavailableError,
+    InputError,
+    ModelError,
+    NodeLostError,
+    TwinferError,
+    UnsupportedError,
+)
 
 
 class ErrorCode(Enum):
@@ -69,7 +77,7 @@ def code_of(error: BaseException) -> ErrorCode:
         return error.code
     if isinstance(error, InputError | ModelError | UnsupportedError):
         return ErrorCode.INVALID_ARGUMENT
-    if isinstance(error, NodeLostError):
+    if isinstance(error, NodeLostError | FilesUnavailableError):
         return ErrorCode.UNAVAILABLE
     if isinstance(error, DeadlineError):
         return ErrorCode.SERVER_TIMEOUT

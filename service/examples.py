@@ -10,7 +10,8 @@ from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Extent, Graph, Node, Port, Value
 from twinfer.runtime.ir.writer import write_model
 from twinfer.runtime.ops.registry import newest
-from twinfer.service.models.store import XML, Store, versions_in
+from twinfer.service.models.folders import XML, find_versions
+from twinfer.service.models.store import Store
 
 
 def _layer(name: str, type_name: str, *inputs: Value, **attributes: Any) -> Value:
@@ -23,13 +24,13 @@ def _graph(inputs: list[Value], outputs: list[Value], *sinks: Value) -> Graph:
 
 
 def shift() -> Graph:
-    """64-bit shifts and shapes, which a device that narrows integers gets wrong."""
+    """Build a model of 64-bit shifts and shapes, which a device that narrows integers gets wrong."""
     x, bits = (parameter(name, DType.u64, (Extent(),)) for name in ("x", "bits"))
     return _graph([x, bits], [_layer("shifted", "BitwiseLeftShift", x, bits), _layer("shape", "ShapeOf", x)])
 
 
 def convnet() -> Graph:
-    """A classifier of images of any size, with seeded weights."""
+    """Build a classifier of images of any size, with seeded weights."""
     rng = np.random.default_rng(0)
 
     def weights(name: str, *shape: int) -> Value:
@@ -45,7 +46,7 @@ def convnet() -> Graph:
 
 
 def running_sum() -> Graph:
-    """It has state: the calls of one sequence add up."""
+    """Build a model with state, in which the calls of one sequence add up."""
     x = parameter("x", DType.i64, (1,))
     variable = {"variable_id": "total", "variable_type": DType.i64, "variable_shape": (1,)}
     total = _layer("total", "Add", _layer("before", "ReadValue", constant("zero", [0]), **variable), x)
@@ -57,7 +58,7 @@ EXAMPLES: dict[str, Callable[[], Graph]] = {"shift": shift, "convnet": convnet, 
 
 def add_examples(store: Store) -> None:
     for name, build in EXAMPLES.items():
-        if not versions_in(store.folder(name)):
+        if not find_versions(store.folder(name)):
             with store.staged() as folder:
                 write_model(build(), folder / XML)
                 store.commit(name, folder)

@@ -34,6 +34,12 @@ def input_shape(port: Port) -> DeclaredShape:
     return parameter.shape
 
 
+def _layout(port: Port) -> str | None:
+    parameter = port.value.node.op
+    assert isinstance(parameter, Parameter)
+    return parameter.layout
+
+
 def admits(dim: int | Extent, size: int) -> bool:
     if isinstance(dim, Extent):
         return dim.low <= size and (dim.high is None or size <= dim.high)
@@ -48,6 +54,8 @@ class TensorSpec:
     dtype: DType
     shape: DeclaredShape
     aliases: tuple[str, ...] = ()
+    layout: str | None = None
+    """The layout of an input, such as "[N,C,H,W]", if the model states one."""
 
     def check_type(self, dtype: DType) -> None:
         if dtype is not self.dtype:
@@ -120,7 +128,7 @@ class Signature:
     def of(graph: Graph) -> Signature:
         """Raises ModelError if the graph's shapes do not fit together."""
         inferred = infer(graph)
-        inputs = (TensorSpec(p.name, p.value.dtype, input_shape(p), p.aliases) for p in graph.inputs)
+        inputs = (TensorSpec(p.name, p.value.dtype, input_shape(p), p.aliases, _layout(p)) for p in graph.inputs)
         outputs = (TensorSpec(p.name, p.value.dtype, inferred.declared(p.value), p.aliases) for p in graph.outputs)
         return Signature(tuple(inputs), tuple(outputs), bool(graph.sinks))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import mmap
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +12,7 @@ from twinfer.kernels.ir.kernel import Kernel
 from twinfer.runtime.boundary import Constant
 from twinfer.runtime.codegen.layout import stays_packed
 from twinfer.runtime.dtypes import DType
+from twinfer.runtime.ir.mapping import drop_pages
 
 
 class Resident:
@@ -65,7 +65,7 @@ class Weights:
             memories = [backend.allocate(relayout.size, stream), self._transfer(weight)]
             backend.prepare([Launch(backend.schedule(relayout.kernel), (0, 1), ())]).run(memories, (), stream)
             stream.synchronise()
-            _drop_pages(weight.data)
+            drop_pages(weight.data)
             self._held[key] = memories[0]
         return self._held[key]
 
@@ -90,16 +90,6 @@ class Scratch:
                 self._blocks[n : n + 1] = [self._backend.allocate(size, self._stream)]
                 self._sizes[n : n + 1] = [size]
         return self._blocks[: len(sizes)]
-
-
-def _drop_pages(data: np.ndarray) -> None:
-    """If these bytes are mapped from a file, stop counting them as this process's. A later read maps them again."""
-    owner: object = data
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    if isinstance(owner, memoryview) and owner.readonly and isinstance(owner.obj, mmap.mmap) and data.size:
-        start = data.ctypes.data - np.frombuffer(owner.obj, np.uint8).ctypes.data
-        owner.obj.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, data.nbytes)
 
 
 def _view_bytes(array: np.ndarray) -> np.ndarray:

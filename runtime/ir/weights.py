@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import mmap
 import re
 from collections.abc import Mapping
 from functools import cached_property
@@ -18,6 +17,7 @@ from twinfer.runtime.boundary import Constant
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import LimitError, OperandError
 from twinfer.runtime.ir import attributes, document
+from twinfer.runtime.ir.mapping import map_file
 from twinfer.runtime.shapes import require
 
 _CURRENT_LAYOUT_SINCE = {DType.u2: (2025, 3), DType.u3: (2026, 5), DType.u6: (2026, 5)}
@@ -102,7 +102,7 @@ class Weights:
         try:
             with path.open("rb") as file:
                 head = file.read(document.HEAD_BYTES)
-                mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if head else b""
+                mapped = map_file(file)
         except FileNotFoundError:
             raise OperandError(f"it needs weights, but the bin file {path.name!r} is missing") from None
         except (OSError, ValueError) as error:
@@ -110,7 +110,7 @@ class Weights:
         if what := document.impostor(head):
             raise OperandError(f"the bin file is {what}")
         require(not _IR_TEXT.match(head), "the bin file holds an IR's XML, not its weights")
-        return np.frombuffer(mapped, np.uint8)
+        return mapped
 
 
 class WeightsWriter:

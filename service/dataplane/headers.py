@@ -11,10 +11,11 @@ from weakref import WeakKeyDictionary
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError
 from twinfer.runtime.workers import SequenceStep
+from twinfer.service import documents
 from twinfer.service.dataplane.inference import CallOptions
 from twinfer.service.models.model import Model
 from twinfer.service.schemas.inference import InferParameters, InferRequest
-from twinfer.service.wire import documents, tensors
+from twinfer.service.wire import tensors
 
 _CACHED_HEADERS = 512
 _LARGEST_CACHED = 4096

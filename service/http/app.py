@@ -9,6 +9,7 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from twinfer.service import documents
 from twinfer.service.core import Core
 from twinfer.service.http import tracing
 from twinfer.service.http.access import Gate
@@ -17,7 +18,6 @@ from twinfer.service.http.edge import Edge, problem
 from twinfer.service.http.routes import console, diff, inference, jobs, models, probes, repository, server, stored_diffs
 from twinfer.service.http.shortcut import Shortcut
 from twinfer.service.schemas.models import Problem
-from twinfer.service.wire import documents
 
 _ROUTERS = [part.router for part in (inference, diff, stored_diffs, jobs, probes, models, repository, server, console)]
 

@@ -13,8 +13,8 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 
 from twinfer.runtime.errors import InputError
+from twinfer.service import documents
 from twinfer.service.errors import EncodingError, TooLargeError
-from twinfer.service.wire import documents
 from twinfer.service.wire.tensors import Payload
 
 HEADERS = "twinfer.headers"

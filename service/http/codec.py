@@ -6,12 +6,13 @@ from fastapi import Response
 
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.workers import Run
+from twinfer.service import documents
 from twinfer.service.dataplane.headers import Binding, RequestHeader, check_header
 from twinfer.service.dataplane.inference import CallOptions, NamedArrays
 from twinfer.service.dataplane.offload import BINARY_SPEEDUP, INLINE_EFFORT, offload_if_large
 from twinfer.service.http import bodies
 from twinfer.service.models.model import Model
-from twinfer.service.wire import documents, tensors
+from twinfer.service.wire import tensors
 
 _JSON_BYTES_PER_ELEMENT = 16
 

@@ -13,13 +13,14 @@ from twinfer.runtime.diff import DiffReport, DiffRequest, Tolerance, diff
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import DeadlineError
 from twinfer.runtime.workers import DisposableWorkers
+from twinfer.service import documents
 from twinfer.service.datatypes import datatype_of
 from twinfer.service.errors import BusyError
 from twinfer.service.http import bodies
 from twinfer.service.models.model import Model
 from twinfer.service.schemas import diff as schemas
 from twinfer.service.settings import Settings
-from twinfer.service.wire import documents, tensors
+from twinfer.service.wire import tensors
 
 _AT_ONCE = 2
 """Each diff has worker processes of its own."""

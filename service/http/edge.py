@@ -10,12 +10,11 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from twinfer.runtime.errors import TwinferError
-from twinfer.service import logs
+from twinfer.service import documents, logs
 from twinfer.service.errors import ErrorCode, code_of, message_of
 from twinfer.service.http import bodies
 from twinfer.service.http.access import Gate
 from twinfer.service.metrics import Metrics
-from twinfer.service.wire import documents
 
 CLIENT_LEFT = 499
 STATUSES = {

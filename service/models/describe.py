@@ -1,13 +1,14 @@
 """A model in the words of the protocol's metadata, and of Triton's and OpenVINO Model Server's own replies."""
 
-from collections.abc import Mapping
+import re
 from dataclasses import asdict
 from typing import Any
 
 from twinfer.runtime.analysis.signature import TensorSpec, shape_text
 from twinfer.service.datatypes import datatype_of
+from twinfer.service.models.folders import VERSION_PATTERN
 from twinfer.service.models.model import Model
-from twinfer.service.models.repository import ON_PURPOSE, Entry
+from twinfer.service.models.repository import ON_PURPOSE, Repository
 from twinfer.service.schemas.models import IndexEntry, ModelMetadata, TensorMetadata
 from twinfer.service.statistics import Tally
 
@@ -22,7 +23,7 @@ def metadata(model: Model, versions: list[str]) -> ModelMetadata:
         stateful=model.signature.stateful,
         ops=dict(model.ops),
         rt_info=dict(model.rt_info),
-        warnings=model.warnings,
+        warnings=list(map(_printable, model.warnings)),
     )
 
 
@@ -57,33 +58,53 @@ def triton_statistics(model: Model) -> dict[str, Any]:
     }
 
 
-def index(entries: Mapping[str, Entry]) -> list[IndexEntry]:
-    return [
+def index(repository: Repository) -> list[IndexEntry]:
+    """List every version on disk, and then whatever is skipped, each with the reason if something is amiss."""
+    entries = repository.entries
+    remarks = {notice.name: notice.reason for notice in repository.notices if not notice.part}
+    versions = [
         IndexEntry(
             name=name,
             version=str(number),
             state="READY" if number in entry.served else "UNAVAILABLE",
-            reason=entry.faults.get(number, ""),
+            reason=entry.faults.get(number) or remarks.get(name, ""),
         )
         for name, entry in sorted(entries.items())
         for number in entry.found.versions
     ]
+    skipped = [
+        IndexEntry(name=_printable(name), version=_printable(part), state="UNAVAILABLE", reason=_printable(reason))
+        for name, part, reason in sorted(repository.notices)
+        if part or name not in entries
+    ]
+    return versions + skipped
 
 
-def ovms_status(entries: Mapping[str, Entry]) -> dict[str, Any]:
-    status: dict[str, Any] = {name: {"model_version_status": []} for name in sorted(entries)}
-    for version in index(entries):
-        broken = version.reason not in ("", *ON_PURPOSE)
-        state = "LOADING" if broken else "END" if version.reason else "AVAILABLE"
-        cause = {"error_code": "UNKNOWN" if broken else "OK", "error_message": version.reason if broken else "OK"}
-        status[version.name]["model_version_status"].append(
-            {"version": version.version, "state": state, "status": cause}
+def ovms_status(repository: Repository) -> dict[str, Any]:
+    """Describe every model as OpenVINO Model Server does. One that has no version is given the version 0."""
+    status: dict[str, Any] = {}
+    for item in index(repository):
+        if item.version and not re.fullmatch(VERSION_PATTERN, item.version):
+            continue
+        if item.reason in ("", *ON_PURPOSE):
+            state, code, message = "END" if item.reason else "AVAILABLE", "OK", "OK"
+        elif item.state == "READY":
+            state, code, message = "AVAILABLE", "FAILED_PRECONDITION", item.reason
+        else:
+            state, code, message = "LOADING", "UNKNOWN", item.reason
+        status.setdefault(item.name, {"model_version_status": []})["model_version_status"].append(
+            {"version": item.version or "0", "state": state, "status": {"error_code": code, "error_message": message}}
         )
     return status
 
 
+def _printable(text: str) -> str:
+    """Return a text that JSON can hold, as a file's name need not be UTF-8."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def _batch_statistics(size: int, tally: Tally) -> dict[str, Any]:
-    """Decoding and encoding are done call by call, so a batch has no time of its own for them."""
+    """Describe the batches of one size. Decoding and encoding are done call by call, so they are given no time."""
     untimed = asdict(Tally(tally.count))
     return {"batch_size": size, "compute_input": untimed, "compute_infer": asdict(tally), "compute_output": untimed}
 

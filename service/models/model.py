@@ -1,29 +1,34 @@
 """One version of a model, read and checked. The graph itself lives only in the workers that run it."""
 
+import json
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from twinfer.runtime.adaptation.source import ServedFiles
 from twinfer.runtime.analysis.signature import Signature, shape_text
 from twinfer.runtime.errors import ModelError
-from twinfer.service.models.options import Options
-from twinfer.service.models.source import Source
-from twinfer.service.models.store import CONFIG, LABELS, VersionFiles
+from twinfer.runtime.graph import Graph
+from twinfer.service.models import side_files
+from twinfer.service.models.folders import CONFIG, LABELS, MAPPING, VersionFiles
+from twinfer.service.models.options import GRAPH_KEYS, Options
 from twinfer.service.statistics import Statistics
-from twinfer.service.wire import documents
 
-_GRAPH_OPTIONS = {"shape", "batch_size", "layout", "max_batch_size"}
-_SIDE_FILE_BYTES = 16 << 20
+STAGED = 0
+"""The version number of an upload that has not been committed yet."""
 
 
 @dataclass(eq=False)
 class Model:
     name: str
     version: int
-    source: Source
+    place: Path
+    """The version's folder, or its .xml file."""
+    stamp: str
+    """The stamp of all of the version's files."""
+    source: ServedFiles
     options: Options
     signature: Signature
     ops: Mapping[str, int]
@@ -36,40 +41,53 @@ class Model:
 
     @staticmethod
     def read(name: str, version: int, place: Path, configured: Options) -> "Model":
-        """`configured` overrides the options that were uploaded with the version."""
-        stamp = VersionFiles.at(place).stamp
-        uploaded = documents.parse(_side_file(place / CONFIG), Options, "the config")
-        options = uploaded.overridden_by(configured)
-        warnings = options.warnings() + [
-            f"option {key!r} is not honoured in the config of one version; put it in the server's config.json"
-            for key in ("version_policy", "base_path")
-            if getattr(uploaded, key)
-        ]
-        changes = options.model_dump_json(include=_GRAPH_OPTIONS, exclude_defaults=True)
-        source = Source(name, str(place), stamp, "" if changes == "{}" else changes)
+        """Read and check a version. `configured` overrides the options that are stored with it."""
+        files = VersionFiles.at(place)
+        xml, weights, guesses = files.pair
+        own, remarks = side_files.read_options(files.side_files.get(CONFIG), xml.name, is_new=version == STAGED)
+        options = own.overridden_by(configured)
+        warnings = [*options.warnings(), *remarks, *guesses]
+        try:
+            labels = side_files.read_labels(files.side_files.get(LABELS))
+        except ModelError as error:
+            if version == STAGED:
+                raise
+            labels = []
+            warnings.append(f"classes have no labels: {error}")
+        source = ServedFiles.of(name, xml, weights, _graph_options(options, files))
         graph = source.read()
-        signature = Signature.of(graph)
-        if options.max_batch_size:
-            _require_batchable(signature)
+        warnings += graph.warnings
+        signature = _check_shapes(graph, options)
         ops = dict(sorted(Counter(node.op.type_name for node in graph.nodes).items()))
-        labels = _side_file(place / LABELS).decode("utf-8-sig", "replace").splitlines()
-        return Model(name, version, source, options, signature, ops, graph.metadata, labels, warnings)
+        return Model(
+            name, version, place, files.stamp, source, options, signature, ops, graph.metadata, labels, warnings
+        )
 
-    @cached_property
-    def default_device(self) -> str | None:
-        return self.options.device()
-
-    def moved(self, version: int, place: Path) -> "Model":
-        """The same model, once its staged folder has been committed."""
-        return replace(self, version=version, source=replace(self.source, place=str(place)))
+    def moved_to(self, version: int, place: Path) -> "Model":
+        """Return the same model, once its staged folder has been committed."""
+        return replace(self, version=version, place=place, source=self.source.moved_to(place))
 
 
-def _side_file(path: Path) -> bytes:
-    if not path.is_file():
-        return b""
-    if path.stat().st_size > _SIDE_FILE_BYTES:
-        raise ModelError(f"{path.name} is larger than the limit of {_SIDE_FILE_BYTES} bytes")
-    return path.read_bytes()
+def _graph_options(options: Options, files: VersionFiles) -> str:
+    """Return the fields of the model's GraphOptions in JSON, or nothing if its graph is served as it is."""
+    changes = options.model_dump(include=GRAPH_KEYS, exclude_defaults=True)
+    mapping = side_files.read_mapping(files.side_files.get(MAPPING))
+    if mapping.inputs or mapping.outputs:
+        changes |= {"input_names": mapping.inputs, "output_names": mapping.outputs}
+    return json.dumps(changes) if changes else ""
+
+
+def _check_shapes(graph: Graph, options: Options) -> Signature:
+    """Return the graph's signature. If its shapes do not fit together, name the options that set them."""
+    try:
+        signature = Signature.of(graph)
+    except ModelError as error:
+        if keys := [repr(key) for key in sorted(GRAPH_KEYS) if getattr(options, key)]:
+            raise ModelError(f"with option {' and '.join(keys)} applied, {error}") from None
+        raise
+    if options.max_batch_size:
+        _require_batchable(signature)
+    return signature
 
 
 def _require_batchable(signature: Signature) -> None:

@@ -52,7 +52,7 @@ class Scheduler:
         return (lane for device in self._devices.values() for lane in device.lanes.values())
 
     def device_for(self, model: Model, asked: str | None) -> DeviceId:
-        return parse_device(asked or model.default_device or self._settings.device)
+        return parse_device(asked or model.options.default_device(self._settings.device))
 
     async def run(self, model: Model, target: DeviceId, call: Call) -> Run:
         """Cancelling it takes the call out of the queue, or interrupts its turn if no other call there is wanted."""

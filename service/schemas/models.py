@@ -9,7 +9,7 @@ from twinfer.service.schemas.tensors import Schema
 
 class Problem(Schema):
     error: str
-    """Names the cause."""
+    """One string that names the cause."""
 
 
 class Health(Schema):
@@ -35,7 +35,7 @@ class Device(Schema):
 class Devices(Schema):
     devices: list[Device]
     unavailable: dict[str, str]
-    """By family: why it has no devices, and what to install."""
+    """For each family without devices, the reason and what to install."""
 
 
 class TensorMetadata(Schema):
@@ -44,9 +44,9 @@ class TensorMetadata(Schema):
     shape: list[int]
     """A dynamic dimension is -1, and an unknown rank is [-2]."""
     declared_shape: str
-    """As IR writes it, with bounds: [1,?,16..64]."""
+    """The shape as IR writes it, with its bounds: [1,?,16..64]."""
     aliases: list[str]
-    """Other names that it answers to."""
+    """The other names that the tensor answers to."""
 
 
 class ModelMetadata(Schema):
@@ -59,10 +59,10 @@ class ModelMetadata(Schema):
     outputs: list[TensorMetadata]
     stateful: bool
     ops: dict[str, int]
-    """How many layers there are of each type."""
+    """The number of layers of each type."""
     rt_info: dict[str, Any]
     warnings: list[str]
-    """Options in its configuration that are not honoured."""
+    """The options that are not honoured, and the files that are skipped or doubtful."""
 
 
 class ModelSummary(Schema):
@@ -87,8 +87,10 @@ class IndexRequest(Schema):
 class IndexEntry(Schema):
     name: str
     version: str
+    """A version's number, the name of a skipped entry of the model's folder, or nothing for the whole model."""
     state: Literal["READY", "UNAVAILABLE"]
     reason: str = ""
+    """The reason why it is not served or, if it is, a mistake in its entry of config.json."""
 
 
 class LoadParameters(Schema):

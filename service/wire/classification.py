@@ -11,7 +11,7 @@ _MAX_LINES = 1_000_000
 
 
 def best(scores: np.ndarray, datatype: Datatype, count: int, labels: Sequence[str]) -> np.ndarray:
-    """Shape [batch, count], or [count] for a vector. Ties go to the lower index, and NaN comes last."""
+    """Return the best classes as [batch, count], or [count] for a vector. A tie goes to the lower index, NaN last."""
     if datatype.paired or not datatype.element.is_number:
         raise InputError(f"classification needs real numbers, not {datatype.name}")
     batch = scores.shape[:1] if scores.ndim > 1 else ()

@@ -13,8 +13,8 @@ import orjson
 
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError, LimitError
+from twinfer.service import documents
 from twinfer.service.datatypes import Datatype, datatype_of
-from twinfer.service.wire import documents
 
 _SPECIALS = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf, None: math.nan}
 """kserve's client writes null for NaN."""

@@ -11,8 +11,9 @@ from pydantic import ConfigDict
 
 from twinfer.runtime.analysis.signature import TensorSpec
 from twinfer.runtime.errors import InputError, LimitError
+from twinfer.service import documents
 from twinfer.service.schemas.tensors import RequestTensors, Schema
-from twinfer.service.wire import documents, tensors
+from twinfer.service.wire import tensors
 
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
 

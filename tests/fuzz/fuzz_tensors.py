@@ -21,10 +21,11 @@ with atheris.instrument_imports(include=["twinfer.service.wire", "twinfer.runtim
     from twinfer.runtime.dtypes import DType
     from twinfer.runtime.errors import InputError
     from twinfer.runtime.graph import Extent
+    from twinfer.service import documents
     from twinfer.service.datatypes import DATATYPES, SPELLINGS, datatype_named
     from twinfer.service.http import codec
     from twinfer.service.schemas.tensors import Tensor
-    from twinfer.service.wire import binary_data, documents, images, tensors
+    from twinfer.service.wire import binary_data, images, tensors
 
 EDGES = [
     sign * 2**bits + step for bits in (0, 3, 7, 8, 16, 31, 53, 63, 64, 1024) for sign in (1, -1) for step in (0, -1)

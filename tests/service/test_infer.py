@@ -199,7 +199,7 @@ def test_images_are_bounded(client, monkeypatch):
 def test_json_is_bounded_by_its_count_of_values_both_ways(client, monkeypatch):
     x = parameter("x", DType.i64, (1,))
     upload(client, "m", model([x], layer("Broadcast", constant("one", 1), x)))
-    monkeypatch.setattr("twinfer.service.wire.documents.MAX_VALUES", 50)
+    monkeypatch.setattr("twinfer.service.documents.MAX_VALUES", 50)
     assert "50 JSON values" in refusal(infer(client, "m", tensor([0] * 51)))
     assert "ask for binary" in refusal(infer(client, "m", tensor([51])))
     assert split(infer(client, "m", tensor([51]), binary_data_output=True))[1] == np.ones(51, np.int64).tobytes()

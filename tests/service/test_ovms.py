@@ -86,14 +86,14 @@ def test_target_device_is_the_models_default(models):
 
 def test_what_is_not_honoured_is_named_and_a_bad_entry_spares_the_rest(models, caplog):
     place(adder(), models / "m/1")
-    entry = {"name": "m", "base_path": "/mounted/in/a/container/m", "target_device": "NPU", "plugin_config": {}}
+    entry = {"name": "m", "base_path": "/mounted/in/a/container/m", "target_device": "NPU", "allow_cache": True}
     configure(
         models, {"name": "bad", "shape": 3}, {"name": "far", "base_path": "s3://b"}, entry, mediapipe_config_list=[]
     )
     with local_server(models) as client:
         assert data_of(infer(client, "m", tensor([0]))) == [1]
         assert len(ok(client.get("/v2/models/m"))["warnings"]) == 2
-    for word in ("'plugin_config'", "'NPU'", "'mediapipe_config_list'", "entry 0", "'far'"):
+    for word in ("'allow_cache'", "'NPU'", "'mediapipe_config_list'", "entry 0", "'far'"):
         assert word in caplog.text
 
 

@@ -10,10 +10,11 @@ from pydantic import TypeAdapter
 from twinfer.runtime import packing
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError, LimitError
+from twinfer.service import documents
 from twinfer.service.datatypes import DATATYPES, datatype_named
 from twinfer.service.schemas.inference import InferRequest
 from twinfer.service.schemas.tensors import TypedTensor
-from twinfer.service.wire import binary_data, documents, json_data, tensors
+from twinfer.service.wire import binary_data, json_data, tensors
 
 TYPED = TypeAdapter(TypedTensor)
 

@@ -6,15 +6,30 @@ from typing import Any, TypeVar
 
 from fastapi import APIRouter, Depends, Request
 from pydantic import BaseModel
+from starlette.convertors import Convertor, register_url_convertor
 from starlette.requests import ClientDisconnect
 
+from twinfer.service import documents
 from twinfer.service.core import Core
 from twinfer.service.dataplane.offload import offload_if_large
 from twinfer.service.http import bodies
 from twinfer.service.models.model import Model
-from twinfer.service.wire import documents
 
-MODEL = "/v2/models/{name}"
+
+class _ModelName(Convertor[str]):
+    """A model's name in a path. It may hold slashes, as org/net does, but not before a word that routes use."""
+
+    regex = r"[^/]+(?:/(?!(?:versions|infer|ready|config|stats|diffs?|triage|load|unload)(?:/|$))[^/]+)*"
+
+    def convert(self, value: str) -> str:
+        return value
+
+    def to_string(self, value: str) -> str:
+        return value
+
+
+register_url_convertor("model", _ModelName())
+MODEL = "/v2/models/{name:model}"
 VERSION = MODEL + "/versions/{version}"
 
 _WATCH_AFTER = 0.05

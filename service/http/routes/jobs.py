@@ -9,6 +9,7 @@ from fastapi.responses import FileResponse, PlainTextResponse
 from twinfer.runtime.diff import DiffRequest
 from twinfer.runtime.triage import DEFAULT_TIMEOUT, Control, TriageResult, triage
 from twinfer.runtime.triage.run import device_of
+from twinfer.service import documents
 from twinfer.service.core import Core
 from twinfer.service.http import bodies
 from twinfer.service.http.diffing import decode_request
@@ -19,7 +20,6 @@ from twinfer.service.results import bundles
 from twinfer.service.results.drawing import draw_faults
 from twinfer.service.schemas.jobs import Job, JobList, TriageOptions, TriageRequest
 from twinfer.service.schemas.results import Drawings
-from twinfer.service.wire import documents
 
 router = APIRouter(tags=["Triage"])
 

@@ -4,9 +4,9 @@ from typing import Any
 
 from fastapi import APIRouter, Request
 
-from twinfer.service.http import bodies
+from twinfer.service.http import bodies, upload_form
 from twinfer.service.http.routes.common import ADMIN, MODEL, core_of, model_of, model_route
-from twinfer.service.models import describe, uploads
+from twinfer.service.models import describe
 from twinfer.service.schemas.models import ModelList, ModelMetadata, ModelReady, ModelSummary
 
 router = APIRouter(tags=["Models"])
@@ -26,7 +26,7 @@ _FORM = {
 
 @router.get("/v2/models")
 async def list_models(request: Request) -> ModelList:
-    """The models that can be called."""
+    """List the models that can be called."""
     repository = core_of(request).repository
     names = sorted(name for name, entry in repository.entries.items() if entry.served)
     return ModelList(models=[ModelSummary(name=name, versions=repository.versions(name)) for name in names])
@@ -45,9 +45,10 @@ async def upload(name: str, request: Request) -> ModelMetadata:
     core.store.folder(name)  # refuses a bad name before the body is read
     with core.store.staged() as folder:
         body = bodies.chunks(request, limit, "--max-upload")
-        await uploads.receive(body, request.headers.get("content-type", ""), folder, limit)
+        warnings = await upload_form.receive(body, request.headers.get("content-type", ""), folder, limit)
         model = await core.repository.add(await core.repository.check(name, folder))
     metadata = describe.metadata(model, core.repository.versions(name))
+    metadata.warnings += warnings
     if fault := core.repository.fault(name, model.version):
         metadata.warnings.append(f"it is stored, but not served: {fault}")
     return metadata
@@ -55,13 +56,13 @@ async def upload(name: str, request: Request) -> ModelMetadata:
 
 @router.get("/v2/models/stats")
 async def all_statistics(request: Request) -> dict[str, Any]:
-    """Triton's statistics, for every version that has been read."""
+    """Give Triton's statistics for every version that has been read."""
     return {"model_stats": list(map(describe.triton_statistics, core_of(request).repository.models()))}
 
 
 @model_route(router, "GET", "")
 async def model_metadata(request: Request) -> ModelMetadata:
-    """Its inputs and outputs, in the model's own order."""
+    """Describe the model, with its inputs and outputs in its own order."""
     model = await model_of(request)
     return describe.metadata(model, core_of(request).repository.versions(model.name))
 
@@ -75,19 +76,19 @@ async def delete(name: str, request: Request) -> dict[str, str]:
 
 @model_route(router, "GET", "/ready")
 async def model_ready(request: Request) -> ModelReady:
-    """404 for a model that is not there, and 503 for one that cannot be read."""
+    """Answer 200 if the model can be called, 404 for one that is not there, and 503 for one that cannot be read."""
     return ModelReady(name=(await model_of(request)).name)
 
 
 @model_route(router, "GET", "/config")
 async def model_config(request: Request) -> dict[str, Any]:
-    """In the form of Triton's model configuration."""
+    """Describe the model in the form of Triton's model configuration."""
     return describe.triton_config(await model_of(request))
 
 
 @model_route(router, "GET", "/stats")
 async def model_statistics(request: Request) -> dict[str, Any]:
-    """Triton's statistics: of one version, or of all that have been read."""
+    """Give Triton's statistics for one version, or for all that have been read."""
     models = [await model_of(request)]
     if "version" not in request.path_params:
         models = [model for model in core_of(request).repository.models() if model.name == models[0].name]

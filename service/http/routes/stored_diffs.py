@@ -16,6 +16,7 @@ from twinfer.runtime.diff.report import Verdict
 from twinfer.runtime.diff.views import HeatMap, Histogram
 from twinfer.runtime.errors import InputError
 from twinfer.runtime.triage import DEFAULT_TIMEOUT, Control
+from twinfer.service import documents
 from twinfer.service.core import Core
 from twinfer.service.errors import ConflictError
 from twinfer.service.http import bodies
@@ -27,7 +28,7 @@ from twinfer.service.results.stored_diff import PAGE, StoredDiff, store
 from twinfer.service.schemas import diff as schemas
 from twinfer.service.schemas.jobs import Job, TriageOfDiff
 from twinfer.service.schemas.results import DiffSummary, Values
-from twinfer.service.wire import documents, tensor_files
+from twinfer.service.wire import tensor_files
 
 router = APIRouter(tags=["Diff"])
 
@@ -95,7 +96,7 @@ def _submit(core: Core, model: Model, parts: list[Part]) -> Job:
 
         report = diff(model.source, wanted, core.disposable, progress, model.signature)
         control.announce("storing the outputs", 0)
-        store(folder, report, wanted.tolerance, model.source.stamp)
+        store(folder, report, wanted.tolerance, model.stamp)
         return report.verdict
 
     return core.jobs.submit(model.name, model.version, ", ".join(wanted.devices), work, "diff")
@@ -164,7 +165,7 @@ async def triage_diff(request: Request, id: str) -> Job:
     core, asked = core_of(request), await document_of(request, TriageOfDiff)
     stored, job = await asyncio.to_thread(lambda: (_stored(request, id), core.jobs.get(id)))
     model = await core.repository.get(job.model_name or "", job.model_version)
-    if model.source.stamp != stored.stamp:
+    if model.stamp != stored.stamp:
         raise ConflictError(f"model {model.name!r} has been replaced since this diff; run the diff again")
 
     def submit() -> Job:

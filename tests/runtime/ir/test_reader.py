@@ -1,7 +1,5 @@
 """What the reader makes of files that are valid, however they are spelled."""
 
-import mmap
-
 import numpy as np
 import pytest
 from ir_text import ADDING, const, layer, net, parameter, read, result
@@ -9,6 +7,7 @@ from running import device, run
 
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Extent
+from twinfer.runtime.ir.mapping import is_mapped
 from twinfer.runtime.ir.reader import read_model
 
 WEIGHTS = np.array([1.5, -2], "<f4").tobytes()
@@ -57,10 +56,8 @@ def test_the_bin_is_found_in_any_letter_case_or_named(tmp_path):
 
 def test_weights_are_mapped_read_only_even_when_unaligned(tmp_path):
     graph = read(tmp_path, net([const(0, offset=1, size=9), result(1)], {1: [0]}), b"x" + WEIGHTS + b"y")
-    values = owner = graph.outputs[0].value.node.op.reference()
-    while isinstance(owner, np.ndarray):
-        owner = owner.base
-    assert isinstance(owner.obj, mmap.mmap)
+    values = graph.outputs[0].value.node.op.reference()
+    assert is_mapped(values)
     assert (values.tolist(), values.flags.writeable) == ([1.5, -2], False)
 
 

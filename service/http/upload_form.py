@@ -1,0 +1,85 @@
+"""Streams an upload's multipart form into a staged folder, without holding it in memory."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import IO
+
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import MultipartParser, parse_options_header
+
+from twinfer.runtime.errors import InputError
+from twinfer.service.models import uploads
+from twinfer.service.models.folders import BIN, CONFIG, LABELS, XML
+
+_TARGETS = {"xml": XML, "bin": BIN, "zip": uploads.ZIP, "config": CONFIG, "labels": LABELS}
+
+
+async def receive(chunks: AsyncIterator[bytes], content_type: str, folder: Path, limit: int) -> list[str]:
+    """Write the form's files to the folder under the store's names, and return warnings about them."""
+    kind, options = parse_options_header(content_type)
+    if kind.lower() != b"multipart/form-data" or not options.get(b"boundary"):
+        raise InputError(f"the upload is not a form: {uploads.USAGE}")
+    form = _Form(folder)
+    try:
+        parser = form.parser(options[b"boundary"])
+        async for chunk in chunks:
+            await asyncio.to_thread(parser.write, chunk)
+    except FormParserError as error:
+        raise InputError(f"the multipart form is malformed: {error}") from None
+    finally:
+        form.close_part()
+    if not form.ended:
+        raise InputError("the upload stops before its closing boundary")
+    return await asyncio.to_thread(uploads.unpack, folder, limit)
+
+
+class _Form:
+    """A parser's callbacks, which write each part to a file of our own naming, whatever the client calls it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.ended = False
+        self._folder = folder
+        self._headers = bytearray()
+        self._file: IO[bytes] | None = None
+
+    def parser(self, boundary: bytes) -> MultipartParser:
+        return MultipartParser(
+            boundary,
+            {
+                "on_header_field": self._add_to_headers,
+                "on_header_value": self._add_to_headers,
+                "on_header_end": lambda: self._headers.extend(b"\n"),
+                "on_headers_finished": self._open_part,
+                "on_part_data": self._write,
+                "on_part_end": self.close_part,
+                "on_end": self._end,
+            },
+        )
+
+    def close_part(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            file.close()
+
+    def _add_to_headers(self, data: bytes, start: int, end: int) -> None:
+        self._headers += data[start:end]
+
+    def _open_part(self) -> None:
+        lines, self._headers = self._headers.split(b"\n"), bytearray()
+        disposition = next((line for line in lines if line.lower().startswith(b"content-disposition")), b"")
+        _, options = parse_options_header(bytes(disposition))
+        part, filename = (options.get(key, b"").decode(errors="replace").lower() for key in (b"name", b"filename"))
+        target = _TARGETS.get(part) or _TARGETS.get(filename.rpartition(".")[2])
+        if target is None:
+            raise InputError(f"the upload has an unknown part {part[:80]!r}: {uploads.USAGE}")
+        if (self._folder / target).exists():
+            raise InputError(f"the upload has more than one {Path(target).suffix} file")
+        self._file = (self._folder / target).open("xb")
+
+    def _write(self, data: bytes, start: int, end: int) -> None:
+        if self._file:
+            self._file.write(memoryview(data)[start:end])
+
+    def _end(self) -> None:
+        self.ended = True
