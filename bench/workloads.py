@@ -49,6 +49,7 @@ WORKLOADS = {
     workload.name: workload
     for workload in (
         Workload("resnet50", *_RESNET),
+        Workload("mobilenetv3", "timm/mobilenetv3_large_100.ra_in1k", "AutoModelForImageClassification", images),
         Workload("minilm", "sentence-transformers/all-MiniLM-L6-v2", "AutoModel", tokens),
         Workload("bert", "google-bert/bert-base-uncased", "AutoModel", tokens),
         Workload("vit", "google/vit-base-patch16-224", "AutoModelForImageClassification", images),
