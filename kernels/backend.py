@@ -24,6 +24,10 @@ class MissingFeatureError(BackendError):
     """The hardware lacks something that the kernel needs, such as 64-bit floats."""
 
 
+class StoppedError(Exception):
+    """A run ended early because its `stop` hook said so."""
+
+
 class Relayout(NamedTuple):
     """A constant that a routine wants rearranged. The kernel writes buffer 0 from buffer 1, and has no symbols."""
 
@@ -55,7 +59,7 @@ class Launch(NamedTuple):
 
 
 class Stream:
-    """Where command lists run, one after another. It owns whatever a run changes, such as a thread pool."""
+    """Where command lists run, one after another. It owns whatever a run changes, such as a workspace."""
 
     def synchronise(self) -> None:
         """Wait for all its work, after which another stream may use the memory that it wrote."""
@@ -65,8 +69,19 @@ class CommandList(ABC):
     """Launches that run in order, again and again. Several threads may run it at once, each on its own stream."""
 
     @abstractmethod
-    def run(self, memories: Sequence[Memory], arguments: tuple[int, ...], stream: Stream | None = None) -> None:
-        """Run on a stream, or on the default one. It may return before the work is done; `download` waits for it."""
+    def run(
+        self,
+        memories: Sequence[Memory],
+        arguments: tuple[int, ...],
+        stream: Stream | None = None,
+        stop: Callable[[], object] | None = None,
+    ) -> None:
+        """Run on a stream, or on the default one. It may return before the work is done; `download` waits for it.
+
+        A long run calls `stop` now and then between kernels, on the calling thread. If that returns true the run
+        raises StoppedError, and if it raises, the run passes that on. The outputs then hold anything, but no
+        kernel is still using the memories.
+        """
 
     @abstractmethod
     def profile(
@@ -94,7 +109,10 @@ class Backend(ABC):
         return self.default_stream
 
     def open_stream(self, threads: int | None = None) -> Stream:
-        """Return a stream that can run beside the others. A back end with a single queue returns its default."""
+        """Return a stream that can run beside the others, on a fair share of the device and at most `threads` threads.
+
+        A back end with a single queue returns its default.
+        """
         return self.default_stream
 
     @abstractmethod

@@ -1,1 +1,1 @@
-"""The CPU back end: kernels are vectorised into LLVM IR, and a Numba driver replays them on every core."""
+"""The CPU back end: kernels are vectorised into LLVM IR, compiled by llvmlite, and replayed on a thread pool."""

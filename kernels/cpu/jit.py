@@ -20,7 +20,7 @@ ENTRY = "kernel"
 _library_numbers = itertools.count()
 
 
-class Function:
+class MachineCode:
     """Machine code, which is unloaded when this is dropped."""
 
     def __init__(self, source: str, target: Target) -> None:

@@ -14,7 +14,7 @@ _HUGE_PAGE = 2 << 20
 _WORTH_A_HUGE_PAGE = 64 << 10
 
 
-class Block:
+class HostMemory:
     __slots__ = ("address", "bytes", "entry", "size")
 
     def __init__(self, data: np.ndarray, address: int | None = None) -> None:
@@ -25,7 +25,7 @@ class Block:
         """Its row in a launch's table of memories."""
 
     @classmethod
-    def allocated(cls, size: int) -> Block:
+    def allocate(cls, size: int) -> HostMemory:
         try:
             padded = np.empty(size + CACHE_LINE, np.uint8)
         except ValueError as error:
@@ -34,16 +34,16 @@ class Block:
         return cls(padded[start : start + size], address + start)
 
     @classmethod
-    def on_huge_pages(cls, size: int) -> Block:
+    def allocate_huge_pages(cls, size: int) -> HostMemory:
         """Where the system has them. Small pages fall unevenly on the sets of the level 2 cache."""
         if size < _WORTH_A_HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
-            return cls.allocated(size)
+            return cls.allocate(size)
         size += -size % _HUGE_PAGE
         try:
             pages = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
             pages.madvise(mmap.MADV_HUGEPAGE)
         except (OSError, OverflowError):
-            return cls.allocated(size)
+            return cls.allocate(size)
         return cls(np.frombuffer(pages, np.uint8, size, -address_of(pages) % _HUGE_PAGE))
 
 

@@ -26,15 +26,13 @@ from twinfer.kernels.ir.legalise import Legaliser
 THREADS = symbol(-1, 1)
 TABLE_HEADER, SCRATCH_HEADER = 3, 8
 SIZE, NOTE = -1, -2
-STEP_FIELDS = 4
-"""The host lists each call as its function, its count of units, and the addresses of its slots and arguments."""
 SCRATCH = Buffer(-2, F32)
 WORKSPACE = Buffer(-1, F32)
 """Shared by all threads, for the stages of one launch to hand on their results."""
 
 
 @dataclass(frozen=True)
-class Schedule:
+class StageLoops:
     """What the host must know about a kernel's loops. The expressions are of its symbols and THREADS."""
 
     units: Expr
@@ -48,7 +46,7 @@ class Schedule:
 class Writers(NamedTuple):
     """What writes each stage of a launch."""
 
-    stages: Sequence[Callable[[Module], Schedule]]
+    stages: Sequence[Callable[[Module], StageLoops]]
     workspace: Expr = ZERO
     """How many elements of WORKSPACE they share."""
 

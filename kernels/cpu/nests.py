@@ -10,7 +10,7 @@ from twinfer.kernels.backend import Relayout
 from twinfer.kernels.cpu import access, reductions
 from twinfer.kernels.cpu.emitter import Emitter
 from twinfer.kernels.cpu.frames import Frame
-from twinfer.kernels.cpu.module import Module, Schedule
+from twinfer.kernels.cpu.module import Module, StageLoops
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices, polynomials
 from twinfer.kernels.ir.expr import LOOP, MEMORY, ONE, TRUE, Expr, Like, fresh_var
@@ -26,12 +26,12 @@ _USUAL_SIZE = 64
 """Stands in for a size that is not known until the launch."""
 
 
-def write_nest(module: Module, kernel: Kernel) -> Schedule:
+def write_nest(module: Module, kernel: Kernel) -> StageLoops:
     kernel, relayouts = _with_weights_turned(kernel)
     return replace(write_points(module, loop_nest(kernel), write_stores), relayouts=relayouts)
 
 
-def write_points(module: Module, nest: Nest, write_point: Callable[[Frame, Kernel], None]) -> Schedule:
+def write_points(module: Module, nest: Nest, write_point: Callable[[Frame, Kernel], None]) -> StageLoops:
     kernel, axes = _anchored(nest.kernel), nest.kernel.axes
     lane, width = _lanes(nest, module.target.lanes)
     inner_work = _point_work(kernel)
@@ -53,7 +53,7 @@ def write_points(module: Module, nest: Nest, write_point: Callable[[Frame, Kerne
         frame = Emitter(module).bind({unit: loop.counter})
         frame = frame.bind(dict(zip(axes[:split], outer, strict=True)))
         write_loops(frame, axes[split:], (piece * chunk, fn.minimum((piece + 1) * chunk, axes[split].extent)))
-    return Schedule(unit.extent, indices.product(axis.extent for axis in axes) * inner_work)
+    return StageLoops(unit.extent, indices.product(axis.extent for axis in axes) * inner_work)
 
 
 def write_stores(frame: Frame, kernel: Kernel) -> None:

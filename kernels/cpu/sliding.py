@@ -38,7 +38,7 @@ class Padded(NamedTuple):
     workspace: Expr
 
 
-def sliding(kernel: Kernel) -> Sliding | None:
+def match_convolution(kernel: Kernel) -> Sliding | None:
     dot, *other_loops = (
         e for e in walk(kernel.roots, lambda e: e.holds & LOOP) if e.op in (Opcode.DOT, Opcode.REDUCE, Opcode.FOLD)
     )
@@ -58,7 +58,7 @@ def sliding(kernel: Kernel) -> Sliding | None:
     return None
 
 
-def padded(kernel: Kernel, found: Sliding) -> Padded | None:
+def pad_input(kernel: Kernel, found: Sliding) -> Padded | None:
     """A network's first layer would test for padding at every third product. In a padded copy of the image,
     with channels last, each row of the window is one plain run."""
     if found.channel.extent.high > _FEW_CHANNELS or all(e.args[1] is TRUE for e in accesses(found.pixel)):

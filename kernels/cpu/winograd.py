@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 from twinfer.kernels.contraction import Contraction, sides
-from twinfer.kernels.cpu import panels, tiles
+from twinfer.kernels.cpu import gemm, packing
 from twinfer.kernels.cpu.emitter import Emitter
 from twinfer.kernels.cpu.frames import Frame
-from twinfer.kernels.cpu.module import SCRATCH, THREADS, WORKSPACE, Module, Schedule, Writers
+from twinfer.kernels.cpu.module import SCRATCH, THREADS, WORKSPACE, Module, StageLoops, Writers
 from twinfer.kernels.cpu.nests import write_nest, write_points, write_stores
 from twinfer.kernels.cpu.sliding import Sliding
 from twinfer.kernels.cpu.target import Target
@@ -42,7 +42,7 @@ _MOST_LOCAL_TILES = 24
 _UNITS_FOR_A_THREAD = 8
 
 
-def winograd(kernel: Kernel, direct: Contraction, found: Sliding, target: Target) -> Writers | None:
+def plan_winograd(kernel: Kernel, direct: Contraction, found: Sliding, target: Target) -> Writers | None:
     """None unless it is such a convolution, with enough channels, and weights that are one constant."""
     if found.stride != 1 or any(tap.extent is not const(3) for tap in found.taps):
         return None
@@ -59,7 +59,7 @@ def winograd(kernel: Kernel, direct: Contraction, found: Sliding, target: Target
     after = Nest(steps.after, (), steps.after.axes, ())
     stages = [
         partial(write_nest, kernel=steps.before),
-        partial(tiles.write_product, panel=steps.panel),
+        partial(gemm.write_gemm, panel=steps.panel),
         partial(write_points, nest=after, write_point=steps.write_outputs),
     ]
     return Writers(stages, steps.size)
@@ -84,7 +84,7 @@ class _Steps:
         self._tile = self._row if self.are_local else indices.flatten(self._axes, self._extents)
         self._buffer = SCRATCH if self.are_local else WORKSPACE
         self._held = const(_MOST_LOCAL_TILES) if self.are_local else self._row.extent
-        self._start = _MOST_LOCAL_TILES * panels.widest(self.target) * self.are_local  # after the product's own sums
+        self._start = _MOST_LOCAL_TILES * packing.widest(self.target) * self.are_local  # after the product's own sums
         self.size = (self.found.channel.extent + self.column.extent + 2 * _SKEW) * _POINTS * self._held + self._start
 
     @cached_property
@@ -94,14 +94,16 @@ class _Steps:
         return Kernel((*self._axes, self.found.channel), tuple(stores))
 
     @cached_property
-    def panel(self) -> panels.Panel:
+    def panel(self) -> packing.Panel:
         point, row, column, channel = fresh_var("point", const(_POINTS)), self._row, self.column, self.found.channel
         weight, left = sides(self.found.dot)[1], load(self._buffer, self._spread_at(row, point))
         window = [substituter(dict(zip(self.found.taps, map(const, at), strict=True)))(weight) for at in _square(3)]
         dot = node(Opcode.DOT, F32, (left, weight, channel))
         middle = Kernel((point, row, column), (Store(self._buffer, self._summed_at(row, point), dot),))
         product = Contraction(middle, dot, point, row, column, (channel,), left, weight)
-        return panels.worked_out(product, _both_ways(_spread_weights, window), len(self.kernel.buffers), self.target)
+        return packing.pack_computed(
+            product, _both_ways(_spread_weights, window), len(self.kernel.buffers), self.target
+        )
 
     @cached_property
     def after(self) -> Kernel:
@@ -117,19 +119,19 @@ class _Steps:
                 frame = loops.enter_context(frame.loop(axis, corner * 2, fn.minimum(corner * 2 + 2, axis.extent)))
             write_stores(frame, without_dots(self.kernel))
 
-    def write_together(self, module: Module) -> Schedule:
-        count, height, unit = self._row.extent, tiles.tile_height(self.panel, self.target), fresh_var("unit")
+    def write_together(self, module: Module) -> StageLoops:
+        count, height, unit = self._row.extent, gemm.tile_height(self.panel, self.target), fresh_var("unit")
         block = fn.clamp(count // (THREADS * _UNITS_FOR_A_THREAD * height), 1, _MOST_LOCAL_TILES // height) * height
-        span = {tiles.FIRST_ROW: unit * block, tiles.LAST_ROW: fn.minimum((unit + 1) * block, count)}
+        span = {gemm.FIRST_ROW: unit * block, gemm.LAST_ROW: fn.minimum((unit + 1) * block, count)}
         with module.code.loop(module.begin, module.end) as loop:
             frame = Emitter(module).bind({unit: loop.counter}).bind(span)
             self._write_each_tile(frame, self.before, write_stores)
-            tiles.write_rows(frame, self.panel)
+            gemm.write_rows(frame, self.panel)
             self._write_each_tile(frame, self.after, self.write_outputs)
-        return Schedule((count + block - 1) // block, tiles.work(self.panel), self.size, self.panel.relayouts)
+        return StageLoops((count + block - 1) // block, gemm.work(self.panel), self.size, self.panel.relayouts)
 
     def _write_each_tile(self, frame: Frame, kernel: Kernel, write: Callable[[Frame, Kernel], None]) -> None:
-        with frame.loop(self._row, tiles.FIRST_ROW, tiles.LAST_ROW) as row:
+        with frame.loop(self._row, gemm.FIRST_ROW, gemm.LAST_ROW) as row:
             tile = row.bind(dict(zip(self._axes, indices.unflatten(self._row, self._extents), strict=True)))
             lane = kernel.axes[-1]
             tile.sweep(lane, (0, lane.extent), self.target.lanes, lambda inner, _: write(inner, kernel))
@@ -145,7 +147,7 @@ class _Steps:
         return (self.found.channel.extent + _SKEW) * _POINTS * self._held + self._place(tile, point, self.column)
 
     def _place(self, tile: Expr, point: Expr | int, counter: Expr) -> Expr:
-        first = tiles.FIRST_ROW if self.are_local else ZERO
+        first = gemm.FIRST_ROW if self.are_local else ZERO
         return ((tile - first) * _POINTS + point) * (counter.extent + _SKEW) + counter + self._start
 
 

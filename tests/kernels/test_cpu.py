@@ -27,8 +27,8 @@ from hand_kernels import (
 )
 
 from twinfer.kernels.backend import BackendError
+from twinfer.kernels.cpu import compiled as scheduling
 from twinfer.kernels.cpu import jit
-from twinfer.kernels.cpu import routine as scheduling
 from twinfer.kernels.cpu.backend import CpuBackend
 from twinfer.kernels.cpu.target import host
 from twinfer.kernels.ir import formats
@@ -203,14 +203,14 @@ def test_a_warm_cache_needs_no_code_generator(monkeypatch, tmp_path):
     monkeypatch.setenv("TWINFER_CACHE", str(tmp_path))
     m, n, k = counters(SIZE, 23, 11)
     kernel = Kernel((m, n), (Store(OUT, at(m, n), dot(load(A, at(m, k)), load(WEIGHTS, at(n, k)), k)),))
-    cold = scheduling.CpuRoutine(kernel, host(), False)
+    cold = scheduling.CpuKernel(kernel, host(), False)
     cold.build()
     monkeypatch.delattr(scheduling, "Module")
     monkeypatch.delattr(jit, "_machine")
-    warm = scheduling.CpuRoutine(kernel, host(), False)
+    warm = scheduling.CpuKernel(kernel, host(), False)
     warm.build()
     assert (warm.source, warm.relayouts, warm.unused) == (cold.source, cold.relayouts, cold.unused)
-    assert warm.stages((2, 50))[0][1:] == cold.stages((2, 50))[0][1:]
+    assert warm.measure_stages((2, 50))[0][1:] == cold.measure_stages((2, 50))[0][1:]
 
 
 def test_a_profile_has_a_time_for_each_launch():
@@ -282,8 +282,8 @@ def test_a_convolution(backend, channels, stride, pad):
 @pytest.mark.parametrize(("outputs", "stages"), [(64, 1), (260, 3)])
 def test_winograd_keeps_a_nan_in_its_window(monkeypatch, tmp_path, outputs, stages):
     monkeypatch.setenv("TWINFER_CACHE", str(tmp_path))
-    chosen, winograd = [], scheduling.winograd
-    monkeypatch.setattr(scheduling, "winograd", lambda *given: chosen.append(winograd(*given)) or chosen[-1])
+    chosen, winograd = [], scheduling.plan_winograd
+    monkeypatch.setattr(scheduling, "plan_winograd", lambda *given: chosen.append(winograd(*given)) or chosen[-1])
     x = normal(9, 9, 65)
     x[4, 3, 5] = x[8, 8, 0] = np.nan
     actual, exact = convolution(CpuBackend(), x, normal(outputs, 65, 3, 3))

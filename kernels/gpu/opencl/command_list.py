@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -33,7 +33,13 @@ class OpenCLCommandList(CommandList):
         self._default_stream = default_stream
         self._bindings: weakref.WeakKeyDictionary[Stream, _Bindings] = weakref.WeakKeyDictionary()
 
-    def run(self, memories: Sequence[Memory], arguments: tuple[int, ...], stream: Stream | None = None) -> None:
+    def run(
+        self,
+        memories: Sequence[Memory],
+        arguments: tuple[int, ...],
+        stream: Stream | None = None,
+        stop: Callable[[], object] | None = None,
+    ) -> None:
         stream = as_opencl(stream or self._default_stream)
         with stream.lock, translate_errors():
             enqueue_all(stream.queue, self._bind(memories, arguments, stream).commands)

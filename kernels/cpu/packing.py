@@ -29,7 +29,7 @@ _LONGEST_UNROLLED = 4
 Step = Callable[[Frame, Sequence[Value]], Sequence[Value]]
 
 
-def planned(product: Contraction, target: Target) -> Panel:
+def plan_panels(product: Contraction, target: Target) -> Panel:
     """Weights are packed as they are stored, so compressed ones stay compressed."""
     number, lane = _counters(product.column.extent, target)
     if not product.can_pack:
@@ -43,7 +43,7 @@ def planned(product: Contraction, target: Target) -> Panel:
     return Panel(product, number, lane, target.lanes, relayouts)
 
 
-def worked_out(product: Contraction, rights: Sequence[Expr], buffer_id: int, target: Target) -> Panel:
+def pack_computed(product: Contraction, rights: Sequence[Expr], buffer_id: int, target: Target) -> Panel:
     """Pack the values of the right operand, given for each value of the batch counter in terms of one constant."""
     number, lane = _counters(product.column.extent, target)
     buffer, column = Buffer(buffer_id, rights[0].type, constant=True), number * lane.extent + lane

@@ -12,13 +12,13 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from twinfer.kernels.cpu import access, quads, reductions
+from twinfer.kernels.cpu import access, reductions, vnni
 from twinfer.kernels.cpu.code import Value
 from twinfer.kernels.cpu.emitter import Emitter
 from twinfer.kernels.cpu.frames import Frame
-from twinfer.kernels.cpu.module import SCRATCH, THREADS, Module, Schedule
+from twinfer.kernels.cpu.module import SCRATCH, THREADS, Module, StageLoops
 from twinfer.kernels.cpu.nests import write_stores
-from twinfer.kernels.cpu.panels import Panel
+from twinfer.kernels.cpu.packing import Panel
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
@@ -46,7 +46,7 @@ _TILE_END = fresh_var("tile_end")
 _PART = fresh_var("part")
 
 
-def write_product(module: Module, panel: Panel) -> Schedule:
+def write_gemm(module: Module, panel: Panel) -> StageLoops:
     height = tile_height(panel, module.target)
     product, rows = panel.product, panel.product.row.extent
     lack = _lack(panel, height)
@@ -67,7 +67,7 @@ def write_product(module: Module, panel: Panel) -> Schedule:
             for test, variant in ((few, _Block(panel, 1)), (~few, _Block(panel, height, True))):
                 frame.when(test, variant.write)
     scratch = panel.staging_size + _TILES_IN_A_BLOCK * height * panel.width
-    return Schedule(product.batch.extent * panel.count * blocks, work(panel), scratch, panel.relayouts)
+    return StageLoops(product.batch.extent * panel.count * blocks, work(panel), scratch, panel.relayouts)
 
 
 def write_rows(frame: Frame, panel: Panel) -> None:
@@ -193,7 +193,7 @@ class _Block(NamedTuple):
 
         is_float = panel.right.type is F32
         multiply_add = (
-            partial(code.intrinsic, "fmuladd") if is_float else partial(quads.multiply_add, code, frame.module.target)
+            partial(code.intrinsic, "fmuladd") if is_float else partial(vnni.multiply_add, code, frame.module.target)
         )
 
         def add_products(step: Frame, sums: Sequence[Value]) -> list[Value]:

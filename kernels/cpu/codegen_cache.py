@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from twinfer.kernels import cache as disk
-from twinfer.kernels.cpu.module import Schedule
+from twinfer.kernels.cpu.module import StageLoops
 from twinfer.kernels.ir.expr import Expr, node
 from twinfer.kernels.ir.kernel import Kernel
 
@@ -18,18 +18,18 @@ T = TypeVar("T")
 
 class Listing(NamedTuple):
     sources: list[str]
-    schedules: list[Schedule]
+    stages: list[StageLoops]
     """One for each source."""
     unused: frozenset[int]
     workspace: Expr
     """In elements."""
 
 
-def kept_listing(kernel: Kernel, settings: object, write: Callable[[], Listing]) -> Listing:
-    return kept((settings, _spelled(kernel)), write)
+def fetch_listing(kernel: Kernel, settings: object, write: Callable[[], Listing]) -> Listing:
+    return fetch_or_generate((settings, _describe(kernel)), write)
 
 
-def kept(description: object, write: Callable[[], T]) -> T:
+def fetch_or_generate(description: object, write: Callable[[], T]) -> T:
     """What this version of the code generator writes for the description."""
     key = disk.key(_GENERATOR, description)
     if (stored := disk.fetch("cpu", key)) is not None:
@@ -45,7 +45,7 @@ class _Pickler(pickle.Pickler):
         return (node, (e.op, e.type, e.args, e.value, e.low, e.high)) if isinstance(e, Expr) else NotImplemented
 
 
-def _spelled(kernel: Kernel) -> object:
+def _describe(kernel: Kernel) -> object:
     """All of a kernel, with each shared expression once."""
     numbers = {e: n for n, e in enumerate(kernel.walk())}
     expressions = [(str(e.op), e.type.name, e.value, [numbers[arg] for arg in e.args]) for e in numbers]
@@ -53,7 +53,7 @@ def _spelled(kernel: Kernel) -> object:
     return expressions, parts, [store.buffer for store in kernel.stores]
 
 
-def _generator_digest() -> str:
+def _hash_generator() -> str:
     here = Path(__file__).parent
     return disk.key(
         *(
@@ -64,5 +64,5 @@ def _generator_digest() -> str:
     )
 
 
-_GENERATOR = _generator_digest()
+_GENERATOR = _hash_generator()
 """Taken on import, so that it is of the code that is running."""

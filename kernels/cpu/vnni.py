@@ -23,7 +23,7 @@ _DEEPEST = (2**31 - 1) // (255 * 128)
 _WIDE_PRODUCTS = {16: "avx512.pmaddw.d.512", 8: "avx2.pmadd.wd", 4: "sse2.pmadd.wd"}
 
 
-def in_quads(product: Contraction, target: Target) -> Contraction | None:
+def match_byte_product(product: Contraction, target: Target) -> Contraction | None:
     """The same product with I32 operands that hold four bytes each, if it is one of bytes."""
     left, right = _bytes(product.left, U8), _bytes(product.right, I8)
     if left is None or right is None or not (target.is_x86 and product.can_pack) or product.batch in right.free:

@@ -1,0 +1,89 @@
+"""Chooses the template for a kernel, and holds its code."""
+
+from __future__ import annotations
+
+import threading
+from functools import partial
+from operator import attrgetter
+from typing import NamedTuple
+
+from cachetools import LRUCache, cachedmethod
+
+from twinfer.kernels.backend import CompiledKernel
+from twinfer.kernels.contraction import match_contraction
+from twinfer.kernels.cpu import packing
+from twinfer.kernels.cpu.codegen_cache import Listing, fetch_listing
+from twinfer.kernels.cpu.gemm import write_gemm
+from twinfer.kernels.cpu.jit import MachineCode
+from twinfer.kernels.cpu.module import THREADS, Module, Writers
+from twinfer.kernels.cpu.nests import write_nest
+from twinfer.kernels.cpu.sliding import match_convolution, pad_input
+from twinfer.kernels.cpu.target import Target
+from twinfer.kernels.cpu.vnni import match_byte_product
+from twinfer.kernels.cpu.winograd import plan_winograd
+from twinfer.kernels.ir.evaluate import evaluate
+from twinfer.kernels.ir.kernel import Kernel
+
+_CACHED_ARGUMENTS = 128
+_building = threading.Lock()
+
+
+class MeasuredStage(NamedTuple):
+    """A stage is one pass of a launch. It starts when the one before has finished on every thread."""
+
+    address: int
+    units: int
+    work: int
+    scratch: int
+    workspace: int
+
+
+class CpuKernel(CompiledKernel):
+    def __init__(self, kernel: Kernel, target: Target, checked: bool) -> None:
+        listing = fetch_listing(kernel, (target, checked), partial(_write_listing, kernel, target, checked))
+        relayouts = tuple(relayout for stage in listing.stages for relayout in stage.relayouts)
+        super().__init__(relayouts, listing.unused, "\n".join(listing.sources))
+        self._listing = listing
+        self._target = target
+        self._symbols = [THREADS, *kernel.symbols]
+        self._measured: LRUCache[object, list[MeasuredStage]] = LRUCache(_CACHED_ARGUMENTS)
+        self._lock = threading.Lock()
+        self.functions: list[MachineCode] = []
+
+    def build(self) -> None:
+        with _building:
+            self.functions = self.functions or [MachineCode(source, self._target) for source in self._listing.sources]
+
+    @cachedmethod(attrgetter("_measured"), key=lambda _, arguments: arguments, lock=attrgetter("_lock"))
+    def measure_stages(self, arguments: tuple[int, ...]) -> list[MeasuredStage]:
+        """Return the stages of a launch, given the number of threads followed by the launch's arguments."""
+        known = {symbol: arguments[symbol.value[0] + 1] for symbol in self._symbols}
+        workspace = evaluate(self._listing.workspace, known)
+        return [
+            MeasuredStage(code.address, *(evaluate(e, known) for e in (s.units, s.work, s.scratch)), workspace)
+            for code, s in zip(self.functions, self._listing.stages, strict=True)
+        ]
+
+
+def _write_listing(kernel: Kernel, target: Target, checked: bool) -> Listing:
+    writers, workspace = _choose_writers(kernel, target)
+    modules = [Module(target, checked) for _ in writers]
+    stages = [write(module) for write, module in zip(writers, modules, strict=True)]
+    unused = frozenset(buffer.id for buffer in kernel.buffers).difference(*(module.touched for module in modules))
+    return Listing([module.source() for module in modules], stages, unused, workspace)
+
+
+def _choose_writers(kernel: Kernel, target: Target) -> Writers:
+    product = match_contraction(kernel)
+    if product is None:
+        return Writers([partial(write_nest, kernel=kernel)])
+    if in_words := match_byte_product(product, target):
+        panel = packing.pack_computed(in_words, [in_words.right], len(kernel.buffers), target)
+        return Writers([partial(write_gemm, panel=panel)])
+    window = match_convolution(kernel)
+    if window and (copy := pad_input(kernel, window)) and (easier := match_contraction(copy.product)):
+        middle = partial(write_gemm, panel=packing.plan_panels(easier, target))
+        return Writers([partial(write_nest, kernel=copy.before), middle], copy.workspace)
+    if window and (writers := plan_winograd(kernel, product, window, target)):
+        return writers
+    return Writers([partial(write_gemm, panel=packing.plan_panels(product, target))])

@@ -1,0 +1,127 @@
+"""The thread pool: one set of helper threads, shared fairly among the runs in progress.
+
+A caller always works on its own run, so it never waits for another's. Whenever a run starts or ends, the cores are
+shared out again. A helper whose seat is gone leaves after the units that it has claimed, and sleeps until a run has
+a seat for it. So a lone caller has every core, and as many callers as cores have one each.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from twinfer.kernels.backend import StoppedError
+from twinfer.kernels.cpu.runs import CpuRun
+
+_Jobs = queue.SimpleQueue[Callable[[], None] | None]
+
+
+class ThreadPool:
+    def __init__(self, threads: int) -> None:
+        """`threads` counts the callers too, so there is one helper fewer."""
+        self.threads = threads
+        self._runs: list[CpuRun] = []
+        self._has_seated_helpers = False
+        self._lock = threading.Lock()
+        self._jobs: _Jobs = queue.SimpleQueue()
+        self._helpers = 0
+        self._process = os.getpid()
+        weakref.finalize(self, _stop_helpers, self._jobs, threads - 1)
+
+    def estimate_share(self) -> int:
+        """Return about how many threads a run that started now would get. There are few possible answers."""
+        if not self._runs:
+            return self.threads
+        share = max(1, self.threads // (len(self._runs) + 1))
+        return min(self.threads, 1 << (share - 1).bit_length())
+
+    def execute(self, run: CpuRun, stop: Callable[[], object] | None) -> None:
+        """Do a run with its share of the helpers. `stop` is as for `CommandList.run`."""
+        run.reserve_scratch()  # if memory is short, fail before any helper has started
+        try:
+            with self._lock:
+                self._runs.append(run)
+                self._rebalance()
+            execute_alone(run, stop)
+        except BaseException:
+            run.abandon()  # helpers may be using memory that the caller is about to drop
+            raise
+        finally:
+            with self._lock:
+                self._runs = [other for other in self._runs if other is not run]
+                self._rebalance()
+
+    def _rebalance(self) -> None:
+        if not self._runs or (_is_crowded(self.threads, len(self._runs)) and not self._has_seated_helpers):
+            return
+        shares = share_threads(self.threads, [run.wanted for run in self._runs])
+        self._has_seated_helpers = max(shares) > 1
+        if self._has_seated_helpers:
+            self._start_helpers()
+        for run, share in zip(self._runs, shares, strict=True):
+            seats = min(share, self._helpers + 1)
+            if seats != run.seats:
+                run.set_seats(seats)
+                for seat in range(1, seats):
+                    if seat not in run.taken:
+                        run.taken.add(seat)
+                        self._jobs.put(partial(self._help, run, seat))
+
+    def _help(self, run: CpuRun, seat: int) -> None:
+        while not run.work(seat):
+            with self._lock:
+                if seat >= run.seats:  # otherwise the seat came back while the helper was leaving
+                    run.taken.remove(seat)
+                    return
+
+    def _start_helpers(self) -> None:
+        if self._process != os.getpid():  # threads do not survive a fork
+            self._process = os.getpid()
+            self._helpers = 0
+        with contextlib.suppress(RuntimeError):  # at the system's limit on threads, the others do the work
+            while self._helpers < self.threads - 1:
+                threading.Thread(target=_serve, args=(self._jobs,), name="twinfer-cpu", daemon=True).start()
+                self._helpers += 1
+
+
+def execute_alone(run: CpuRun, stop: Callable[[], object] | None) -> None:
+    """Work on a run from the caller's seat until it is done, asking `stop` at each pause."""
+    while not run.work(0):
+        if stop is not None and stop():
+            raise StoppedError
+
+
+def share_threads(threads: int, wanted: Sequence[int]) -> list[int]:
+    """Share threads among runs, max-min fairly. Each gets at least its caller's, and at most what it wants."""
+    if len(wanted) == 1:
+        return [min(threads, wanted[0])]
+    shares = [1] * len(wanted)
+    if _is_crowded(threads, len(wanted)):
+        return shares
+    spare = threads
+    for served, run in enumerate(sorted(range(len(wanted)), key=wanted.__getitem__)):
+        shares[run] = min(wanted[run], spare // (len(wanted) - served))
+        spare -= shares[run]
+    return shares
+
+
+def _is_crowded(threads: int, runs: int) -> bool:
+    """Tell whether so few cores are spare that they are best left to the callers who are between runs."""
+    return 4 * runs > 3 * threads
+
+
+def _serve(jobs: _Jobs) -> None:
+    while job := jobs.get():
+        with contextlib.suppress(MemoryError):  # the others do its share
+            job()
+        del job  # a sleeping helper must not keep the pool alive
+
+
+def _stop_helpers(jobs: _Jobs, helpers: int) -> None:
+    for _ in range(helpers):
+        jobs.put(None)
