@@ -22,7 +22,7 @@ from twinfer.runtime.executor.partitioning import ExecutionOrder, Partition
 _FEWEST_LAYERS = 100
 """A smaller partition is traced about as quickly as it is loaded."""
 _MOST_PROGRAMS = 8
-_KIND = "programs"
+_KIND: disk.Kind = "programs"
 
 
 class _Entry(NamedTuple):
