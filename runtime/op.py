@@ -121,6 +121,11 @@ class Op:
             object.__setattr__(self, "version", self.versions[-1])
         self.validate()
 
+    @classmethod
+    def list_file_defaults(cls, version: int, input_count: int) -> dict[str, Any]:
+        """Return the values that OpenVINO gives to omitted attributes, where they are not the defaults of the fields."""
+        return {}
+
     def validate(self) -> None:
         """Refuse attributes that no operands could suit, with `require`."""
 

@@ -97,7 +97,8 @@ class _Reader:
             return self.weights.constant(layer.data)
         if definition is Parameter:
             return self._parameter(layer)
-        values = attributes.read_attributes(definition, layer.data)
+        values = definition.list_file_defaults(version, len(dtypes))
+        values |= attributes.read_attributes(definition, layer.data)
         values |= read_bodies(definition, layer.element, dtypes, self._body)
         if any(attribute.name == "output_count" for attribute in fields(definition)):
             values["output_count"] = len(layer.ports("output"))

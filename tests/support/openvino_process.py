@@ -36,7 +36,7 @@ class OpenVinoProcess:
             return self._pool.submit(function, *arguments).result()
         except BrokenProcessPool:
             self.close()
-        except RuntimeError:
+        except (RuntimeError, IndexError, ValueError, MemoryError):  # how its C++ exceptions arrive
             pass
         return None
 

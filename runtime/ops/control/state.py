@@ -41,7 +41,7 @@ def _visible(machine: Machine, variable_id: str) -> Held | None:
 
 @op(3, 6)
 class ReadValue(Op):
-    variable_id: str
+    variable_id: str = ""
     variable_type: DType | None = None
     variable_shape: DeclaredShape = None
 
@@ -97,7 +97,7 @@ class ReadValue(Op):
 
 @op(3, 6)
 class Assign(Op):
-    variable_id: str
+    variable_id: str = ""
 
     traits = Trait.COPY | Trait.STATEFUL
     foldable = False

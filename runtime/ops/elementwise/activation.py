@@ -37,8 +37,8 @@ class Relu(Unary):
 
 @op(1)
 class Clamp(Unary):
-    min: float
-    max: float
+    min: float = 0.0
+    max: float = 0.0
 
     traits = Trait.EXACT | Trait.CONFINES
     accepts, types = ANY_NUMBER, NUMBERS
@@ -66,7 +66,7 @@ class Clamp(Unary):
 
 @op(1)
 class Elu(Unary):
-    alpha: float
+    alpha: float = 0.0
 
     promoted_inputs = (0,)
 

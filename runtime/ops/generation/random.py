@@ -115,8 +115,8 @@ class RandomUniform(_Seeded):
 @op(13)
 class Multinomial(_Seeded):
     convert_type: DType
-    with_replacement: bool
-    log_probs: bool
+    with_replacement: bool = False
+    log_probs: bool = False
 
     choices = (
         "The draws are those of RandomUniform in f64, so with a seed every call gives the same classes. "

@@ -153,7 +153,7 @@ class Eye(Op):
 
 @op(1, 16)
 class OneHot(Op):
-    axis: int
+    axis: int = 0
     negative_indices_mode: Literal["ignore_negative", "ignore-negative", "normalize"] = "ignore_negative"
     """Files spell it the first way, and the specification the second."""
 

@@ -25,7 +25,7 @@ T = TypeVar("T")
 
 @op()
 class _DepthBlocks(Movement):
-    mode: Literal["blocks_first", "depth_first"]
+    mode: Literal["blocks_first", "depth_first"] = "blocks_first"
     block_size: int = 1
 
     def validate(self) -> None:

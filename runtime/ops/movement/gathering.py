@@ -92,7 +92,7 @@ class Gather(Movement):
 
 @op(6)
 class GatherElements(Movement):
-    axis: int
+    axis: int = 0
 
     traits = Trait.COPY | Trait.INDEXES
     choices = "An index that is out of range gives zero. Off the axis, the indices may be shorter than the data."

@@ -24,7 +24,7 @@ from twinfer.runtime.traits import Trait
 
 @op(1)
 class Concat(Movement):
-    axis: int
+    axis: int = 0
 
     traits = Trait.COPY | Trait.ALL_DATA
 

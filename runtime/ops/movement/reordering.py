@@ -19,7 +19,7 @@ from twinfer.runtime.shapes import Dim, Shape, axes_of, axis_of, require, same_s
 
 @op(1)
 class Reverse(Movement):
-    mode: Literal["index", "mask"]
+    mode: Literal["index", "mask"] = "index"
 
     choices = "A negative axis counts from the end, and an axis that is named twice is reversed once."
 

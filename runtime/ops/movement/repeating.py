@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -23,6 +23,10 @@ class Broadcast(Movement):
     """"none" is another word for "explicit"."""
 
     traits = Trait.COPY | Trait.SELECTS
+
+    @classmethod
+    def list_file_defaults(cls, version: int, input_count: int) -> dict[str, Any]:
+        return {"mode": "none"} if version == 1 and input_count == 3 else {}
 
     @property
     def _is_explicit(self) -> bool:

@@ -1,4 +1,4 @@
-"""Ops that address a strided box inside a tensor, by Python's rules for slices."""
+"""Ops that address a strided box inside a tensor, nearly by Python's rules for slices."""
 
 from __future__ import annotations
 
@@ -42,11 +42,13 @@ def _run(extent: Dim, start: Dim | None, stop: Dim | None, step: Dim) -> Run:
     require(step != 0, "a step is 0")
     is_forward = presumed(step > 0)
     stride = bounded(step if is_forward else -step, extent + 1)
+    # Unlike in Python, a start before the axis means its first element even when going backwards.
+    begin = None if start is None else greatest(_from_start(start, extent), 0)
     if is_forward:
-        first = 0 if start is None else greatest(_from_start(start, extent), 0)
+        first = 0 if begin is None else begin
         span = (extent if stop is None else least(_from_start(stop, extent), extent)) - first
     else:
-        first = extent - 1 if start is None else least(_from_start(start, extent), extent - 1)
+        first = extent - 1 if begin is None else least(begin, extent - 1)
         span = first - (-1 if stop is None else greatest(_from_start(stop, extent), -1))
     return Run(greatest(ceil_div(span, stride), 0), first, stride if is_forward else -stride)
 
@@ -66,17 +68,20 @@ def _runs(x: Operand, start: Operand, stop: Operand, step: Operand, axes: Operan
 
 
 def _slices(
-    rank: int, start: np.ndarray, stop: np.ndarray, step: np.ndarray, axes: np.ndarray | None
+    shape: tuple[int, ...], start: np.ndarray, stop: np.ndarray, step: np.ndarray, axes: np.ndarray | None
 ) -> tuple[slice, ...]:
-    found = [slice(None)] * rank
+    found = [slice(None)] * len(shape)
     for n, axis in enumerate(range(start.size) if axes is None else axes.flat):
-        found[axis] = slice(start.item(n), stop.item(n), step.item(n))
+        found[axis] = slice(max(start.item(n), -shape[axis]), stop.item(n), step.item(n))
     return tuple(found)
 
 
 @op(8)
 class Slice(Movement):
     traits = Trait.COPY | Trait.SELECTS
+    choices = (
+        "As in OpenVINO and unlike in Python, going backwards from a start before the axis takes its first element."
+    )
 
     def shapes(self, x: Operand, start: Operand, stop: Operand, step: Operand, axes: Operand | None = None) -> Shape:
         return tuple(run.length for run in _runs(x, start, stop, step, axes))
@@ -84,7 +89,7 @@ class Slice(Movement):
     def reference(
         self, x: np.ndarray, start: np.ndarray, stop: np.ndarray, step: np.ndarray, axes: np.ndarray | None = None
     ) -> np.ndarray:
-        return x[_slices(x.ndim, start, stop, step, axes)]
+        return x[_slices(x.shape, start, stop, step, axes)]
 
     def lower(
         self, k: Builder, x: Tensor, start: Tensor, stop: Tensor, step: Tensor, axes: Tensor | None = None
@@ -107,7 +112,7 @@ class Slice(Movement):
         edge(normal(*RANK_8), fixed([-2]), fixed([ENDLESS]), fixed([1]), fixed([7])),
         edge(normal(5, 4), fixed([1, -1]), fixed([5, 0]), fixed([LARGEST, -LARGEST]), differs="64-bit steps"),
         edge(normal(5, 2), fixed([3]), fixed([1]), fixed([1])),
-        edge(normal(4), fixed([-9]), fixed([-9]), fixed([-1]), differs="it takes the first element, unlike Python"),
+        edge(normal(4), fixed([-9]), fixed([-9]), fixed([-1])),
         edge(normal(0, 2), fixed([-1]), fixed([SMALLEST]), fixed([-1])),
     )
 
@@ -115,6 +120,7 @@ class Slice(Movement):
 @op(15)
 class SliceScatter(Movement):
     promoted_inputs = (0, 1)
+    choices = Slice.choices
 
     def dtypes(self, x: DType, *controls: DType) -> DType:
         require_controls(controls[1:], first=2)
@@ -137,7 +143,7 @@ class SliceScatter(Movement):
         axes: np.ndarray | None = None,
     ) -> np.ndarray:
         result = x.copy()
-        result[_slices(x.ndim, start, stop, step, axes)] = updates
+        result[_slices(x.shape, start, stop, step, axes)] = updates
         return result
 
     def lower(
@@ -232,7 +238,7 @@ class StridedSlice(Movement):
                 entries.append(_Entry(Run(1), is_new=True))
             elif isinstance(part, slice):
                 extent = next(extents)
-                entries.append(_Entry(_run(extent, _not_before(part.start, extent), part.stop, part.step)))
+                entries.append(_Entry(_run(extent, part.start, part.stop, part.step)))
             else:
                 extent = next(extents)
                 require((part >= -extent) & (part < extent), f"index {part} is outside a shrunk axis of {extent}")
@@ -300,11 +306,6 @@ class StridedSlice(Movement):
         edge(normal(4, 3), fixed([2]), fixed([2])),
         edge(normal(4, 3), fixed([0, -9]), fixed([0, -9]), fixed([1, -1]), begin_mask=(0, 0), ellipsis_mask=(1, 0)),
     )
-
-
-def _not_before(begin: Dim | None, extent: Dim) -> Dim | None:
-    """Unlike in Python, a begin before the axis means its first element even when going backwards."""
-    return None if begin is None else greatest(_from_start(begin, extent), 0)
 
 
 def _is_set(mask: tuple[int, ...], place: int) -> bool:

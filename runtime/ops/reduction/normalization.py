@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import scipy
@@ -61,8 +61,12 @@ class _OverAxes(Op):
 
 @op()
 class _MeanVariance(Op):
-    eps: float
+    eps: float = 0.0
     normalize_variance: bool = True
+
+    @classmethod
+    def list_file_defaults(cls, version: int, input_count: int) -> dict[str, Any]:
+        return {"normalize_variance": False}
 
     def formula(self, x: np.ndarray, axes: Axes, is_inside: bool = True) -> np.ndarray:
         if not self.normalize_variance:
@@ -162,8 +166,8 @@ class RMS(Op):
 
 @op(1)
 class NormalizeL2(_OverAxes):
-    eps: float
-    eps_mode: Literal["add", "max"]
+    eps: float = 0.0
+    eps_mode: Literal["add", "max"] = "add"
 
     cast_inputs = ((1, DType.i64),)
 
@@ -211,10 +215,12 @@ class GRN(Op):
 
 @op(1)
 class LRN(_OverAxes):
-    alpha: float
-    beta: float
-    bias: float
+    alpha: float = 0.0
+    beta: float = 0.0
+    bias: float = 0.0
     size: int
+
+    choices = "As in OpenVINO, a window of an even size reaches (size - 1) // 2 elements to each side, not size // 2."
 
     def validate(self) -> None:
         require(self.size >= 1, f"size must be positive, not {self.size}")
@@ -222,7 +228,7 @@ class LRN(_OverAxes):
     def reference(self, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
         total, chosen = x**2, axis_set(axes, x.ndim)
         for axis in chosen:
-            window = np.ones(2 * min(self.size // 2, x.shape[axis]) + 1)
+            window = np.ones(2 * min((self.size - 1) // 2, x.shape[axis]) + 1)
             total = scipy.ndimage.correlate1d(total, window, axis, mode="constant")
         return x / (self.bias + self.alpha / np.float64(self.size) ** len(chosen) * total) ** self.beta
 
@@ -234,7 +240,7 @@ class LRN(_OverAxes):
         return k.elementwise(lambda v, power: v / real_power(self.bias + gain * power, exponent), x, total)
 
     def _window_sums(self, k: Builder, x: Tensor, axis: int) -> Tensor:
-        reach = least(self.size // 2, x.shape[axis])
+        reach = least((self.size - 1) // 2, x.shape[axis])
 
         def neighbour(i: Index, r: Index) -> Expr:
             position = i[axis] + r[0] - reach
@@ -245,7 +251,7 @@ class LRN(_OverAxes):
     samples = (
         Sample(normal(2, 7, 3, 4), fixed([1]), alpha=0.9, beta=0.75, bias=1.0, size=5),
         Sample(normal(2, 2, 5, 6), fixed([2, 3]), alpha=2.0, beta=0.5, bias=0.0, size=3),
-        Sample(normal(1, 6, 2, 2), fixed([1]), alpha=1.0, beta=1.0, bias=1.0, size=4, differs="its window is narrower"),
+        Sample(normal(1, 6, 2, 2), fixed([1]), alpha=1.0, beta=1.0, bias=1.0, size=4),
         Sample(normal(2, 3), fixed([-1]), alpha=1e9, beta=1.0, bias=1.0, size=2**40 + 1, differs="it takes only 4-D"),
     )
 
@@ -253,7 +259,7 @@ class LRN(_OverAxes):
 @op(12)
 class GroupNormalization(Op):
     num_groups: int
-    epsilon: float
+    epsilon: float = 0.0
 
     promoted_inputs = (0, 1, 2)
 
@@ -286,7 +292,7 @@ class GroupNormalization(Op):
 
 @op(1, 5)
 class BatchNormInference(Op):
-    epsilon: float
+    epsilon: float = 0.0
 
     choices = "Version 1 also takes its inputs as OpenVINO writes them: gamma and beta before the data."
 

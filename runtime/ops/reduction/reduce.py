@@ -22,6 +22,7 @@ from twinfer.runtime.traits import Trait
 Axes = tuple[int, ...]
 
 NO_AXES = fixed(np.zeros(0, np.int64))
+_ABSOLUTE = "With no axes it gives absolute values, as OpenVINO does, and not its input."
 
 
 def axis_set(axes: Sequence[Dim] | np.ndarray, rank: int) -> Axes:
@@ -48,7 +49,7 @@ def _samples(*types: DType) -> tuple[Sample, ...]:
         Sample(normal(2, 3, 5), given([2, 1, 0], DType.i64), types=first, differs="it needs constant axes"),
         Sample(normal(0, 5), fixed([1]), types=first),
         Sample(normal(3, 0), fixed([1]), types=types, differs="reducing nothing is undefined"),
-        Sample(normal(2, 3), NO_AXES, types=first, differs="its norms drop the sign even with no axes"),
+        Sample(normal(2, 3), NO_AXES, types=first),
     )
 
 
@@ -59,6 +60,8 @@ class _Reduce(Op):
     accepts: ClassVar[Sequence[DType]] = ANY_NUMBER
     kind: ClassVar[Reduction] = "sum"
     types: ClassVar[Sequence[DType]] = NUMBERS
+    is_norm: ClassVar[bool] = False
+    """Over no axes a norm still drops the sign, while the other reductions change nothing."""
 
     def dtypes(self, x: DType, axes: DType) -> DType:
         require_integers(axes=axes)
@@ -70,12 +73,14 @@ class _Reduce(Op):
 
     def reference(self, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
         chosen = axis_set(axes, x.ndim)
-        return np.reshape(self.formula(x, chosen), self._shape(x.shape, chosen)) if chosen else x
+        if not chosen:
+            return np.abs(x) if self.is_norm else x
+        return np.reshape(self.formula(x, chosen), self._shape(x.shape, chosen))
 
     def lower(self, k: Builder, x: Tensor, axes: Tensor) -> Tensor:
         chosen = axis_set(axes.ints(), x.rank)
         if not chosen:
-            return x
+            return k.elementwise(abs, x) if self.is_norm else x
         kept = self.reduced(k, x, chosen)
         return kept if self.keep_dims else k.reshape(kept, self._shape(x.shape, chosen))
 
@@ -150,7 +155,8 @@ class ReduceMean(_Reduce):
 
 @op(4)
 class ReduceL1(_Reduce):
-    choices = ReduceSum.choices
+    is_norm = True
+    choices = f"{ReduceSum.choices} {_ABSOLUTE}"
 
     def formula(self, x: np.ndarray, axes: Axes) -> np.ndarray:
         return np.abs(x).sum(axes)
@@ -161,7 +167,8 @@ class ReduceL1(_Reduce):
 
 @op(4)
 class ReduceL2(_Reduce):
-    choices = "The squares of integers are summed in 64 bits, and the root is rounded to nearest."
+    is_norm = True
+    choices = f"The squares of integers are summed in 64 bits, and the root is rounded to nearest. {_ABSOLUTE}"
 
     def formula(self, x: np.ndarray, axes: Axes) -> np.ndarray:
         if x.dtype.kind == "f":

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 import scipy
 
@@ -38,6 +40,10 @@ class _AlongAxis(Op):
 
 @op(1, 8)
 class Softmax(_AlongAxis):
+    @classmethod
+    def list_file_defaults(cls, version: int, input_count: int) -> dict[str, Any]:
+        return {"axis": 0} if version == 1 else {}
+
     def reference(self, x: np.ndarray) -> np.ndarray:
         return scipy.special.softmax(x, self.axis)
 

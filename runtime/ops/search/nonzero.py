@@ -25,7 +25,7 @@ class NonZero(Op):
 
     traits = Trait.EXACT
     types = (*PLAIN, *NARROW)
-    choices = "NaN is not zero."
+    choices = "NaN is not zero. As in OpenVINO, a scalar counts as a list of one."
 
     def validate(self) -> None:
         require_index_types(output_type=self.output_type)
@@ -35,10 +35,10 @@ class NonZero(Op):
         return self.output_type
 
     def shapes(self, x: Operand) -> tuple[int, None]:
-        return (x.rank, None)
+        return (max(x.rank, 1), None)
 
     def reference(self, x: np.ndarray) -> np.ndarray:
-        return np.argwhere(x).T
+        return np.argwhere(np.atleast_1d(x)).T
 
     def drive(self, machine: Machine, x: Held) -> list[Held]:
         running, total = machine.apply(NonZeroCount(), x)
@@ -50,7 +50,8 @@ class NonZero(Op):
         Sample(uniform(0, 2, 3, 401), output_type=DType.i32, types=[DType.boolean, DType.i32]),
         edge(normal(*RANK_8)),
         edge(given([[0, 0], [0, 0]])),
-        edge(given(3), differs="it gives a scalar one row of indices"),
+        edge(given(3)),
+        edge(given(0)),
         edge(normal(2, 0)),
     )
 
@@ -99,12 +100,15 @@ class NonZeroPlaces(Op):
         return self.output_type
 
     def shapes(self, x: Operand, running: Operand, total: Operand) -> Shape:
-        return (x.rank, total.item())
+        return (max(x.rank, 1), total.item())
 
     def lower(self, k: Builder, x: Tensor, running: Tensor, total: Tensor) -> Tensor:
         def write(_: Tensor, p: Index, __: Index) -> list[Write]:
             before = running.at(p[0] - 1, where=p[0] > 0)
             rises = before < running.at(*p)
-            return [Write((a, before.to(INDEX)), n, rises) for a, n in enumerate(unflatten(p[0], x.extents))]
+            return [
+                Write((a, before.to(INDEX)), n, rises)
+                for a, n in enumerate(unflatten(p[0], x.extents) if x.rank else p)
+            ]
 
         return k.update(k.map(self.shapes(x, running, total), lambda _: 0, self.output_type), running.shape, (), write)

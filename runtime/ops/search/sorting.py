@@ -90,9 +90,9 @@ def _stable_order(x: np.ndarray, descending: bool) -> np.ndarray:
 
 @op(1, 3, 11)
 class TopK(Op):
-    axis: int
-    mode: Literal["max", "min"]
-    sort: Literal["value", "index", "none"]
+    axis: int = 0
+    mode: Literal["max", "min"] = "max"
+    sort: Literal["value", "index", "none"] = "none"
     stable: bool = False
     index_element_type: DType = DType.i32
 

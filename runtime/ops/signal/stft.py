@@ -90,7 +90,8 @@ class ISTFT(_Framed):
     normalized: bool = False
 
     choices = (
-        "Frames are windowed, added, and divided by the sum of the squared windows; where that is 0 the result is 0."
+        "Frames are windowed, added, and divided by the sum of the squared windows; where that is 0 the result is 0. "
+        "As in OpenVINO, centring takes frame_size // 2 samples off each end, so an odd frame leaves one more."
     )
 
     def shapes(
@@ -136,7 +137,7 @@ class ISTFT(_Framed):
         return k.map(shape, element)
 
     def _natural_length(self, frames: Dim, size: Dim, step: Dim) -> Dim:
-        return (frames - 1) * step + (0 if self.center else size)
+        return (frames - 1) * step + (size % 2 if self.center else size)
 
     samples = (
         Sample(normal(2, 7, 5, 2), uniform(0.5, 1, 9), fixed(12), fixed(5)),
@@ -153,7 +154,5 @@ class ISTFT(_Framed):
         Sample(
             normal(3, 3, 2), uniform(0.5, 1, 4), given(4, DType.i64), given(6, DType.i64), fixed(14), types=F32_ONLY
         ),
-        Sample(
-            normal(3, 4, 2), normal(5), fixed(5), fixed(2), center=True, types=F32_ONLY, differs="it adds one sample"
-        ),
+        Sample(normal(3, 4, 2), normal(5), fixed(5), fixed(2), center=True, types=F32_ONLY),
     )

@@ -56,7 +56,7 @@ def test_a_path_that_is_no_file(tmp_path):
         ('"Add" version="opset1"', '"StringTensorPack" version="extension"', "add2.*'extension' is unknown"),
         ('"Add"', '"LSTMSequence"', "add2.*opset1 has no LSTMSequence"),
         ('"Add"', '"Negative"', "add2.*takes 1 inputs, not 2"),
-        ('"Add"', '"Concat"', "add2.*'axis' is missing"),
+        ('"Add"', '"Split"', "add2.*'num_splits' is missing"),
         ('<layer id="1"', '<layer id="0"', "parameter0.*const1.*same id"),
         ('<layer id="1"', '<layer id="one"', "const1.*id='one'"),
         ('from-layer="0"', 'from-layer="77"', "add2.*id 77 does not exist"),

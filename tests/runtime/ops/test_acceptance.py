@@ -224,7 +224,7 @@ def is_same_reading(actual, expected):
     (value, outputs), (wanted, wanted_outputs) = actual, expected
     if value is None or value == ():  # the op works this one out from its operands, so only its results can tell
         return len(outputs) == len(wanted_outputs) and all(map(is_same_array, outputs, wanted_outputs))
-    return value == (pytest.approx(wanted, rel=1e-6) if isinstance(wanted, float | tuple) else wanted)
+    return value == (pytest.approx(wanted, rel=1e-6) if np.asarray(wanted).dtype.kind == "f" else wanted)
 
 
 def is_same_array(a, b):
@@ -238,14 +238,21 @@ def test_an_omitted_or_empty_attribute_has_the_default_of_openvino(definition, v
     faults, answered = [], set()
     for sample in list_samples(definition, version)[:4] if len(fields(definition)) > 1 else []:
         file = SampleFile(definition, version, sample, tmp_path)
-        for name, text in sorted(set(itertools.product(file.attributes, (None, ""))) - answered, key=str):
+        for name, text in itertools.product(file.attributes, (None, "")):
+            if (name, text, len(sample.feeds)) in answered:
+                continue
             file.write_attribute(name, text)
             if (default := find_default(file, name, openvino)) is None:
                 continue  # another sample may suit the default
-            answered.add((name, text))
+            answered.add((name, text, len(sample.feeds)))
             actual = read_attribute(file, name)
             file.write_attribute(name, default)
-            if not is_same_reading(actual, read_attribute(file, name)):
+            expected = read_attribute(file, name)
+            # A default that OpenVINO reads but cannot run, such as no activations, may give way to a sensible one.
+            is_void = (
+                isinstance(expected, str) and not isinstance(actual, str) and not openvino.run(file.xml, file.inputs)
+            )
+            if not (is_void or is_same_reading(actual, expected)):
                 found = actual if isinstance(actual, str) else f"here it is {actual[0]!r}"
                 faults.append(f"{'omitted' if text is None else 'empty'} {name} is {default!r} in OpenVINO: {found}")
     assert not faults, "\n".join(faults)
