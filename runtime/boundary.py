@@ -19,7 +19,7 @@ class Parameter(Op):
     element_type: DType
     shape: DeclaredShape
     layout: str | None = None
-    """Such as "[N,C,H,W]". It says which axis is which, and moves no data."""
+    """The layout, such as "[N,C,H,W]", says which axis is which. It moves no data."""
 
     def dtypes(self) -> DType:
         return self.element_type
@@ -33,7 +33,7 @@ class Constant(Op):
     element_type: DType
     shape: tuple[int, ...]
     data: np.ndarray = field(repr=False)
-    """Read-only bytes in a current IR's layout, often mapped from the bin; for strings, the array itself."""
+    """The data is read-only bytes in today's IR layout, often mapped from the bin. Strings are held as their array."""
 
     __hash__ = object.__hash__
 

@@ -14,7 +14,7 @@ Kind = Literal["boolean", "signed", "unsigned", "float", "string"]
 
 
 class DType(enum.Enum):
-    """An element type, named as IR spells it.
+    """A DType is an element type, named as IR spells it.
 
     In an array every element holds its numeric value and takes at least a byte. So integers
     below 8 bits sit in int8 or uint8, nf4 sits in float32, and strings are `bytes` objects.
@@ -65,13 +65,13 @@ class DType(enum.Enum):
 
     @property
     def limits(self) -> tuple[int, int]:
-        """The least and the greatest value of an integer or boolean type."""
+        """Return the least and the greatest value of an integer or boolean type."""
         if self.kind == "signed":
             return -(1 << self.bits - 1), (1 << self.bits - 1) - 1
         return 0, 1 if self is DType.boolean else (1 << self.bits) - 1
 
     def cast(self, values: Any) -> np.ndarray:
-        """Convert as the Convert op does.
+        """Convert values to this type as the Convert op does.
 
         Floats round to nearest, ties to even. Integers wrap. A float becomes an integer by
         dropping its fraction, saturating at the type's limits, with NaN as 0.
@@ -110,14 +110,14 @@ class DType(enum.Enum):
 
     @staticmethod
     def of(array: np.ndarray) -> DType:
-        """The widest element type that is held in this array's NumPy type."""
+        """Return the widest element type that is held in this array's NumPy type."""
         if array.dtype.kind in "OSUT":
             return DType.string
         return next(dtype for dtype in reversed(DType) if dtype.numpy == array.dtype)
 
 
 def nf4_codes(values: np.ndarray) -> np.ndarray:
-    """The number of the nf4 level nearest to each value. A tie goes down, and NaN goes to 0.0's level."""
+    """Return the number of the nf4 level nearest to each value. A tie goes down, and NaN goes to 0.0's level."""
     levels = np.array(NF4_LEVELS, np.float32)
     borders = (levels[:-1] + levels[1:]) / np.float32(2)
     return np.asarray(np.searchsorted(borders, np.where(np.isnan(values), 0, values)), np.uint8)
@@ -135,7 +135,7 @@ def _to_odd_single(array: np.ndarray) -> np.ndarray:
 
 
 def _nearest_power_of_two(single: np.ndarray) -> np.ndarray:
-    """Among those of f8e8m0, which has no zero, sign or infinity. A tie goes to the even code."""
+    """Round to the powers of two of f8e8m0, which has no zero, sign or infinity. A tie goes to the even code."""
     fraction, exponent = np.frexp(np.clip(single, 2.0**-127, 2.0**127))
     goes_up = (fraction > 0.75) | (fraction == 0.75) & (exponent % 2 == 1)
     return np.where(np.isnan(single), single, np.ldexp(np.float32(0.5), exponent + goes_up))

@@ -14,18 +14,18 @@ from twinfer.runtime.op import Op
 
 @dataclass(frozen=True)
 class Extent:
-    """A dimension that is not fixed, with its inclusive bounds."""
+    """An Extent is a dimension that is not fixed, with its inclusive bounds."""
 
     low: int = 0
     high: int | None = None
 
 
 DeclaredShape = tuple[int | Extent, ...] | None
-"""None is an unknown rank."""
+"""A declared shape of None has an unknown rank."""
 
 
 class Value(NamedTuple):
-    """One output of a node."""
+    """A Value is one output of a node."""
 
     node: Node
     port: int = 0
@@ -37,7 +37,7 @@ class Value(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """A layer. Its output types are settled, and its operand types checked, when it is made."""
+    """A Node is a layer. Its output types are settled, and its operand types checked, when it is made."""
 
     name: str
     op: Op
@@ -45,7 +45,7 @@ class Node:
     precise: bool = False
     """The file asks that this layer never be computed in a lower precision."""
     hints: tuple[DeclaredShape, ...] = ()
-    """The output shapes that the file states. They may be stale, so nothing is computed from them."""
+    """The hints are the output shapes that the file states. They may be stale, so nothing is computed from them."""
     dtypes: tuple[DType, ...] = field(init=False)
 
     def __post_init__(self) -> None:
@@ -64,30 +64,30 @@ class Node:
 
 @dataclass(frozen=True)
 class Port:
-    """An input or an output of a graph. Among its kind, `name` is unique."""
+    """A Port is an input or an output of a graph. Its `name` is unique on its side."""
 
     name: str
     value: Value
     aliases: tuple[str, ...] = ()
-    """Other names that it answers to."""
+    """The port also answers to these names."""
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
     inputs: tuple[Port, ...]
-    """Each is the output of a Parameter node."""
+    """Each input is the output of a Parameter node."""
     outputs: tuple[Port, ...]
     sinks: tuple[Node, ...] = ()
-    """Nodes that run for their effect (Assign), whether or not an output depends on them."""
+    """These nodes run for their effect (Assign), whether or not an output depends on them."""
     name: str = "model"
     metadata: Mapping[str, Any] = field(default_factory=dict)
-    """The file's model-level rt_info."""
+    """The metadata is the file's model-level rt_info."""
     warnings: tuple[str, ...] = ()
-    """What the user should know of the files that the graph was read from, though it did not stop the reading."""
+    """The warnings tell the user of doubts about the model's files that did not stop the reading."""
 
     @cached_property
     def nodes(self) -> tuple[Node, ...]:
-        """The inputs and every node that an output or a sink depends on, producers first."""
+        """Return the inputs and every node that an output or a sink depends on, producers first."""
         return ancestry([*(port.value.node for port in (*self.inputs, *self.outputs)), *self.sinks])
 
     def rewritten(self, rule: Callable[[Node, tuple[Value, ...]], Sequence[Value] | None]) -> Graph:
@@ -108,7 +108,7 @@ class Graph:
 
 
 class ControlFlowOp(Op):
-    """An op that runs graphs of its own."""
+    """A control flow op runs graphs of its own."""
 
     @property
     def bodies(self) -> Sequence[Graph]:
@@ -120,7 +120,7 @@ class ControlFlowOp(Op):
 
 
 def ancestry(roots: Iterable[Node]) -> tuple[Node, ...]:
-    """The roots and all that they depend on, producers first."""
+    """Return the roots and all that they depend on, in topological order."""
     ordered: dict[Node, None] = {}
     for root in roots:
         stack = [(root, iter(root.inputs))]

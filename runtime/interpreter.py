@@ -40,8 +40,12 @@ class HostTensor(Operand):
 
 def run_reference(op: Op, inputs: Sequence[Held]) -> list[HostTensor]:
     """Check the operands with the shape rule, compute in f64, and round to the declared types."""
-    operands = [HostTensor(held.array(), held.dtype) for held in inputs]
-    dtypes = as_list(op.dtypes(*(x.dtype for x in operands)))
+    given = [held.dtype for held in inputs]
+    dtypes = op.checked_dtypes(given)
+    operands = [
+        HostTensor(held.array() if dtype is held.dtype else dtype.cast(held.array()), dtype)
+        for held, dtype in zip(inputs, op.choose_operand_types(given), strict=True)
+    ]
     shapes = as_list(op.shapes(*operands))
     for shape, dtype in zip(shapes, dtypes, strict=True):
         if None not in shape:

@@ -17,7 +17,7 @@ from twinfer.runtime.traits import Trait
 
 
 class Operand:
-    """An input as a shape rule sees it. Its sizes may be symbolic."""
+    """An Operand is an input as a shape rule sees it. Its sizes may be symbolic."""
 
     dtype: DType
     shape: Shape
@@ -31,22 +31,22 @@ class Operand:
         return volume(self.shape)
 
     def array(self) -> np.ndarray:
-        """Its values. A compiled program then serves only calls in which they are the same."""
+        """Return the operand's values. A compiled program then serves only calls in which they are the same."""
         raise NotImplementedError
 
     def ints(self) -> list[Dim]:
-        """Its values in row-major order, as sizes, which may change between calls without a compile."""
+        """Return the operand's values in row-major order as sizes, which may change between calls without a compile."""
         whole = DType.i64.cast(self.array()) if self.dtype.is_float else self.array()
         return [int(value) for value in whole.flat]
 
     def item(self) -> Dim:
-        """The same, of an operand that holds one value."""
+        """Return the one value of the operand as a size."""
         require(self.size == 1, f"expected one value, got shape {list(self.shape)}")
         return self.ints()[0]
 
 
 class Held(Protocol):
-    """A tensor wherever its device keeps it."""
+    """A Held is a tensor, wherever its device keeps it."""
 
     @property
     def dtype(self) -> DType: ...
@@ -55,12 +55,12 @@ class Held(Protocol):
     def shape(self) -> tuple[int, ...]: ...
 
     def array(self) -> np.ndarray:
-        """Its values, fetched from the device. They must not be changed."""
+        """Fetch the tensor's values from the device. They must not be changed."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Op:
-    """An op with its attributes. Each dataclass field is read from the layer's XML by its annotation.
+    """An Op is an operation with its attributes. Each dataclass field is read from the layer's XML by its annotation.
 
     A definition gives these methods, each taking one parameter for each of the op's inputs; optional
     inputs default to None. An op with one output returns one result, and any other a list of them.
@@ -78,16 +78,16 @@ class Op:
     """
 
     version: int = 0
-    """The op's own version, as in the specification. Left out, it is the definition's newest."""
+    """This is the op's own version, as in the specification. Left out, it is the definition's newest."""
 
     type_name: ClassVar[str]
     versions: ClassVar[tuple[int, ...]] = (1,)
     types: ClassVar[Sequence[DType]] = FLOATS
-    """The element types that its samples are run in."""
+    """The op's samples are run in these element types."""
     samples: ClassVar[Sequence[Any]] = ()
-    """Each is a `twinfer.runtime.ops.samples.Sample`."""
+    """Each sample is a `twinfer.runtime.ops.samples.Sample`."""
     traits: ClassVar[Trait] = Trait.NONE
-    """What passes, diff and triage may assume of it."""
+    """The traits say what passes, diff and triage may assume of the op."""
     promoted_inputs: ClassVar[Sequence[int]] = ()
     """These inputs may each be of any type. If `dtypes` refuses them, they are converted to one type that holds them
     all, and every output that would be of that type is converted to the type of the first of them."""
@@ -97,9 +97,10 @@ class Op:
     widens: ClassVar[bool] = True
     """False hands floats to the reference in their own type, as suits an op that only moves them."""
     foldable: ClassVar[bool] = True
-    """False keeps it from being computed once at compile time, even on constant inputs."""
+    """False keeps the op from being computed once at compile time, even on constant inputs."""
     choices: ClassVar[str] = ""
-    """What twinfer does where the specification is silent, in a sentence or two for users."""
+    """This tells users, in a sentence or two, what twinfer does where the specification is silent or OpenVINO departs
+    from it."""
 
     if TYPE_CHECKING:
         dtypes: ClassVar[Any]
@@ -172,7 +173,7 @@ class Op:
 T = TypeVar("T", bound=type[Op])
 
 DEFINITIONS: dict[str, dict[int, type[Op]]] = {}
-"""The definitions imported so far, by type in lower case and by version. `ops.registry` imports them all."""
+"""This holds the definitions imported so far, by type in lower case and by version. `ops.registry` imports them all."""
 
 
 @dataclass_transform(kw_only_default=True, frozen_default=True, field_specifiers=(field,))
@@ -194,12 +195,12 @@ def op(*versions: int, name: str | None = None) -> Callable[[T], T]:
 
 
 def as_list(results: Any) -> list[Any]:
-    """What one of an op's methods returned, as a list with an entry for each output."""
+    """Return the result of one of an op's methods as a list with an entry for each output."""
     return results if isinstance(results, list) else [results]
 
 
 def common_type(*dtypes: DType | None, among: Sequence[DType] | None = None) -> DType:
-    """The one type that these operands must share. Absent optional inputs are skipped."""
+    """Return the one type that these operands must share. Absent optional inputs are skipped."""
     first, *rest = (dtype for dtype in dtypes if dtype is not None)
     for other in rest:
         require(other is first, f"operand types differ: {first} and {other}")

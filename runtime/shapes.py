@@ -25,17 +25,17 @@ class UndecidedError(Exception):
 
 
 class Scope:
-    """The symbols of one trace, their values in the call being traced, and what was assumed of them."""
+    """A Scope holds the symbols of one trace, their values in the call being traced, and what was assumed of them."""
 
     def __init__(self, has_call: bool = True) -> None:
         self.has_call = has_call
         self.known: dict[Expr, Any] = {}
         self.guards: dict[Expr, Any] = {}
-        """The value that each expression must have, in the order in which they are safe to check."""
+        """The guards give the value that each expression must have, in the order in which they are safe to check."""
         self.assumed: list[Expr] = []
-        """Conditions that the model needs, and that could not be checked for want of sizes."""
+        """The model needs these conditions, which could not be checked for want of sizes."""
         self.linked: list[tuple[Expr, Expr]] = []
-        """Pairs of unknown sizes that broadcast together, so are equal unless one is 1."""
+        """Each of these pairs of unknown sizes broadcasts together, so the two are equal unless one is 1."""
         self._numbers = itertools.count()
 
     def symbol(self, value: int | None = None, low: float = 0) -> Size:
@@ -45,18 +45,18 @@ class Scope:
         return Size(made, self)
 
     def dim(self, e: Expr) -> Dim:
-        """A closed INDEX expression as a Dim."""
+        """Return a closed INDEX expression as a Dim."""
         return e.value if e.is_const else Size(e, self)
 
     def peek(self, e: Expr) -> Any:
-        """Its value in this call, or None. Nothing is guarded, so no result may depend on it."""
+        """Return an expression's value in this call, or None. Nothing is guarded, so no result may depend on it."""
         try:
             return evaluate(e, self.known)
         except KeyError:
             return None
 
     def decide(self, e: Expr) -> Any:
-        """Its value in this call, which every call that reuses the program must share."""
+        """Return an expression's value in this call, and guard it: every call that reuses the program must share it."""
         if (value := self.peek(e)) is None:
             raise UndecidedError
         if not e.is_const:
@@ -83,7 +83,7 @@ class _Symbolic:
 
 
 class Condition(_Symbolic):
-    """A comparison of sizes. `&`, `|` and `negation` combine these without deciding them."""
+    """A Condition compares sizes. `&`, `|` and `negation` combine conditions without deciding them."""
 
     def __bool__(self) -> bool:
         return bool(self.scope.decide(self.expr))
@@ -98,7 +98,7 @@ class Condition(_Symbolic):
 
 
 class Size(_Symbolic):
-    """An integer that depends on the call. `int()` fixes it, at the price of a compile for each value."""
+    """A Size is an integer that depends on the call. `int()` fixes it, at the price of a compile for each value."""
 
     def __hash__(self) -> int:
         return hash(self.expr)
@@ -122,7 +122,7 @@ class Size(_Symbolic):
         return self._binary(Opcode.MUL, self, other)
 
     def __floordiv__(self, other: Dim) -> Dim:
-        """The divisor must be positive, unless it is an int."""
+        """Divide and round down. The divisor must be positive, unless it is an int."""
         return self._binary(Opcode.FLOORDIV, self, other)
 
     def __rfloordiv__(self, other: Dim) -> Dim:
@@ -169,7 +169,7 @@ def negation(condition: Truth) -> Truth:
 
 
 def require(condition: object, message: str) -> None:
-    """Refuse operands for which this is false. A condition on unknown sizes is assumed to hold."""
+    """Refuse operands for which the condition is false. A condition on unknown sizes is assumed to hold."""
     if isinstance(condition, Condition) and condition.scope.peek(condition.expr) is None:
         condition.scope.assumed.append(condition.expr)
     elif not condition:
@@ -177,25 +177,25 @@ def require(condition: object, message: str) -> None:
 
 
 def identical(a: Dim, b: Dim) -> bool:
-    """Whether they are equal in every call. Decides nothing."""
+    """Tell whether two sizes are equal in every call, without adding a guard."""
     return (a == b) is True
 
 
 def choose(condition: Truth, if_true: Dim, if_false: Dim) -> Dim:
-    """One of two sizes, without deciding which."""
+    """Return one of two sizes by a condition, without deciding which."""
     if not isinstance(condition, Condition):
         return if_true if condition else if_false
     return condition.scope.dim(fn.where(condition, if_true, if_false))
 
 
 def least(a: Dim, b: Dim) -> Dim:
-    """min(), without deciding which."""
+    """Return the smaller of two sizes, without deciding which."""
     size = a if isinstance(a, Size) else b
     return size.scope.dim(fn.minimum(a, b)) if isinstance(size, Size) else min(int(a), int(b))
 
 
 def greatest(a: Dim, b: Dim) -> Dim:
-    """max(), without deciding which."""
+    """Return the larger of two sizes, without deciding which."""
     size = a if isinstance(a, Size) else b
     return size.scope.dim(fn.maximum(a, b)) if isinstance(size, Size) else max(int(a), int(b))
 
@@ -223,7 +223,7 @@ def same_shape(a: Sequence[Dim], b: Sequence[Dim], what: str = "the operands' sh
 
 
 def broadcast(*shapes: Sequence[Dim]) -> Shape:
-    """The shape that these broadcast to, by NumPy's rule."""
+    """Return the shape that these shapes broadcast to, by NumPy's rule."""
     result: list[Dim] = [1] * max(map(len, shapes))
     for shape in shapes:
         for axis, dim in enumerate(shape, len(result) - len(shape)):
@@ -251,14 +251,14 @@ def _broadcast_pair(a: Dim, b: Dim) -> Dim | None:
 
 
 def axis_of(axis: Dim, rank: int) -> int:
-    """An axis that may count from the end, as one that counts from the start."""
+    """Return an axis that may count from the end as one that counts from the start."""
     axis = int(axis)
     require(-rank <= axis < rank, f"axis {axis} is outside rank {rank}")
     return axis % rank
 
 
 def axes_of(axes: Iterable[Dim], rank: int) -> tuple[int, ...]:
-    """Several of them, none twice."""
+    """Return several axes counted from the start, and refuse any that is named twice."""
     found = tuple(axis_of(axis, rank) for axis in axes)
     require(len(set(found)) == len(found), f"axes {list(found)} name one axis twice")
     return found

@@ -17,14 +17,14 @@ from twinfer.runtime.shapes import Dim, Scope, Shape, UndecidedError, require, v
 from twinfer.runtime.traits import Trait
 
 Partial = Sequence[Dim | Extent | None] | None
-"""A shape in which an Extent or None is a size that is not known."""
+"""In a partial shape, an Extent or None stands for a size that is not known."""
 
 
 @dataclass
 class Inferred:
     scope: Scope
     tensors: dict[Value, Tensor] = field(default_factory=dict)
-    """Values of unknown rank are absent."""
+    """This maps each value to its symbolic tensor. Values of unknown rank are absent."""
 
     def shape(self, value: Value) -> Shape | None:
         return self.tensors[value].shape if value in self.tensors else None
@@ -35,7 +35,7 @@ class Inferred:
 
 
 def infer(graph: Graph, shapes: Sequence[Partial] | None = None) -> Inferred:
-    """`shapes` stand in for those that the inputs declare."""
+    """Infer the shape of every value in a graph. If `shapes` are given, they replace those that the inputs declare."""
     k = Builder(Scope(has_call=False))
     found = Inferred(k.scope)
     given = dict(zip((port.value.node for port in graph.inputs), shapes, strict=True)) if shapes is not None else {}

@@ -17,7 +17,7 @@ from twinfer.runtime.graph import DeclaredShape, Extent, Graph, Port
 
 
 def shape_text(shape: DeclaredShape) -> str:
-    """As IR writes it: [1,3,?,16..64]."""
+    """Return a shape as IR writes it, such as [1,3,?,16..64]."""
     return "[...]" if shape is None else f"[{','.join(map(_dim_text, shape))}]"
 
 
@@ -28,7 +28,7 @@ def _dim_text(dim: int | Extent) -> str:
 
 
 def input_shape(port: Port) -> DeclaredShape:
-    """What an input declares, with its bounds."""
+    """Return the shape that an input declares, with its bounds."""
     parameter = port.value.node.op
     assert isinstance(parameter, Parameter)
     return parameter.shape
@@ -48,7 +48,7 @@ def admits(dim: int | Extent, size: int) -> bool:
 
 @dataclass(frozen=True)
 class TensorSpec:
-    """One input or output of a model."""
+    """A TensorSpec describes one input or output of a model."""
 
     name: str
     dtype: DType
@@ -80,7 +80,7 @@ class TensorSpec:
         self.check_shape(array.shape)
 
     def convert(self, values: Any) -> np.ndarray:
-        """Arrays or nested lists of any type, in this one. Floats may round; nothing may wrap or overflow."""
+        """Convert an array or nested lists to this tensor's type. Floats may round; nothing may wrap or overflow."""
         try:
             given = np.asarray(values, object if self.dtype is DType.string else None)
             if given.dtype == self.dtype.numpy and self.dtype.bits >= 8:
@@ -106,7 +106,7 @@ class TensorSpec:
 
 
 def _exact(values: Sequence[Any], guessed: np.ndarray, dtype: DType) -> np.ndarray:
-    """NumPy reads a list that mixes small integers with those above 2**63 as floats."""
+    """Read a list of integers exactly. NumPy reads one that mixes small integers with those above 2**63 as floats."""
     items = np.asarray(values, object)
     return items.astype(dtype.numpy) if all(isinstance(item, int) for item in items.flat) else guessed
 
@@ -126,7 +126,7 @@ class Signature:
 
     @staticmethod
     def of(graph: Graph) -> Signature:
-        """Raises ModelError if the graph's shapes do not fit together."""
+        """Return a graph's signature, or raise ModelError if its shapes do not fit together."""
         inferred = infer(graph)
         inputs = (TensorSpec(p.name, p.value.dtype, input_shape(p), p.aliases, _layout(p)) for p in graph.inputs)
         outputs = (TensorSpec(p.name, p.value.dtype, inferred.declared(p.value), p.aliases) for p in graph.outputs)
@@ -139,14 +139,14 @@ class Signature:
         return _index(self.outputs, name, "output")
 
     def convert_inputs(self, tensors: Iterable[tuple[str, Any]]) -> list[tuple[str, np.ndarray]]:
-        """For callers who state no types: see `TensorSpec.convert`."""
+        """Convert named inputs to the model's types, for callers who state none. See `TensorSpec.convert`."""
         return [(name, self.inputs[self.input_index(name)].convert(values)) for name, values in tensors]
 
     def convert_outputs(self, tensors: Iterable[tuple[str, Any]]) -> list[tuple[str, np.ndarray]]:
         return [(name, self.outputs[self.output_index(name)].convert(values)) for name, values in tensors]
 
     def given(self, tensors: Iterable[tuple[str, np.ndarray]]) -> dict[int, np.ndarray]:
-        """Named inputs, checked, by their position in the model. Some may be left out."""
+        """Check named inputs, and return them by their position in the model. Some may be left out."""
         found: dict[int, np.ndarray] = {}
         for name, array in tensors:
             index = self.input_index(name)
@@ -157,7 +157,7 @@ class Signature:
         return found
 
     def arrange(self, tensors: Iterable[tuple[str, np.ndarray]]) -> list[np.ndarray]:
-        """Named inputs, checked, in the model's order. None may be left out."""
+        """Check named inputs, and return them in the model's order. None may be left out."""
         found = self.given(tensors)
         if len(found) < len(self.inputs):
             missing = [spec for index, spec in enumerate(self.inputs) if index not in found]

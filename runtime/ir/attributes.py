@@ -21,7 +21,7 @@ _BOOLEANS = {"true": True, "1": True, "false": False, "0": False}
 
 
 class _UnstatedError(ValueError):
-    """The text is there but settles nothing, so a default holds."""
+    """An attribute's text is there but settles nothing, so its default holds."""
 
 
 class _Attribute(NamedTuple):
@@ -33,7 +33,10 @@ class _Attribute(NamedTuple):
 
 
 def read_attributes(definition: type[Op], data: Mapping[str, str]) -> dict[str, Any]:
-    """The values of the fields that a layer's <data> states. Attributes that the op does not know are ignored."""
+    """Return the values of the fields that a layer's <data> states.
+
+    Attributes that the op does not know are ignored.
+    """
     values = {}
     for attribute in _attributes(cast(type, definition)):
         if attribute.is_required:
@@ -44,7 +47,7 @@ def read_attributes(definition: type[Op], data: Mapping[str, str]) -> dict[str, 
 
 
 def write_attributes(op: Op) -> dict[str, str]:
-    """The inverse of `read_attributes`."""
+    """Return an op's fields as the attributes of a <data> element, which `read_attributes` reads back."""
     data = {}
     for attribute in _attributes(cast(type, type(op))):
         value = getattr(op, attribute.field)
@@ -188,7 +191,7 @@ def _parser(annotation: Any, xml: str) -> Callable[[str], Any]:
 
 
 def _annotation(definition: type, name: str) -> Any:
-    """Resolved one at a time, as a class may also have annotations that only a type checker can resolve."""
+    """Resolve one field's annotation alone, as a class may have others that only a type checker can resolve."""
     owner = next(cls for cls in definition.__mro__ if name in inspect.get_annotations(cls))
     alone = SimpleNamespace(__annotations__={name: inspect.get_annotations(owner)[name]})
     return get_type_hints(alone, vars(sys.modules[owner.__module__]))[name]

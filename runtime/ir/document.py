@@ -13,7 +13,7 @@ from twinfer.runtime import limits
 from twinfer.runtime.errors import LimitError, ModelError
 
 HEAD_BYTES = 1024
-"""Enough of a file to tell what it is."""
+"""This many bytes at the start of a file are enough to tell what it is."""
 
 # UTF-32 comes first, as its little-endian mark begins with UTF-16's.
 _WIDE_ENCODINGS = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
@@ -41,7 +41,7 @@ _CUT_SHORT = {
 
 
 def parse(path: Path) -> Element:
-    """The root of an IR's XML."""
+    """Parse an IR's XML and return its root element."""
     try:
         with path.open("rb") as file:
             head = file.read(HEAD_BYTES)
@@ -56,12 +56,15 @@ def parse(path: Path) -> Element:
 
 
 def impostor(head: bytes) -> str | None:
-    """What a failed download left in place of a file, if it did."""
+    """Say what a failed download left in place of a file, or return None if the file looks real."""
     return next((what for pattern, what in _IMPOSTORS.items() if pattern.match(head)), None)
 
 
 def _encoding(head: bytes) -> str:
-    """The bytes outrank the declaration, which editors leave as it was when they save in another encoding."""
+    """Return the XML's encoding.
+
+    The bytes outrank the declaration, which editors leave as it was when they re-encode.
+    """
     for encoding in _WIDE_ENCODINGS:
         if head.startswith(("\ufeff".encode(encoding), "<".encode(encoding))):
             return encoding
@@ -101,7 +104,7 @@ def _decode(data: bytes, encoding: str) -> str:
 
 
 class _BoundedBuilder:
-    """Builds the tree, and stops as soon as it outgrows a limit."""
+    """This builder makes the element tree, and stops as soon as it outgrows a limit."""
 
     def __init__(self) -> None:
         self._builder = TreeBuilder()

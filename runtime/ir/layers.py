@@ -13,7 +13,7 @@ from twinfer.runtime.ir.attributes import integer, required
 
 
 class Source(NamedTuple):
-    """One output of a layer, by its position among them."""
+    """A Source is one output of a layer, given by its position among that layer's outputs."""
 
     layer: Layer
     position: int
@@ -26,7 +26,7 @@ class Layer:
     name: str
     type: str
     sources: dict[int, Source] = field(default_factory=dict)
-    """What feeds it, by the id of the input port."""
+    """This maps the id of each input port to the output that feeds it."""
 
     def __repr__(self) -> str:
         return f"layer {self.name!r} ({self.type})"
@@ -44,7 +44,7 @@ class Layer:
         return [] if group is None else group.findall("port")
 
     def positions(self, side: str) -> dict[int, int]:
-        """The position of each port, by its id. An edge names the id, while an op goes by the position."""
+        """Return the position of each port by its id. An edge names the id, while an op goes by the position."""
         with blame_layer(f"{self}, an {side} port"):
             ports = self.ports(side)
             found = {required(port.attrib, "id", integer): position for position, port in enumerate(ports)}
@@ -55,7 +55,7 @@ class Layer:
 
 @contextmanager
 def blame_layer(culprit: object) -> Iterator[None]:
-    """Say where a fault lies."""
+    """Put the name of the culprit before the message of any refusal that is raised inside."""
     try:
         yield
     except (OperandError, ModelError) as error:
@@ -65,7 +65,7 @@ def blame_layer(culprit: object) -> Iterator[None]:
 
 
 def read_layers(graph: Element) -> dict[int, Layer]:
-    """The layers by id, in file order, each knowing its sources."""
+    """Return a graph's layers by id, in file order, each connected to its sources."""
     if graph.find("layers") is None:
         raise ModelError(f"<{graph.tag}> has no <layers>")
     layers: dict[int, Layer] = {}
@@ -81,7 +81,7 @@ def read_layers(graph: Element) -> dict[int, Layer]:
 
 
 def build_order(roots: list[Layer]) -> dict[Layer, list[Source]]:
-    """The roots and all that they depend on, producers first, each with its operands."""
+    """Return the roots and all that they depend on, in topological order, each with its operands."""
     ordered: dict[Layer, list[Source]] = {}
     path: dict[Layer, tuple[list[Source], Iterator[Source]]] = {}
 

@@ -30,14 +30,14 @@ def subtract_means(graph: Graph, block: Element, weights: Weights) -> Graph:
 
 
 def _reference_input(graph: Graph, name: str) -> Value:
-    """Without a name, it is the first input that looks like a batch of images."""
+    """Return the input with this name, or without a name the first input that looks like a batch of images."""
     inputs = [port.value for port in graph.inputs if name in ("", port.value.node.name)]
     require(inputs, f"no input layer is named {name!r}")
     return min(inputs, key=lambda value: len(value.node.op.shapes() or ()) != 4)
 
 
 def _means(block: Element, image: Value, weights: Weights) -> np.ndarray:
-    """One value, or one plane, for each channel."""
+    """Return the means: one value, or one plane, for each channel."""
     shape: tuple[Any, ...] = image.node.op.shapes() or ()
     require(2 <= len(shape) <= 5 and image.dtype.is_number, f"{image.node} is not numbers of rank 2 to 5")
     channels, *plane = shape if len(shape) == 3 else shape[1:]

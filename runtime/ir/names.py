@@ -9,12 +9,12 @@ from twinfer.runtime.graph import Port, Value
 
 
 class Claim(NamedTuple):
-    """The names that a file gives to a port. Another port may claim the same ones."""
+    """A Claim holds the names that a file gives to a port. Another port may claim the same ones."""
 
     value: Value
     names: list[str]
     fallback: str
-    """What to call it if the file gives none."""
+    """The port gets this name if the file gives it none."""
 
 
 def split_names(text: str) -> list[str]:
@@ -27,7 +27,7 @@ def join_names(names: Iterable[str]) -> str:
 
 
 def settle(claims: Sequence[Claim]) -> tuple[Port, ...]:
-    """Ports among which no name, and no alias, occurs twice. A stated name outranks an invented one."""
+    """Return ports among which no name, and no alias, occurs twice. A stated name outranks an invented one."""
     stated = [sorted(set(claim.names)) for claim in claims]
     taken: set[str] = set()
     suffixes: Counter[str] = Counter()

@@ -13,12 +13,12 @@ _INTERNAL_OPSET = "ie_internal_opset"
 _INTERNAL_TYPES = ("rms",)
 _IN_OPSET1_AS_VERSION_2 = ("mvn", "roipooling", "reorgyolo", "logicalxor")
 _ONCE_EXTENSIONS = ("grucell", "rnncell", "proposal", "experimentaldetectron")
-"""Prefixes of the types that files marked as extensions until opset6 took them in."""
+"""Files marked the types that begin so as extensions, until opset6 took them in."""
 
 
 @lru_cache(maxsize=1024)
 def resolve(type_name: str, opset: str) -> tuple[type[Op], int]:
-    """The definition that a layer means, and the op's version."""
+    """Return the definition that a layer's type and opset mean, and the op's version."""
     key = "constant" if type_name.lower() == "const" else type_name.lower()
     found = versions_of(key)
     if not found:
@@ -32,7 +32,7 @@ def resolve(type_name: str, opset: str) -> tuple[type[Op], int]:
 
 
 def spelling(definition: type[Op], version: int) -> tuple[str, str]:
-    """The type and the opset under which a file holds an op."""
+    """Return the type and the opset under which a file holds an op."""
     name = definition.type_name
     registered = versions_of(name).get(version)
     if registered is None or not issubclass(definition, registered):  # a pass's own subclass means the same

@@ -17,26 +17,26 @@ from twinfer.runtime.shapes import require
 
 
 class Numbered(NamedTuple):
-    """A graph, with the ids that its file gives to its Parameters and its Results."""
+    """This pairs a graph with the ids that its file gives to its Parameters and its Results."""
 
     graph: Graph
     input_ids: list[int]
     output_ids: list[int]
 
     def result(self, attributes: Mapping[str, str], name: str) -> int:
-        """The position of the Result that an attribute names."""
+        """Return the position of the Result that an attribute names."""
         number = required(attributes, name, integer)
         require(number in self.output_ids, f"{name}={number} is not a Result of its body")
         return self.output_ids.index(number)
 
 
 ReadBody = Callable[[Element, Mapping[int, DType]], Numbered]
-"""Reads a body, given the types of its Parameters by id."""
+"""A ReadBody function reads a body, given the types of its Parameters by id."""
 WriteBody = Callable[[Graph, Element], Numbered]
 
 
 def read_bodies(definition: type[Op], layer: Element, dtypes: Sequence[DType], read: ReadBody) -> dict[str, Any]:
-    """The fields of an op that lie outside its <data>."""
+    """Return the fields of a control flow op that lie outside its <data>."""
     if issubclass(definition, If):
         return {f"{side}_branch": _branch(_Map(layer, f"{side}_", dtypes, read)) for side in ("then", "else")}
     if issubclass(definition, Iteration):
@@ -66,12 +66,15 @@ def write_bodies(node: Node, layer: Element, write: WriteBody) -> None:
 
 
 class _Map:
-    """A body and its port map. A Parameter takes the type of the operand that it is given, as in OpenVINO."""
+    """This holds a body and its port map.
+
+    A Parameter takes the type of the operand that it is given, as in OpenVINO.
+    """
 
     def __init__(self, layer: Element, prefix: str, dtypes: Sequence[DType], read: ReadBody) -> None:
         self.element = _child(layer, f"{prefix}port_map")
         self.inputs: dict[int, Element] = {}
-        """The entries that give an operand to a Parameter, by the Parameter's id."""
+        """These entries of the port map each give an operand to a Parameter, and are keyed by the Parameter's id."""
         for entry in self.element.findall("input"):
             if (operand := _port(entry)) >= 0:
                 require(operand < len(dtypes), f"its port map takes input {operand}, but it has {len(dtypes)} inputs")
@@ -91,7 +94,10 @@ class _Map:
         return entry
 
     def outputs(self) -> list[BodyOutput]:
-        """Some files number the op's outputs by port id and others from 0, so only their order counts."""
+        """Return the op's outputs in order.
+
+        Some files number them by port id and others from 0, so only order counts.
+        """
         entries = sorted((entry for entry in self.element.findall("output") if _port(entry) >= 0), key=_port)
         require(len(set(map(_port, entries))) == len(entries), "its port map fills one output twice")
         return [BodyOutput(self.body.result(entry.attrib, "internal_layer_id"), _span(entry)) for entry in entries]

@@ -26,7 +26,7 @@ _MOST_UNLISTED_OUTPUTS = 16
 
 
 def read_model(xml: Path, weights: Path | None = None) -> Graph:
-    """The graph in an XML file. Its constants are mapped from the bin, which by default lies beside it."""
+    """Read the graph in an XML file. Its constants are mapped from the bin, which by default lies beside it."""
     net = document.parse(xml)
     is_v10 = _version(net) == 10
     metadata = rt_info.read_metadata(net)
@@ -56,7 +56,7 @@ class _Reader:
     is_v10: bool
     depth: int = 0
     given: Mapping[int, DType] = field(default_factory=dict)
-    """In a body, the types that its Parameters are given, by layer id."""
+    """In a body, this maps the layer id of each Parameter to the type that it is given."""
 
     def read(self, element: Element) -> Numbered:
         layers = read_layers(element).values()
@@ -149,7 +149,7 @@ def _value(nodes: dict[Layer, Node], source: Source, consumer: Layer) -> Value:
 
 
 def _hint(port: Element) -> DeclaredShape:
-    """A port without dimensions may be a scalar or of unknown rank, so it tells nothing."""
+    """Return the shape that a port states, or None: a port without dimensions may be a scalar or of unknown rank."""
     texts = [(dim.text or "").strip() for dim in port.findall("dim")]
     if not 0 < len(texts) <= limits.RANK:
         return None

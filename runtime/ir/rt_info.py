@@ -14,12 +14,12 @@ def read_metadata(net: Element) -> dict[str, Any]:
 
 
 def write_metadata(net: Element, metadata: Mapping[str, Any]) -> None:
-    """The release is left out: it would claim its own layout for packed weights, which are written in today's."""
+    """Write the model's rt_info without the release, which would claim an old layout for the packed weights."""
     _add_entries(SubElement(net, "rt_info"), {k: v for k, v in metadata.items() if k not in _RELEASE_KEYS})
 
 
 def release(metadata: Mapping[str, Any]) -> tuple[int, int] | None:
-    """The year and the number of the OpenVINO release that saved the file."""
+    """Return the year and the number of the OpenVINO release that saved the file."""
     for key in _RELEASE_KEYS:
         if isinstance(text := metadata.get(key), str) and (found := re.match(r"\s*(20\d\d)\.(\d{1,3})", text)):
             return int(found[1]), int(found[2])

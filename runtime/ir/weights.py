@@ -23,13 +23,16 @@ from twinfer.runtime.shapes import require
 _CURRENT_LAYOUT_SINCE = {DType.u2: (2025, 3), DType.u3: (2026, 5), DType.u6: (2026, 5)}
 _IR_TEXT = re.compile(rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?<net\s")
 _STRING_OVERHEAD = 64
-"""About the memory that a string takes beside its text."""
+"""A string takes about this many bytes of memory beside its text."""
 _LEAST_SLACK, _MOST_SLACK = 64, 4096
 """A bin may end in padding: an eighth of its constants' length, held between these numbers of bytes."""
 
 
 class Weights:
-    """A model's bin. It is opened when the first constant needs it, as a model without any may have none."""
+    """This is a model's bin.
+
+    It is opened when the first constant needs it, as a model without constants may have none.
+    """
 
     def __init__(self, xml: Path, path: Path | None, release: tuple[int, int] | None) -> None:
         self._xml, self._path, self._release = xml, path, release
@@ -37,7 +40,7 @@ class Weights:
         self._is_used = False
 
     def constant(self, data: Mapping[str, str]) -> Constant:
-        """The op for a Const layer's <data>."""
+        """Return the op for a Const layer's <data>."""
         dtype = attributes.required(data, "element_type", attributes.element_type)
         declared = attributes.required(data, "shape", attributes.declared_shape)
         shape = tuple(dim for dim in declared or () if isinstance(dim, int))
@@ -45,7 +48,7 @@ class Weights:
         return self.stored(dtype, shape, data)
 
     def stored(self, dtype: DType, shape: tuple[int, ...], place: Mapping[str, str]) -> Constant:
-        """The tensor at the `offset` and `size` that an element gives."""
+        """Return the tensor at the `offset` and `size` that an element gives."""
         limits.check_shape(shape)
         count = math.prod(shape)
         if not count:
@@ -89,7 +92,10 @@ class Weights:
         )
 
     def _count_copy(self, size: int) -> None:
-        """Any number of constants may share the same bytes, so the bin's size does not bound their copies."""
+        """Hold the copies to a limit.
+
+        Any number of constants may share bytes, so the bin's size does not bound them.
+        """
         self._copied += size
         if self._copied > limits.tensor_bytes():
             raise LimitError(
@@ -114,7 +120,7 @@ class Weights:
 
 
 class WeightsWriter:
-    """Appends constants to a bin, storing equal bytes once."""
+    """This writer appends constants to a bin, and stores equal bytes once."""
 
     _ALIGNMENT = 8
 
@@ -123,7 +129,7 @@ class WeightsWriter:
         self._offsets: dict[bytes, int] = {}
 
     def add(self, constant: Constant) -> dict[str, str]:
-        """The attributes of its <data>."""
+        """Append a constant, and return the attributes of its <data>."""
         is_text = constant.element_type is DType.string
         data = _encode_strings(constant.data) if is_text else np.ascontiguousarray(constant.data).data
         digest = hashlib.sha256(data).digest()
@@ -160,7 +166,7 @@ def _bytes_needed(dtype: DType, count: int, is_old: bool) -> int:
 
 
 def _repack(dtype: DType, data: np.ndarray) -> np.ndarray:
-    """From the layout of older releases, in which the first value and its highest bit come first."""
+    """Repack values from the layout of older releases, in which the first value and its highest bit come first."""
     bits = np.unpackbits(data)
     if dtype is not DType.u2:  # two bytes hold the low bits of a group of values, and a third their high bits
         groups, per_group = bits.reshape(-1, 24), 24 // dtype.bits
@@ -170,7 +176,7 @@ def _repack(dtype: DType, data: np.ndarray) -> np.ndarray:
 
 
 def _decode_strings(data: np.ndarray, count: int) -> np.ndarray:
-    """A count, then an offset for each string and one for the end, then the text."""
+    """Decode strings that are stored as a count, an offset for each string and one for the end, and then the text."""
     header = 4 * (count + 2)
     stored, *offsets = data[:header].view("<i4").tolist()
     text = data[header:].tobytes()

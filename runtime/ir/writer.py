@@ -39,7 +39,7 @@ def write_model(graph: Graph, xml: Path) -> None:
 
 
 class _GraphWriter:
-    """Layers are numbered in the order of `graph.nodes`, which begins with the inputs, and Results follow."""
+    """This writer numbers the layers in the order of `graph.nodes`, which begins with the inputs. Results follow."""
 
     def __init__(self, graph: Graph, weights: WeightsWriter) -> None:
         self._graph, self._weights = graph, weights
@@ -113,7 +113,7 @@ def _names(port: Port) -> list[str]:
 
 
 def _decompresses(node: Node) -> bool:
-    """Whether it widens weights that were saved as halves. OpenVINO fuses differently without the mark."""
+    """Tell whether a layer widens weights that were saved as halves. OpenVINO fuses differently without the mark."""
     if node.op.type_name != "Convert" or node.dtypes != (DType.f32,):
         return False
     return isinstance(node.inputs[0].node.op, Constant) and node.inputs[0].dtype in (DType.f16, DType.bf16)

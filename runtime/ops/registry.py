@@ -20,16 +20,16 @@ def _all() -> dict[str, dict[int, type[Op]]]:
 
 
 def versions_of(type_name: str) -> dict[int, type[Op]]:
-    """The definitions of a type by version; empty if it is unknown. Letter case is ignored."""
+    """Return the definitions of a type by version, or nothing if it is unknown. Letter case is ignored."""
     return _all().get(type_name.lower(), {})
 
 
 def definitions() -> list[type[Op]]:
-    """Every definition once, in order of type and version."""
+    """Return every definition once, in order of type and version."""
     return list(dict.fromkeys(found[v] for _, found in sorted(_all().items()) for v in sorted(found)))
 
 
 def newest(type_name: str) -> type[Op]:
-    """For graphs that are built in code."""
+    """Return the newest definition of a type, for graphs that are built in code."""
     versions = versions_of(type_name)
     return versions[max(versions)]

@@ -152,7 +152,7 @@ class QSAPrepare(Op):
 
 
 class _Tokens(NamedTuple):
-    """The tokens that are in no block yet, past and new alike, by their position in the sequence. Others are 0."""
+    """This reads the tokens that are in no block yet, past and new, by their position in the sequence. Others are 0."""
 
     size: int
     lengths: Tensor
@@ -174,7 +174,7 @@ class _Tokens(NamedTuple):
         return self.keys.at(n, row, feature, where=fn.inside(row, self.keys.shape[1]), other=old)
 
     def rope(self, n: Expr, token: Expr, column: Expr, where: Expr | bool = True) -> Expr:
-        """Cosines and then sines, of a token that starts a block."""
+        """Read the cosines and then the sines of a token that starts a block."""
         row, turned = self._row(n, token), self.cos.shape[2]
         is_new = fn.inside(row, self.keys.shape[1]) & where
         old = self.past_rope.at(n, column, where=(row < 0) & where)

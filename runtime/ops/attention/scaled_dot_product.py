@@ -22,7 +22,7 @@ from twinfer.runtime.ops.samples import F32_ONLY, Sample, fixed, given, normal
 from twinfer.runtime.shapes import Dim, Shape, broadcast, require, same
 
 _MOST_SCORES, _MOST_BANDS = 1 << 26, 32
-"""With more scores than this, the queries are taken in bands, whose scores share the same memory."""
+"""With more scores than this, the queries are taken in chunks, whose scores share the same memory."""
 _QKV = normal(2, 3, 5, 8), normal(2, 3, 7, 8), normal(2, 3, 7, 8)
 
 
@@ -125,7 +125,7 @@ class ScaledDotProductAttention(Op):
 
 
 def _attend(k: Builder, scores: Tensor, value: Tensor, sink: Tensor | None = None) -> Tensor:
-    """softmax(scores) @ value. Dividing comes last, where there are fewer elements to divide."""
+    """Compute softmax(scores) @ value. Dividing comes last, where there are fewer elements to divide."""
     if scores.is_empty:
         return product(k, scores, value)
     raised, share = softmax_parts(k, scores, sink)
@@ -133,7 +133,7 @@ def _attend(k: Builder, scores: Tensor, value: Tensor, sink: Tensor | None = Non
 
 
 def softmax_parts(k: Builder, scores: Tensor, sink: Tensor | None) -> tuple[Tensor, Tensor]:
-    """Two factors of the softmax along the last axis. The sink is one more score, whose weight goes nowhere."""
+    """Return two factors of the softmax along the last axis. The sink is one more score, whose weight goes nowhere."""
     top = k.reduce_axes("max", scores, [scores.rank - 1])
     if sink is not None:
         top = k.elementwise(fn.maximum, top, sink)

@@ -38,7 +38,7 @@ def _require_divides(part: Dim, heads: Dim, what: str) -> None:
 
 
 def lengths_of(k: Builder, key_length: Tensor, batch: Dim, most: Dim = _LONGEST) -> Tensor:
-    """Each sequence's length, held within bounds."""
+    """Return each sequence's length, clamped between 0 and `most`."""
     spread = k.broadcast(key_length, [batch])
     return k.map([batch], lambda i: fn.clamp(spread.at(*i).to(INDEX), 0, most))
 
@@ -209,7 +209,7 @@ class SparseAttention(Op):
     def _times_attended(
         self, blocks: np.ndarray, count: np.ndarray, lengths: np.ndarray, length: int, keys: int
     ) -> np.ndarray:
-        """How often each query takes each key, as [N, Hs, L, S]."""
+        """Count how often each query attends to each key, as [N, Hs, L, S]."""
         size, token = self.key_block_size, np.arange(keys) - (keys - lengths)
         times = np.zeros((*count.shape, keys), np.int64)
         for slot in range(blocks.shape[-1]):
@@ -258,7 +258,8 @@ class SparseAttention(Op):
         return k.map((*rows, value.shape[3]), element)
 
     def _places(self, k: Builder, blocks: Tensor, count: Tensor, lengths: Tensor, length: Dim, keys: Dim) -> Tensor:
-        """Where each query's keys lie, or -1: its listed blocks, and then the unfinished one that it is in."""
+        """Return the positions of each query's keys, or -1: its listed blocks, and then the unfinished one that it is
+        in."""
         size, listed = self.key_block_size, blocks.shape[3]
         span = least(size, greatest(keys, 1))
 

@@ -22,15 +22,15 @@ from twinfer.runtime.ops.registry import versions_of
 from twinfer.runtime.shapes import Dim, require
 
 Outline = tuple[int | None, ...] | None
-"""What is known of a shape before a call: None is an unknown size, or an unknown rank."""
+"""An outline is what is known of a shape before a call. None is an unknown size, or an unknown rank."""
 
 _MOST_OUTLINES = 256
-"""Loops within loops could otherwise have a body inferred a number of times that is exponential in their depth."""
+"""Without this limit, nested loops could have a body inferred a number of times that is exponential in their depth."""
 
 
 @dataclass(frozen=True)
 class Body:
-    """A graph inside an op. The shapes that its Parameters declare give way to those of the op's operands."""
+    """A Body is a graph inside an op. The shapes that its Parameters declare give way to those of the op's operands."""
 
     graph: Graph
 
@@ -45,7 +45,7 @@ class Body:
         require(value.dtype is dtypes[operand], f"its body's {value.node} is {value.dtype}, not {dtypes[operand]}")
 
     def outlines(self, inputs: Sequence[Outline]) -> list[Outline]:
-        """The shapes of its outputs."""
+        """Return the shapes of the body's outputs for inputs of these shapes."""
         key = tuple(inputs)
         if key not in self._outlines:
             if len(self._outlines) >= _MOST_OUTLINES:
@@ -61,7 +61,7 @@ class Body:
         return found
 
     def call(self, machine: Machine, inputs: Sequence[Held]) -> list[Held]:
-        """Sizes that are as declared stay compiled in; any other becomes an argument."""
+        """Run the body. Sizes that are as declared stay compiled in, and any other becomes an argument."""
         shapes = tuple(
             declared if fits(held.shape, declared) else _declared(either(outline(declared), held.shape))
             for declared, held in zip(self.shapes, inputs, strict=True)
@@ -72,7 +72,7 @@ class Body:
 
     @cached_property
     def shapes(self) -> tuple[DeclaredShape, ...]:
-        """Those that its inputs declare."""
+        """Return the shapes that the body's inputs declare."""
         return tuple(map(input_shape, self.graph.inputs))
 
     @cached_property
@@ -89,7 +89,7 @@ def outline(shape: Sequence[Dim | Extent | None] | None) -> Outline:
 
 
 def either(a: Outline, b: Outline) -> Outline:
-    """What is known of a tensor that has one of two shapes."""
+    """Return what is known of a tensor that has one of two shapes."""
     if a is None or b is None or len(a) != len(b):
         return None
     return tuple(x if x == y else None for x, y in zip(a, b, strict=True))
@@ -127,7 +127,7 @@ def newest(type_name: str, **attributes: Any) -> Op:
 
 
 def layer(type_name: str, *inputs: Value) -> Value:
-    """For the bodies of samples."""
+    """Make a layer with default attributes, for the body of a sample."""
     return Value(Node(type_name, newest(type_name), inputs))
 
 

@@ -21,9 +21,9 @@ from twinfer.runtime.shapes import UndecidedError, require
 class Branch:
     body: Body
     operands: tuple[int, ...]
-    """For each input of the body, the op's input that it is given."""
+    """For each input of the body, this gives the position of the op's input that feeds it."""
     results: tuple[int, ...]
-    """For each output of the op, the body's output that it is."""
+    """For each output of the op, this gives the position of the body's output that fills it."""
 
     def dtypes(self, operands: tuple[DType, ...]) -> list[DType]:
         for position, operand in enumerate(self.operands):

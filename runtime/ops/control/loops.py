@@ -36,7 +36,7 @@ _BOOLEAN, _I64 = DType.boolean, DType.i64
 
 @dataclass(frozen=True)
 class Span:
-    """How an axis is cut into one part for each step. Both ends are inclusive, and may count from the back."""
+    """A Span cuts an axis into one part for each step. Both ends are inclusive, and may count from the back."""
 
     axis: int
     start: int = 0
@@ -54,7 +54,7 @@ class Span:
         return np.arange(first, first + self.part_size)
 
     def resized(self, shape: Outline, size: Callable[[int | None], Any]) -> Any:
-        """A shape with another size along the axis."""
+        """Return a shape with another size along the span's axis."""
         if shape is None:
             return None
         axis = axis_of(self.axis, len(shape))
@@ -69,28 +69,28 @@ class Span:
 @dataclass(frozen=True)
 class BodyInput:
     operand: int | None
-    """The op's input that it is given; None is the number of the step."""
+    """This input of the op feeds the body's input. None feeds it the number of the step."""
     span: Span | None = None
     carried: int | None = None
-    """The body's output that it is given in place of that, from the second step on."""
+    """This output of the body feeds the input in the operand's place, from the second step on."""
 
 
 @dataclass(frozen=True)
 class BodyOutput:
     result: int
     span: Span | None = None
-    """With one, the results of all steps are joined; without, the last one is kept."""
+    """With a span, the results of all steps are joined. Without one, the last result is kept."""
 
 
 @op()
 class Iteration(ControlFlowOp):
     body: Body = field(metadata=_IN_BODY)
     inputs: tuple[BodyInput, ...] = field(metadata=_IN_BODY)
-    """One for each input of the body."""
+    """There is one entry for each input of the body."""
     outputs: tuple[BodyOutput, ...] = field(metadata=_IN_BODY)
-    """One for each output of the op."""
+    """There is one entry for each output of the op."""
     condition: int | None = field(default=None, metadata=_IN_BODY)
-    """The body's output that says whether to go on."""
+    """This output of the body says whether to go on."""
 
     foldable = False
     types = (DType.f32, DType.i32, DType.f16)
@@ -128,7 +128,7 @@ class Iteration(ControlFlowOp):
         return [self.body.result_type(entry.result) for entry in self.outputs]
 
     def _spans(self, operands: Sequence[Operand | Held]) -> list[Dim]:
-        """How many steps each sliced input lasts."""
+        """Return how many steps each sliced input lasts."""
         return [e.span.steps(operands[e.operand].shape) for e in self.inputs if e.span and e.operand is not None]
 
     def _counter_shape(self, position: int) -> tuple[int, ...]:
@@ -144,7 +144,10 @@ class Iteration(ControlFlowOp):
         return [first(position, entry) for position, entry in enumerate(self.inputs)]
 
     def _shapes(self, operands: Sequence[Operand], steps: Dim | None) -> list[Any]:
-        """A carried value may change its shape, so sizes are given up until the rest hold in every step."""
+        """Return the output shapes.
+
+        A carried value may change its shape, so only sizes that hold in every step are kept.
+        """
         inputs, before = self._first_outlines(operands), None
         results: list[Outline] = []
         while inputs != before:
@@ -185,7 +188,10 @@ class Iteration(ControlFlowOp):
         return [parts[e.result].join(machine, e.span) if e.span else results[e.result] for e in self.outputs]
 
     def _is_always(self, result: int) -> bool:
-        """A constant condition need not be fetched, which would make every step wait for the device."""
+        """Tell whether a result is the constant true.
+
+        Fetching a condition would make every step wait for the device.
+        """
         source = self.body.graph.outputs[result].value.node.op
         return isinstance(source, Constant) and source.reference().tolist() in (True, [True])
 
@@ -217,7 +223,7 @@ class Iteration(ControlFlowOp):
 
 
 class _Parts:
-    """One result of each step. Their sum is held to the limit of the tensor that they will become."""
+    """This collects one result of each step, and holds their total size to the limit of the tensor that they become."""
 
     def __init__(self) -> None:
         self._parts: list[Held] = []
@@ -261,7 +267,7 @@ class TensorIterator(Iteration):
 
 
 def _doubling(dtype: DType) -> Body:
-    """It asks to go on while its counter is below 3."""
+    """Build a body that doubles its input, and asks to go on while its counter is below 3."""
     counter, x = parameter("counter", _I64, ()), parameter("x", dtype, (Extent(), 3))
     return body_of([counter, x], [layer("Add", x, x), layer("Less", counter, constant("last", 3))])
 
@@ -299,7 +305,7 @@ class Loop(Iteration):
         return self._run(machine, operands, None if steps is None else int(steps))
 
     def _steps(self, operands: Sequence[Operand | Held]) -> Dim | None:
-        """How many it takes unless its body stops it. None is no limit."""
+        """Return how many steps the loop takes unless its body stops it, or None if there is no limit."""
         if not truth(operands[1]):
             return 0
         trips = operands[0].array()

@@ -19,12 +19,12 @@ _UNPAIRED = "OpenVINO runs a ReadValue and an Assign only as a pair."
 
 
 class _Variable(NamedTuple):
-    """No edge orders a ReadValue before its Assign, so the call that assigns must go on seeing the old value."""
+    """A variable keeps its old value too: no edge orders a ReadValue before its Assign in the call that assigns."""
 
     latest: Held
     before: Held | None
     assigner: weakref.ref[Machine]
-    """A machine serves one call, so it tells that call from the next."""
+    """The machine that last assigned the variable serves one call, so it tells that call from the next."""
 
 
 def list_held(state: State) -> list[Held]:

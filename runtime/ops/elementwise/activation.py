@@ -48,14 +48,17 @@ class Clamp(Unary):
         require(self.min <= self.max, f"min must not be above max, but they are {self.min} and {self.max}")
 
     def formula(self, x: np.ndarray) -> np.ndarray:
-        low, high = self._bounds(DType.of(x))
-        return np.clip(x, low, high)
+        if x.dtype.kind == "f":
+            return np.clip(x, self.min, self.max)
+        return np.clip(x, *DType.of(x).cast([np.ceil(self.min), np.floor(self.max)]))
 
     def lower(self, k: Builder, x: Tensor) -> Tensor:
-        return k.elementwise(lambda v: fn.clamp(v, *self._bounds(x.dtype)), x)
-
-    def _bounds(self, dtype: DType) -> list[float]:
-        return [self.min, self.max] if dtype.is_float else dtype.cast([np.ceil(self.min), np.floor(self.max)]).tolist()
+        if x.dtype.is_float:
+            return k.elementwise(lambda v: fn.clamp(v, self.min, self.max), x)
+        least, greatest = x.dtype.limits
+        low = math.ceil(min(max(self.min, least), greatest))
+        high = math.floor(min(max(self.max, least), greatest))
+        return k.elementwise(lambda v: fn.clamp(v, low, high), x)
 
     samples = (
         Sample(normal(3, 37, scale=2), min=0.5, max=2.5),
@@ -144,6 +147,8 @@ class SoftPlus(Unary):
 
 @op(4)
 class Mish(Unary):
+    traits = Trait.BOUNDED_BY_INPUT
+
     def formula(self, x: np.ndarray) -> np.ndarray:
         return x * np.tanh(np.logaddexp(x, 0))
 
@@ -155,6 +160,8 @@ class Mish(Unary):
 
 @op(9)
 class SoftSign(Unary):
+    traits = Trait.BOUNDED_BY_INPUT
+
     def formula(self, x: np.ndarray) -> np.ndarray:
         return x / (1 + np.abs(x))
 
@@ -164,7 +171,7 @@ class SoftSign(Unary):
 
 @op()
 class _Tuned(Elementwise):
-    """Each input after the first holds one number."""
+    """Each input of these activations after the first holds one number."""
 
     def reference(self, x: np.ndarray, *numbers: np.ndarray) -> np.ndarray:
         return self.formula(x, *(number.item() for number in numbers))
@@ -252,7 +259,7 @@ class PRelu(Elementwise):
 
 
 def _slope_shape(data: Shape, slope: Shape) -> Shape:
-    """The slope's shape, as NumPy's rule should see it."""
+    """Return the slope's shape, arranged so that NumPy's broadcasting pairs it with the right axes of the data."""
     if len(slope) > len(data) and all(dim == 1 for dim in slope[: len(slope) - len(data)]):
         return slope[len(slope) - len(data) :]
     if len(slope) == 1 and len(data) > 2 and not identical(slope[0], 1) and slope[0] == data[1]:

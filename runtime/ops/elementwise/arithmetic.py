@@ -67,14 +67,14 @@ class SquaredDifference(_Arithmetic):
 
 @op(1)
 class Maximum(_Arithmetic):
-    traits = Trait.EXACT
+    traits = Trait.EXACT | Trait.ALL_DATA
     formula, element = np.maximum, staticmethod(fn.maximum)
     choices = "NaN on either side gives NaN."
 
 
 @op(1)
 class Minimum(_Arithmetic):
-    traits = Trait.EXACT
+    traits = Trait.EXACT | Trait.ALL_DATA
     formula, element = np.minimum, staticmethod(fn.minimum)
     choices = Maximum.choices
 
@@ -150,7 +150,7 @@ class Power(_Arithmetic):
 
 
 def real_power(base: Expr, exponent: Expr) -> Expr:
-    """The exponents that norms and activations use cost no call of pow."""
+    """Raise a float to a power. The exponents that norms and activations use cost no call of pow."""
     known = exponent.value if exponent.is_const else None
     if known in (0.5, -0.5):
         root = fn.where(base.eq(-math.inf), math.inf, abs(fn.sqrt(base)))

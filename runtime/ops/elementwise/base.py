@@ -63,7 +63,7 @@ class Broadcasting(Elementwise):
     broadcast_axis: int | None = field(default=None, metadata={"xml": "auto_broadcast.auto_broadcast_axis"})
 
     leader: ClassVar[int] = 0
-    """The input whose shape the others take, under "pdpd"."""
+    """Under "pdpd" broadcasting, the other inputs take the shape of the input at this position."""
 
     def joint_shape(self, *operands: Operand) -> Shape:
         shapes = self._aligned([x.shape for x in operands])
@@ -89,7 +89,7 @@ class Broadcasting(Elementwise):
         return [x if x.rank == len(shape) else k.reshape(x, shape) for x, shape in zip(operands, shapes, strict=True)]
 
     def _aligned(self, shapes: list[Shape]) -> list[Shape]:
-        """With axes of 1 added or dropped at the end, so that NumPy's rule pairs the right axes."""
+        """Return the shapes with axes of 1 added or dropped at the end, so that NumPy's rule pairs the right axes."""
         start, rank = self.broadcast_axis, len(shapes[self.leader])
         if self.auto_broadcast != "pdpd" or start is None or start == -1:
             return shapes

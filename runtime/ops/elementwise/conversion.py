@@ -18,7 +18,7 @@ from twinfer.runtime.traits import Trait
 
 @op()
 class _Conversion(Op):
-    """Every op's results are rounded to their declared type, which leaves these nothing to do."""
+    """A conversion has nothing to compute, as every op's results are rounded to their declared type."""
 
     types = (*PLAIN, *NARROW)
     choices = (
@@ -86,6 +86,7 @@ class ConvertPromoteTypes(_Conversion):
     scalar_inputs: tuple[bool, ...] = field(default=(False, False), metadata={"xml": None})
     """Types are settled before shapes, so the reader says which of the layer's input ports have no dimensions."""
 
+    traits = Trait.EXACT
     types = PLAIN
 
     def dtypes(self, a: DType, b: DType) -> list[DType]:
@@ -141,7 +142,7 @@ def _priority(dtype: DType) -> int:
 
 
 def _holds(outer: DType, inner: DType) -> bool:
-    """Whether they are of one kind, and every value of the inner type is one of the outer."""
+    """Tell whether two types are of one kind, and every value of the inner type is one of the outer."""
     if outer.is_float and inner.is_float:
         big, small = ml_dtypes.finfo(outer.numpy), ml_dtypes.finfo(inner.numpy)
         return bool(big.nmant >= small.nmant and big.nexp >= small.nexp)

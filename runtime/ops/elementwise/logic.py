@@ -71,6 +71,8 @@ class GreaterEqual(_Comparison):
 
 @op()
 class _FloatTest(Unary):
+    traits = Trait.EXACT
+
     def dtypes(self, *operands: DType) -> DType:
         super().dtypes(*operands)
         return DType.boolean
@@ -112,6 +114,7 @@ class IsInf(_FloatTest):
 
 @op()
 class _Logical(Binary):
+    traits = Trait.EXACT
     accepts = types = _BOOLEAN
     samples = (Sample(normal(2, 1, 19), normal(3, 1)), Sample(normal(67), normal(67), auto_broadcast="none"))
 
@@ -138,6 +141,7 @@ class Xor(LogicalXor):
 
 @op(1)
 class LogicalNot(Unary):
+    traits = Trait.EXACT
     formula = np.logical_not
     accepts, types = (*_BOOLEAN, *ANY_NUMBER), _BOOLEAN
     choices = "A number gives 1 in its own type if it is zero, and 0 otherwise."
@@ -154,13 +158,14 @@ class LogicalNot(Unary):
 
 @op()
 class _Bitwise(Binary):
+    traits = Trait.EXACT
     accepts = ANY_INTEGER + _BOOLEAN
     types = INTEGERS + _BOOLEAN
 
 
 @op(13)
 class BitwiseAnd(_Bitwise):
-    traits = Trait.CONFINES
+    traits = Trait.EXACT | Trait.CONFINES
     formula, element = np.bitwise_and, operator.and_
 
 
@@ -176,6 +181,7 @@ class BitwiseXor(_Bitwise):
 
 @op(13)
 class BitwiseNot(Unary):
+    traits = Trait.EXACT
     formula, element = np.invert, operator.invert
     accepts, types = _Bitwise.accepts, _Bitwise.types
     samples = Unary.samples[:2]
@@ -183,7 +189,7 @@ class BitwiseNot(Unary):
 
 @op()
 class _Shift(Binary):
-    traits = Trait.SHIFTS
+    traits = Trait.EXACT | Trait.SHIFTS
     accepts, types = ANY_INTEGER, INTEGERS
     choices = "A count that is negative, or the width or more, shifts every bit out. A right shift keeps the sign."
 

@@ -86,16 +86,15 @@ class FakeConvert(Elementwise):
         return x.shape
 
     def formula(self, x: np.ndarray, scale: np.ndarray, shift: np.ndarray | float = 0.0) -> np.ndarray:
-        narrow = DType[self.destination_type].cast(np.clip(x * scale - shift, -self._largest, self._largest))
+        emulated = DType[self.destination_type]
+        largest = float(ml_dtypes.finfo(emulated.numpy).max)
+        narrow = emulated.cast(np.clip(x * scale - shift, -largest, largest))
         return (narrow.astype(np.float64) + shift) / scale
 
     def element(self, x: Expr, scale: Expr, shift: Expr | float = 0.0) -> Expr:
-        held = fn.clamp(fn.fma(x, scale, -shift), -self._largest, self._largest)
+        largest = 448.0 if self.destination_type == "f8e4m3" else 57344.0
+        held = fn.clamp(fn.fma(x, scale, -shift), -largest, largest)
         return (formats.rounded(held, self.destination_type).to(x.type) + shift) / scale
-
-    @property
-    def _largest(self) -> float:
-        return float(ml_dtypes.finfo(DType[self.destination_type].numpy).max)
 
     samples = (
         Sample(normal(3, 37), fixed(200, None)),

@@ -33,12 +33,14 @@ class _Exact(Unary):
 
 @op(1)
 class Abs(_Exact):
+    traits = Trait.EXACT | Trait.BOUNDED_BY_INPUT
     formula, element = np.abs, operator.abs
     choices = "The least integer stays as it is."
 
 
 @op(1)
 class Negative(_Exact):
+    traits = Trait.EXACT | Trait.BOUNDED_BY_INPUT
     formula, element = np.negative, operator.neg
     choices = "Integers wrap."
 
@@ -98,7 +100,7 @@ class Round(_Rounding):
 
 @op()
 class Real(Unary):
-    """A function whose values are not whole numbers, though the specification lets it take them."""
+    """These functions have values that are not whole numbers, though the specification lets them take integers."""
 
     accepts = ANY_NUMBER
     types = NUMBERS
@@ -137,12 +139,12 @@ class Sqrt(Real):
 
 
 def nearest_roots(x: np.ndarray) -> np.ndarray:
-    """The integers nearest to the square roots of these, exactly."""
+    """Return the integers nearest to the square roots of these integers, exactly."""
     return np.vectorize(lambda n: (math.isqrt(4 * int(n)) + 1) // 2, [np.uint64])(x)
 
 
 def nearest_root(k: Builder, n: Expr) -> Expr:
-    """The integer nearest to the square root of a U64, found a bit at a time."""
+    """Find the integer nearest to the square root of a U64, a bit at a time."""
 
     def step(_: Expr, root: Expr, bit: Expr) -> list[Expr]:
         trial = root | bit
@@ -171,6 +173,7 @@ class Log(Real):
 
 @op(1)
 class Sin(Real):
+    traits = Trait.BOUNDED_BY_INPUT
     formula, element = np.sin, staticmethod(fn.sin)
 
     def lower_integers(self, k: Builder, x: Tensor) -> Tensor:
@@ -205,11 +208,13 @@ class Acos(Real):
 
 @op(1)
 class Atan(Real):
+    traits = Trait.BOUNDED_BY_INPUT
     formula, element = np.arctan, staticmethod(fn.atan)
 
 
 @op(1)
 class Sinh(Real):
+    traits = Trait.GROWS
     formula, element = np.sinh, staticmethod(fn.sinh)
 
     def lower_integers(self, k: Builder, x: Tensor) -> Tensor:
@@ -218,6 +223,7 @@ class Sinh(Real):
 
 @op(1)
 class Cosh(Real):
+    traits = Trait.GROWS
     formula, element = np.cosh, staticmethod(fn.cosh)
 
     def lower_integers(self, k: Builder, x: Tensor) -> Tensor:
@@ -226,11 +232,13 @@ class Cosh(Real):
 
 @op(1)
 class Tanh(Real):
+    traits = Trait.BOUNDED_BY_INPUT
     formula, element = np.tanh, staticmethod(fn.tanh)
 
 
 @op(4)
 class Asinh(Real):
+    traits = Trait.BOUNDED_BY_INPUT
     formula, element = np.arcsinh, staticmethod(fn.asinh)
 
     def lower_integers(self, k: Builder, x: Tensor) -> Tensor:
@@ -272,7 +280,7 @@ class ErfInv(Unary):
     formula = staticmethod(lambda x: scipy.special.erfinv(x))
 
     def element(self, x: Expr) -> Expr:
-        """Winitzki's closed form, which is good to three digits, then Halley's method."""
+        """Start from Winitzki's closed form, which is good to three digits, and refine it by Halley's method."""
         size, shape = abs(x), 0.147
         depth = -fn.where(size < 0.5, fn.log1p(-size * size), fn.log((1 - size) * (1 + size)))
         middle = 2 / (math.pi * shape) - depth / 2

@@ -21,7 +21,7 @@ _OWN_STREAM = "the specification leaves the stream of numbers open"
 
 
 def _philox(key: int, stream: int, count: int) -> np.ndarray:
-    """32-bit words from Philox 4x32-10. NumPy has only the 64-bit generator, which gives other numbers."""
+    """Return 32-bit words from Philox 4x32-10. NumPy has only the 64-bit generator, which gives other numbers."""
     blocks: np.ndarray = np.arange(-(-count // 4), dtype=np.uint64)
     a, b, c, d = blocks & _WORD, blocks >> 32, np.full_like(blocks, stream & _WORD), np.full_like(blocks, stream >> 32)
     for step in range(10):
@@ -36,7 +36,7 @@ def _joined(high: np.ndarray, low: np.ndarray) -> np.ndarray:
 
 
 def _fractions(words: np.ndarray, bits: int) -> np.ndarray:
-    """Numbers in [0, 1) with this many binary places, from one word each or from two."""
+    """Return numbers in [0, 1) with this many binary places, made from one word each or from two."""
     whole = _joined(words[::2], words[1::2]) if bits > 32 else words
     return (whole & (1 << bits) - 1) / 2.0**bits
 

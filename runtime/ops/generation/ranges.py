@@ -40,7 +40,7 @@ def _own(dtype: DType) -> DType:
 @op(1, 4)
 class Range(Op):
     output_type: DType | None = None
-    """Version 1 has none, and gives its inputs' type."""
+    """Version 1 has no output type, and gives its inputs' type."""
 
     traits = Trait.EXACT
     types = NUMBERS
@@ -105,7 +105,8 @@ class Range(Op):
 
 
 def _real_count(start: Operand, stop: Operand, step: Operand) -> Dim:
-    """In f64 on the host, where a bound that is a converted length stays symbolic."""
+    """Count the elements of a range of floats, in f64 on the host, where a bound that is a converted length stays
+    symbolic."""
 
     def real(x: Operand) -> Expr:
         return x.on_host((ZERO,) * x.rank).to(F64) if isinstance(x, Tensor) else const(x.array().item(), F64)
@@ -121,6 +122,7 @@ def _real_count(start: Operand, stop: Operand, step: Operand) -> Dim:
 class Eye(Op):
     output_type: DType
 
+    traits = Trait.EXACT
     types = PLAIN
 
     def dtypes(self, *controls: DType) -> DType:
@@ -144,7 +146,7 @@ class Eye(Op):
         return k.map(shape, lambda i: (i[-1] - i[-2]).eq(offset))
 
     samples = (
-        Sample(fixed(3), fixed(5), fixed(1), output_type=_own),
+        Sample(fixed(3), fixed(5), given(1, DType.i64), output_type=_own),
         edge(*(given(value, DType.i32) for value in ([4], 3, -2, [2, 1, 2])), output_type=_own),
         edge(fixed(2), fixed(2), given(SMALLEST, DType.i64), fixed([]), output_type=_own, differs="64-bit values"),
         edge(fixed(0), given(3, DType.i64), fixed(0), output_type=_own),
@@ -155,8 +157,9 @@ class Eye(Op):
 class OneHot(Op):
     axis: int = 0
     negative_indices_mode: Literal["ignore_negative", "ignore-negative", "normalize"] = "ignore_negative"
-    """Files spell it the first way, and the specification the second."""
+    """Files spell the default mode with an underscore, and the specification with a hyphen."""
 
+    traits = Trait.EXACT
     cast_inputs = ((0, DType.i64),)
     types = EVERY_TYPE
     widens = False

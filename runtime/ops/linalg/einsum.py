@@ -29,7 +29,7 @@ class _Term(NamedTuple):
     labels: Labels
 
     def at(self, position: dict[int, Expr]) -> Expr:
-        """A label that is twice in it takes a diagonal."""
+        """Read the term's element at a position. A label that occurs twice in the term takes a diagonal."""
         return self.tensor.at(*(position[label] for label in self.labels))
 
 
@@ -82,7 +82,7 @@ class Einsum(Op):
         return left.split(","), output
 
     def _labels(self, ranks: Sequence[int]) -> tuple[list[Labels], Labels]:
-        """The subscripts with a number for each axis, those under an ellipsis too."""
+        """Return the subscripts with a number for each axis, those under an ellipsis too."""
         inputs, output = self._subscripts()
         hidden = [rank - len(subscript.replace(".", "")) for subscript, rank in zip(inputs, ranks, strict=True)]
         for n, (subscript, count) in enumerate(zip(inputs, hidden, strict=True)):
@@ -123,7 +123,7 @@ def _sizes(operands: Sequence[Operand], inputs: Sequence[Labels]) -> dict[int, D
 
 
 def _summed(k: Builder, sizes: dict[int, Dim], terms: Sequence[_Term], needed: Collection[int]) -> _Term:
-    """One term, or the product of two, summed over each label that is not needed later."""
+    """Sum one term, or the product of two, over each label that is not needed later."""
     labels = dict.fromkeys(label for term in terms for label in term.labels)
     kept, dropped = (tuple(label for label in labels if (label in needed) == stays) for stays in (True, False))
     extents = [sizes[label] for label in dropped]

@@ -17,7 +17,7 @@ from twinfer.runtime.shapes import Shape, require, same
 
 
 def _invertible(*shape: int) -> Feed:
-    """Well conditioned, but not without pivoting."""
+    """Draw matrices that are well conditioned, but cannot be inverted without pivoting."""
     return Feed(lambda rng, _: rng.standard_normal(shape) + shape[-1] * rng.permutation(np.eye(shape[-1])))
 
 
@@ -65,7 +65,7 @@ class Inverse(Op):
 
 
 def _eliminated(k: Builder, x: Tensor) -> Tensor:
-    """[x | I] after Gauss-Jordan elimination. Of the left half only the diagonal, the pivots, means anything."""
+    """Return [x | I] after Gauss-Jordan elimination. Of the left half only the diagonal, the pivots, means anything."""
     n = x.shape[-1]
 
     def augmented(i: Index) -> Expr:

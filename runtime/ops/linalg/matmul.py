@@ -85,6 +85,7 @@ class MatMul(Op):
 
 @op(17)
 class GroupedMatMul(Op):
+    traits = Trait.PRODUCT
     types = NUMBERS
     choices = (
         "Each group's weights are stored as [N, K], as OpenVINO has them; a draft of the specification says [K, N]. "

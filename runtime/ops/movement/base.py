@@ -18,7 +18,7 @@ from twinfer.runtime.traits import Trait
 
 EVERY_TYPE = (*PLAIN, *NARROW, DType.string)
 RANK_8 = (2, 1, 3, 1, 2, 2, 1, 3)
-"""A shape for samples."""
+"""Samples use this shape to cover a high rank."""
 LARGEST, SMALLEST = 2**63 - 1, -(2**63)
 LONGEST_BITS = 48
 """No axis of a tensor in memory is longer than this many bits can count."""
@@ -26,12 +26,12 @@ ENDLESS = 2**31 - 1
 """Exporters write this, or more, for "as far as the axis goes"."""
 
 edge = partial(Sample, types=(DType.f32, DType.i32))
-"""A sample about geometry, to which more element types would add nothing."""
+"""This makes a sample about geometry, to which more element types would add nothing."""
 
 
 @op()
 class Movement(Op):
-    """The first input holds the elements, and any others are integers that say where they go."""
+    """The first input of these ops holds the elements, and any others are integers that say where they go."""
 
     traits = Trait.COPY
     types = EVERY_TYPE
@@ -48,7 +48,7 @@ def require_controls(controls: Sequence[DType | None], first: int) -> None:
 
 
 def listed(operand: Operand, name: str) -> list[Dim]:
-    """The values of a list operand. A scalar counts as a list of one."""
+    """Return the values of a list operand. A scalar counts as a list of one."""
     require(operand.rank <= 1, f"{name} must be a list, not of shape {list(operand.shape)}")
     return operand.ints()
 
@@ -64,18 +64,18 @@ def axis_in(axis: Operand, x: Operand) -> int:
 
 
 def presumed(condition: Truth) -> bool:
-    """Decide what nearly always holds. While a model is only being read, it is taken to."""
+    """Decide a condition that nearly always holds. While a model is only being read, it is taken to hold."""
     return (isinstance(condition, Condition) and condition.scope.peek(condition.expr) is None) or bool(condition)
 
 
 def bounded(distance: Dim, limit: Dim) -> Dim:
-    """For a distance that acts alike anywhere beyond the limit: keeps a kernel's offsets from overflowing."""
+    """Clamp a distance that acts alike anywhere beyond the limit, so that a kernel's offsets cannot overflow."""
     is_small = isinstance(distance, int) and abs(distance) < ENDLESS
     return distance if is_small else greatest(least(distance, limit), -limit)
 
 
 def only(x: Tensor) -> Expr:
-    """The element of a tensor that has one."""
+    """Return the element of a tensor that has only one."""
     return x.at(*[0] * x.rank)
 
 
@@ -91,7 +91,7 @@ def require_index_types(**attributes: DType) -> None:
 
 
 def position(index: Expr, extent: Dim) -> Expr:
-    """An index from data, which may count from the end, as one from the start. It may still be outside."""
+    """Turn an index from data, which may count from the end, into one from the start. It may still be out of range."""
     index = index.to(INDEX)
     if index.is_const and abs(index.value) >= 1 << LONGEST_BITS:  # no kernel could hold the offset
         return const(-1)
@@ -99,17 +99,17 @@ def position(index: Expr, extent: Dim) -> Expr:
 
 
 def positions(indices: np.ndarray, extent: int) -> tuple[np.ndarray, np.ndarray]:
-    """For references: indices as positions inside the axis, and which of them were in range."""
+    """Return indices as positions inside the axis, and which of them were in range, for use in a reference."""
     signed = as_signed(indices)
     valid = (signed >= -extent) & (signed < extent)
     return np.where(valid, signed % max(extent, 1), 0), valid
 
 
 def as_signed(indices: np.ndarray) -> np.ndarray:
-    """As i64, without the largest u64 values turning negative."""
+    """Convert indices to i64, without the largest u64 values turning negative."""
     return np.asarray(np.minimum(indices, LARGEST) if indices.dtype == np.uint64 else indices, np.int64)
 
 
 def blank(like: np.ndarray) -> np.ndarray:
-    """Zero in an array's type, or the empty string."""
+    """Return zero in an array's type, or the empty string."""
     return np.array(b"", object) if like.dtype == object else np.zeros((), like.dtype)

@@ -19,6 +19,7 @@ from twinfer.runtime.ops.movement.base import RANK_8, Movement, edge, one_per_ax
 from twinfer.runtime.ops.movement.padding import Pad
 from twinfer.runtime.ops.samples import Sample, fixed, given, normal, wide
 from twinfer.runtime.shapes import Dim, Shape, require
+from twinfer.runtime.traits import Trait
 
 T = TypeVar("T")
 
@@ -28,6 +29,8 @@ class _DepthBlocks(Movement):
     mode: Literal["blocks_first", "depth_first"] = "blocks_first"
     block_size: int = 1
 
+    traits = Trait.VIEW
+
     def validate(self) -> None:
         require(self.block_size >= 1, f"block_size must be positive, not {self.block_size}")
 
@@ -36,7 +39,7 @@ class _DepthBlocks(Movement):
         return self.block_size ** (x.rank - 2)
 
     def _in_depth(self, channel: T, block: Iterable[T]) -> list[T]:
-        """The parts of a position in depth, in their order."""
+        """Return the parts of a position in depth, in the order that the mode gives them."""
         return [*block, channel] if self.mode == "blocks_first" else [channel, *block]
 
     def _depth_extents(self, channels: Dim, rank: int) -> list[Expr]:
@@ -107,7 +110,7 @@ class SpaceToDepth(_DepthBlocks):
 
 
 class _Spatial(NamedTuple):
-    """One axis after the batch, with what is cropped from it or padded onto it."""
+    """This describes one axis after the batch, with what is cropped from it or padded onto it."""
 
     extent: Dim
     block: int
@@ -132,6 +135,8 @@ def _batch_extents(axes: Sequence[_Spatial], batch: Dim) -> list[Expr]:
 
 @op(2)
 class BatchToSpace(Movement):
+    traits = Trait.COPY | Trait.SELECTS | Trait.BOUNDED_BY_INPUT
+
     def shapes(self, x: Operand, block: Operand, begin: Operand, end: Operand) -> Shape:
         axes = _spatial_axes(x, block, begin, end, "crops")
         lengths = [axis.extent * axis.block - axis.before - axis.after for axis in axes]
@@ -165,6 +170,8 @@ class BatchToSpace(Movement):
 
 @op(2)
 class SpaceToBatch(Movement):
+    traits = Trait.COPY | Trait.BOUNDED_BY_INPUT
+
     def shapes(self, x: Operand, block: Operand, begin: Operand, end: Operand) -> Shape:
         axes = _spatial_axes(x, block, begin, end, "pads")
         lengths = (_blocks_in(axis.before + axis.extent + axis.after, axis.block) for axis in axes)
@@ -198,6 +205,6 @@ def _blocks_in(extent: Dim, size: int) -> Dim:
 
 
 def _in_blocks(x: np.ndarray, first: int, sizes: Sequence[int]) -> np.ndarray:
-    """With each axis from the first on cut in two: which block, and where in it."""
+    """Cut each axis from `first` on in two: which block an element is in, and where in that block."""
     pairs = zip(x.shape[first:], sizes, strict=True)
     return x.reshape(*x.shape[:first], *(dim for extent, size in pairs for dim in (extent // size, size)))

@@ -29,7 +29,7 @@ from twinfer.runtime.shapes import Shape, axis_of, broadcast, require, same_shap
 from twinfer.runtime.traits import Trait
 
 Address = Callable[[Index], tuple[Index, Expr]]
-"""From an index of what is gathered or scattered, to its place in the data and whether there is such a place."""
+"""An Address maps an index of what is gathered or scattered to its place in the data, and whether that place exists."""
 
 _OUTSIDE_IS_ZERO = "A negative index counts from the end, and one that is out of range gives zero, in every version."
 _UNCHECKED = "indices out of range"
@@ -40,7 +40,7 @@ class Gather(Movement):
     batch_dims: int = 0
 
     cast_inputs = ((1, DType.i64), (2, DType.i64))
-    traits = Trait.COPY | Trait.INDEXES | Trait.AXIS_IS_LAST_INPUT
+    traits = Trait.COPY | Trait.BOUNDED_BY_INPUT | Trait.INDEXES | Trait.AXIS_IS_LAST_INPUT
     choices = _OUTSIDE_IS_ZERO
 
     def choose_operand_types(self, inputs: Sequence[DType]) -> tuple[DType, ...]:
@@ -94,7 +94,7 @@ class Gather(Movement):
 class GatherElements(Movement):
     axis: int = 0
 
-    traits = Trait.COPY | Trait.INDEXES
+    traits = Trait.COPY | Trait.BOUNDED_BY_INPUT | Trait.INDEXES
     choices = "An index that is out of range gives zero. Off the axis, the indices may be shorter than the data."
 
     def shapes(self, x: Operand, indices: Operand) -> Shape:
@@ -129,7 +129,7 @@ class GatherElements(Movement):
 class GatherND(Movement):
     batch_dims: int = 0
 
-    traits = Trait.COPY | Trait.INDEXES | Trait.INDEXES_BY_TUPLES
+    traits = Trait.COPY | Trait.BOUNDED_BY_INPUT | Trait.INDEXES | Trait.INDEXES_BY_TUPLES
     choices = _OUTSIDE_IS_ZERO
 
     def _unmerged_shape(self, x: Operand, indices: Operand) -> Shape:

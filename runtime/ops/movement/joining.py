@@ -72,7 +72,7 @@ class Concat(Movement):
 class _Splitting(Movement):
     """A subclass says how many pieces there are, and how long each one is."""
 
-    traits = Trait.COPY | Trait.SELECTS
+    traits = Trait.COPY | Trait.SELECTS | Trait.BOUNDED_BY_INPUT
 
     @property
     def _count(self) -> int:

@@ -15,12 +15,14 @@ from twinfer.runtime.op import Operand, op
 from twinfer.runtime.ops.movement.base import LARGEST, RANK_8, SMALLEST, Movement, as_signed, edge, listed, one_per_axis
 from twinfer.runtime.ops.samples import Sample, fixed, given, integers, normal, wide
 from twinfer.runtime.shapes import Dim, Shape, axes_of, axis_of, require, same_shape
+from twinfer.runtime.traits import Trait
 
 
 @op(1)
 class Reverse(Movement):
     mode: Literal["index", "mask"] = "index"
 
+    traits = Trait.VIEW
     choices = "A negative axis counts from the end, and an axis that is named twice is reversed once."
 
     def dtypes(self, x: DType, *controls: DType) -> DType:
@@ -63,6 +65,7 @@ class ReverseSequence(Movement):
     batch_axis: int = 0
     seq_axis: int = 1
 
+    traits = Trait.VIEW
     choices = "A length is clamped between 0 and the size of the sequence axis."
 
     def dtypes(self, x: DType, *controls: DType) -> DType:
@@ -102,6 +105,8 @@ class ReverseSequence(Movement):
 
 @op(7)
 class Roll(Movement):
+    traits = Trait.VIEW
+
     def _shifts(self, x: Operand, shift: Operand, axes: Operand) -> list[Dim]:
         named, shifts = listed(axes, "the axes"), listed(shift, "the shift")
         require(len(shifts) in (1, len(named)), f"{len(shifts)} shifts are given for {len(named)} axes")
@@ -139,6 +144,8 @@ class Roll(Movement):
 class ShuffleChannels(Movement):
     axis: int = 1
     group: int = 1
+
+    traits = Trait.VIEW
 
     def validate(self) -> None:
         require(self.group >= 1, f"group must be positive, not {self.group}")

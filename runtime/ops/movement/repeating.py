@@ -20,9 +20,9 @@ from twinfer.runtime.traits import Trait
 @op(1, 3)
 class Broadcast(Movement):
     mode: Literal["numpy", "explicit", "none", "bidirectional"] = "numpy"
-    """"none" is another word for "explicit"."""
+    """The mode "none" is another word for "explicit"."""
 
-    traits = Trait.COPY | Trait.SELECTS
+    traits = Trait.COPY | Trait.SELECTS | Trait.BOUNDED_BY_INPUT
 
     @classmethod
     def list_file_defaults(cls, version: int, input_count: int) -> dict[str, Any]:
@@ -33,7 +33,7 @@ class Broadcast(Movement):
         return self.mode in ("explicit", "none")
 
     def _landing(self, x: Operand, rank: int, mapping: Operand | None) -> list[int]:
-        """The output axis for each axis of the input."""
+        """Return the output axis for each axis of the input."""
         require(x.rank <= rank, f"a tensor of rank {x.rank} cannot be broadcast to rank {rank}")
         if not self._is_explicit:
             return list(range(rank - x.rank, rank))
@@ -80,7 +80,7 @@ class Broadcast(Movement):
 
 @op(1)
 class Tile(Movement):
-    traits = Trait.COPY | Trait.SELECTS
+    traits = Trait.COPY | Trait.SELECTS | Trait.BOUNDED_BY_INPUT
     choices = "A negative number of repeats counts as 0."
 
     def shapes(self, x: Operand, repeats: Operand) -> Shape:

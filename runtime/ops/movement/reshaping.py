@@ -156,7 +156,7 @@ class Unsqueeze(Movement):
         return x  # old files give the axes as floats
 
     def _kept(self, x: Operand, axes: Operand) -> tuple[int, list[int]]:
-        """The output's rank, and where the input's axes are in it."""
+        """Return the output's rank, and where the input's axes are in the output."""
         named = {int(axis) for axis in listed(axes, "the axes")}
         rank = x.rank + len(named)
         return rank, sorted(set(range(rank)) - set(axes_of(named, rank)))

@@ -43,12 +43,12 @@ _UFUNCS: dict[str, np.ufunc] = {
 
 
 class _Writes(NamedTuple):
-    """Where each update goes."""
+    """This says where each update of a scatter goes."""
 
     shape: Shape
     address: Address
     serial: Sequence[int]
-    """The axes along which two updates may meet."""
+    """Two updates may meet at one element only along these axes."""
 
     def apply(self, k: Builder, base: Tensor, value: Callable[[Index], Expr], reduction: str = "none") -> Tensor:
         def merged(old: Expr, j: Index) -> Expr:
@@ -70,7 +70,7 @@ class _Writes(NamedTuple):
         return k.update(base, [self.shape[a] for a in parallel], [self.shape[a] for a in self.serial], write)
 
     def _unrolled(self, k: Builder, base: Tensor, merged: Callable[[Expr, Index], Expr]) -> Tensor:
-        """Models change one size of a shape this way, and the host can follow a map."""
+        """Apply a few updates as a map, which the host can follow. Models change one size of a shape this way."""
 
         def element(i: Index) -> Expr:
             result = base.at(*i)
@@ -99,7 +99,7 @@ class _Scatter(Op):
 
 
 def _hits(x: np.ndarray, updates: np.ndarray, gather: Callable[[np.ndarray], Any]) -> tuple[np.ndarray, np.ndarray]:
-    """The row-major positions that are written to, and the updates for them."""
+    """Return the row-major positions that are written to, and the updates for them."""
     numbers = np.reshape(gather(np.arange(1, x.size + 1).reshape(x.shape)), -1) if updates.size else np.zeros(0, int)
     return numbers[numbers > 0] - 1, updates.reshape(-1)[numbers > 0]
 

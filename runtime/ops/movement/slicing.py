@@ -30,7 +30,7 @@ from twinfer.runtime.traits import Trait
 
 
 class Run(NamedTuple):
-    """The positions that are taken from one axis."""
+    """A Run gives the positions that a slice takes from one axis."""
 
     length: Dim
     start: Dim = 0
@@ -38,7 +38,7 @@ class Run(NamedTuple):
 
 
 def _run(extent: Dim, start: Dim | None, stop: Dim | None, step: Dim) -> Run:
-    """Only the step's sign is decided, so the same guards serve every length."""
+    """Return the positions that bounds take. Only the step's sign is decided, so the same guards serve every length."""
     require(step != 0, "a step is 0")
     is_forward = presumed(step > 0)
     stride = bounded(step if is_forward else -step, extent + 1)
@@ -78,7 +78,7 @@ def _slices(
 
 @op(8)
 class Slice(Movement):
-    traits = Trait.COPY | Trait.SELECTS
+    traits = Trait.COPY | Trait.SELECTS | Trait.BOUNDED_BY_INPUT
     choices = (
         "As in OpenVINO and unlike in Python, going backwards from a start before the axis takes its first element."
     )
@@ -183,7 +183,7 @@ class SliceScatter(Movement):
 
 
 class _Entry(NamedTuple):
-    """What one place in a subscript does. It takes no input axis if it is new, and gives no output axis if shrunk."""
+    """An entry is one place in a subscript. It takes no input axis if it is new, and gives no output axis if shrunk."""
 
     run: Run
     is_new: bool = False
@@ -199,7 +199,7 @@ class StridedSlice(Movement):
     ellipsis_mask: tuple[int, ...] = ()
 
     cast_inputs = ((3, DType.i64),)
-    traits = Trait.COPY | Trait.SELECTS
+    traits = Trait.COPY | Trait.SELECTS | Trait.BOUNDED_BY_INPUT
     choices = (
         "As in NumPy, equal bounds take nothing, and a masked end takes the first element of a reversed axis too. "
         "A shrunk axis must have the element that begin names."
@@ -209,7 +209,7 @@ class StridedSlice(Movement):
         require(sum(map(bool, self.ellipsis_mask)) <= 1, "ellipsis_mask has more than one bit set")
 
     def _subscript(self, begins: list[Any], ends: list[Any], strides: list[Any] | None) -> list[Any]:
-        """The masks and bounds as what would stand between NumPy's brackets."""
+        """Return the masks and bounds as what would stand between NumPy's brackets."""
         strides = [1] * len(begins) if strides is None else strides
         require(len(begins) == len(ends) == len(strides), "begin, end and stride differ in length")
         parts: list[Any] = []

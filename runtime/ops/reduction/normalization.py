@@ -35,7 +35,7 @@ def _centred(k: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
 
 
 def _divided(k: Builder, x: Tensor, statistic: Tensor, divisor: Callable[[Expr], Expr]) -> Tensor:
-    """x / divisor(statistic), with one division for each statistic."""
+    """Compute x / divisor(statistic), with one division for each statistic."""
     return k.elementwise(lambda v, factor: v * factor, x, k.elementwise(lambda s: 1 / divisor(s), statistic))
 
 
@@ -45,7 +45,7 @@ def by_root_mean_square(k: Builder, x: Tensor, axes: Sequence[int], eps: float) 
 
 @op()
 class _OverAxes(Op):
-    """Its second input lists the axes."""
+    """The second input of these ops lists the axes."""
 
     promoted_inputs = (0,)
 
@@ -133,7 +133,7 @@ class MVN2(_MeanVariance):
 
 @op(1)
 class RMS(Op):
-    """In no opset, but OpenVINO's fusions write it into the models that they save."""
+    """RMS is in no opset, but OpenVINO's fusions write it into the models that they save."""
 
     epsilon: float
     output_type: DType | None = None

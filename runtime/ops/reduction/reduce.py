@@ -26,12 +26,12 @@ _ABSOLUTE = "With no axes it gives absolute values, as OpenVINO does, and not it
 
 
 def axis_set(axes: Sequence[Dim] | np.ndarray, rank: int) -> Axes:
-    """Axes in rising order, each once."""
+    """Return the axes counted from the start, in rising order and each once."""
     return tuple(sorted({axis_of(axis, rank) for axis in (axes.flat if isinstance(axes, np.ndarray) else axes)}))
 
 
 def mean(k: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
-    """Of floats. The axes are kept."""
+    """Return the mean of floats along some axes, which are kept with a size of 1."""
     count = volume(x.shape[axis] for axis in axes)
     return k.elementwise(lambda total: total / count, k.reduce_axes("sum", x, axes))
 
@@ -41,7 +41,7 @@ def squares(k: Builder, x: Tensor) -> Tensor:
 
 
 def _samples(*types: DType) -> tuple[Sample, ...]:
-    """Every shape of problem in the first type, and the arithmetic in all."""
+    """Return samples that cover every shape of problem in the first type, and the arithmetic in all types."""
     first = types[:1]
     return (
         Sample(normal(3, 4, 2), fixed([-1, 0])),
@@ -113,6 +113,7 @@ class ReduceSum(_Reduce):
 
 @op(1)
 class ReduceProd(_Reduce):
+    traits = Trait.GROWS
     kind = "prod"
     choices = ReduceSum.choices
 
@@ -122,6 +123,7 @@ class ReduceProd(_Reduce):
 
 @op(1)
 class ReduceMax(_Reduce):
+    traits = Trait.EXACT
     kind = "max"
     choices = "NaN wins. The maximum of nothing is -inf, or the least integer."
 
@@ -131,6 +133,7 @@ class ReduceMax(_Reduce):
 
 @op(1)
 class ReduceMin(_Reduce):
+    traits = Trait.EXACT
     kind = "min"
     choices = "NaN wins. The minimum of nothing is inf, or the greatest integer."
 
@@ -185,6 +188,7 @@ class ReduceL2(_Reduce):
 
 @op()
 class _ReduceLogical(_Reduce):
+    traits = Trait.EXACT
     accepts = types = (DType.boolean,)
     samples = (*_samples(DType.boolean), Sample(normal(67, 2), fixed([1])))
 

@@ -17,6 +17,7 @@ from twinfer.runtime.op import Held, Op, Operand, common_type, op, require_integ
 from twinfer.runtime.ops.elementwise.base import ANY_NUMBER, AT_THE_LIMITS
 from twinfer.runtime.ops.samples import F32_ONLY, Sample, fixed, given, normal, uniform, wide
 from twinfer.runtime.shapes import Shape, axis_of, require
+from twinfer.runtime.traits import Trait
 
 
 @op(3)
@@ -24,6 +25,7 @@ class CumSum(Op):
     exclusive: bool = False
     reverse: bool = False
 
+    traits = Trait.SUMS
     promoted_inputs = (0,)
     types = NUMBERS
     choices = "Integers wrap. Narrow floats are summed in f32."
@@ -102,7 +104,7 @@ class Histc(Op):
         return np.bincount(np.minimum(bins, self.bins - 1), minlength=self.bins)
 
     def drive(self, machine: Machine, x: Held) -> Held:
-        """The host sees the range first, because a bad one is an error."""
+        """Count in kernels, after the host has checked the range: a bad one is an error."""
         takes_data = self.min == self.max and 0 not in x.shape
         found = machine.apply(_Extremes(), x)[0].array() if takes_data else [self.min, self.max]
         limits = machine.hold(self._range(found, x.dtype), _binning_type(x.dtype))

@@ -58,7 +58,7 @@ class NonZero(Op):
 
 @op()
 class NonZeroCount(Op):
-    """How many elements are not zero up to each one in row-major order, and in all."""
+    """This op counts the elements that are not zero: as a prefix sum in row-major order, and in all."""
 
     def dtypes(self, x: DType) -> list[DType]:
         return [DType.i64, DType.i64]
@@ -92,7 +92,7 @@ def _running_sums(k: Builder, x: Tensor) -> Tensor:
 
 @op()
 class NonZeroPlaces(Op):
-    """The indices at which those counts rise."""
+    """This op gives the indices at which the prefix sum from NonZeroCount rises."""
 
     output_type: DType
 

@@ -21,7 +21,7 @@ _NAN_LAST = "NaN comes after every number. A list that is not sorted is bisected
 
 
 def count_leading(k: Builder, length: Like, longest: Dim, holds: Callable[[Expr, Expr], Expr]) -> Expr:
-    """How many of the first `length` positions pass a test that, once it fails, keeps failing.
+    """Count by binary search how many of the first `length` positions pass a test that, once it fails, keeps failing.
 
     `holds(position, exists)` may read memory only where `exists`.
     """
@@ -42,7 +42,7 @@ def _precedes(a: Expr, b: Expr) -> Expr:
 
 
 def _is_less(a: Expr, b: Expr) -> Expr:
-    """Exact for any two types of number."""
+    """Compare two numbers of any types exactly."""
     if a.type is b.type:
         return a < b
     if a.type.is_float and b.type.is_float:
@@ -66,7 +66,10 @@ def _insertion_point(k: Builder, lists: Tensor, row: Index, value: Expr, after_e
 
 
 def _bisect(lists: np.ndarray, values: np.ndarray, after_equals: bool) -> np.ndarray:
-    """Unlike np.searchsorted it takes a list for each row, and has one answer for an unsorted list."""
+    """Find insertion points.
+
+    Unlike np.searchsorted, it takes a list for each row and has one answer for an unsorted list.
+    """
     if (lists.dtype.kind == "f") != (values.dtype.kind == "f"):  # Python compares integers with floats exactly
         lists, values = lists.astype(object), values.astype(object)
     low, high = np.zeros(values.shape, np.int64), np.full(values.shape, lists.shape[-1])
@@ -132,6 +135,7 @@ class Bucketize(_Search):
 class SearchSorted(_Search):
     right_mode: bool = False
 
+    traits = Trait.EXACT
     choices = _NAN_LAST
 
     def dtypes(self, lists: DType, values: DType) -> DType:

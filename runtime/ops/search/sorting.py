@@ -23,7 +23,7 @@ _FIRST_RUN, _FAN_IN = 64, 16
 
 
 def best_positions(k: Builder, x: Tensor, count: Dim, descending: bool) -> Tensor:
-    """Where the first `count` elements of each row are, in a stable sort with NaN lowest.
+    """Return where the first `count` elements of each row are, in a stable merge sort with NaN lowest.
 
     Each pass finds every element's rank by bisecting its neighbouring runs, and drops those ranked
     beyond `count`. So the work is parallel, and a new row length needs new kernels only if it needs another pass.
@@ -38,7 +38,7 @@ def best_positions(k: Builder, x: Tensor, count: Dim, descending: bool) -> Tenso
 
 
 def _sort_key(value: Expr) -> Expr:
-    """An integer that sorts as the value does."""
+    """Return an integer that sorts as the value does."""
     if not value.type.is_float:
         return value
     bits = fn.bitcast(abs(value), I32 if value.type is F32 else I64)
@@ -53,7 +53,7 @@ def _first_least(k: Builder, keys: Tensor) -> Tensor:
 
 
 def _merged(k: Builder, keys: Tensor, runs: Tensor, width: int, fan_in: int, count: Dim) -> Tensor:
-    """One pass. `runs` holds the best positions, in order, from each stretch of `width` elements."""
+    """Make one merge pass. `runs` holds the best positions, in order, from each segment of `width` elements."""
     *rows, total, kept = runs.shape
     length = keys.shape[-1]
     shape = (*rows, ceil_div(length, width * fan_in), least(width * fan_in, count))
@@ -97,7 +97,7 @@ class TopK(Op):
     index_element_type: DType = DType.i32
 
     promoted_inputs = (0,)
-    traits = Trait.EXACT
+    traits = Trait.EXACT | Trait.BOUNDED_BY_INPUT
     types = NUMBERS
     choices = (
         'It is always stable, and sort="none" sorts by value. NaN is below every number, in both modes. '
@@ -154,6 +154,7 @@ def _taken(k: Builder, rows: Tensor, positions: Tensor) -> Tensor:
 class ExperimentalDetectronTopKROIs(Op):
     max_rois: int = 0
 
+    traits = Trait.EXACT | Trait.BOUNDED_BY_INPUT
     choices = "Regions of equal probability keep their order, NaN comes last, and rows that are left over are zero."
 
     def validate(self) -> None:

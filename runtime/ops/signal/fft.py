@@ -15,7 +15,7 @@ _LARGEST_RADIX = 32
 
 
 def transform(k: Builder, x: Tensor, sign: int) -> Tensor:
-    """The sum over j of x[j] * exp(sign * 2 pi i * j * m / n), for each m. Any length takes O(n log n) steps."""
+    """Return the sum over j of x[j] * exp(sign * 2 pi i * j * m / n), for each m. Any length takes O(n log n) steps."""
     n = x.shape[-2]
     if n <= _LONGEST_DIRECT:
         return _direct(k, x, sign)
@@ -24,7 +24,7 @@ def transform(k: Builder, x: Tensor, sign: int) -> Tensor:
 
 
 def _root(turns: Like, n: Dim, part: Like, scalar: Scalar) -> Expr:
-    """Part 0 or 1 of exp(2 pi i * turns / n); part -1 is minus part 1.
+    """Return part 0 or 1 of the twiddle factor exp(2 pi i * turns / n). Part -1 is minus part 1.
 
     Whole quarter turns are taken off in integers, so the angle is small and exact however long the signal.
     """
@@ -37,7 +37,7 @@ def _root(turns: Like, n: Dim, part: Like, scalar: Scalar) -> Expr:
 
 
 def _turned(x: Tensor, at: Index, part: Expr, turns: Expr, n: Dim, where: Like = True) -> Expr:
-    """One part of x[at] * exp(2 pi i * turns / n)."""
+    """Return the real or the imaginary part of x[at] * exp(2 pi i * turns / n)."""
     real, imaginary = (x.at(*at, own, where=where) * _root(turns, n, part - own, x.scalar) for own in (0, 1))
     return real + imaginary
 
@@ -53,7 +53,7 @@ def _direct(k: Builder, x: Tensor, sign: int) -> Tensor:
 
 
 def _split(k: Builder, x: Tensor, sign: int, radix: int) -> Tensor:
-    """One step of Cooley and Tukey's: short transforms, a twiddle, and transforms of what is left."""
+    """Take one Cooley-Tukey step: short transforms, a twiddle, and transforms of what is left."""
     *batch, n, _ = x.shape
     rest = n // radix
     short = _direct(k, k.map((*batch, rest, radix, 2), lambda i: x.at(*i[:-3], i[-2] * rest + i[-3], i[-1])), sign)
@@ -67,7 +67,7 @@ def _split(k: Builder, x: Tensor, sign: int, radix: int) -> Tensor:
 
 
 def _by_chirp(k: Builder, x: Tensor, sign: int) -> Tensor:
-    """Bluestein's: a convolution at a power of two, so one program serves every length up to half of that."""
+    """Transform by Bluestein's convolution at a power of two, so one program serves every length up to half of that."""
     *batch, n, _ = x.shape
     size = _LONGEST_DIRECT
     while size < 2 * n - 1:
@@ -94,13 +94,13 @@ def _by_chirp(k: Builder, x: Tensor, sign: int) -> Tensor:
 
 
 def of_real(k: Builder, x: Tensor) -> Tensor:
-    """The half of a real signal's spectrum that the other half mirrors. The signal has no axis of parts."""
+    """Return the half of a real signal's spectrum that the other half mirrors. The signal has no axis of parts."""
     whole = transform(k, k.map((*x.shape, 2), lambda i: x.at(*i[:-1], where=i[-1].eq(0))), -1)
     return k.map((*x.shape[:-1], x.shape[-1] // 2 + 1, 2), lambda i: whole.at(*i))
 
 
 def to_real(k: Builder, half: Tensor, n: Dim) -> Tensor:
-    """The inverse of `of_real`, for a signal of length n. Frequencies that are not given are zero."""
+    """Return the real signal of length n that has this half spectrum. Frequencies that are not given are zero."""
 
     def mirrored(i: Index) -> Expr:
         *batch, m, part = i

@@ -56,7 +56,7 @@ class _Transform(Op):
         return as_pairs(result) if self.gives_complex else result
 
     def geometry(self, x: Operand, axes: Operand, sizes: Operand | None = None) -> tuple[tuple[int, ...], list[Dim]]:
-        """The axes, and the signal's length along each."""
+        """Return the axes to transform, and the signal's length along each."""
         if self.takes_complex:
             require_complex(x)
         chosen = axes_of(axes.ints(), x.rank - self.takes_complex)
@@ -73,7 +73,8 @@ class _Transform(Op):
 
 
 def _along(k: Builder, x: Tensor, axis: int, is_complex: bool, change: Callable[[Tensor], Tensor]) -> Tensor:
-    """Apply a function of the last axis that is not the parts to another one."""
+    """Apply to any axis a function that works on a signal's last axis, not counting the axis of real and imaginary
+    parts."""
     count = x.rank - is_complex
     order = [*(a for a in range(count) if a != axis), axis]
     changed = change(k.transpose(x, [*order, *range(count, x.rank)]))

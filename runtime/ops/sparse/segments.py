@@ -28,6 +28,7 @@ def _ids(*values: int) -> Feed:
 class SegmentMax(Op):
     fill_mode: Literal["zero", "lowest"] = "zero"
 
+    traits = Trait.EXACT
     promoted_inputs = (0,)
     types = NUMBERS
     widens = False
@@ -63,6 +64,7 @@ class SegmentMax(Op):
 
 @op(16)
 class SparseFillEmptyRows(Op):
+    traits = Trait.EXACT
     promoted_inputs = (0, 3)
     types = NUMBERS
     widens = False
@@ -102,7 +104,7 @@ class SparseFillEmptyRows(Op):
 
 @op()
 class _Bags(Op):
-    """Sums the rows of a table that each bag names."""
+    """These ops sum the rows of a table that each bag names."""
 
     traits = Trait.INDEXES
     types = NUMBERS
@@ -137,7 +139,7 @@ class _Bags(Op):
         default: np.ndarray | None,
         weights: np.ndarray | None,
     ) -> np.ndarray:
-        """`bags` says which bag each index is in."""
+        """Return the sum or the mean of each bag's rows. `bags` says which bag each index is in."""
         counted, per_row = (bags >= 0) & (bags < count), (-1, *[1] * (table.ndim - 1))
         rows = _rows(table, indices[counted])
         if weights is not None:

@@ -7,12 +7,14 @@ from twinfer.runtime.dtypes import DType
 from twinfer.runtime.op import Op, Operand, common_type, op, require_integers
 from twinfer.runtime.ops.samples import Sample, given, normal
 from twinfer.runtime.shapes import Shape, require, same_shape
+from twinfer.runtime.traits import Trait
 
 _TEXT = given(list("twin größe".encode()), DType.u8)
 
 
 @op(15)
 class StringTensorPack(Op):
+    traits = Trait.EXACT
     types = (DType.i32, DType.i64)
     choices = "A range that runs backwards or leaves `symbols` is an error."
     samples = (
@@ -40,6 +42,7 @@ class StringTensorPack(Op):
 
 @op(15)
 class StringTensorUnpack(Op):
+    traits = Trait.EXACT
     types = (DType.string,)
     samples = (Sample(normal(5)), Sample(normal(2, 3)), Sample(given([b"", "größe".encode(), b""])), Sample(normal(0)))
 

@@ -49,7 +49,7 @@ def result(name, type_name, *operands, **attributes):
         ("ReduceMean", (np.int8([[127, 127, 126], [-3, -4, -4]]), 1), {}, [126, -3]),
         ("ReduceL2", (np.int8([[60, 80], [-2, 3]]), 1), {}, [100, 4]),
         ("ReduceMax", (np.zeros((1, 0), np.float32), 1), {}, [-INF]),
-        ("ReduceL1", (f32([-1, 2]), np.zeros(0, int)), {}, [-1, 2]),
+        ("ReduceL1", (f32([-1, 2]), np.zeros(0, int)), {}, [1, 2]),
         ("CumSum", ([2**53, 1, 1],), {"exclusive": True}, [0, 2**53, 2**53 + 1]),
         ("Einsum", ([[2**53, 0], [9, 1]], [1, 2]), {"equation": "ii, j"}, [2**53 + 1, 2**54 + 2]),
         ("Round", (f32([0.49999997, -2.5, 8388609]),), {"mode": "half_away_from_zero"}, [0, -3, 8388609]),
@@ -62,7 +62,7 @@ def result(name, type_name, *operands, **attributes):
             "LRN",
             (f32([2] * 5), [0]),
             {"alpha": 1.0, "beta": 1.0, "bias": 1.0, "size": 2},
-            f32([0.4, *[2 / 7] * 3, 0.4]),
+            f32([2 / 3] * 5),
         ),
         ("RMS", (f32([[1, -7]]), f32([4, 8])), {"epsilon": 39.0}, [[0.5, -7]]),
         ("Inverse", (f32([[[1, 2], [2, 4]], [[0, 2], [4, 0]]]),), {}, [[[NAN] * 2] * 2, [[0, 0.25], [0.5, 0]]]),
@@ -105,7 +105,7 @@ def test_nearby_signal_lengths_share_their_kernels():
 def test_a_centred_istft_gives_the_signal_back(name):
     signal, window = f32(np.arange(20)), f32([1, 2, 3, 2, 1])
     spectra = result(name, "STFT", np.pad(signal, 2), window, 5, 2, transpose_frames=True)
-    np.testing.assert_allclose(result(name, "ISTFT", spectra, window, 5, 2, center=True), signal[:18], atol=1e-5)
+    np.testing.assert_allclose(result(name, "ISTFT", spectra, window, 5, 2, center=True), signal[:19], atol=1e-5)
 
 
 @on_both

@@ -6,7 +6,7 @@ All are part of the full sweep. The quick run takes a spread of them, thinnest o
 import zlib
 
 import pytest
-from running import TOLERANCES, assert_agree, run
+from running import TOLERANCES, assert_agree, device, run
 
 from twinfer.runtime.analysis.shape_inference import infer
 from twinfer.runtime.dtypes import DType
@@ -36,11 +36,14 @@ def check_against_reference(name, variant):
     ways = [False, True] if in_first_type(variant) and name == "CPU" else [zlib.crc32(str(variant).encode()) >> 16 & 1]
     for dynamic in ways:
         graph, inputs = variant.case(dynamic)
-        outcome = run(name, graph, inputs)
+        executable = device(name).compile(graph)
+        outcome = executable.run(inputs)
         assert_agree(graph, outcome.outputs, run("REF", graph, inputs).outputs)
         has_strings = any(DType.string in node.dtypes for node in graph.nodes)
         if (variant.definition.lower or variant.definition.drive) and not has_strings:
             assert outcome.fallback_layers == 0
+        if variant.definition.lower and not has_strings and any(output.size for output in outcome.outputs):
+            assert executable.sources(), "no kernel was built, so the reference was compared with itself"
 
 
 @pytest.mark.parametrize("variant", sampled(16, always=lambda v: v.number == 0 and in_first_type(v)))
@@ -77,6 +80,11 @@ def test_the_reference_agrees_with_openvino(variant, stock_openvino, tmp_path):
     actual = stock_openvino(tmp_path / "model.xml", inputs)
     actual = [port.value.dtype.cast(array) for port, array in zip(graph.outputs, actual, strict=True)]
     assert_agree(graph, actual, expected, max(1e-4, TOLERANCES.get(variant.dtype, 0)))
+
+
+def test_no_sample_folds_away():
+    lowered = (v for v in VARIANTS if v.definition.lower and v.definition.foldable and in_first_type(v))
+    assert [str(v) for v in lowered if all(feed.is_constant for feed in v.sample.feeds)] == []
 
 
 def test_every_op_has_samples():
