@@ -99,11 +99,11 @@ class DType(enum.Enum):
     def _round(self, array: np.ndarray) -> np.ndarray:
         if self in (DType.f16, DType.f32, DType.f64):
             return array.astype(self.numpy)
-        single = _to_odd_single(array)
+        single = _round_to_odd_single(array)
         if self is DType.nf4:
             return np.array(NF4_LEVELS, np.float32)[nf4_codes(single)]
         if self is DType.f8e8m0:
-            single = _nearest_power_of_two(single)
+            single = _round_to_power_of_two(single)
         if self is DType.f4e2m1:  # it has no NaN
             single = np.where(np.isnan(single), np.float32(0), single)
         return single.astype(self.numpy)
@@ -123,7 +123,7 @@ def nf4_codes(values: np.ndarray) -> np.ndarray:
     return np.asarray(np.searchsorted(borders, np.where(np.isnan(values), 0, values)), np.uint8)
 
 
-def _to_odd_single(array: np.ndarray) -> np.ndarray:
+def _round_to_odd_single(array: np.ndarray) -> np.ndarray:
     """Round to f32 so that a second rounding, to a narrower float, gives what one rounding would."""
     single = array.astype(np.float32)
     if array.dtype == np.float32 or array.itemsize <= 2:
@@ -134,7 +134,7 @@ def _to_odd_single(array: np.ndarray) -> np.ndarray:
     return np.where(inexact, np.nextafter(single, towards), single)
 
 
-def _nearest_power_of_two(single: np.ndarray) -> np.ndarray:
+def _round_to_power_of_two(single: np.ndarray) -> np.ndarray:
     """Round to the powers of two of f8e8m0, which has no zero, sign or infinity. A tie goes to the even code."""
     fraction, exponent = np.frexp(np.clip(single, 2.0**-127, 2.0**127))
     goes_up = (fraction > 0.75) | (fraction == 0.75) & (exponent % 2 == 1)

@@ -124,7 +124,7 @@ class Op:
 
     @classmethod
     def list_file_defaults(cls, version: int, input_count: int) -> dict[str, Any]:
-        """Return the values that OpenVINO gives to omitted attributes, where they are not the defaults of the fields."""
+        """Return the values that OpenVINO gives to omitted attributes, where they are not the fields' defaults."""
         return {}
 
     def validate(self) -> None:
@@ -132,7 +132,7 @@ class Op:
 
     def checked_dtypes(self, inputs: Sequence[DType]) -> tuple[DType, ...]:
         """Return the output types, after checking the number of the inputs and their types."""
-        fewest, most = _arity(type(self).shapes)
+        fewest, most = _count_inputs(type(self).shapes)
         expected = str(fewest) if fewest == most else f"{fewest} or more" if most is None else f"{fewest} to {most}"
         require(
             fewest <= len(inputs) <= (len(inputs) if most is None else most),
@@ -227,7 +227,7 @@ def _list_common_types(dtypes: Sequence[DType]) -> list[DType]:
 
 
 @cache
-def _arity(shape_rule: Callable[..., Any]) -> tuple[int, int | None]:
+def _count_inputs(shape_rule: Callable[..., Any]) -> tuple[int, int | None]:
     parameters = list(inspect.signature(shape_rule).parameters.values())[1:]
     named = [p for p in parameters if p.kind is not p.VAR_POSITIONAL]
     return sum(p.default is p.empty for p in named), len(named) if len(named) == len(parameters) else None

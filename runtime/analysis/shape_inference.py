@@ -45,24 +45,24 @@ def infer(graph: Graph, shapes: Sequence[Partial] | None = None) -> Inferred:
         if isinstance(node.op, Constant):
             results = [k.weight(node.op)]
         elif isinstance(node.op, Parameter):
-            results = _opaque(k, node, [given.get(node, node.op.shape)])
+            results = _make_opaque(k, node, [given.get(node, node.op.shape)])
         else:
             if any(value.node in doubtful for value in node.inputs):
                 doubtful.add(node)
             try:
                 with blame_layer(node, ModelError):
-                    results = _outputs(k, node, [found.tensors.get(value) for value in node.inputs])
+                    results = _infer_outputs(k, node, [found.tensors.get(value) for value in node.inputs])
             except (UndecidedError, ModelError) as error:
                 if isinstance(error, ModelError) and node not in doubtful:
                     raise
                 # All that is left to go by is the file's word, which must never get a model refused.
                 doubtful.add(node)
-                results = _opaque(k, node, [hint or None for hint in node.hints])
+                results = _make_opaque(k, node, [hint or None for hint in node.hints])
         found.tensors.update((v, x) for v, x in zip(node.outputs, results, strict=False) if x is not None)
     return found
 
 
-def _outputs(k: Builder, node: Node, operands: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+def _infer_outputs(k: Builder, node: Node, operands: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
     tensors = [x for x in operands if x is not None]
     if len(tensors) < len(operands):
         raise UndecidedError
@@ -80,10 +80,10 @@ def _outputs(k: Builder, node: Node, operands: Sequence[Tensor | None]) -> Seque
         with contextlib.suppress(UndecidedError, OperandError):
             results = as_list(node.op.lower(k, *tensors))
             return [k.convert(x, dtype) for x, dtype in zip(results, node.dtypes, strict=True)]
-    return _opaque(k, node, shapes)
+    return _make_opaque(k, node, shapes)
 
 
-def _opaque(k: Builder, node: Node, shapes: Sequence[Partial]) -> list[Tensor | None]:
+def _make_opaque(k: Builder, node: Node, shapes: Sequence[Partial]) -> list[Tensor | None]:
     def size(dim: Dim | Extent | None) -> Dim:
         return k.scope.symbol() if dim is None or isinstance(dim, Extent) else dim
 

@@ -18,10 +18,10 @@ from twinfer.runtime.graph import DeclaredShape, Extent, Graph, Port
 
 def shape_text(shape: DeclaredShape) -> str:
     """Return a shape as IR writes it, such as [1,3,?,16..64]."""
-    return "[...]" if shape is None else f"[{','.join(map(_dim_text, shape))}]"
+    return "[...]" if shape is None else f"[{','.join(map(_format_dim, shape))}]"
 
 
-def _dim_text(dim: int | Extent) -> str:
+def _format_dim(dim: int | Extent) -> str:
     if not isinstance(dim, Extent):
         return str(dim)
     return "?" if dim == Extent() else f"{dim.low}..{'' if dim.high is None else dim.high}"
@@ -34,7 +34,7 @@ def input_shape(port: Port) -> DeclaredShape:
     return parameter.shape
 
 
-def _layout(port: Port) -> str | None:
+def _find_layout(port: Port) -> str | None:
     parameter = port.value.node.op
     assert isinstance(parameter, Parameter)
     return parameter.layout
@@ -70,7 +70,7 @@ class TensorSpec:
             axis = next((n for n, dim in enumerate(self.shape) if not admits(dim, shape[n])), None)
             if axis is None:
                 return
-            cause = f"dimension {axis} is {shape[axis]}, not {_dim_text(self.shape[axis])}"
+            cause = f"dimension {axis} is {shape[axis]}, not {_format_dim(self.shape[axis])}"
         given, wanted = shape_text(tuple(shape)), shape_text(self.shape)
         raise InputError(f"input {self.name!r} has shape {given}, but the model takes {wanted}: {cause}")
 
@@ -86,14 +86,14 @@ class TensorSpec:
             if given.dtype == self.dtype.numpy and self.dtype.bits >= 8:
                 return given
             if self.dtype is DType.string:
-                return _encoded(given)
+                return _encode_strings(given)
             if self.dtype.is_integer and isinstance(values, list | tuple):
-                given = _exact(values, given, self.dtype)
-            return self._numbers(given)
+                given = _read_exactly(values, given, self.dtype)
+            return self._convert_numbers(given)
         except (TypeError, ValueError, OverflowError) as error:
             raise InputError(f"tensor {self.name!r} cannot be read as {self.dtype}: {error}") from None
 
-    def _numbers(self, given: np.ndarray) -> np.ndarray:
+    def _convert_numbers(self, given: np.ndarray) -> np.ndarray:
         if given.dtype.kind in "OSUT":
             raise TypeError("it does not hold numbers")
         if given.dtype.kind == "c":
@@ -105,13 +105,13 @@ class TensorSpec:
         return converted
 
 
-def _exact(values: Sequence[Any], guessed: np.ndarray, dtype: DType) -> np.ndarray:
+def _read_exactly(values: Sequence[Any], guessed: np.ndarray, dtype: DType) -> np.ndarray:
     """Read a list of integers exactly. NumPy reads one that mixes small integers with those above 2**63 as floats."""
     items = np.asarray(values, object)
     return items.astype(dtype.numpy) if all(isinstance(item, int) for item in items.flat) else guessed
 
 
-def _encoded(given: np.ndarray) -> np.ndarray:
+def _encode_strings(given: np.ndarray) -> np.ndarray:
     if not all(isinstance(item, str | bytes) for item in given.flat):
         raise TypeError("it does not hold strings")
     items = [item.encode() if isinstance(item, str) else bytes(item) for item in given.flat]
@@ -128,15 +128,15 @@ class Signature:
     def of(graph: Graph) -> Signature:
         """Return a graph's signature, or raise ModelError if its shapes do not fit together."""
         inferred = infer(graph)
-        inputs = (TensorSpec(p.name, p.value.dtype, input_shape(p), p.aliases, _layout(p)) for p in graph.inputs)
+        inputs = (TensorSpec(p.name, p.value.dtype, input_shape(p), p.aliases, _find_layout(p)) for p in graph.inputs)
         outputs = (TensorSpec(p.name, p.value.dtype, inferred.declared(p.value), p.aliases) for p in graph.outputs)
         return Signature(tuple(inputs), tuple(outputs), bool(graph.sinks))
 
     def input_index(self, name: str) -> int:
-        return _index(self.inputs, name, "input")
+        return _find_index(self.inputs, name, "input")
 
     def output_index(self, name: str) -> int:
-        return _index(self.outputs, name, "output")
+        return _find_index(self.outputs, name, "output")
 
     def convert_inputs(self, tensors: Iterable[tuple[str, Any]]) -> list[tuple[str, np.ndarray]]:
         """Convert named inputs to the model's types, for callers who state none. See `TensorSpec.convert`."""
@@ -161,11 +161,11 @@ class Signature:
         found = self.given(tensors)
         if len(found) < len(self.inputs):
             missing = [spec for index, spec in enumerate(self.inputs) if index not in found]
-            raise InputError(f"missing input {_names(missing)}")
+            raise InputError(f"missing input {_format_names(missing)}")
         return [found[index] for index in range(len(found))]
 
 
-def _index(specs: Sequence[TensorSpec], name: str, side: str) -> int:
+def _find_index(specs: Sequence[TensorSpec], name: str, side: str) -> int:
     for index, spec in enumerate(specs):
         if spec.name == name:
             return index
@@ -173,8 +173,8 @@ def _index(specs: Sequence[TensorSpec], name: str, side: str) -> int:
         if name in spec.aliases:
             return index
     shown = repr(name) if len(name) < 200 else reprlib.repr(name)
-    raise InputError(f"the model has no {side} {shown}; its {side}s are {_names(specs) or 'none'}")
+    raise InputError(f"the model has no {side} {shown}; its {side}s are {_format_names(specs) or 'none'}")
 
 
-def _names(specs: Sequence[TensorSpec]) -> str:
+def _format_names(specs: Sequence[TensorSpec]) -> str:
     return ", ".join(repr(spec.name) for spec in specs[:20]) + (", ..." if len(specs) > 20 else "")

@@ -38,7 +38,7 @@ def read_attributes(definition: type[Op], data: Mapping[str, str]) -> dict[str, 
     Attributes that the op does not know are ignored.
     """
     values = {}
-    for attribute in _attributes(cast(type, definition)):
+    for attribute in _list_attributes(cast(type, definition)):
         if attribute.is_required:
             values[attribute.field] = required(data, attribute.xml, attribute.parse)
         elif (value := optional(data, attribute.xml, attribute.parse, MISSING)) is not MISSING:
@@ -49,12 +49,12 @@ def read_attributes(definition: type[Op], data: Mapping[str, str]) -> dict[str, 
 def write_attributes(op: Op) -> dict[str, str]:
     """Return an op's fields as the attributes of a <data> element, which `read_attributes` reads back."""
     data = {}
-    for attribute in _attributes(cast(type, type(op))):
+    for attribute in _list_attributes(cast(type, type(op))):
         value = getattr(op, attribute.field)
         if attribute.is_shape and (value is not None or attribute.is_required):
             data[attribute.xml] = shape_text(value)
         elif value is not None:
-            data[attribute.xml] = _text(value)
+            data[attribute.xml] = _format_value(value)
     return data
 
 
@@ -64,7 +64,7 @@ def required(data: Mapping[str, str], name: str, parse: Callable[[str], T]) -> T
     try:
         return parse(data[name])
     except ValueError as error:
-        raise OperandError(f"the attribute {name}={_excerpt(data[name])}: {error}") from error
+        raise OperandError(f"the attribute {name}={_quote_excerpt(data[name])}: {error}") from error
 
 
 def optional(data: Mapping[str, str], name: str, parse: Callable[[str], T], default: T) -> T:
@@ -80,7 +80,7 @@ def integer(text: str) -> int:
     try:
         value = int(text)
     except ValueError:
-        number = _real(text, "a whole number")
+        number = _parse_real(text, "a whole number")
         if not number.is_integer():
             raise ValueError("expected a whole number") from None
         value = int(number)
@@ -102,16 +102,16 @@ def declared_shape(text: str) -> DeclaredShape:
     inner = text.strip().removeprefix("[").removesuffix("]").strip()
     if inner == "...":
         return None
-    items = _items(inner)
+    items = _split_items(inner)
     limits.check_rank(len(items))
-    return tuple(map(_dimension, items))
+    return tuple(map(_parse_dimension, items))
 
 
 def shape_text(shape: DeclaredShape) -> str:
     return signature.shape_text(shape).strip("[]")
 
 
-def _dimension(text: str) -> int | Extent:
+def _parse_dimension(text: str) -> int | Extent:
     if text in ("?", "-1"):
         return Extent()
     if not text:
@@ -125,34 +125,34 @@ def _dimension(text: str) -> int | Extent:
     return low if low == high else Extent(low, None if high is None or high >= (1 << 63) - 1 else high)
 
 
-def _real(text: str, expected: str = "a number") -> float:
+def _parse_real(text: str, expected: str = "a number") -> float:
     try:
         return float(text)
     except ValueError:
         raise (ValueError if text.strip() else _UnstatedError)(f"expected {expected}") from None
 
 
-def _boolean(text: str) -> bool:
+def _parse_boolean(text: str) -> bool:
     if (value := _BOOLEANS.get(text.strip().lower())) is None:
         raise _UnstatedError("expected true or false")
     return value
 
 
-def _items(text: str) -> list[str]:
+def _split_items(text: str) -> list[str]:
     return [item.strip() for item in text.split(",")] if text.strip() else []
 
 
-def _excerpt(text: str) -> str:
+def _quote_excerpt(text: str) -> str:
     return repr(text if len(text) <= 60 else text[:60] + "…")
 
 
-def _text(value: Any) -> str:
+def _format_value(value: Any) -> str:
     if isinstance(value, tuple | list):
-        return ",".join(str(int(item)) if isinstance(item, bool) else _text(item) for item in value)
+        return ",".join(str(int(item)) if isinstance(item, bool) else _format_value(item) for item in value)
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _enum_parser(options: tuple[Any, ...], xml: str) -> Callable[[str], Any]:
+def _make_enum_parser(options: tuple[Any, ...], xml: str) -> Callable[[str], Any]:
     known = {str(option).lower(): option for option in options}
     if xml == "auto_broadcast" and "none" in known:
         known.setdefault("explicit", known["none"])
@@ -165,32 +165,32 @@ def _enum_parser(options: tuple[Any, ...], xml: str) -> Callable[[str], Any]:
     return parse
 
 
-def _list_parser(parse_item: Callable[[str], Any]) -> Callable[[str], Any]:
+def _make_list_parser(parse_item: Callable[[str], Any]) -> Callable[[str], Any]:
     def parse(text: str) -> tuple[Any, ...]:
         try:
-            return tuple(map(parse_item, _items(text)))
+            return tuple(map(parse_item, _split_items(text)))
         except _UnstatedError as error:  # a default stands in for a whole list only
             raise ValueError(f"{error} in each place") from None
 
     return parse
 
 
-def _parser(annotation: Any, xml: str) -> Callable[[str], Any]:
+def _make_parser(annotation: Any, xml: str) -> Callable[[str], Any]:
     origin, arguments = get_origin(annotation), get_args(annotation)
     if annotation == DeclaredShape:
         return declared_shape
     if origin is Literal:
-        return _enum_parser(arguments, xml)
+        return _make_enum_parser(arguments, xml)
     if origin is tuple:
-        return _list_parser(_parser(arguments[0], xml))
+        return _make_list_parser(_make_parser(arguments[0], xml))
     if origin in (Union, UnionType):
         (stated,) = (argument for argument in arguments if argument is not NoneType)
-        return _parser(stated, xml)
-    parsers: dict[Any, Callable[[str], Any]] = {int: integer, float: _real, bool: _boolean, str: str}
+        return _make_parser(stated, xml)
+    parsers: dict[Any, Callable[[str], Any]] = {int: integer, float: _parse_real, bool: _parse_boolean, str: str}
     return element_type if annotation is DType else parsers[annotation]
 
 
-def _annotation(definition: type, name: str) -> Any:
+def _resolve_annotation(definition: type, name: str) -> Any:
     """Resolve one field's annotation alone, as a class may have others that only a type checker can resolve."""
     owner = next(cls for cls in definition.__mro__ if name in inspect.get_annotations(cls))
     alone = SimpleNamespace(__annotations__={name: inspect.get_annotations(owner)[name]})
@@ -198,14 +198,14 @@ def _annotation(definition: type, name: str) -> Any:
 
 
 @cache
-def _attributes(definition: type) -> tuple[_Attribute, ...]:
+def _list_attributes(definition: type) -> tuple[_Attribute, ...]:
     found = []
     for field in fields(definition):
         xml = field.metadata.get("xml", field.name)
         if xml is not None and field.init and field.name != "version":
-            annotation = _annotation(definition, field.name)
+            annotation = _resolve_annotation(definition, field.name)
             is_required = field.default is MISSING and field.default_factory is MISSING
             found.append(
-                _Attribute(field.name, xml, _parser(annotation, xml), is_required, annotation == DeclaredShape)
+                _Attribute(field.name, xml, _make_parser(annotation, xml), is_required, annotation == DeclaredShape)
             )
     return tuple(found)

@@ -45,14 +45,14 @@ def parse(path: Path) -> Element:
     try:
         with path.open("rb") as file:
             head = file.read(HEAD_BYTES)
-            encoding = _encoding(head)
+            encoding = _find_encoding(head)
             _check_is_xml(head, encoding)
             data = head + file.read(limits.XML_BYTES)
     except OSError as error:
         raise ModelError(f"cannot read the XML file {path.name!r}: {error.strerror}") from None
     if len(data) > limits.XML_BYTES:
         raise LimitError(f"the XML file is larger than the limit of {limits.XML_BYTES:,} bytes")
-    return _tree(_decode(data, encoding).strip(_PADDING))
+    return _build_tree(_decode(data, encoding).strip(_PADDING))
 
 
 def impostor(head: bytes) -> str | None:
@@ -60,7 +60,7 @@ def impostor(head: bytes) -> str | None:
     return next((what for pattern, what in _IMPOSTORS.items() if pattern.match(head)), None)
 
 
-def _encoding(head: bytes) -> str:
+def _find_encoding(head: bytes) -> str:
     """Return the XML's encoding.
 
     The bytes outrank the declaration, which editors leave as it was when they re-encode.
@@ -128,7 +128,7 @@ class _BoundedBuilder:
         self._builder.end(tag)
 
 
-def _tree(text: str) -> Element:
+def _build_tree(text: str) -> Element:
     parser = DefusedXMLParser(target=_BoundedBuilder(), forbid_dtd=True)
     try:
         parser.feed(text)

@@ -89,7 +89,7 @@ def build_order(roots: list[Layer]) -> dict[Layer, list[Source]]:
         if layer in path:
             ring = list(path)[list(path).index(layer) :]
             raise ModelError(f"{layer} depends on itself, through a cycle of {len(ring)}: {ring[:5]}")
-        operands = _operands(layer)
+        operands = _list_operands(layer)
         path[layer] = operands, iter(operands)
 
     for root in roots:
@@ -130,7 +130,7 @@ def _connect(layers: dict[int, Layer], graph: Element) -> None:
             raise ModelError(f"{consumer}: two edges end at its port {end_port}")
 
 
-def _operands(layer: Layer) -> list[Source]:
+def _list_operands(layer: Layer) -> list[Source]:
     ports = layer.positions("input")
     if stray := layer.sources.keys() - ports.keys():
         raise ModelError(f"{layer}: an edge ends at port {min(stray)}, but the layer has no such input")

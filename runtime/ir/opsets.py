@@ -24,7 +24,7 @@ def resolve(type_name: str, opset: str) -> tuple[type[Op], int]:
     if not found:
         origin = "is in no opset" if opset in _OPSETS else f"belongs to {opset!r}, and extensions are not supported"
         raise OperandError(f"the layer type {type_name!r} is unknown: it {origin}")
-    number = _opset_number(key, opset)
+    number = _parse_opset(key, opset)
     version = max((version for version in found if version <= number), default=None)
     if version is None:
         raise OperandError(f"{opset} has no {type_name}; it begins in opset{min(found)}")
@@ -41,7 +41,7 @@ def spelling(definition: type[Op], version: int) -> tuple[str, str]:
     return "Const" if name == "Constant" else name, opset
 
 
-def _opset_number(key: str, opset: str) -> int:
+def _parse_opset(key: str, opset: str) -> int:
     if opset == _INTERNAL_OPSET and key in _INTERNAL_TYPES:
         return 1
     if opset in ("experimental", "extension") and key.startswith(_ONCE_EXTENSIONS):

@@ -38,9 +38,9 @@ WriteBody = Callable[[Graph, Element], Numbered]
 def read_bodies(definition: type[Op], layer: Element, dtypes: Sequence[DType], read: ReadBody) -> dict[str, Any]:
     """Return the fields of a control flow op that lie outside its <data>."""
     if issubclass(definition, If):
-        return {f"{side}_branch": _branch(_Map(layer, f"{side}_", dtypes, read)) for side in ("then", "else")}
+        return {f"{side}_branch": _read_branch(_Map(layer, f"{side}_", dtypes, read)) for side in ("then", "else")}
     if issubclass(definition, Iteration):
-        return _iteration(layer, _Map(layer, "", dtypes, read), is_loop=definition is Loop)
+        return _read_iteration(layer, _Map(layer, "", dtypes, read), is_loop=definition is Loop)
     return {}
 
 
@@ -58,7 +58,7 @@ def write_bodies(node: Node, layer: Element, write: WriteBody) -> None:
         body = write(op.body.graph, SubElement(layer, "body"))
         _write_map(port_map, body, op.inputs, op.outputs, len(node.inputs))
         if op.condition is not None:
-            _entry(port_map, "output", -1, body.output_ids[op.condition]).set("purpose", "execution_condition")
+            _add_entry(port_map, "output", -1, body.output_ids[op.condition]).set("purpose", "execution_condition")
         for number, entry in zip(body.input_ids, op.inputs, strict=True):
             if entry.carried is not None:
                 ends = {"from-layer": str(body.output_ids[entry.carried]), "to-layer": str(number)}
@@ -72,15 +72,17 @@ class _Map:
     """
 
     def __init__(self, layer: Element, prefix: str, dtypes: Sequence[DType], read: ReadBody) -> None:
-        self.element = _child(layer, f"{prefix}port_map")
+        self.element = _find_child(layer, f"{prefix}port_map")
         self.inputs: dict[int, Element] = {}
         """These entries of the port map each give an operand to a Parameter, and are keyed by the Parameter's id."""
         for entry in self.element.findall("input"):
-            if (operand := _port(entry)) >= 0:
+            if (operand := _read_port(entry)) >= 0:
                 require(operand < len(dtypes), f"its port map takes input {operand}, but it has {len(dtypes)} inputs")
                 number = required(entry.attrib, "internal_layer_id", integer)
                 require(self.inputs.setdefault(number, entry) is entry, f"its port map feeds layer id {number} twice")
-        self.body = read(_child(layer, f"{prefix}body"), {n: dtypes[_port(e)] for n, e in self.inputs.items()})
+        self.body = read(
+            _find_child(layer, f"{prefix}body"), {n: dtypes[_read_port(e)] for n, e in self.inputs.items()}
+        )
         self.check_parameters(self.inputs, "its port map")
 
     def check_parameters(self, numbers: Mapping[int, Any], source: str) -> None:
@@ -98,37 +100,37 @@ class _Map:
 
         Some files number them by port id and others from 0, so only order counts.
         """
-        entries = sorted((entry for entry in self.element.findall("output") if _port(entry) >= 0), key=_port)
-        require(len(set(map(_port, entries))) == len(entries), "its port map fills one output twice")
-        return [BodyOutput(self.body.result(entry.attrib, "internal_layer_id"), _span(entry)) for entry in entries]
+        entries = sorted((entry for entry in self.element.findall("output") if _read_port(entry) >= 0), key=_read_port)
+        require(len(set(map(_read_port, entries))) == len(entries), "its port map fills one output twice")
+        return [BodyOutput(self.body.result(entry.attrib, "internal_layer_id"), _read_span(entry)) for entry in entries]
 
     def special(self, side: str, purpose: str) -> Element | None:
         return self.element.find(f"{side}[@purpose='{purpose}']")
 
 
-def _child(layer: Element, tag: str) -> Element:
+def _find_child(layer: Element, tag: str) -> Element:
     if (child := layer.find(tag)) is None:
         raise OperandError(f"it has no <{tag}>")
     return child
 
 
-def _port(entry: Element) -> int:
+def _read_port(entry: Element) -> int:
     return required(entry.attrib, "external_port_id", integer)
 
 
-def _span(entry: Element) -> Span | None:
+def _read_span(entry: Element) -> Span | None:
     if "axis" not in entry.attrib:
         return None
     names = [field.name for field in fields(Span) if field.name in entry.attrib]
     return Span(**{name: required(entry.attrib, name, integer) for name in names})
 
 
-def _branch(found: _Map) -> Branch:
-    operands = tuple(_port(found.input(position)) for position in range(len(found.body.input_ids)))
+def _read_branch(found: _Map) -> Branch:
+    operands = tuple(_read_port(found.input(position)) for position in range(len(found.body.input_ids)))
     return Branch(Body(found.body.graph), operands, tuple(entry.result for entry in found.outputs()))
 
 
-def _iteration(layer: Element, found: _Map, is_loop: bool) -> dict[str, Any]:
+def _read_iteration(layer: Element, found: _Map, is_loop: bool) -> dict[str, Any]:
     body = found.body
     carried = {
         required(edge.attrib, "to-layer", integer): body.result(edge.attrib, "from-layer")
@@ -143,7 +145,7 @@ def _iteration(layer: Element, found: _Map, is_loop: bool) -> dict[str, Any]:
         if number == counter_id:
             return BodyInput(None)
         entry = found.input(position)
-        return BodyInput(_port(entry), _span(entry), carried.get(number))
+        return BodyInput(_read_port(entry), _read_span(entry), carried.get(number))
 
     return {
         "body": Body(body.graph),
@@ -158,13 +160,13 @@ def _write_map(
 ) -> None:
     for number, entry in zip(body.input_ids, inputs, strict=True):
         if entry.operand is None:
-            _entry(port_map, "input", -1, number).set("purpose", "current_iteration")
+            _add_entry(port_map, "input", -1, number).set("purpose", "current_iteration")
         else:
-            _entry(port_map, "input", entry.operand, number, entry.span)
+            _add_entry(port_map, "input", entry.operand, number, entry.span)
     for port, output in enumerate(outputs, first_port):
-        _entry(port_map, "output", port, body.output_ids[output.result], output.span)
+        _add_entry(port_map, "output", port, body.output_ids[output.result], output.span)
 
 
-def _entry(port_map: Element, side: str, port: int, number: int, span: Span | None = None) -> Element:
+def _add_entry(port_map: Element, side: str, port: int, number: int, span: Span | None = None) -> Element:
     values = {"external_port_id": port, "internal_layer_id": number, **(asdict(span) if span else {})}
     return SubElement(port_map, side, {name: str(value) for name, value in values.items()})

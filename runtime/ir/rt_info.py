@@ -10,7 +10,7 @@ _RELEASE_KEYS = ("OpenVINO Runtime", "Runtime_version")
 
 def read_metadata(net: Element) -> dict[str, Any]:
     section = net.find("rt_info")
-    return {} if section is None else _entries(section)
+    return {} if section is None else _read_entries(section)
 
 
 def write_metadata(net: Element, metadata: Mapping[str, Any]) -> None:
@@ -27,12 +27,12 @@ def release(metadata: Mapping[str, Any]) -> tuple[int, int] | None:
 
 
 def is_precise(layer: Element) -> bool:
-    marks = _marks(layer)
+    marks = _read_marks(layer)
     return "precise" in marks or "f16" in marks.get("DisablePrecisionConversion", {}).get("value", "")
 
 
 def layout(port: Element) -> str | None:
-    return _marks(port).get("layout", {}).get("layout") or None
+    return _read_marks(port).get("layout", {}).get("layout") or None
 
 
 def add_mark(element: Element, name: str, **values: str) -> None:
@@ -41,15 +41,15 @@ def add_mark(element: Element, name: str, **values: str) -> None:
     SubElement(section, "attribute", {"name": name, "version": "0", **values})
 
 
-def _marks(element: Element) -> dict[str, dict[str, str]]:
+def _read_marks(element: Element) -> dict[str, dict[str, str]]:
     section = element.find("rt_info")
     return {} if section is None else {mark.get("name", ""): mark.attrib for mark in section}
 
 
-def _entries(section: Element) -> dict[str, Any]:
+def _read_entries(section: Element) -> dict[str, Any]:
     return {
         entry.get("name", entry.tag) if entry.tag == "info" else entry.tag: (
-            entry.get("value") if "value" in entry.attrib else _entries(entry)
+            entry.get("value") if "value" in entry.attrib else _read_entries(entry)
         )
         for entry in section
     }

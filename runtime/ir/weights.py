@@ -55,7 +55,7 @@ class Weights:
             return Constant.of(np.empty(shape, dtype.numpy), dtype)
         offset, size = (attributes.required(place, name, attributes.integer) for name in ("offset", "size"))
         is_old = self._release is not None and self._release < _CURRENT_LAYOUT_SINCE.get(dtype, (0, 0))
-        needed = _bytes_needed(dtype, count, is_old)
+        needed = _count_bytes(dtype, count, is_old)
         require(offset >= 0, f"its offset into the bin, {offset}, is negative")
         require(size >= needed, f"its size is {size} bytes, but {count} values of type {dtype} need {needed}")
         require(
@@ -158,7 +158,7 @@ def _is_count(text: str) -> bool:
     return text.isdecimal() and len(text) <= 20
 
 
-def _bytes_needed(dtype: DType, count: int, is_old: bool) -> int:
+def _count_bytes(dtype: DType, count: int, is_old: bool) -> int:
     if dtype is DType.string:
         return 4 * (count + 2)
     size = packing.byte_size(dtype, count)

@@ -53,21 +53,21 @@ class _GraphWriter:
 
     def write(self, parent: Element) -> Numbered:
         for node in self._graph.nodes:
-            self._node(node)
+            self._write_node(node)
         for port in self._graph.outputs:
-            layer = self._layer(f"{port.name}/sink_port_0", "Result", "opset1")
+            layer = self._add_layer(f"{port.name}/sink_port_0", "Result", "opset1")
             layer.set("output_names", join_names(_names(port)))
-            self._inputs(layer, [port.value])
+            self._write_inputs(layer, [port.value])
         parent.extend([self._layers, self._edges])
         input_ids = [self._ids[port.value.node] for port in self._graph.inputs]
         return Numbered(self._graph, input_ids, list(range(len(self._ids), len(self._layers))))
 
-    def _layer(self, name: str, type_name: str, opset: str) -> Element:
+    def _add_layer(self, name: str, type_name: str, opset: str) -> Element:
         return SubElement(self._layers, "layer", id=str(len(self._layers)), name=name, type=type_name, version=opset)
 
-    def _node(self, node: Node) -> None:
+    def _write_node(self, node: Node) -> None:
         op = node.op
-        layer = self._layer(node.name, *opsets.spelling(type(op), op.version))
+        layer = self._add_layer(node.name, *opsets.spelling(type(op), op.version))
         data = self._weights.add(op) if isinstance(op, Constant) else attributes.write_attributes(op)
         layout = data.pop("layout", None) if isinstance(op, Parameter) else None
         if data:
@@ -77,20 +77,20 @@ class _GraphWriter:
         if _decompresses(node):
             rt_info.add_mark(layer, "decompression")
         if node.inputs:
-            self._inputs(layer, node.inputs)
+            self._write_inputs(layer, node.inputs)
         outputs = SubElement(layer, "output")
         for value in node.outputs:
-            port = self._port(outputs, len(node.inputs) + value.port, value)
+            port = self._add_port(outputs, len(node.inputs) + value.port, value)
             if value in self._names:
                 port.set("names", join_names(self._names[value]))
             if layout:
                 rt_info.add_mark(port, "layout", layout=layout)
         write_bodies(node, layer, lambda body, parent: _GraphWriter(body, self._weights).write(parent))
 
-    def _inputs(self, layer: Element, values: Iterable[Value]) -> None:
+    def _write_inputs(self, layer: Element, values: Iterable[Value]) -> None:
         group = SubElement(layer, "input")
         for position, value in enumerate(values):
-            self._port(group, position, value)
+            self._add_port(group, position, value)
             ends = {
                 "from-layer": self._ids[value.node],
                 "from-port": len(value.node.inputs) + value.port,
@@ -99,7 +99,7 @@ class _GraphWriter:
             }
             SubElement(self._edges, "edge", {name: str(end) for name, end in ends.items()})
 
-    def _port(self, group: Element, number: int, value: Value) -> Element:
+    def _add_port(self, group: Element, number: int, value: Value) -> Element:
         port = SubElement(
             group, "port", id=str(number), precision=_PRECISIONS.get(value.dtype, value.dtype.name.upper())
         )

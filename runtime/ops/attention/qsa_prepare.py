@@ -57,10 +57,13 @@ class QSAPrepare(Op):
             same_shape(weight.shape, [width], "k_norm_weight's shape and the keys' width")
         if cos.size or past_rope.size:
             require_ranks(3, rope_cos=cos)
-            turned = same_shape(cos.shape, sin.shape, "the shapes of rope_cos and rope_sin")[2]
-            require((turned % 2 == 0) & (turned <= width), f"cannot rotate {turned} of {width} features in pairs")
-            require_spreads(cos.shape, (batch, length, turned), "rope_cos' shape")
-            same_shape(past_rope.shape, (batch, 2 * turned), "past_incomplete_rope's shape and [N, 2 * Dr]")
+            rope_width = same_shape(cos.shape, sin.shape, "the shapes of rope_cos and rope_sin")[2]
+            require(
+                (rope_width % 2 == 0) & (rope_width <= width),
+                f"cannot rotate {rope_width} of {width} features in pairs",
+            )
+            require_spreads(cos.shape, (batch, length, rope_width), "rope_cos' shape")
+            same_shape(past_rope.shape, (batch, 2 * rope_width), "past_incomplete_rope's shape and [N, 2 * Dr]")
         lengths: list[Dim] = [0, *key_length.ints()]
         longest = reduce(greatest, lengths)
         needed, cached = greatest(longest - length, 0) // size, past_blocks.shape[1]
@@ -79,19 +82,21 @@ class QSAPrepare(Op):
         for n, total in enumerate(np.broadcast_to(lengths, batch).tolist()):
             (cached, waiting), start = divmod(max(total - length, 0), size), max(length - total, 0)
             pending = np.concatenate([past_keys[n, :waiting], keys[n, start:]])
-            turns = np.concatenate([old_rope[n].repeat(waiting, 0), rope[n, start:]])
+            angles = np.concatenate([old_rope[n].repeat(waiting, 0), rope[n, start:]])
             whole, rest = divmod(len(pending), size)
             pooled = pending[: whole * size].reshape(whole, size, width).mean(1)
             blocks[n, :cached] = past_blocks[n, :cached]
-            blocks[n, cached : cached + whole] = self._finished(pooled, weight, turns[: whole * size : size])
+            blocks[n, cached : cached + whole] = self._normalise_and_rotate(
+                pooled, weight, angles[: whole * size : size]
+            )
             if rest:
-                next_keys[n, :rest], next_rope[n] = pending[-rest:], turns[-rest]
+                next_keys[n, :rest], next_rope[n] = pending[-rest:], angles[-rest]
         return [blocks, next_keys, next_rope.reshape(past_rope.shape)]
 
-    def _finished(self, pooled: np.ndarray, weight: np.ndarray, turns: np.ndarray) -> np.ndarray:
+    def _normalise_and_rotate(self, pooled: np.ndarray, weight: np.ndarray, angles: np.ndarray) -> np.ndarray:
         if weight.size:
             pooled = pooled / np.sqrt(np.mean(pooled**2, 1, keepdims=True) + self.epsilon) * weight
-        cos, sin = np.split(turns, 2, 1)
+        cos, sin = np.split(angles, 2, 1)
         first, second, still = np.split(pooled, [cos.shape[1] // 2, cos.shape[1]], 1)
         return np.hstack([np.hstack([first, second]) * cos + np.hstack([-second, first]) * sin, still])
 
@@ -109,7 +114,7 @@ class QSAPrepare(Op):
         if not weight.is_empty:
             new = k.elementwise(lambda v, gain: v * gain, by_root_mean_square(k, new, [2], self.epsilon), weight)
         if not past_rope.is_empty:
-            new = _rotated(k, new, tokens)
+            new = _apply_rope(k, new, tokens)
 
         def block(i: Index) -> Expr:
             n, number, feature = i
@@ -169,30 +174,33 @@ class _Tokens(NamedTuple):
         return fn.maximum(self.total(n) - self.keys.shape[1], 0) // self.size
 
     def key(self, n: Expr, token: Expr, feature: Expr) -> Expr:
-        row, slot = self._row(n, token), token - self.cached(n) * self.size
+        row, slot = self._find_row(n, token), token - self.cached(n) * self.size
         old = self.past_keys.at(n, slot, feature, where=(row < 0) & fn.inside(slot, self.size - 1))
         return self.keys.at(n, row, feature, where=fn.inside(row, self.keys.shape[1]), other=old)
 
     def rope(self, n: Expr, token: Expr, column: Expr, where: Expr | bool = True) -> Expr:
         """Read the cosines and then the sines of a token that starts a block."""
-        row, turned = self._row(n, token), self.cos.shape[2]
+        row, rope_width = self._find_row(n, token), self.cos.shape[2]
         is_new = fn.inside(row, self.keys.shape[1]) & where
         old = self.past_rope.at(n, column, where=(row < 0) & where)
-        sine = self.sin.at(n, row, column - turned, where=is_new & (column >= turned), other=old)
-        return self.cos.at(n, row, column, where=is_new & (column < turned), other=sine)
+        sine = self.sin.at(n, row, column - rope_width, where=is_new & (column >= rope_width), other=old)
+        return self.cos.at(n, row, column, where=is_new & (column < rope_width), other=sine)
 
-    def _row(self, n: Expr, token: Expr) -> Expr:
+    def _find_row(self, n: Expr, token: Expr) -> Expr:
         return token + self.keys.shape[1] - self.total(n)
 
 
-def _rotated(k: Builder, x: Tensor, tokens: _Tokens) -> Tensor:
-    turned = tokens.cos.shape[2]
+def _apply_rope(k: Builder, x: Tensor, tokens: _Tokens) -> Tensor:
+    rope_width = tokens.cos.shape[2]
 
     def element(i: Index) -> Expr:
         n, number, feature = i
-        token, turns, is_first = (tokens.cached(n) + number) * tokens.size, feature < turned, feature < turned // 2
-        cos, sin = (tokens.rope(n, token, feature + start, turns) for start in (0, turned))
-        partner = x.at(n, number, fn.where(is_first, feature + turned // 2, feature - turned // 2), where=turns)
-        return fn.where(turns, x.at(*i) * cos + fn.where(is_first, -partner, partner) * sin, x.at(*i))
+        token = (tokens.cached(n) + number) * tokens.size
+        is_rotated, is_first = feature < rope_width, feature < rope_width // 2
+        cos, sin = (tokens.rope(n, token, feature + start, is_rotated) for start in (0, rope_width))
+        partner = x.at(
+            n, number, fn.where(is_first, feature + rope_width // 2, feature - rope_width // 2), where=is_rotated
+        )
+        return fn.where(is_rotated, x.at(*i) * cos + fn.where(is_first, -partner, partner) * sin, x.at(*i))
 
     return k.map(x.shape, element)

@@ -21,7 +21,7 @@ from twinfer.runtime.ops.movement.joining import Concat
 from twinfer.runtime.ops.samples import F32_ONLY, Sample, fixed, given, normal
 from twinfer.runtime.shapes import Dim, Shape, broadcast, require, same
 
-_MOST_SCORES, _MOST_BANDS = 1 << 26, 32
+_MOST_SCORES, _MOST_CHUNKS = 1 << 26, 32
 """With more scores than this, the queries are taken in chunks, whose scores share the same memory."""
 _QKV = normal(2, 3, 5, 8), normal(2, 3, 7, 8), normal(2, 3, 7, 8)
 
@@ -72,8 +72,8 @@ class ScaledDotProductAttention(Op):
         if mask is not None and mask.ndim:
             scores = scores + (np.where(mask, 0, -np.inf) if mask.dtype == bool else mask)
         if sink is not None:
-            rows = np.broadcast_shapes(scores.shape[:-1], sink.shape[:-1])
-            parts = [np.broadcast_to(scores, (*rows, key.shape[-2])), np.broadcast_to(sink, (*rows, 1))]
+            take_rows = np.broadcast_shapes(scores.shape[:-1], sink.shape[:-1])
+            parts = [np.broadcast_to(scores, (*take_rows, key.shape[-2])), np.broadcast_to(sink, (*take_rows, 1))]
             return scipy.special.softmax(np.concatenate(parts, -1), -1)[..., :-1] @ value
         return (scipy.special.softmax(scores, -1) if scores.size else scores) @ value
 
@@ -88,27 +88,28 @@ class ScaledDotProductAttention(Op):
         sink: Tensor | None = None,
     ) -> Tensor:
         *batch, length, _ = self.shapes(query, key, value, mask, scale, sink)
-        factor, count = score_factor(query, scale), 1
+        factor = score_factor(query, scale)
+        count = 1
         pairs = math.prod(batch) * length * key.shape[-2]
-        while count < _MOST_BANDS and (pairs > count * _MOST_SCORES) & (length >= 2 * count):
+        while count < _MOST_CHUNKS and (pairs > count * _MOST_SCORES) & (length >= 2 * count):
             count *= 2
 
-        def band(start: Dim, stop: Dim) -> Tensor:
-            def rows(x: Tensor) -> Tensor:
+        def attend_chunk(start: Dim, stop: Dim) -> Tensor:
+            def take_rows(x: Tensor) -> Tensor:
                 if count == 1 or x.rank < 2 or x.shape[-2] == 1:
                     return x
                 shape = (*x.shape[:-2], stop - start, x.shape[-1])
                 return k.map(shape, lambda i: x.at(*i[:-2], i[-2] + start, i[-1]), x.dtype)
 
-            scores = k.elementwise(lambda score: score * factor, product(k, rows(query), key, transpose_b=True))
+            scores = k.elementwise(lambda score: score * factor, product(k, take_rows(query), key, transpose_b=True))
             if self.causal:
-                scores = k.elementwise(_biased, scores, k.map(scores.shape[-2:], lambda i: i[1] <= i[0] + start))
+                scores = k.elementwise(_apply_mask, scores, k.map(scores.shape[-2:], lambda i: i[1] <= i[0] + start))
             elif mask is not None and mask.rank:
-                scores = k.elementwise(_biased, scores, rows(mask))
-            return _attend(k, scores, value, None if sink is None else rows(sink))
+                scores = k.elementwise(_apply_mask, scores, take_rows(mask))
+            return _attend(k, scores, value, None if sink is None else take_rows(sink))
 
-        bands = [band(length * n // count, length * (n + 1) // count) for n in range(count)]
-        return bands[0] if count == 1 else Concat(axis=-2).lower(k, *bands)
+        chunks = [attend_chunk(length * n // count, length * (n + 1) // count) for n in range(count)]
+        return chunks[0] if count == 1 else Concat(axis=-2).lower(k, *chunks)
 
     samples = (
         Sample(*_QKV),
@@ -148,5 +149,5 @@ def score_factor(query: Tensor, scale: Tensor | None) -> Expr:
     return 1 / fn.sqrt(fn.as_expr(query.shape[-1], query.scalar)) if scale is None else only(scale)
 
 
-def _biased(score: Expr, mask: Expr) -> Expr:
+def _apply_mask(score: Expr, mask: Expr) -> Expr:
     return score + mask.to(score.type) if mask.type.is_float else fn.where(mask, score, score - math.inf)

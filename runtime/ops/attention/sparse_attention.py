@@ -198,7 +198,7 @@ class SparseAttention(Op):
     ) -> np.ndarray:
         (_, heads, length, width), keys = query.shape, key.shape[2]
         lengths = np.clip(DType.i64.cast(keys if key_length is None else key_length), 0, keys).reshape(-1, 1, 1, 1)
-        listed = self._times_attended(blocks, count, lengths, length, keys)
+        listed = self._count_attended(blocks, count, lengths, length, keys)
         times, key, value = (np.repeat(x, heads // x.shape[1], 1) for x in (listed, key, value))
         scores = query @ key.mT * (1 / np.sqrt(width) if scale is None else scale.item())
         scores = np.where(times > 0, scores + np.log(times), -np.inf)
@@ -206,7 +206,7 @@ class SparseAttention(Op):
         total = total if sinks is None else np.logaddexp(total, sinks.reshape(-1, 1, 1))
         return np.where(times > 0, np.exp(scores - total), 0) @ np.where(np.any(times, 2, keepdims=True).mT, value, 0)
 
-    def _times_attended(
+    def _count_attended(
         self, blocks: np.ndarray, count: np.ndarray, lengths: np.ndarray, length: int, keys: int
     ) -> np.ndarray:
         """Count how often each query attends to each key, as [N, Hs, L, S]."""
@@ -234,17 +234,17 @@ class SparseAttention(Op):
     ) -> Tensor:
         (batch, heads, length, width), keys = query.shape, key.shape[2]
         lengths = lengths_of(k, key_length, batch, keys) if key_length else k.map([batch], lambda _: keys)
-        places = self._places(k, blocks, count, lengths, length, keys)
+        places = self._locate_keys(k, blocks, count, lengths, length, keys)
         rows, slots = (batch, heads, length), places.shape[3:]
 
         def place(i: Index, slot: Expr) -> Expr:
             return places.at(i[0], i[1] // (heads // places.shape[1]), i[2], slot).to(INDEX)
 
-        def gathered(x: Tensor, i: Index, slot: Expr, feature: Expr) -> Expr:
+        def gather(x: Tensor, i: Index, slot: Expr, feature: Expr) -> Expr:
             return x.at(i[0], i[1] // (heads // x.shape[1]), place(i, slot), feature, where=place(i, slot) >= 0)
 
         def score(i: Index) -> Expr:
-            match = k.reduce("sum", [width], lambda r: query.at(*i[:3], *r) * gathered(key, i, i[3], *r))
+            match = k.reduce("sum", [width], lambda r: query.at(*i[:3], *r) * gather(key, i, i[3], *r))
             return fn.where(place(i, i[3]) >= 0, match * score_factor(query, scale), -math.inf)
 
         sink = sinks and k.reshape(sinks, (sinks.size, 1, 1))
@@ -252,14 +252,15 @@ class SparseAttention(Op):
         attends = k.map(rows, lambda i: k.reduce("max", slots, lambda r: place(i, *r) >= 0))
 
         def element(i: Index) -> Expr:
-            mixed = k.reduce("sum", slots, lambda r: raised.at(*i[:3], *r) * gathered(value, i, r[0], i[3]))
+            mixed = k.reduce("sum", slots, lambda r: raised.at(*i[:3], *r) * gather(value, i, r[0], i[3]))
             return fn.where(attends.at(*i[:3]), mixed * share.at(*i[:3], 0), 0)
 
         return k.map((*rows, value.shape[3]), element)
 
-    def _places(self, k: Builder, blocks: Tensor, count: Tensor, lengths: Tensor, length: Dim, keys: Dim) -> Tensor:
-        """Return the positions of each query's keys, or -1: its listed blocks, and then the unfinished one that it is
-        in."""
+    def _locate_keys(
+        self, k: Builder, blocks: Tensor, count: Tensor, lengths: Tensor, length: Dim, keys: Dim
+    ) -> Tensor:
+        """Return where each query's keys lie, or -1: first its listed blocks, then the unfinished one that it is in."""
         size, listed = self.key_block_size, blocks.shape[3]
         span = least(size, greatest(keys, 1))
 

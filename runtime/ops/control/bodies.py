@@ -63,11 +63,11 @@ class Body:
     def call(self, machine: Machine, inputs: Sequence[Held]) -> list[Held]:
         """Run the body. Sizes that are as declared stay compiled in, and any other becomes an argument."""
         shapes = tuple(
-            declared if fits(held.shape, declared) else _declared(either(outline(declared), held.shape))
+            declared if fits(held.shape, declared) else _declare(either(outline(declared), held.shape))
             for declared, held in zip(self.shapes, inputs, strict=True)
         )
         if shapes not in self._variants:
-            self._variants[shapes] = _redeclared(self.graph, shapes)
+            self._variants[shapes] = _redeclare_inputs(self.graph, shapes)
         return machine.call(self._variants[shapes], *inputs)
 
     @cached_property
@@ -107,7 +107,7 @@ def truth(condition: Operand | Held) -> bool:
     return bool(values.item())
 
 
-def joined(machine: Machine, parts: Sequence[Held], axis: int) -> Held:
+def concatenate(machine: Machine, parts: Sequence[Held], axis: int) -> Held:
     """Concatenate two at a time, so that one compiled program serves any number of parts."""
     concat = newest("Concat", axis=axis)
     while len(parts) > 1:
@@ -138,11 +138,11 @@ def body_of(inputs: Sequence[Value], outputs: Sequence[Value]) -> Body:
     return Body(Graph(ports("in", inputs), ports("out", outputs)))
 
 
-def _declared(shape: Outline) -> DeclaredShape:
+def _declare(shape: Outline) -> DeclaredShape:
     return None if shape is None else tuple(Extent() if dim is None else dim for dim in shape)
 
 
-def _redeclared(graph: Graph, shapes: Sequence[DeclaredShape]) -> Graph:
+def _redeclare_inputs(graph: Graph, shapes: Sequence[DeclaredShape]) -> Graph:
     changed = {
         port.value.node: Node(port.value.node.name, Parameter(element_type=port.value.dtype, shape=shape)).outputs
         for port, shape in zip(graph.inputs, shapes, strict=True)

@@ -35,12 +35,12 @@ class Branch:
         return [found[result] for result in self.results]
 
 
-def _difference(dtype: DType) -> Branch:
+def _build_difference(dtype: DType) -> Branch:
     a, b = (parameter(name, dtype, (Extent(), 3)) for name in "ab")
     return Branch(body_of([a, b], [a, layer("Subtract", a, b)]), operands=(2, 1), results=(1, 0))
 
 
-def _square(dtype: DType) -> Branch:
+def _build_square(dtype: DType) -> Branch:
     a = parameter("a", dtype, (2, 3))
     return Branch(body_of([a], [layer("Multiply", a, a)]), operands=(1,), results=(0, 0))
 
@@ -55,7 +55,11 @@ class If(ControlFlowOp):
     types = (DType.f32, DType.i32, DType.f16)
     samples = tuple(
         Sample(
-            given(condition, DType.boolean), normal(2, 3), normal(2, 3), then_branch=_difference, else_branch=_square
+            given(condition, DType.boolean),
+            normal(2, 3),
+            normal(2, 3),
+            then_branch=_build_difference,
+            else_branch=_build_square,
         )
         for condition in (True, [False])
     )
@@ -82,7 +86,7 @@ class If(ControlFlowOp):
     def shapes(self, condition: Operand, *rest: Operand) -> list[Outline]:
         require(condition.size == 1, f"the condition must be one value, not of shape {list(condition.shape)}")
         sides, faults = [], []
-        for branch in self._possible(condition):
+        for branch in self._list_possible_branches(condition):
             try:
                 sides.append(branch.outlines((condition, *rest)))
             except OperandError as fault:  # the condition may well be there to keep these shapes from this branch
@@ -92,11 +96,11 @@ class If(ControlFlowOp):
         return [reduce(either, shapes) for shapes in zip(*sides, strict=True)]
 
     def drive(self, machine: Machine, *inputs: Held) -> list[Held]:
-        (branch,) = self._possible(inputs[0])
+        (branch,) = self._list_possible_branches(inputs[0])
         results = branch.body.call(machine, [inputs[operand] for operand in branch.operands])
         return [results[result] for result in branch.results]
 
-    def _possible(self, condition: Operand | Held) -> list[Branch]:
+    def _list_possible_branches(self, condition: Operand | Held) -> list[Branch]:
         try:
             return [self.then_branch if truth(condition) else self.else_branch]
         except UndecidedError:

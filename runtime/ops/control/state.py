@@ -32,7 +32,7 @@ def list_held(state: State) -> list[Held]:
     return [variable.latest for variable in state.values()]
 
 
-def _visible(machine: Machine, variable_id: str) -> Held | None:
+def _read_variable(machine: Machine, variable_id: str) -> Held | None:
     variable: _Variable | None = machine.state.get(variable_id)
     if variable is None:
         return None
@@ -83,7 +83,7 @@ class ReadValue(Op):
     def drive(self, machine: Machine, initial: Held | None = None) -> Held:
         dtype = self.dtypes(None if initial is None else initial.dtype)
         declared = initial.shape if initial is not None and self._follows_input else self.variable_shape
-        stored = _visible(machine, self.variable_id)
+        stored = _read_variable(machine, self.variable_id)
         value = initial if stored is None else stored
         if value is None:
             return zeros(machine, [dim.low if isinstance(dim, Extent) else dim for dim in declared or ()], dtype)
@@ -109,5 +109,7 @@ class Assign(Op):
         return value.shape
 
     def drive(self, machine: Machine, value: Held) -> Held:
-        machine.state[self.variable_id] = _Variable(value, _visible(machine, self.variable_id), weakref.ref(machine))
+        machine.state[self.variable_id] = _Variable(
+            value, _read_variable(machine, self.variable_id), weakref.ref(machine)
+        )
         return value

@@ -170,7 +170,7 @@ class SoftSign(Unary):
 
 
 @op()
-class _Tuned(Elementwise):
+class _Parametrised(Elementwise):
     """Each input of these activations after the first holds one number."""
 
     def reference(self, x: np.ndarray, *numbers: np.ndarray) -> np.ndarray:
@@ -181,7 +181,7 @@ class _Tuned(Elementwise):
 
 
 @op(4)
-class Swish(_Tuned):
+class Swish(_Parametrised):
     def shapes(self, x: Operand, beta: Operand | None = None) -> Shape:
         require_single(beta=beta)
         return x.shape
@@ -196,7 +196,7 @@ class Swish(_Tuned):
 
 
 @op(1)
-class HardSigmoid(_Tuned):
+class HardSigmoid(_Parametrised):
     promoted_inputs = (0, 1, 2)
 
     def shapes(self, x: Operand, alpha: Operand, beta: Operand) -> Shape:
@@ -216,7 +216,7 @@ class HardSigmoid(_Tuned):
 
 
 @op(1)
-class Selu(_Tuned):
+class Selu(_Parametrised):
     def shapes(self, x: Operand, alpha: Operand, gain: Operand) -> Shape:
         require_single(**{"alpha": alpha, "lambda": gain})
         return x.shape
@@ -239,14 +239,14 @@ class PRelu(Elementwise):
     accepts, types = ANY_NUMBER, FLOATS
 
     def shapes(self, x: Operand, slope: Operand) -> Shape:
-        require_spreads(_slope_shape(x.shape, slope.shape), x.shape, "the slope's shape")
+        require_spreads(_align_slope(x.shape, slope.shape), x.shape, "the slope's shape")
         return x.shape
 
     def reference(self, x: np.ndarray, slope: np.ndarray) -> np.ndarray:
-        return np.where(x < 0, x * np.reshape(slope, [int(dim) for dim in _slope_shape(x.shape, slope.shape)]), x)
+        return np.where(x < 0, x * np.reshape(slope, [int(dim) for dim in _align_slope(x.shape, slope.shape)]), x)
 
     def lower(self, k: Builder, x: Tensor, slope: Tensor) -> Tensor:
-        spread = k.reshape(slope, _slope_shape(x.shape, slope.shape))
+        spread = k.reshape(slope, _align_slope(x.shape, slope.shape))
         return k.elementwise(lambda v, s: fn.where(v < 0, v * s, v), x, spread)
 
     samples = (
@@ -258,7 +258,7 @@ class PRelu(Elementwise):
     )
 
 
-def _slope_shape(data: Shape, slope: Shape) -> Shape:
+def _align_slope(data: Shape, slope: Shape) -> Shape:
     """Return the slope's shape, arranged so that NumPy's broadcasting pairs it with the right axes of the data."""
     if len(slope) > len(data) and all(dim == 1 for dim in slope[: len(slope) - len(data)]):
         return slope[len(slope) - len(data) :]

@@ -137,7 +137,7 @@ class Power(_Arithmetic):
     def lower(self, k: Builder, *operands: Tensor) -> Tensor:
         is_float = operands[0].dtype.is_float
         return k.elementwise(
-            real_power if is_float else lambda a, b: _whole_power(k, a, b), *self.aligned(k, *operands)
+            real_power if is_float else lambda a, b: _raise_integer(k, a, b), *self.align_operands(k, *operands)
         )
 
     samples = (
@@ -160,7 +160,7 @@ def real_power(base: Expr, exponent: Expr) -> Expr:
     return 1 / base if known == -1 else fn.power(base, exponent)
 
 
-def _whole_power(k: Builder, base: Expr, exponent: Expr) -> Expr:
+def _raise_integer(k: Builder, base: Expr, exponent: Expr) -> Expr:
     def step(_: object, result: Expr, square: Expr, rest: Expr) -> list[Expr]:
         return [fn.where((rest & 1).ne(0), result * square, result), square * square, rest >> 1]
 

@@ -34,15 +34,15 @@ class Elementwise(Op):
     def dtypes(self, *operands: DType) -> DType:
         return common_type(*operands, among=self.accepts)
 
-    def _by_formula(self, *operands: np.ndarray) -> np.ndarray:
+    def _apply_formula(self, *operands: np.ndarray) -> np.ndarray:
         return self.formula(*operands)
 
-    def _by_element(self, k: Builder, *operands: Tensor) -> Tensor:
+    def _lower_element(self, k: Builder, *operands: Tensor) -> Tensor:
         return k.elementwise(self.element, *operands)
 
     # Left untyped, so that a definition that overrides them may name its inputs.
-    reference: ClassVar[Any] = _by_formula
-    lower: ClassVar[Any] = _by_element
+    reference: ClassVar[Any] = _apply_formula
+    lower: ClassVar[Any] = _lower_element
 
 
 @op()
@@ -66,7 +66,7 @@ class Broadcasting(Elementwise):
     """Under "pdpd" broadcasting, the other inputs take the shape of the input at this position."""
 
     def joint_shape(self, *operands: Operand) -> Shape:
-        shapes = self._aligned([x.shape for x in operands])
+        shapes = self._align_shapes([x.shape for x in operands])
         if self.auto_broadcast == "numpy":
             return broadcast(*shapes)
         joint = shapes[self.leader]
@@ -78,17 +78,17 @@ class Broadcasting(Elementwise):
         return joint
 
     def reference(self, *operands: np.ndarray) -> np.ndarray:
-        shapes = self._aligned([x.shape for x in operands])
+        shapes = self._align_shapes([x.shape for x in operands])
         return self.formula(*map(np.reshape, operands, shapes))
 
     def lower(self, k: Builder, *operands: Tensor) -> Tensor:
-        return k.elementwise(self.element, *self.aligned(k, *operands))
+        return k.elementwise(self.element, *self.align_operands(k, *operands))
 
-    def aligned(self, k: Builder, *operands: Tensor) -> list[Tensor]:
-        shapes = self._aligned([x.shape for x in operands])
+    def align_operands(self, k: Builder, *operands: Tensor) -> list[Tensor]:
+        shapes = self._align_shapes([x.shape for x in operands])
         return [x if x.rank == len(shape) else k.reshape(x, shape) for x, shape in zip(operands, shapes, strict=True)]
 
-    def _aligned(self, shapes: list[Shape]) -> list[Shape]:
+    def _align_shapes(self, shapes: list[Shape]) -> list[Shape]:
         """Return the shapes with axes of 1 added or dropped at the end, so that NumPy's rule pairs the right axes."""
         start, rank = self.broadcast_axis, len(shapes[self.leader])
         if self.auto_broadcast != "pdpd" or start is None or start == -1:

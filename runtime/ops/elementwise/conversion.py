@@ -28,7 +28,7 @@ class _Conversion(Op):
     )
 
 
-def _converted(source: DType, target: DType) -> DType:
+def _check_conversion(source: DType, target: DType) -> DType:
     require((source is DType.string) == (target is DType.string), "strings cannot be converted")
     return target
 
@@ -40,7 +40,7 @@ class Convert(_Conversion):
     traits = Trait.EXACT | Trait.BOUNDED_BY_INPUT
 
     def dtypes(self, x: DType) -> DType:
-        return _converted(x, self.destination_type)
+        return _check_conversion(x, self.destination_type)
 
     def shapes(self, x: Operand) -> Shape:
         return x.shape
@@ -64,7 +64,7 @@ class ConvertLike(_Conversion):
     types = PLAIN
 
     def dtypes(self, x: DType, like: DType) -> DType:
-        return _converted(x, like)
+        return _check_conversion(x, like)
 
     def shapes(self, x: Operand, like: Operand) -> Shape:
         return x.shape
@@ -90,10 +90,12 @@ class ConvertPromoteTypes(_Conversion):
     types = PLAIN
 
     def dtypes(self, a: DType, b: DType) -> list[DType]:
-        return [self._common(a, b, self.scalar_inputs)] * 2
+        return [self._find_common_type(a, b, self.scalar_inputs)] * 2
 
     def shapes(self, a: Operand, b: Operand) -> list[Shape]:
-        actual, stated = (self._common(a.dtype, b.dtype, s) for s in ((not a.rank, not b.rank), self.scalar_inputs))
+        actual, stated = (
+            self._find_common_type(a.dtype, b.dtype, s) for s in ((not a.rank, not b.rank), self.scalar_inputs)
+        )
         require(actual is stated, f"the inputs' ranks promote to {actual}, but those of the layer's ports to {stated}")
         return [a.shape, b.shape]
 
@@ -103,12 +105,12 @@ class ConvertPromoteTypes(_Conversion):
     def lower(self, k: Builder, a: Tensor, b: Tensor) -> list[Tensor]:
         return [a, b]
 
-    def _common(self, a: DType, b: DType, scalars: tuple[bool, ...]) -> DType:
+    def _find_common_type(self, a: DType, b: DType, scalars: tuple[bool, ...]) -> DType:
         if a is b:
             return a
         require(not {a, b} & {DType.string, DType.nf4}, f"{a} and {b} have no common type")
-        low, high = sorted((a, b), key=_priority)
-        if _priority(low) < _priority(high):
+        low, high = sorted((a, b), key=_rank_kind)
+        if _rank_kind(low) < _rank_kind(high):
             common, is_safe = high, low is DType.boolean or high.bits >= 2 * low.bits
         elif self.pytorch_scalar_promotion and scalars[0] != scalars[1]:
             common = b if scalars[0] else a
@@ -137,7 +139,7 @@ class ConvertPromoteTypes(_Conversion):
 _WIDER = (DType.i4, *sorted(SIGNED, key=lambda dtype: dtype.bits), DType.f16, DType.bf16, DType.f32, DType.f64)
 
 
-def _priority(dtype: DType) -> int:
+def _rank_kind(dtype: DType) -> int:
     return dtype.is_number + dtype.is_float
 
 

@@ -46,7 +46,7 @@ class FakeQuantize(Broadcasting):
         return np.where(x <= np.minimum(low, high), out_low, np.where(x > np.maximum(low, high), out_high, between))
 
     def lower(self, k: Builder, *operands: Tensor) -> Tensor:
-        x, low, high, out_low, out_high = self.aligned(k, *operands)
+        x, low, high, out_low, out_high = self.align_operands(k, *operands)
         steps = float(self.levels - 1)
         least, most = (k.elementwise(pick, low, high) for pick in (fn.minimum, fn.maximum))
         span = k.elementwise(lambda a, b: b - a, low, high)

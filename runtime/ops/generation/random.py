@@ -31,13 +31,13 @@ def _philox(key: int, stream: int, count: int) -> np.ndarray:
     return np.stack([a, b, c, d], -1).reshape(-1)[:count]
 
 
-def _joined(high: np.ndarray, low: np.ndarray) -> np.ndarray:
+def _join_words(high: np.ndarray, low: np.ndarray) -> np.ndarray:
     return high << 32 | low
 
 
-def _fractions(words: np.ndarray, bits: int) -> np.ndarray:
+def _make_fractions(words: np.ndarray, bits: int) -> np.ndarray:
     """Return numbers in [0, 1) with this many binary places, made from one word each or from two."""
-    whole = _joined(words[::2], words[1::2]) if bits > 32 else words
+    whole = _join_words(words[::2], words[1::2]) if bits > 32 else words
     return (whole & (1 << bits) - 1) / 2.0**bits
 
 
@@ -76,23 +76,27 @@ class RandomUniform(_Seeded):
     def reference(self, shape: np.ndarray, minval: np.ndarray, maxval: np.ndarray) -> np.ndarray:
         count, low, high = math.prod(shape.tolist()), minval.item(), maxval.item()
         require(low < high, f"minval must be below maxval, but they are {low} and {high}")
-        draw = self._floats if self.output_type.is_float else self._integers
+        draw = self._draw_floats if self.output_type.is_float else self._draw_integers
         return draw(count, low, high).reshape(shape)
 
-    def _floats(self, count: int, low: float, high: float) -> np.ndarray:
+    def _draw_floats(self, count: int, low: float, high: float) -> np.ndarray:
         bits = _FRACTION_BITS[self.output_type] + (self.alignment == "pytorch")
-        return _fractions(self._words(count * (2 if bits > 32 else 1)), bits) * (high - low) + low
+        return _make_fractions(self._draw_words(count * (2 if bits > 32 else 1)), bits) * (high - low) + low
 
-    def _integers(self, count: int, low: int, high: int) -> np.ndarray:
+    def _draw_integers(self, count: int, low: int, high: int) -> np.ndarray:
         if self.alignment == "pytorch":
-            words = _joined(*self._words(2 * count).reshape(-1, 2).T) if high - low >= 2**32 else self._words(count)
+            words = (
+                _join_words(*self._draw_words(2 * count).reshape(-1, 2).T)
+                if high - low >= 2**32
+                else self._draw_words(count)
+            )
         elif self.output_type is DType.i64:
-            words = _joined(*self._words(2 * count).reshape(-1, 2).T[::-1])
+            words = _join_words(*self._draw_words(2 * count).reshape(-1, 2).T[::-1])
         else:
-            words = self._words(count)
+            words = self._draw_words(count)
         return (words % (high - low)).astype(np.int64) + low
 
-    def _words(self, count: int) -> np.ndarray:
+    def _draw_words(self, count: int) -> np.ndarray:
         key, stream = self.seeds()
         if self.alignment == "tensorflow":
             return _philox(key, stream, count)
@@ -137,16 +141,16 @@ class Multinomial(_Seeded):
 
     def reference(self, probabilities: np.ndarray, count: np.ndarray) -> np.ndarray:
         shape = len(probabilities), count.item()
-        draws = _fractions(_philox(*self.seeds(), 2 * math.prod(shape)), 52).reshape(shape)
+        draws = _make_fractions(_philox(*self.seeds(), 2 * math.prod(shape)), 52).reshape(shape)
         if self.with_replacement:
-            return self._classes(probabilities, draws)
+            return self._draw_classes(probabilities, draws)
         left, chosen = probabilities.copy(), []
         for column in draws.T:
-            chosen.append(self._classes(left, column[:, None]))
+            chosen.append(self._draw_classes(left, column[:, None]))
             np.put_along_axis(left, chosen[-1], -np.inf if self.log_probs else 0, 1)
         return np.concatenate(chosen, 1)
 
-    def _classes(self, values: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    def _draw_classes(self, values: np.ndarray, draws: np.ndarray) -> np.ndarray:
         weights = np.exp(values - values.max(1, keepdims=True)) if self.log_probs else values
         totals = np.cumsum(weights, 1)
         is_sound = (weights >= 0).all() and np.isfinite(totals).all() and (totals[:, -1] > 0).all()

@@ -19,12 +19,12 @@ from twinfer.runtime.ops.movement.base import (
     RANK_8,
     SMALLEST,
     as_signed,
-    bounded,
+    clamp_distance,
     edge,
     listed,
     only,
     position,
-    presumed,
+    presume,
     require_controls,
     require_single,
 )
@@ -59,10 +59,10 @@ class Range(Op):
     def shapes(self, start: Operand, stop: Operand, step: Operand) -> Shape:
         require_single(start=start, stop=stop, step=step)
         if not self._is_whole(start.dtype, stop.dtype, step.dtype):
-            return (_real_count(start, stop, step),)
+            return (_count_real_steps(start, stop, step),)
         span, stride = stop.item() - start.item(), step.item()
         require(stride != 0, "the step is 0")
-        return (greatest(ceil_div(span, stride) if presumed(stride > 0) else ceil_div(-span, -stride), 0),)
+        return (greatest(ceil_div(span, stride) if presume(stride > 0) else ceil_div(-span, -stride), 0),)
 
     def reference(self, start: np.ndarray, stop: np.ndarray, step: np.ndarray) -> np.ndarray:
         bounds = (start, stop, step)
@@ -104,7 +104,7 @@ class Range(Op):
     )
 
 
-def _real_count(start: Operand, stop: Operand, step: Operand) -> Dim:
+def _count_real_steps(start: Operand, stop: Operand, step: Operand) -> Dim:
     """Count the elements of a range of floats, in f64 on the host, where a bound that is a converted length stays
     symbolic."""
 
@@ -142,7 +142,7 @@ class Eye(Op):
 
     def lower(self, k: Builder, rows: Tensor, columns: Tensor, diagonal: Tensor, batch: Tensor | None = None) -> Tensor:
         shape = self.shapes(rows, columns, diagonal, batch)
-        offset = bounded(diagonal.item(), shape[-2] + shape[-1])
+        offset = clamp_distance(diagonal.item(), shape[-2] + shape[-1])
         return k.map(shape, lambda i: (i[-1] - i[-2]).eq(offset))
 
     samples = (

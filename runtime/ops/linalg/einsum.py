@@ -42,7 +42,7 @@ class Einsum(Op):
     choices = "Integers wrap."
 
     def validate(self) -> None:
-        inputs, output = self._subscripts()
+        inputs, output = self._parse_subscripts()
         is_sound = all(_SUBSCRIPT.fullmatch(subscript) for subscript in (*inputs, output))
         require(is_sound, "each subscript of the equation must be letters, with at most one ellipsis")
         for letter in output.replace(".", ""):
@@ -50,52 +50,52 @@ class Einsum(Op):
             require(any(letter in subscript for subscript in inputs), f"no input has the output's label {letter}")
 
     def dtypes(self, *operands: DType) -> DType:
-        expected = len(self._subscripts()[0])
+        expected = len(self._parse_subscripts()[0])
         require(len(operands) == expected, f"the equation has {expected} inputs, but the layer has {len(operands)}")
         return common_type(*operands, among=ANY_NUMBER)
 
     def shapes(self, first: Operand, *rest: Operand) -> Shape:
-        inputs, output = self._labels([x.rank for x in (first, *rest)])
-        sizes = _sizes((first, *rest), inputs)
+        inputs, output = self._number_labels([x.rank for x in (first, *rest)])
+        sizes = _find_label_sizes((first, *rest), inputs)
         return tuple(sizes[label] for label in output)
 
     def reference(self, *operands: np.ndarray) -> np.ndarray:
-        inputs, output = self._labels([x.ndim for x in operands])
+        inputs, output = self._number_labels([x.ndim for x in operands])
         arguments = [part for x, labels in zip(operands, inputs, strict=True) for part in (x, labels)]
         return np.einsum(*arguments, output, optimize=len(operands) > 1)
 
     def lower(self, k: Builder, *operands: Tensor) -> Tensor:
-        inputs, output = self._labels([x.rank for x in operands])
-        sizes, terms = _sizes(operands, inputs), []
+        inputs, output = self._number_labels([x.rank for x in operands])
+        sizes, terms = _find_label_sizes(operands, inputs), []
         for n, (x, labels) in enumerate(zip(operands, inputs, strict=True)):
             spread = _Term(k.broadcast(x, [sizes[label] for label in labels]), labels)
-            terms.append(_summed(k, sizes, [spread], {*output}.union(*inputs[:n], *inputs[n + 1 :])))
+            terms.append(_contract(k, sizes, [spread], {*output}.union(*inputs[:n], *inputs[n + 1 :])))
         result = terms[0]
         for n, term in enumerate(terms[1:], 2):
-            result = _summed(k, sizes, [result, term], {*output}.union(*inputs[n:]))
+            result = _contract(k, sizes, [result, term], {*output}.union(*inputs[n:]))
         return k.transpose(result.tensor, [result.labels.index(label) for label in output])
 
-    def _subscripts(self) -> tuple[list[str], str]:
+    def _parse_subscripts(self) -> tuple[list[str], str]:
         left, arrow, output = self.equation.replace(" ", "").partition("->")
         if not arrow:
             output = "..." + "".join(sorted(letter for letter in set(left) - {",", "."} if left.count(letter) == 1))
         return left.split(","), output
 
-    def _labels(self, ranks: Sequence[int]) -> tuple[list[Labels], Labels]:
+    def _number_labels(self, ranks: Sequence[int]) -> tuple[list[Labels], Labels]:
         """Return the subscripts with a number for each axis, those under an ellipsis too."""
-        inputs, output = self._subscripts()
+        inputs, output = self._parse_subscripts()
         hidden = [rank - len(subscript.replace(".", "")) for subscript, rank in zip(inputs, ranks, strict=True)]
         for n, (subscript, count) in enumerate(zip(inputs, hidden, strict=True)):
             require(count == 0 or (count > 0 and "." in subscript), f"input {n}'s subscript does not fit its rank")
         letters, most = sorted(set("".join(inputs)) - {"."}), max(hidden)
         require(len(letters) + most <= _MOST_LABELS, f"the equation covers more than {_MOST_LABELS} different axes")
 
-        def numbered(subscript: str, count: int) -> Labels:
+        def number_axes(subscript: str, count: int) -> Labels:
             before, dots, after = subscript.partition("...")
             head, tail = ([most + letters.index(letter) for letter in part] for part in (before, after))
             return (*head, *range(most - count if dots else most, most), *tail)
 
-        return list(map(numbered, inputs, hidden)), numbered(output, most)
+        return list(map(number_axes, inputs, hidden)), number_axes(output, most)
 
     samples = (
         Sample(normal(2, 5, 3), normal(2, 3, 19), equation="bij,bjk->bik"),
@@ -112,7 +112,7 @@ class Einsum(Op):
     )
 
 
-def _sizes(operands: Sequence[Operand], inputs: Sequence[Labels]) -> dict[int, Dim]:
+def _find_label_sizes(operands: Sequence[Operand], inputs: Sequence[Labels]) -> dict[int, Dim]:
     sizes: dict[int, Dim] = {}
     for x, labels in zip(operands, inputs, strict=True):
         own: dict[int, Dim] = {}
@@ -122,7 +122,7 @@ def _sizes(operands: Sequence[Operand], inputs: Sequence[Labels]) -> dict[int, D
     return sizes
 
 
-def _summed(k: Builder, sizes: dict[int, Dim], terms: Sequence[_Term], needed: Collection[int]) -> _Term:
+def _contract(k: Builder, sizes: dict[int, Dim], terms: Sequence[_Term], needed: Collection[int]) -> _Term:
     """Sum one term, or the product of two, over each label that is not needed later."""
     labels = dict.fromkeys(label for term in terms for label in term.labels)
     kept, dropped = (tuple(label for label in labels if (label in needed) == stays) for stays in (True, False))

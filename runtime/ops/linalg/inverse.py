@@ -16,7 +16,7 @@ from twinfer.runtime.ops.samples import Feed, Sample, given
 from twinfer.runtime.shapes import Shape, require, same
 
 
-def _invertible(*shape: int) -> Feed:
+def _draw_invertible(*shape: int) -> Feed:
     """Draw matrices that are well conditioned, but cannot be inverted without pivoting."""
     return Feed(lambda rng, _: rng.standard_normal(shape) + shape[-1] * rng.permutation(np.eye(shape[-1])))
 
@@ -41,7 +41,7 @@ class Inverse(Op):
         return inverse.mT if self.adjoint else inverse
 
     def lower(self, k: Builder, x: Tensor) -> Tensor:
-        n, solved = x.shape[-1], _eliminated(k, x)
+        n, solved = x.shape[-1], _eliminate(k, x)
 
         def is_usable(i: Index) -> Expr:
             return (abs(x.at(*i)) < math.inf) & solved.at(*i[:-1], i[-2]).ne(0)
@@ -56,34 +56,36 @@ class Inverse(Op):
         return k.map(x.shape, element)
 
     samples = (
-        Sample(_invertible(2, 3, 5, 5)),
-        Sample(_invertible(19, 19), adjoint=True),
+        Sample(_draw_invertible(2, 3, 5, 5)),
+        Sample(_draw_invertible(19, 19), adjoint=True),
         Sample(given([[0, 2], [4, 0]])),
         Sample(given([[[4]], [[-0.5]]]), types=[DType.f32]),
         Sample(given([[[1, 2], [2, 4]], [[1, math.inf], [0, 1]], [[1, 2], [3, 4]]]), differs="two have no inverse"),
     )
 
 
-def _eliminated(k: Builder, x: Tensor) -> Tensor:
+def _eliminate(k: Builder, x: Tensor) -> Tensor:
     """Return [x | I] after Gauss-Jordan elimination. Of the left half only the diagonal, the pivots, means anything."""
     n = x.shape[-1]
 
-    def augmented(i: Index) -> Expr:
+    def augment(i: Index) -> Expr:
         return x.at(*i, where=i[-1] < n, other=i[-1].eq(i[-2] + n).to(x.scalar))
 
     def writes(current: Tensor, batch: Index, step: Index) -> list[Write]:
         # For each column: a pass that swaps in the pivot's row, then one to clear each other row. A pass runs
         # leftwards and stops at the column, so the values that steer it hold until its end.
-        column, is_swap, j = step[0], step[1].eq(0), 2 * n - 1 - step[2]
+        column = step[0]
+        is_swap = step[1].eq(0)
+        j = 2 * n - 1 - step[2]
 
         def at(row: Expr, place: Expr) -> Expr:
             return current.at(*batch, row, place)
 
-        def better(offset: Expr, best: Expr) -> list[Expr]:
+        def choose_pivot(offset: Expr, best: Expr) -> list[Expr]:
             row = fn.minimum(column + offset, n - 1)
             return [fn.where(abs(at(row, column)) > abs(at(best, column)), row, best)]
 
-        (pivot,) = k.fold(fn.where(is_swap, n - column, 0), [column], better)
+        (pivot,) = k.fold(fn.where(is_swap, n - column, 0), [column], choose_pivot)
         row = fn.where(is_swap, pivot, fn.maximum(step[1] - 1, 0))
         cleared = at(row, j) - at(row, column) / at(column, column) * at(column, j)
         reaches = fn.where(is_swap, j >= column, j > column)
@@ -92,4 +94,4 @@ def _eliminated(k: Builder, x: Tensor) -> Tensor:
             Write((*batch, column, j), at(row, j), is_swap & reaches),
         ]
 
-    return k.update(k.map((*x.shape[:-1], 2 * n), augmented), x.shape[:-2], (n, n + 1, 2 * n), writes)
+    return k.update(k.map((*x.shape[:-1], 2 * n), augment), x.shape[:-2], (n, n + 1, 2 * n), writes)

@@ -23,21 +23,21 @@ def product(k: Builder, a: Tensor, b: Tensor, transpose_a: bool = False, transpo
     """Multiply two stacks of matrices, whose leading axes broadcast."""
     batch = broadcast(a.shape[:-2], b.shape[:-2])
     left, right = (k.broadcast(x, (*batch, *x.shape[-2:])) for x in (a, b))
-    rows, depth = _turned(a.shape[-2:], transpose_a)
-    other_depth, columns = _turned(b.shape[-2:], transpose_b)
+    rows, depth = _transpose_pair(a.shape[-2:], transpose_a)
+    other_depth, columns = _transpose_pair(b.shape[-2:], transpose_b)
 
     def element(i: Index) -> Expr:
         *outer, row, column = i
         return k.dot(
             [same(depth, other_depth, "the inner sizes")],
-            lambda r: left.at(*outer, *_turned((row, *r), transpose_a)),
-            lambda r: right.at(*outer, *_turned((*r, column), transpose_b)),
+            lambda r: left.at(*outer, *_transpose_pair((row, *r), transpose_a)),
+            lambda r: right.at(*outer, *_transpose_pair((*r, column), transpose_b)),
         )
 
     return k.map((*batch, rows, columns), element)
 
 
-def _turned(pair: tuple[T, ...], transpose: bool) -> tuple[T, ...]:
+def _transpose_pair(pair: tuple[T, ...], transpose: bool) -> tuple[T, ...]:
     return pair[::-1] if transpose else pair
 
 
@@ -55,8 +55,8 @@ class MatMul(Op):
 
     def shapes(self, a: Operand, b: Operand) -> Shape:
         require(a.rank >= 1 and b.rank >= 1, "the inputs must not be scalars")
-        *rows, depth = _turned(a.shape[-2:], self.transpose_a)
-        other_depth, *columns = _turned(b.shape[-2:], self.transpose_b)
+        *rows, depth = _transpose_pair(a.shape[-2:], self.transpose_a)
+        other_depth, *columns = _transpose_pair(b.shape[-2:], self.transpose_b)
         same(depth, other_depth, f"the inner sizes of {list(a.shape)} and {list(b.shape)}")
         return (*broadcast(a.shape[:-2], b.shape[:-2]), *rows, *columns)
 
@@ -64,8 +64,8 @@ class MatMul(Op):
         return (a.mT if self.transpose_a and a.ndim > 1 else a) @ (b.mT if self.transpose_b and b.ndim > 1 else b)
 
     def lower(self, k: Builder, a: Tensor, b: Tensor) -> Tensor:
-        left = a if a.rank > 1 else k.reshape(a, _turned((1, *a.shape), self.transpose_a))
-        right = b if b.rank > 1 else k.reshape(b, _turned((*b.shape, 1), self.transpose_b))
+        left = a if a.rank > 1 else k.reshape(a, _transpose_pair((1, *a.shape), self.transpose_a))
+        right = b if b.rank > 1 else k.reshape(b, _transpose_pair((*b.shape, 1), self.transpose_b))
         result = product(k, left, right, self.transpose_a, self.transpose_b)
         return result if min(a.rank, b.rank) > 1 else k.reshape(result, self.shapes(a, b))
 

@@ -63,12 +63,12 @@ def axis_in(axis: Operand, x: Operand) -> int:
     return axis_of(axis.item(), x.rank)
 
 
-def presumed(condition: Truth) -> bool:
+def presume(condition: Truth) -> bool:
     """Decide a condition that nearly always holds. While a model is only being read, it is taken to hold."""
     return (isinstance(condition, Condition) and condition.scope.peek(condition.expr) is None) or bool(condition)
 
 
-def bounded(distance: Dim, limit: Dim) -> Dim:
+def clamp_distance(distance: Dim, limit: Dim) -> Dim:
     """Clamp a distance that acts alike anywhere beyond the limit, so that a kernel's offsets cannot overflow."""
     is_small = isinstance(distance, int) and abs(distance) < ENDLESS
     return distance if is_small else greatest(least(distance, limit), -limit)

@@ -38,12 +38,12 @@ class _DepthBlocks(Movement):
         require(x.rank >= 3, f"the input must have a batch, channels and a spatial axis, but its rank is {x.rank}")
         return self.block_size ** (x.rank - 2)
 
-    def _in_depth(self, channel: T, block: Iterable[T]) -> list[T]:
+    def _order_depth(self, channel: T, block: Iterable[T]) -> list[T]:
         """Return the parts of a position in depth, in the order that the mode gives them."""
         return [*block, channel] if self.mode == "blocks_first" else [channel, *block]
 
     def _depth_extents(self, channels: Dim, rank: int) -> list[Expr]:
-        return [fn.as_expr(dim) for dim in self._in_depth(channels, [self.block_size] * (rank - 2))]
+        return [fn.as_expr(dim) for dim in self._order_depth(channels, [self.block_size] * (rank - 2))]
 
 
 @op(1)
@@ -55,7 +55,7 @@ class DepthToSpace(_DepthBlocks):
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         (batch, _, *space), n = x.shape, x.ndim - 2
-        parts = x.reshape(batch, *self._in_depth(-1, [self.block_size] * n), *space)
+        parts = x.reshape(batch, *self._order_depth(-1, [self.block_size] * n), *space)
         first = 1 if self.mode == "blocks_first" else 2
         spread = np.moveaxis(parts, range(first, first + n), range(3, 2 * n + 2, 2))
         return spread.reshape(batch, -1, *(dim * self.block_size for dim in space))
@@ -64,7 +64,7 @@ class DepthToSpace(_DepthBlocks):
         shape, size = self.shapes(x), self.block_size
 
         def element(i: Index) -> Expr:
-            depth = flatten(self._in_depth(i[1], (n % size for n in i[2:])), self._depth_extents(shape[1], x.rank))
+            depth = flatten(self._order_depth(i[1], (n % size for n in i[2:])), self._depth_extents(shape[1], x.rank))
             return x.at(i[0], depth, *(n // size for n in i[2:]))
 
         return k.map(shape, element, x.dtype)
@@ -83,11 +83,11 @@ class DepthToSpace(_DepthBlocks):
 class SpaceToDepth(_DepthBlocks):
     def shapes(self, x: Operand) -> Shape:
         count = self._block_volume(x)
-        return (x.shape[0], x.shape[1] * count, *(_blocks_in(dim, self.block_size) for dim in x.shape[2:]))
+        return (x.shape[0], x.shape[1] * count, *(_count_blocks(dim, self.block_size) for dim in x.shape[2:]))
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         n, first = x.ndim - 2, 1 if self.mode == "blocks_first" else 2
-        parts = _in_blocks(x, 2, [self.block_size] * n)
+        parts = _cut_blocks(x, 2, [self.block_size] * n)
         stacked = np.moveaxis(parts, range(3, 2 * n + 2, 2), range(first, first + n))
         return stacked.reshape(len(x), -1, *stacked.shape[-n:])
 
@@ -118,7 +118,7 @@ class _Spatial(NamedTuple):
     after: Dim
 
 
-def _spatial_axes(x: Operand, block: Operand, begin: Operand, end: Operand, margins: str) -> list[_Spatial]:
+def _read_spatial_axes(x: Operand, block: Operand, begin: Operand, end: Operand, margins: str) -> list[_Spatial]:
     require(x.rank >= 2, f"the input must have a batch and a spatial axis, but its rank is {x.rank}")
     sizes = [int(size) for size in one_per_axis(block, x, "block_shape")]
     require(sizes[0] == 1 and min(sizes) >= 1, f"block_shape must be positive and start with 1, not {sizes}")
@@ -138,11 +138,11 @@ class BatchToSpace(Movement):
     traits = Trait.COPY | Trait.SELECTS | Trait.BOUNDED_BY_INPUT
 
     def shapes(self, x: Operand, block: Operand, begin: Operand, end: Operand) -> Shape:
-        axes = _spatial_axes(x, block, begin, end, "crops")
+        axes = _read_spatial_axes(x, block, begin, end, "crops")
         lengths = [axis.extent * axis.block - axis.before - axis.after for axis in axes]
         for length in lengths:
             require(length >= 0, "the crops are longer than their axis")
-        return (_blocks_in(x.shape[0], math.prod(axis.block for axis in axes)), *lengths)
+        return (_count_blocks(x.shape[0], math.prod(axis.block for axis in axes)), *lengths)
 
     def reference(self, x: np.ndarray, block: np.ndarray, begin: np.ndarray, end: np.ndarray) -> np.ndarray:
         sizes, n = block.tolist()[1:], x.ndim - 1
@@ -151,7 +151,7 @@ class BatchToSpace(Movement):
         return whole[tuple(slice(a, -b or None) for a, b in zip(begin.tolist(), end.tolist(), strict=True))]
 
     def lower(self, k: Builder, x: Tensor, block: Tensor, begin: Tensor, end: Tensor) -> Tensor:
-        axes, shape = _spatial_axes(x, block, begin, end, "crops"), self.shapes(x, block, begin, end)
+        axes, shape = _read_spatial_axes(x, block, begin, end, "crops"), self.shapes(x, block, begin, end)
 
         def element(i: Index) -> Expr:
             places = [(n + axis.before, axis.block) for n, axis in zip(i[1:], axes, strict=True)]
@@ -173,17 +173,17 @@ class SpaceToBatch(Movement):
     traits = Trait.COPY | Trait.BOUNDED_BY_INPUT
 
     def shapes(self, x: Operand, block: Operand, begin: Operand, end: Operand) -> Shape:
-        axes = _spatial_axes(x, block, begin, end, "pads")
-        lengths = (_blocks_in(axis.before + axis.extent + axis.after, axis.block) for axis in axes)
+        axes = _read_spatial_axes(x, block, begin, end, "pads")
+        lengths = (_count_blocks(axis.before + axis.extent + axis.after, axis.block) for axis in axes)
         return (x.shape[0] * math.prod(axis.block for axis in axes), *lengths)
 
     def reference(self, x: np.ndarray, block: np.ndarray, begin: np.ndarray, end: np.ndarray) -> np.ndarray:
-        n, parts = x.ndim - 1, _in_blocks(Pad().reference(x, begin, end), 1, block.tolist()[1:])
+        n, parts = x.ndim - 1, _cut_blocks(Pad().reference(x, begin, end), 1, block.tolist()[1:])
         stacked = np.moveaxis(parts, range(2, 2 * n + 1, 2), range(n))
         return stacked.reshape(-1, *stacked.shape[-n:])
 
     def lower(self, k: Builder, x: Tensor, block: Tensor, begin: Tensor, end: Tensor) -> Tensor:
-        axes, padded = _spatial_axes(x, block, begin, end, "pads"), Pad().lower(k, x, begin, end)
+        axes, padded = _read_spatial_axes(x, block, begin, end, "pads"), Pad().lower(k, x, begin, end)
 
         def element(i: Index) -> Expr:
             *parts, entry = unflatten(i[0], _batch_extents(axes, x.shape[0]))
@@ -199,12 +199,12 @@ class SpaceToBatch(Movement):
     )
 
 
-def _blocks_in(extent: Dim, size: int) -> Dim:
+def _count_blocks(extent: Dim, size: int) -> Dim:
     require(extent % size == 0, f"an axis of {extent} does not divide into blocks of {size}")
     return extent // size
 
 
-def _in_blocks(x: np.ndarray, first: int, sizes: Sequence[int]) -> np.ndarray:
+def _cut_blocks(x: np.ndarray, first: int, sizes: Sequence[int]) -> np.ndarray:
     """Cut each axis from `first` on in two: which block an element is in, and where in that block."""
     pairs = zip(x.shape[first:], sizes, strict=True)
     return x.reshape(*x.shape[:first], *(dim for extent, size in pairs for dim in (extent // size, size)))

@@ -47,11 +47,11 @@ class Gather(Movement):
         """Convert indices in version 1 alone: OpenVINO requires integers of the later ones."""
         return super().choose_operand_types(inputs) if self.version == 1 else tuple(inputs)
 
-    def _batches(self, rank: int) -> int:
+    def _count_batch_axes(self, rank: int) -> int:
         return self.batch_dims + rank if self.batch_dims < 0 else self.batch_dims
 
     def shapes(self, x: Operand, indices: Operand, axis: Operand) -> Shape:
-        a, b = axis_in(axis, x), self._batches(indices.rank)
+        a, b = axis_in(axis, x), self._count_batch_axes(indices.rank)
         require(
             0 <= b <= min(a, indices.rank),
             f"batch_dims {self.batch_dims} does not suit axis {a} and indices of rank {indices.rank}",
@@ -60,7 +60,7 @@ class Gather(Movement):
         return (*batch, *x.shape[b:a], *indices.shape[b:], *x.shape[a + 1 :])
 
     def reference(self, x: np.ndarray, indices: np.ndarray, axis: np.ndarray) -> np.ndarray:
-        a, b = axis.item() % x.ndim, self._batches(indices.ndim)
+        a, b = axis.item() % x.ndim, self._count_batch_axes(indices.ndim)
         shape = x.shape[:a] + indices.shape[b:] + x.shape[a + 1 :]
         if not x.size:
             return np.full(shape, blank(x))
@@ -69,8 +69,8 @@ class Gather(Movement):
         return np.where(valid, np.take_along_axis(blocks, found, 2), blank(x)).reshape(shape)
 
     def lower(self, k: Builder, x: Tensor, indices: Tensor, axis: Tensor) -> Tensor:
-        a, b = axis_in(axis, x), self._batches(indices.rank)
-        return _gathered(k, x, self.shapes(x, indices, axis), by_slices(x, indices, a, b))
+        a, b = axis_in(axis, x), self._count_batch_axes(indices.rank)
+        return _gather(k, x, self.shapes(x, indices, axis), by_slices(x, indices, a, b))
 
     samples = (
         Sample(wide(3, 5, 4), integers(0, 5, 2, 3), fixed(1)),
@@ -113,7 +113,7 @@ class GatherElements(Movement):
         return np.where(valid, x[tuple(index)], blank(x))
 
     def lower(self, k: Builder, x: Tensor, indices: Tensor) -> Tensor:
-        return _gathered(k, x, indices.shape, by_elements(x, indices, axis_of(self.axis, x.rank)))
+        return _gather(k, x, indices.shape, by_elements(x, indices, axis_of(self.axis, x.rank)))
 
     samples = (
         Sample(wide(3, 5, 4), integers(-5, 5, 3, 7, 4), axis=1),
@@ -160,7 +160,7 @@ class GatherND(Movement):
     def lower(self, k: Builder, x: Tensor, indices: Tensor) -> Tensor:
         shape, b = self._unmerged_shape(x, indices), self.batch_dims
         data, tuples = (k.broadcast(t, (*shape[:b], *t.shape[b:])) for t in (x, indices))
-        return k.reshape(_gathered(k, data, shape, by_tuples(data, tuples, b)), self.shapes(x, indices))
+        return k.reshape(_gather(k, data, shape, by_tuples(data, tuples, b)), self.shapes(x, indices))
 
     samples = (
         Sample(wide(4, 5, 3), integers(-4, 4, 2, 3, 2)),
@@ -201,7 +201,7 @@ def by_tuples(x: Tensor, indices: Tensor, batches: int = 0) -> Address:
     return address
 
 
-def _gathered(k: Builder, x: Tensor, shape: Shape, address: Address) -> Tensor:
+def _gather(k: Builder, x: Tensor, shape: Shape, address: Address) -> Tensor:
     def element(i: Index) -> Expr:
         source, exists = address(i)
         return x.at(*source, where=exists)

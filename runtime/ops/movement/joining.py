@@ -16,7 +16,7 @@ from twinfer.runtime.dtypes import DType
 from twinfer.runtime.lowering.builder import Builder, placed
 from twinfer.runtime.lowering.tensors import Index, Tensor
 from twinfer.runtime.op import Operand, common_type, op
-from twinfer.runtime.ops.movement.base import RANK_8, Movement, axis_in, edge, listed, presumed, require_controls
+from twinfer.runtime.ops.movement.base import RANK_8, Movement, axis_in, edge, listed, presume, require_controls
 from twinfer.runtime.ops.samples import Sample, fixed, given, normal, wide
 from twinfer.runtime.shapes import Dim, Shape, axis_of, require, same_shape
 from twinfer.runtime.traits import Trait
@@ -47,17 +47,17 @@ class Concat(Movement):
     def lower(self, k: Builder, *pieces: Tensor) -> Tensor:
         shape = self.shapes(*pieces)
         axis = axis_of(self.axis, len(shape))
-        filled = [x for x in pieces if presumed(x.shape[axis] != 0)]
-        starts = _starts([x.shape[axis] for x in filled])
+        filled = [x for x in pieces if presume(x.shape[axis] != 0)]
+        starts = _find_starts([x.shape[axis] for x in filled])
 
-        def among(i: Index, low: int, high: int) -> Expr:
+        def select_piece(i: Index, low: int, high: int) -> Expr:
             if high - low > 1:
                 middle = (low + high) // 2
-                return fn.where(i[axis] < starts[middle], among(i, low, middle), among(i, middle, high))
+                return fn.where(i[axis] < starts[middle], select_piece(i, low, middle), select_piece(i, middle, high))
             offset = i[axis] - starts[low]
             return filled[low].at(*placed(i, [axis], [offset]), where=fn.inside(offset, filled[low].shape[axis]))
 
-        return k.map(shape, lambda i: among(i, 0, len(filled)), pieces[0].dtype)
+        return k.map(shape, lambda i: select_piece(i, 0, len(filled)), pieces[0].dtype)
 
     samples = (
         Sample(wide(2, 3, 4), wide(2, 1, 4), wide(2, 5, 4).const(), axis=1),
@@ -78,7 +78,7 @@ class _Splitting(Movement):
     def _count(self) -> int:
         raise NotImplementedError
 
-    def _lengths(self, total: Dim, *stated: Operand) -> list[Dim]:
+    def _find_lengths(self, total: Dim, *stated: Operand) -> list[Dim]:
         raise NotImplementedError
 
     def validate(self) -> None:
@@ -90,7 +90,7 @@ class _Splitting(Movement):
 
     def _piece_shapes(self, x: Operand, axis: Operand, *stated: Operand) -> list[Shape]:
         a = axis_in(axis, x)
-        return [placed(x.shape, [a], [length]) for length in self._lengths(x.shape[a], *stated)]
+        return [placed(x.shape, [a], [length]) for length in self._find_lengths(x.shape[a], *stated)]
 
     def lower(self, k: Builder, x: Tensor, axis: Tensor, *stated: Tensor) -> list[Tensor]:
         a, shapes = axis_in(axis, x), self._piece_shapes(x, axis, *stated)
@@ -98,7 +98,7 @@ class _Splitting(Movement):
         def piece(shape: Shape, start: Dim) -> Tensor:
             return k.map(shape, lambda i: x.at(*placed(i, [a], [i[a] + start])), x.dtype)
 
-        return list(map(piece, shapes, _starts([shape[a] for shape in shapes])))
+        return list(map(piece, shapes, _find_starts([shape[a] for shape in shapes])))
 
 
 @op(1)
@@ -109,7 +109,7 @@ class Split(_Splitting):
     def _count(self) -> int:
         return self.num_splits
 
-    def _lengths(self, total: Dim, *stated: Operand) -> list[Dim]:
+    def _find_lengths(self, total: Dim, *stated: Operand) -> list[Dim]:
         require(total % self.num_splits == 0, f"an axis of {total} does not divide into {self.num_splits} equal pieces")
         return [total // self.num_splits] * self.num_splits
 
@@ -137,10 +137,10 @@ class VariadicSplit(_Splitting):
     def _count(self) -> int:
         return self.output_count
 
-    def _lengths(self, total: Dim, *stated: Operand) -> list[Dim]:
+    def _find_lengths(self, total: Dim, *stated: Operand) -> list[Dim]:
         lengths = listed(stated[0], "the lengths")
         require(len(lengths) == self.output_count, f"{len(lengths)} lengths are given for {self.output_count} outputs")
-        free = [n for n, length in enumerate(lengths) if not presumed(length >= 0)]
+        free = [n for n, length in enumerate(lengths) if not presume(length >= 0)]
         require(
             len(free) <= 1 and all(lengths[n] == -1 for n in free),
             f"the lengths {lengths} may hold one -1 and no other negative length",
@@ -165,5 +165,5 @@ class VariadicSplit(_Splitting):
     )
 
 
-def _starts(lengths: Sequence[Dim]) -> list[Dim]:
+def _find_starts(lengths: Sequence[Dim]) -> list[Dim]:
     return list(itertools.accumulate(lengths[:-1], initial=0))

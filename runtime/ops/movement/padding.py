@@ -17,7 +17,7 @@ from twinfer.runtime.ops.movement.base import (
     RANK_8,
     Movement,
     blank,
-    bounded,
+    clamp_distance,
     edge,
     one_per_axis,
     only,
@@ -42,9 +42,9 @@ class Pad(Movement):
         if self.pad_mode == "constant":
             require_single(pad_value=value)
         pads = zip(x.shape, one_per_axis(begin, x, "pads_begin"), one_per_axis(end, x, "pads_end"), strict=True)
-        return tuple(self._length(*axis) for axis in pads)
+        return tuple(self._compute_length(*axis) for axis in pads)
 
-    def _length(self, extent: Dim, before: Dim, after: Dim) -> Dim:
+    def _compute_length(self, extent: Dim, before: Dim, after: Dim) -> Dim:
         length = greatest(extent + before + after, 0)
         if self.pad_mode == "edge":
             require((extent > 0) | (length == 0), "an empty axis has no edge to repeat")
@@ -61,14 +61,14 @@ class Pad(Movement):
     ) -> np.ndarray:
         if not x.ndim:
             return x
-        sources = [self._sources(n, begin.item(a), end.item(a)) for a, n in enumerate(x.shape)]
+        sources = [self._find_sources(n, begin.item(a), end.item(a)) for a, n in enumerate(x.shape)]
         if self.pad_mode == "constant":  # one more element on each axis, which -1 finds
             framed = np.full([n + 1 for n in x.shape], blank(x) if value is None else value.reshape(()))
             framed[tuple(map(slice, x.shape))] = x
             x = framed
         return x[np.ix_(*sources)]
 
-    def _sources(self, extent: int, before: int, after: int) -> np.ndarray:
+    def _find_sources(self, extent: int, before: int, after: int) -> np.ndarray:
         length = before + extent + after
         if self.pad_mode in ("reflect", "symmetric"):
             mirrored = np.pad(np.arange(extent), (max(before, 0), max(after, 0)), self.pad_mode)
@@ -80,19 +80,19 @@ class Pad(Movement):
 
     def lower(self, k: Builder, x: Tensor, begin: Tensor, end: Tensor, value: Tensor | None = None) -> Tensor:
         shape = self.shapes(x, begin, end, value)
-        offsets = [bounded(pad, old + new) for pad, old, new in zip(begin.ints(), x.shape, shape, strict=True)]
+        offsets = [clamp_distance(pad, old + new) for pad, old, new in zip(begin.ints(), x.shape, shape, strict=True)]
         padded = [a for a in range(x.rank) if not (identical(offsets[a], 0) and identical(shape[a], x.shape[a]))]
 
         def element(i: Index) -> Expr:
             source = [n - offset for n, offset in zip(i, offsets, strict=True)]
             if self.pad_mode != "constant":
-                return x.at(*(self._folded(n, x.shape[a]) if a in padded else n for a, n in enumerate(source)))
+                return x.at(*(self._fold_index(n, x.shape[a]) if a in padded else n for a, n in enumerate(source)))
             inside = fn.every(fn.inside(source[a], x.shape[a]) for a in padded)
             return x.at(*source, where=inside, other=0 if value is None else only(value))
 
         return k.map(shape, element, x.dtype)
 
-    def _folded(self, n: Expr, extent: Dim) -> Expr:
+    def _fold_index(self, n: Expr, extent: Dim) -> Expr:
         if self.pad_mode == "edge":
             return fn.clamp(n, 0, extent - 1)
         repeated = int(self.pad_mode == "symmetric")

@@ -31,13 +31,13 @@ class Reverse(Movement):
         require(controls[0] is DType.boolean, f"the mask must be boolean, not {controls[0]}")
         return x
 
-    def _reversed(self, x: Operand, axes: Operand) -> set[int]:
+    def _find_reversed_axes(self, x: Operand, axes: Operand) -> set[int]:
         if self.mode == "mask":
             return {a for a, flag in enumerate(one_per_axis(axes, x, "the mask")) if flag}
         return {axis_of(axis, x.rank) for axis in listed(axes, "the axes")}
 
     def shapes(self, x: Operand, axes: Operand) -> Shape:
-        self._reversed(x, axes)
+        self._find_reversed_axes(x, axes)
         return x.shape
 
     def reference(self, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
@@ -45,7 +45,7 @@ class Reverse(Movement):
         return np.flip(x, tuple({int(axis) % x.ndim for axis in named}))
 
     def lower(self, k: Builder, x: Tensor, axes: Tensor) -> Tensor:
-        named = self._reversed(x, axes)
+        named = self._find_reversed_axes(x, axes)
         return k.map(
             x.shape, lambda i: x.at(*(x.shape[a] - 1 - n if a in named else n for a, n in enumerate(i))), x.dtype
         )
@@ -107,7 +107,7 @@ class ReverseSequence(Movement):
 class Roll(Movement):
     traits = Trait.VIEW
 
-    def _shifts(self, x: Operand, shift: Operand, axes: Operand) -> list[Dim]:
+    def _sum_shifts(self, x: Operand, shift: Operand, axes: Operand) -> list[Dim]:
         named, shifts = listed(axes, "the axes"), listed(shift, "the shift")
         require(len(shifts) in (1, len(named)), f"{len(shifts)} shifts are given for {len(named)} axes")
         totals: list[Dim] = [0] * x.rank
@@ -116,7 +116,7 @@ class Roll(Movement):
         return totals
 
     def shapes(self, x: Operand, shift: Operand, axes: Operand) -> Shape:
-        self._shifts(x, shift, axes)
+        self._sum_shifts(x, shift, axes)
         return x.shape
 
     def reference(self, x: np.ndarray, shift: np.ndarray, axes: np.ndarray) -> np.ndarray:
@@ -125,7 +125,7 @@ class Roll(Movement):
         return x
 
     def lower(self, k: Builder, x: Tensor, shift: Tensor, axes: Tensor) -> Tensor:
-        starts = [-total % dim for total, dim in zip(self._shifts(x, shift, axes), x.shape, strict=True)]
+        starts = [-total % dim for total, dim in zip(self._sum_shifts(x, shift, axes), x.shape, strict=True)]
         return k.map(
             x.shape,
             lambda i: x.at(*((n + start) % dim for n, start, dim in zip(i, starts, x.shape, strict=True))),

@@ -32,7 +32,7 @@ class Broadcast(Movement):
     def _is_explicit(self) -> bool:
         return self.mode in ("explicit", "none")
 
-    def _landing(self, x: Operand, rank: int, mapping: Operand | None) -> list[int]:
+    def _map_axes(self, x: Operand, rank: int, mapping: Operand | None) -> list[int]:
         """Return the output axis for each axis of the input."""
         require(x.rank <= rank, f"a tensor of rank {x.rank} cannot be broadcast to rank {rank}")
         if not self._is_explicit:
@@ -52,7 +52,7 @@ class Broadcast(Movement):
             require(dim >= 0, f"the target shape {list(shape)} has a negative size")
         if self.mode == "bidirectional":
             return broadcast(x.shape, shape)
-        for dim, axis in zip(x.shape, self._landing(x, len(shape), mapping), strict=True):
+        for dim, axis in zip(x.shape, self._map_axes(x, len(shape), mapping), strict=True):
             require((dim == 1) | (dim == shape[axis]), f"shape {list(x.shape)} does not broadcast to {list(shape)}")
         return shape
 
@@ -65,7 +65,7 @@ class Broadcast(Movement):
     def lower(self, k: Builder, x: Tensor, target: Tensor, mapping: Tensor | None = None) -> Tensor:
         shape = self.shapes(x, target, mapping)
         if self._is_explicit:
-            x = k.reshape(x, placed([1] * len(shape), self._landing(x, len(shape), mapping), x.shape))
+            x = k.reshape(x, placed([1] * len(shape), self._map_axes(x, len(shape), mapping), x.shape))
         return k.broadcast(x, shape)
 
     samples = (

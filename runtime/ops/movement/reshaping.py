@@ -9,7 +9,7 @@ from twinfer.runtime.dtypes import DType
 from twinfer.runtime.lowering.builder import Builder, placed
 from twinfer.runtime.lowering.tensors import Tensor
 from twinfer.runtime.op import Operand, op
-from twinfer.runtime.ops.movement.base import RANK_8, Movement, edge, listed, presumed, require_index_types
+from twinfer.runtime.ops.movement.base import RANK_8, Movement, edge, listed, presume, require_index_types
 from twinfer.runtime.ops.samples import Sample, fixed, given, normal, wide
 from twinfer.runtime.shapes import Dim, Shape, axes_of, axis_of, identical, require, volume
 from twinfer.runtime.traits import Trait
@@ -75,7 +75,7 @@ class Reshape(Movement):
             stated = []
         copied = [a for a, dim in enumerate(stated) if self._copies(x, a, dim)]
         shape: Shape = placed(stated, copied, [x.shape[a] for a in copied])
-        free = [a for a, dim in enumerate(shape) if not presumed(dim >= 0)]
+        free = [a for a, dim in enumerate(shape) if not presume(dim >= 0)]
         require(
             len(free) <= 1 and all(shape[a] == -1 for a in free),
             f"the target shape {stated} may hold one -1 and no other negative size",
@@ -83,12 +83,12 @@ class Reshape(Movement):
         if free:
             total = volume(dim for a, dim in enumerate(x.shape) if a not in copied)
             known = volume(dim for a, dim in enumerate(shape) if a not in copied + free)
-            shape = placed(shape, free, [total // known if presumed(known != 0) else 0])
+            shape = placed(shape, free, [total // known if presume(known != 0) else 0])
         require(volume(shape) == x.size, f"shape {list(x.shape)} does not have the element count of {stated}")
         return shape
 
     def _copies(self, x: Operand, axis: int, dim: Dim) -> bool:
-        is_zero = self.special_zero and not presumed(dim != 0)
+        is_zero = self.special_zero and not presume(dim != 0)
         require(not is_zero or axis < x.rank, f"0 copies axis {axis}, which a tensor of rank {x.rank} does not have")
         return is_zero
 
@@ -120,13 +120,13 @@ class Squeeze(Movement):
     def dtypes(self, x: DType, *controls: DType) -> DType:
         return x  # old files give the axes as floats
 
-    def _dropped(self, x: Operand, axes: Operand | None) -> set[int]:
+    def _find_dropped_axes(self, x: Operand, axes: Operand | None) -> set[int]:
         named = {axis_of(axis, x.rank) for axis in ([] if axes is None else listed(axes, "the axes"))}
-        decide = presumed if named and not self.allow_axis_skip else bool
+        decide = presume if named and not self.allow_axis_skip else bool
         return {a for a in sorted(named) or range(x.rank) if decide(x.shape[a] == 1)}
 
     def shapes(self, x: Operand, axes: Operand | None = None) -> Shape:
-        dropped = self._dropped(x, axes)
+        dropped = self._find_dropped_axes(x, axes)
         return tuple(dim for a, dim in enumerate(x.shape) if a not in dropped)
 
     def reference(self, x: np.ndarray, axes: np.ndarray | None = None) -> np.ndarray:
@@ -135,7 +135,7 @@ class Squeeze(Movement):
         return x.squeeze(tuple({int(a) % x.ndim for a in axes.flat if x.shape[int(a)] == 1}))
 
     def lower(self, k: Builder, x: Tensor, axes: Tensor | None = None) -> Tensor:
-        kept = sorted(set(range(x.rank)) - self._dropped(x, axes))
+        kept = sorted(set(range(x.rank)) - self._find_dropped_axes(x, axes))
         return k.map([x.shape[a] for a in kept], lambda i: x.at(*placed([0] * x.rank, kept, i)), x.dtype)
 
     samples = (
@@ -155,21 +155,21 @@ class Unsqueeze(Movement):
     def dtypes(self, x: DType, *controls: DType) -> DType:
         return x  # old files give the axes as floats
 
-    def _kept(self, x: Operand, axes: Operand) -> tuple[int, list[int]]:
+    def _place_axes(self, x: Operand, axes: Operand) -> tuple[int, list[int]]:
         """Return the output's rank, and where the input's axes are in the output."""
         named = {int(axis) for axis in listed(axes, "the axes")}
         rank = x.rank + len(named)
         return rank, sorted(set(range(rank)) - set(axes_of(named, rank)))
 
     def shapes(self, x: Operand, axes: Operand) -> Shape:
-        rank, kept = self._kept(x, axes)
+        rank, kept = self._place_axes(x, axes)
         return placed([1] * rank, kept, x.shape)
 
     def reference(self, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
         return np.expand_dims(x, tuple({int(axis) for axis in axes.flat}))
 
     def lower(self, k: Builder, x: Tensor, axes: Tensor) -> Tensor:
-        _, kept = self._kept(x, axes)
+        _, kept = self._place_axes(x, axes)
         return k.map(self.shapes(x, axes), lambda i: x.at(*(i[a] for a in kept)), x.dtype)
 
     samples = (
@@ -185,19 +185,19 @@ class Unsqueeze(Movement):
 class Transpose(Movement):
     traits = Trait.VIEW
 
-    def _order(self, x: Operand, order: Operand) -> list[int]:
+    def _read_order(self, x: Operand, order: Operand) -> list[int]:
         axes = [int(axis) for axis in listed(order, "the order")] or list(reversed(range(x.rank)))
         require(sorted(axes) == list(range(x.rank)), f"the order {axes} is no permutation of {x.rank} axes")
         return axes
 
     def shapes(self, x: Operand, order: Operand) -> Shape:
-        return tuple(x.shape[a] for a in self._order(x, order))
+        return tuple(x.shape[a] for a in self._read_order(x, order))
 
     def reference(self, x: np.ndarray, order: np.ndarray) -> np.ndarray:
         return x.transpose(order.reshape(-1).tolist() or None)
 
     def lower(self, k: Builder, x: Tensor, order: Tensor) -> Tensor:
-        return k.transpose(x, self._order(x, order))
+        return k.transpose(x, self._read_order(x, order))
 
     samples = (
         Sample(wide(2, 3, 5), fixed([2, 0, 1])),

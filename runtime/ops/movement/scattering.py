@@ -51,7 +51,7 @@ class _Writes(NamedTuple):
     """Two updates may meet at one element only along these axes."""
 
     def apply(self, k: Builder, base: Tensor, value: Callable[[Index], Expr], reduction: str = "none") -> Tensor:
-        def merged(old: Expr, j: Index) -> Expr:
+        def merge(old: Expr, j: Index) -> Expr:
             if reduction == "none":
                 return value(j)
             return fn.combine("xor" if reduction == "sub" and old.type is BOOL else reduction, old, value(j))
@@ -59,24 +59,24 @@ class _Writes(NamedTuple):
         sizes = [dim for dim in (*base.shape, *self.shape) if isinstance(dim, int)]
         is_static = len(sizes) == base.rank + len(self.shape)
         if is_static and base.size <= SMALL and np.prod(sizes[base.rank :], dtype=object) <= _MOST_UNROLLED:
-            return self._unrolled(k, base, merged)
+            return self._apply_unrolled(k, base, merge)
         parallel = [a for a in range(len(self.shape)) if a not in self.serial]
 
         def write(current: Tensor, p: Index, s: Index) -> Write:
             j = placed(self.shape, [*parallel, *self.serial], [*p, *s])
             target, exists = self.address(j)
-            return Write(target, merged(current.at(*target, where=exists), j), exists)
+            return Write(target, merge(current.at(*target, where=exists), j), exists)
 
         return k.update(base, [self.shape[a] for a in parallel], [self.shape[a] for a in self.serial], write)
 
-    def _unrolled(self, k: Builder, base: Tensor, merged: Callable[[Expr, Index], Expr]) -> Tensor:
+    def _apply_unrolled(self, k: Builder, base: Tensor, merge: Callable[[Expr, Index], Expr]) -> Tensor:
         """Apply a few updates as a map, which the host can follow. Models change one size of a shape this way."""
 
         def element(i: Index) -> Expr:
             result = base.at(*i)
             for numbers in np.ndindex(*map(int, self.shape)):
                 target, _ = self.address(j := tuple(map(const, numbers)))
-                result = fn.where(fn.every(map(Expr.eq, target, i)), merged(result, j), result)
+                result = fn.where(fn.every(map(Expr.eq, target, i)), merge(result, j), result)
             return result
 
         return k.map(base.shape, element, base.dtype)
@@ -98,13 +98,15 @@ class _Scatter(Op):
         return common_type(x, updates)
 
 
-def _hits(x: np.ndarray, updates: np.ndarray, gather: Callable[[np.ndarray], Any]) -> tuple[np.ndarray, np.ndarray]:
+def _find_targets(
+    x: np.ndarray, updates: np.ndarray, gather: Callable[[np.ndarray], Any]
+) -> tuple[np.ndarray, np.ndarray]:
     """Return the row-major positions that are written to, and the updates for them."""
     numbers = np.reshape(gather(np.arange(1, x.size + 1).reshape(x.shape)), -1) if updates.size else np.zeros(0, int)
     return numbers[numbers > 0] - 1, updates.reshape(-1)[numbers > 0]
 
 
-def _scattered(x: np.ndarray, targets: np.ndarray, values: np.ndarray, reduction: str = "none") -> np.ndarray:
+def _scatter(x: np.ndarray, targets: np.ndarray, values: np.ndarray, reduction: str = "none") -> np.ndarray:
     result = x.flatten()
     if reduction == "none":
         result[targets] = values
@@ -123,7 +125,7 @@ class ScatterUpdate(_Scatter):
         return x.shape
 
     def reference(self, x: np.ndarray, indices: np.ndarray, updates: np.ndarray, axis: np.ndarray) -> np.ndarray:
-        return _scattered(x, *_hits(x, updates, lambda numbers: Gather().reference(numbers, indices, axis)))
+        return _scatter(x, *_find_targets(x, updates, lambda numbers: Gather().reference(numbers, indices, axis)))
 
     def lower(self, k: Builder, x: Tensor, indices: Tensor, updates: Tensor, axis: Tensor) -> Tensor:
         a = axis_in(axis, x)
@@ -161,16 +163,16 @@ class ScatterElementsUpdate(_Scatter):
         return x.shape
 
     def reference(self, x: np.ndarray, indices: np.ndarray, updates: np.ndarray, axis: np.ndarray) -> np.ndarray:
-        targets, values = _hits(
+        targets, values = _find_targets(
             x, updates, lambda numbers: GatherElements(axis=axis.item()).reference(numbers, indices)
         )
         if self.reduction == "mean" and x.dtype.kind != "f":
             x = x.astype(f"{x.dtype.kind}8")
         if not self.use_init_val and self.reduction != "none":  # each element's first update takes its place
             _, first = np.unique(targets, return_index=True)
-            x = _scattered(x, targets[first], values[first])
+            x = _scatter(x, targets[first], values[first])
             targets, values = np.delete(targets, first), np.delete(values, first)
-        result = _scattered(x, targets, values, self.reduction)
+        result = _scatter(x, targets, values, self.reduction)
         if self.reduction != "mean":
             return result
         counts = (1 + np.bincount(targets, minlength=x.size)).reshape(x.shape).astype(x.dtype)
@@ -182,16 +184,17 @@ class ScatterElementsUpdate(_Scatter):
         if self.reduction == "none":
             return writes.apply(k, x, lambda j: updates.at(*j))
         is_mean = self.reduction == "mean"
-        kind, wider = "sum" if is_mean else self.reduction, natural_dtype(x.scalar)
+        kind = "sum" if is_mean else self.reduction
+        wider = natural_dtype(x.scalar)
         if is_mean and x.dtype.is_integer:
             wider = DType.i64 if x.scalar.is_signed else DType.u64
         base = k.convert(x, wider)
         if not self.use_init_val:
             base = writes.apply(k, base, lambda _: fn.identity(kind, base.scalar))
         total = writes.apply(k, base, lambda j: updates.at(*j).to(base.scalar), kind)
-        return self._mean(k, total, writes) if is_mean else total
+        return self._divide_by_counts(k, total, writes) if is_mean else total
 
-    def _mean(self, k: Builder, total: Tensor, writes: _Writes) -> Tensor:
+    def _divide_by_counts(self, k: Builder, total: Tensor, writes: _Writes) -> Tensor:
         start = k.map(total.shape, lambda _: int(self.use_init_val), DType.i64)
         counts = writes.apply(k, start, lambda _: const(1, start.scalar), "sum")
         divide = Opcode.DIV if total.dtype.is_float else Opcode.FLOORDIV
@@ -234,7 +237,9 @@ class ScatterNDUpdate(_Scatter):
         return x.shape
 
     def reference(self, x: np.ndarray, indices: np.ndarray, updates: np.ndarray) -> np.ndarray:
-        return _scattered(x, *_hits(x, updates, lambda numbers: GatherND().reference(numbers, indices)), self.reduction)
+        return _scatter(
+            x, *_find_targets(x, updates, lambda numbers: GatherND().reference(numbers, indices)), self.reduction
+        )
 
     def lower(self, k: Builder, x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
         values = updates if GatherND().shapes(x, indices) else k.reshape(updates, ())

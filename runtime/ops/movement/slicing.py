@@ -18,10 +18,10 @@ from twinfer.runtime.ops.movement.base import (
     RANK_8,
     SMALLEST,
     Movement,
-    bounded,
+    clamp_distance,
     edge,
     listed,
-    presumed,
+    presume,
     require_controls,
 )
 from twinfer.runtime.ops.samples import Sample, fixed, given, normal, wide
@@ -37,11 +37,11 @@ class Run(NamedTuple):
     step: Dim = 1
 
 
-def _run(extent: Dim, start: Dim | None, stop: Dim | None, step: Dim) -> Run:
+def _resolve_run(extent: Dim, start: Dim | None, stop: Dim | None, step: Dim) -> Run:
     """Return the positions that bounds take. Only the step's sign is decided, so the same guards serve every length."""
     require(step != 0, "a step is 0")
-    is_forward = presumed(step > 0)
-    stride = bounded(step if is_forward else -step, extent + 1)
+    is_forward = presume(step > 0)
+    stride = clamp_distance(step if is_forward else -step, extent + 1)
     # Unlike in Python, a start before the axis means its first element even when going backwards.
     begin = None if start is None else greatest(_from_start(start, extent), 0)
     if is_forward:
@@ -54,20 +54,20 @@ def _run(extent: Dim, start: Dim | None, stop: Dim | None, step: Dim) -> Run:
 
 
 def _from_start(bound: Dim, extent: Dim) -> Dim:
-    if isinstance(bound, int) and abs(bound) >= ENDLESS and presumed(extent < abs(bound)):
+    if isinstance(bound, int) and abs(bound) >= ENDLESS and presume(extent < abs(bound)):
         return extent if bound > 0 else -1
     return choose(bound < 0, bound + extent, bound)
 
 
-def _runs(x: Operand, start: Operand, stop: Operand, step: Operand, axes: Operand | None) -> list[Run]:
+def _resolve_runs(x: Operand, start: Operand, stop: Operand, step: Operand, axes: Operand | None) -> list[Run]:
     starts, stops, steps = listed(start, "start"), listed(stop, "stop"), listed(step, "step")
     named = axes_of(range(len(starts)) if axes is None else listed(axes, "the axes"), x.rank)
     require(len(starts) == len(stops) == len(steps) == len(named), "start, stop, step and axes differ in length")
     bounds = dict(zip(named, zip(starts, stops, steps, strict=True), strict=True))
-    return [_run(dim, *bounds[a]) if a in bounds else Run(dim) for a, dim in enumerate(x.shape)]
+    return [_resolve_run(dim, *bounds[a]) if a in bounds else Run(dim) for a, dim in enumerate(x.shape)]
 
 
-def _slices(
+def _build_slices(
     shape: tuple[int, ...], start: np.ndarray, stop: np.ndarray, step: np.ndarray, axes: np.ndarray | None
 ) -> tuple[slice, ...]:
     found = [slice(None)] * len(shape)
@@ -84,17 +84,17 @@ class Slice(Movement):
     )
 
     def shapes(self, x: Operand, start: Operand, stop: Operand, step: Operand, axes: Operand | None = None) -> Shape:
-        return tuple(run.length for run in _runs(x, start, stop, step, axes))
+        return tuple(run.length for run in _resolve_runs(x, start, stop, step, axes))
 
     def reference(
         self, x: np.ndarray, start: np.ndarray, stop: np.ndarray, step: np.ndarray, axes: np.ndarray | None = None
     ) -> np.ndarray:
-        return x[_slices(x.shape, start, stop, step, axes)]
+        return x[_build_slices(x.shape, start, stop, step, axes)]
 
     def lower(
         self, k: Builder, x: Tensor, start: Tensor, stop: Tensor, step: Tensor, axes: Tensor | None = None
     ) -> Tensor:
-        runs = _runs(x, start, stop, step, axes)
+        runs = _resolve_runs(x, start, stop, step, axes)
         return k.map(
             [run.length for run in runs],
             lambda i: x.at(*(n * run.step + run.start for n, run in zip(i, runs, strict=True))),
@@ -129,7 +129,7 @@ class SliceScatter(Movement):
     def shapes(
         self, x: Operand, updates: Operand, start: Operand, stop: Operand, step: Operand, axes: Operand | None = None
     ) -> Shape:
-        lengths = [run.length for run in _runs(x, start, stop, step, axes)]
+        lengths = [run.length for run in _resolve_runs(x, start, stop, step, axes)]
         same_shape(lengths, updates.shape, "the shapes of the slice and the updates")
         return x.shape
 
@@ -143,7 +143,7 @@ class SliceScatter(Movement):
         axes: np.ndarray | None = None,
     ) -> np.ndarray:
         result = x.copy()
-        result[_slices(x.shape, start, stop, step, axes)] = updates
+        result[_build_slices(x.shape, start, stop, step, axes)] = updates
         return result
 
     def lower(
@@ -156,12 +156,12 @@ class SliceScatter(Movement):
         step: Tensor,
         axes: Tensor | None = None,
     ) -> Tensor:
-        runs = _runs(x, start, stop, step, axes)
+        runs = _resolve_runs(x, start, stop, step, axes)
 
         def element(i: Index) -> Expr:
             source, hits = [], []
             for n, run in zip(i, runs, strict=True):
-                distance, stride = (n - run.start, run.step) if presumed(run.step > 0) else (run.start - n, -run.step)
+                distance, stride = (n - run.start, run.step) if presume(run.step > 0) else (run.start - n, -run.step)
                 source.append(distance // stride)
                 hits.append((distance % stride).eq(0) & fn.inside(source[-1], run.length))
             return updates.at(*source, where=fn.every(hits), other=x.at(*i))
@@ -208,7 +208,7 @@ class StridedSlice(Movement):
     def validate(self) -> None:
         require(sum(map(bool, self.ellipsis_mask)) <= 1, "ellipsis_mask has more than one bit set")
 
-    def _subscript(self, begins: list[Any], ends: list[Any], strides: list[Any] | None) -> list[Any]:
+    def _build_subscript(self, begins: list[Any], ends: list[Any], strides: list[Any] | None) -> list[Any]:
         """Return the masks and bounds as what would stand between NumPy's brackets."""
         strides = [1] * len(begins) if strides is None else strides
         require(len(begins) == len(ends) == len(strides), "begin, end and stride differ in length")
@@ -225,9 +225,9 @@ class StridedSlice(Movement):
                 parts.append(slice(start, None if _is_set(self.end_mask, n) else end, stride))
         return parts if any(part is ... for part in parts) else [*parts, ...]
 
-    def _entries(self, x: Operand, begin: Operand, end: Operand, stride: Operand | None) -> list[_Entry]:
+    def _resolve_entries(self, x: Operand, begin: Operand, end: Operand, stride: Operand | None) -> list[_Entry]:
         strides = None if stride is None else listed(stride, "stride")
-        parts = self._subscript(listed(begin, "begin"), listed(end, "end"), strides)
+        parts = self._build_subscript(listed(begin, "begin"), listed(end, "end"), strides)
         sliced = sum(part is not ... and part is not np.newaxis for part in parts)
         require(sliced <= x.rank, f"{sliced} axes are sliced, but the input has rank {x.rank}")
         extents, entries = iter(x.shape), []
@@ -238,7 +238,7 @@ class StridedSlice(Movement):
                 entries.append(_Entry(Run(1), is_new=True))
             elif isinstance(part, slice):
                 extent = next(extents)
-                entries.append(_Entry(_run(extent, part.start, part.stop, part.step)))
+                entries.append(_Entry(_resolve_run(extent, part.start, part.stop, part.step)))
             else:
                 extent = next(extents)
                 require((part >= -extent) & (part < extent), f"index {part} is outside a shrunk axis of {extent}")
@@ -246,13 +246,13 @@ class StridedSlice(Movement):
         return entries
 
     def shapes(self, x: Operand, begin: Operand, end: Operand, stride: Operand | None = None) -> Shape:
-        return tuple(entry.run.length for entry in self._entries(x, begin, end, stride) if not entry.is_shrunk)
+        return tuple(entry.run.length for entry in self._resolve_entries(x, begin, end, stride) if not entry.is_shrunk)
 
     def reference(
         self, x: np.ndarray, begin: np.ndarray, end: np.ndarray, stride: np.ndarray | None = None
     ) -> np.ndarray:
         strides = None if stride is None else stride.reshape(-1).tolist()
-        parts = self._subscript(begin.reshape(-1).tolist(), end.reshape(-1).tolist(), strides)
+        parts = self._build_subscript(begin.reshape(-1).tolist(), end.reshape(-1).tolist(), strides)
         taking = [n for n, part in enumerate(parts) if part is not np.newaxis]
         for axis, n in enumerate(taking):
             if isinstance(part := parts[n], slice) and part.start is not None:
@@ -261,7 +261,7 @@ class StridedSlice(Movement):
         return x[tuple(parts)]
 
     def lower(self, k: Builder, x: Tensor, begin: Tensor, end: Tensor, stride: Tensor | None = None) -> Tensor:
-        entries = self._entries(x, begin, end, stride)
+        entries = self._resolve_entries(x, begin, end, stride)
 
         def element(i: Index) -> Expr:
             counters = iter(i)

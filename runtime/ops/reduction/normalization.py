@@ -17,7 +17,7 @@ from twinfer.runtime.lowering.tensors import Index, Tensor
 from twinfer.runtime.op import Op, Operand, common_type, op, require_integers
 from twinfer.runtime.ops.elementwise.arithmetic import real_power
 from twinfer.runtime.ops.elementwise.base import require_spreads
-from twinfer.runtime.ops.reduction.reduce import NO_AXES, Axes, axis_set, mean, squares
+from twinfer.runtime.ops.reduction.reduce import NO_AXES, Axes, mean, normalise_axes, squares
 from twinfer.runtime.ops.samples import Sample, fixed, given, normal, uniform
 from twinfer.runtime.shapes import Dim, Shape, axis_of, least, require, same_shape
 
@@ -26,21 +26,21 @@ Shaped = TypeVar("Shaped", Operand, Tensor, np.ndarray)
 _NOT_READ = "it reads this op only once a plugin that uses it is loaded"
 
 
-def _standardised(x: np.ndarray, axes: Axes, inside: float, outside: float = 0.0) -> np.ndarray:
+def _standardise(x: np.ndarray, axes: Axes, inside: float, outside: float = 0.0) -> np.ndarray:
     return (x - x.mean(axes, keepdims=True)) / (np.sqrt(x.var(axes, keepdims=True) + inside) + outside)
 
 
-def _centred(k: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
+def _subtract_mean(k: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
     return k.elementwise(lambda v, middle: v - middle, x, mean(k, x, axes))
 
 
-def _divided(k: Builder, x: Tensor, statistic: Tensor, divisor: Callable[[Expr], Expr]) -> Tensor:
+def _divide(k: Builder, x: Tensor, statistic: Tensor, divisor: Callable[[Expr], Expr]) -> Tensor:
     """Compute x / divisor(statistic), with one division for each statistic."""
     return k.elementwise(lambda v, factor: v * factor, x, k.elementwise(lambda s: 1 / divisor(s), statistic))
 
 
 def by_root_mean_square(k: Builder, x: Tensor, axes: Sequence[int], eps: float) -> Tensor:
-    return _divided(k, x, mean(k, squares(k, x), axes), lambda power: fn.sqrt(power + eps))
+    return _divide(k, x, mean(k, squares(k, x), axes), lambda power: fn.sqrt(power + eps))
 
 
 @op()
@@ -55,7 +55,7 @@ class _OverAxes(Op):
 
     def shapes(self, x: Operand, axes: Operand) -> Shape:
         require(axes.rank <= 1, f"the axes must be a scalar or a list, not of rank {axes.rank}")
-        axis_set(axes.ints(), x.rank)
+        normalise_axes(axes.ints(), x.rank)
         return x.shape
 
 
@@ -71,15 +71,15 @@ class _MeanVariance(Op):
     def formula(self, x: np.ndarray, axes: Axes, is_inside: bool = True) -> np.ndarray:
         if not self.normalize_variance:
             return x - x.mean(axes, keepdims=True)
-        return _standardised(x, axes, self.eps) if is_inside else _standardised(x, axes, 0.0, self.eps)
+        return _standardise(x, axes, self.eps) if is_inside else _standardise(x, axes, 0.0, self.eps)
 
-    def normalised(self, k: Builder, x: Tensor, axes: Axes, is_inside: bool = True) -> Tensor:
-        centred = _centred(k, x, axes)
+    def normalise(self, k: Builder, x: Tensor, axes: Axes, is_inside: bool = True) -> Tensor:
+        centred = _subtract_mean(k, x, axes)
         if not self.normalize_variance:
             return centred
         if is_inside:
             return by_root_mean_square(k, centred, axes, self.eps)
-        return _divided(k, centred, mean(k, squares(k, centred), axes), lambda variance: fn.sqrt(variance) + self.eps)
+        return _divide(k, centred, mean(k, squares(k, centred), axes), lambda variance: fn.sqrt(variance) + self.eps)
 
 
 @op(6)
@@ -87,10 +87,10 @@ class MVN(_MeanVariance, _OverAxes):
     eps_mode: Literal["inside_sqrt", "outside_sqrt"] = "inside_sqrt"
 
     def reference(self, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
-        return self.formula(x, axis_set(axes, x.ndim), self.eps_mode == "inside_sqrt")
+        return self.formula(x, normalise_axes(axes, x.ndim), self.eps_mode == "inside_sqrt")
 
     def lower(self, k: Builder, x: Tensor, axes: Tensor) -> Tensor:
-        return self.normalised(k, x, axis_set(axes.ints(), x.rank), self.eps_mode == "inside_sqrt")
+        return self.normalise(k, x, normalise_axes(axes.ints(), x.rank), self.eps_mode == "inside_sqrt")
 
     samples = (
         Sample(normal(2, 3, 37), fixed([-1]), eps=1e-5),
@@ -112,17 +112,17 @@ class MVN2(_MeanVariance):
         return common_type(x, among=FLOATS)
 
     def shapes(self, x: Operand) -> Shape:
-        self._axes(x.rank)
+        self._find_axes(x.rank)
         return x.shape
 
     def reference(self, x: np.ndarray) -> np.ndarray:
-        return self.formula(x, self._axes(x.ndim))
+        return self.formula(x, self._find_axes(x.ndim))
 
     def lower(self, k: Builder, x: Tensor) -> Tensor:
-        return self.normalised(k, x, self._axes(x.rank))
+        return self.normalise(k, x, self._find_axes(x.rank))
 
-    def _axes(self, rank: int) -> Axes:
-        return axis_set(self.reduction_axes or range(1 if self.across_channels else 2, rank), rank)
+    def _find_axes(self, rank: int) -> Axes:
+        return normalise_axes(self.reduction_axes or range(1 if self.across_channels else 2, rank), rank)
 
     samples = (
         Sample(normal(2, 3, 4, 5), eps=0.1),
@@ -174,14 +174,14 @@ class NormalizeL2(_OverAxes):
     def reference(self, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
         if not axes.size:
             return x != 0
-        total = np.sum(x**2, axis_set(axes, x.ndim), keepdims=True)
+        total = np.sum(x**2, normalise_axes(axes, x.ndim), keepdims=True)
         return x / np.sqrt(total + self.eps if self.eps_mode == "add" else np.maximum(total, self.eps))
 
     def lower(self, k: Builder, x: Tensor, axes: Tensor) -> Tensor:
         if axes.is_empty:
             return k.convert(x, DType.boolean)
-        total = k.reduce_axes("sum", squares(k, x), axis_set(axes.ints(), x.rank))
-        return _divided(k, x, total, lambda power: fn.sqrt(fn.binary(Opcode(self.eps_mode), power, self.eps)))
+        total = k.reduce_axes("sum", squares(k, x), normalise_axes(axes.ints(), x.rank))
+        return _divide(k, x, total, lambda power: fn.sqrt(fn.binary(Opcode(self.eps_mode), power, self.eps)))
 
     samples = (
         Sample(normal(2, 5, 3, 4), fixed([1]), eps=0.1, eps_mode="add"),
@@ -201,14 +201,14 @@ class GRN(Op):
         return common_type(x, among=FLOATS)
 
     def shapes(self, x: Operand) -> Shape:
-        _channels(x)
+        _count_channels(x)
         return x.shape
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         return x / np.sqrt(np.sum(x**2, 1, keepdims=True) + self.bias)
 
     def lower(self, k: Builder, x: Tensor) -> Tensor:
-        return _divided(k, x, k.reduce_axes("sum", squares(k, x), [1]), lambda power: fn.sqrt(power + self.bias))
+        return _divide(k, x, k.reduce_axes("sum", squares(k, x), [1]), lambda power: fn.sqrt(power + self.bias))
 
     samples = (Sample(normal(2, 5, 3, 7), bias=0.1), Sample(normal(3, 19), bias=1e-6))
 
@@ -226,7 +226,7 @@ class LRN(_OverAxes):
         require(self.size >= 1, f"size must be positive, not {self.size}")
 
     def reference(self, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
-        total, chosen = x**2, axis_set(axes, x.ndim)
+        total, chosen = x**2, normalise_axes(axes, x.ndim)
         for axis in chosen:
             window = np.ones(2 * min((self.size - 1) // 2, x.shape[axis]) + 1)
             total = scipy.ndimage.correlate1d(total, window, axis, mode="constant")
@@ -234,12 +234,13 @@ class LRN(_OverAxes):
 
     def lower(self, k: Builder, x: Tensor, axes: Tensor) -> Tensor:
         total, gain = squares(k, x), self.alpha
-        for axis in axis_set(axes.ints(), x.rank):
-            total, gain = self._window_sums(k, total, axis), gain / self.size
+        for axis in normalise_axes(axes.ints(), x.rank):
+            total = self._sum_windows(k, total, axis)
+            gain /= self.size
         exponent = fn.as_expr(self.beta, x.scalar)
         return k.elementwise(lambda v, power: v / real_power(self.bias + gain * power, exponent), x, total)
 
-    def _window_sums(self, k: Builder, x: Tensor, axis: int) -> Tensor:
+    def _sum_windows(self, k: Builder, x: Tensor, axis: int) -> Tensor:
         reach = least((self.size - 1) // 2, x.shape[axis])
 
         def neighbour(i: Index, r: Index) -> Expr:
@@ -270,18 +271,18 @@ class GroupNormalization(Op):
         return common_type(*operands, among=FLOATS)
 
     def shapes(self, x: Operand, scale: Operand, bias: Operand) -> Shape:
-        channels = _channels(x, scale=scale, bias=bias)
+        channels = _count_channels(x, scale=scale, bias=bias)
         require(channels % self.num_groups == 0, f"{channels} channels do not split into {self.num_groups} groups")
         return x.shape
 
     def reference(self, x: np.ndarray, scale: np.ndarray, bias: np.ndarray) -> np.ndarray:
-        standard = _standardised(x.reshape(len(x), self.num_groups, -1), (2,), self.epsilon).reshape(x.shape)
+        standard = _standardise(x.reshape(len(x), self.num_groups, -1), (2,), self.epsilon).reshape(x.shape)
         return np.moveaxis(np.moveaxis(standard, 1, -1) * scale + bias, -1, 1)
 
     def lower(self, k: Builder, x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
         grouped = k.reshape(x, (x.shape[0], self.num_groups, x.shape[1] // self.num_groups, *x.shape[2:]))
         axes = range(2, grouped.rank)
-        standard = k.reshape(by_root_mean_square(k, _centred(k, grouped, axes), axes, self.epsilon), x.shape)
+        standard = k.reshape(by_root_mean_square(k, _subtract_mean(k, grouped, axes), axes, self.epsilon), x.shape)
         return k.map(x.shape, lambda i: fn.fma(standard.at(*i), scale.at(i[1]), bias.at(i[1])))
 
     samples = (
@@ -300,20 +301,20 @@ class BatchNormInference(Op):
         return common_type(*operands, among=FLOATS)
 
     def shapes(self, first: Operand, second: Operand, third: Operand, mean: Operand, variance: Operand) -> Shape:
-        x, gamma, beta = self._ordered(first, second, third)
-        _channels(x, gamma=gamma, beta=beta, mean=mean, variance=variance)
+        x, gamma, beta = self._order_inputs(first, second, third)
+        _count_channels(x, gamma=gamma, beta=beta, mean=mean, variance=variance)
         return x.shape
 
     def reference(self, *operands: np.ndarray) -> np.ndarray:
-        (x, gamma, beta), (middle, variance) = self._ordered(*operands[:3]), operands[3:]
+        (x, gamma, beta), (middle, variance) = self._order_inputs(*operands[:3]), operands[3:]
         return np.moveaxis((np.moveaxis(x, 1, -1) - middle) / np.sqrt(variance + self.epsilon) * gamma + beta, -1, 1)
 
     def lower(self, k: Builder, *operands: Tensor) -> Tensor:
-        (x, gamma, beta), (middle, variance) = self._ordered(*operands[:3]), operands[3:]
+        (x, gamma, beta), (middle, variance) = self._order_inputs(*operands[:3]), operands[3:]
         gain = k.elementwise(lambda g, v: g / fn.sqrt(v + self.epsilon), gamma, variance)
         return k.map(x.shape, lambda i: fn.fma(x.at(*i) - middle.at(i[1]), gain.at(i[1]), beta.at(i[1])))
 
-    def _ordered(self, first: Shaped, second: Shaped, third: Shaped) -> tuple[Shaped, Shaped, Shaped]:
+    def _order_inputs(self, first: Shaped, second: Shaped, third: Shaped) -> tuple[Shaped, Shaped, Shaped]:
         return (third, first, second) if self.version == 1 and len(first.shape) == 1 else (first, second, third)
 
     samples = (
@@ -322,7 +323,7 @@ class BatchNormInference(Op):
     )
 
 
-def _channels(x: Operand, **per_channel: Operand) -> Dim:
+def _count_channels(x: Operand, **per_channel: Operand) -> Dim:
     require(x.rank >= 2, f"the data must have a batch and a channel axis, but has the shape {list(x.shape)}")
     for name, values in per_channel.items():
         same_shape(values.shape, x.shape[1:2], f"the shape of {name} and the channel count")

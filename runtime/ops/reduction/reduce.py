@@ -25,7 +25,7 @@ NO_AXES = fixed(np.zeros(0, np.int64))
 _ABSOLUTE = "With no axes it gives absolute values, as OpenVINO does, and not its input."
 
 
-def axis_set(axes: Sequence[Dim] | np.ndarray, rank: int) -> Axes:
+def normalise_axes(axes: Sequence[Dim] | np.ndarray, rank: int) -> Axes:
     """Return the axes counted from the start, in rising order and each once."""
     return tuple(sorted({axis_of(axis, rank) for axis in (axes.flat if isinstance(axes, np.ndarray) else axes)}))
 
@@ -40,7 +40,7 @@ def squares(k: Builder, x: Tensor) -> Tensor:
     return k.elementwise(lambda v: v * v, x)
 
 
-def _samples(*types: DType) -> tuple[Sample, ...]:
+def _make_samples(*types: DType) -> tuple[Sample, ...]:
     """Return samples that cover every shape of problem in the first type, and the arithmetic in all types."""
     first = types[:1]
     return (
@@ -69,34 +69,34 @@ class _Reduce(Op):
 
     def shapes(self, x: Operand, axes: Operand) -> Shape:
         require(axes.rank <= 1, f"the axes must be a scalar or a list, not of rank {axes.rank}")
-        return self._shape(x.shape, axis_set(axes.ints(), x.rank))
+        return self._reduce_shape(x.shape, normalise_axes(axes.ints(), x.rank))
 
     def reference(self, x: np.ndarray, axes: np.ndarray) -> np.ndarray:
-        chosen = axis_set(axes, x.ndim)
+        chosen = normalise_axes(axes, x.ndim)
         if not chosen:
             return np.abs(x) if self.is_norm else x
-        return np.reshape(self.formula(x, chosen), self._shape(x.shape, chosen))
+        return np.reshape(self.formula(x, chosen), self._reduce_shape(x.shape, chosen))
 
     def lower(self, k: Builder, x: Tensor, axes: Tensor) -> Tensor:
-        chosen = axis_set(axes.ints(), x.rank)
+        chosen = normalise_axes(axes.ints(), x.rank)
         if not chosen:
             return k.elementwise(abs, x) if self.is_norm else x
-        kept = self.reduced(k, x, chosen)
-        return kept if self.keep_dims else k.reshape(kept, self._shape(x.shape, chosen))
+        kept = self.lower_reduction(k, x, chosen)
+        return kept if self.keep_dims else k.reshape(kept, self._reduce_shape(x.shape, chosen))
 
     def formula(self, x: np.ndarray, axes: Axes) -> np.ndarray:
         raise NotImplementedError
 
-    def reduced(self, k: Builder, x: Tensor, axes: Axes) -> Tensor:
+    def lower_reduction(self, k: Builder, x: Tensor, axes: Axes) -> Tensor:
         return k.reduce_axes(self.kind, x, axes)
 
-    def _shape(self, shape: Shape, axes: Axes) -> tuple[Any, ...]:
+    def _reduce_shape(self, shape: Shape, axes: Axes) -> tuple[Any, ...]:
         if self.keep_dims:
             return placed(shape, axes, [1] * len(axes))
         return tuple(dim for axis, dim in enumerate(shape) if axis not in axes)
 
     samples: ClassVar[Sequence[Sample]] = (
-        *_samples(DType.f32, DType.i32),
+        *_make_samples(DType.f32, DType.i32),
         Sample(uniform(0.5, 1.5, 3, 1031), fixed([1]), types=[DType.f32]),
         Sample(wide(9, 3), fixed([1]), differs=AT_THE_LIMITS),
     )
@@ -152,7 +152,7 @@ class ReduceMean(_Reduce):
         total, count = x.sum(axes), int(volume(x.shape[axis] for axis in axes))
         return total / count if x.dtype.kind == "f" else (total - np.fmod(total, count)) // count
 
-    def reduced(self, k: Builder, x: Tensor, axes: Axes) -> Tensor:
+    def lower_reduction(self, k: Builder, x: Tensor, axes: Axes) -> Tensor:
         return mean(k, x if x.dtype.is_float else k.convert(x, DType.i64 if x.scalar.is_signed else DType.u64), axes)
 
 
@@ -164,7 +164,7 @@ class ReduceL1(_Reduce):
     def formula(self, x: np.ndarray, axes: Axes) -> np.ndarray:
         return np.abs(x).sum(axes)
 
-    def reduced(self, k: Builder, x: Tensor, axes: Axes) -> Tensor:
+    def lower_reduction(self, k: Builder, x: Tensor, axes: Axes) -> Tensor:
         return k.reduce_axes("sum", k.elementwise(abs, x), axes)
 
 
@@ -178,7 +178,7 @@ class ReduceL2(_Reduce):
             return np.sqrt(np.square(x).sum(axes))
         return nearest_roots(np.square(x.astype(np.uint64)).sum(axes))
 
-    def reduced(self, k: Builder, x: Tensor, axes: Axes) -> Tensor:
+    def lower_reduction(self, k: Builder, x: Tensor, axes: Axes) -> Tensor:
         def root(total: Expr) -> Expr:
             return fn.sqrt(total) if x.dtype.is_float else nearest_root(k, total)
 
@@ -190,7 +190,7 @@ class ReduceL2(_Reduce):
 class _ReduceLogical(_Reduce):
     traits = Trait.EXACT
     accepts = types = (DType.boolean,)
-    samples = (*_samples(DType.boolean), Sample(normal(67, 2), fixed([1])))
+    samples = (*_make_samples(DType.boolean), Sample(normal(67, 2), fixed([1])))
 
 
 @op(1)

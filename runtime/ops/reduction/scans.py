@@ -39,14 +39,16 @@ class CumSum(Op):
         return x.shape
 
     def reference(self, x: np.ndarray, axis: np.ndarray | None = None) -> np.ndarray:
-        along, order = 0 if axis is None else axis.item(), slice(None, None, -1 if self.reverse else 1)
+        along = 0 if axis is None else axis.item()
+        order = slice(None, None, -1 if self.reverse else 1)
         rows = np.moveaxis(x, along, 0)[order]
         terms = np.concatenate([np.zeros_like(rows[:1]), rows[:-1]]) if self.exclusive else rows
         return np.moveaxis(np.cumsum(terms, 0)[order], 0, along)
 
     def lower(self, k: Builder, x: Tensor, axis: Tensor | None = None) -> Tensor:
         along = axis_of(axis.item() if axis else 0, x.rank)
-        length, back = x.shape[along], 1 if self.reverse else -1
+        length = x.shape[along]
+        back = 1 if self.reverse else -1
 
         def previous(source: Tensor, i: Index) -> Expr:
             return source.at(*placed(i, [along], [i[along] + back]), where=fn.inside(i[along] + back, length))
@@ -98,7 +100,7 @@ class Histc(Op):
     def reference(self, x: np.ndarray) -> np.ndarray:
         values = _binning_type(DType.of(x)).cast(x).reshape(-1)
         found = [values.min(), values.max()] if self.min == self.max and x.size else [self.min, self.max]
-        low, high = self._range(found, DType.of(x))
+        low, high = self._widen_range(found, DType.of(x))
         inside = values[(values >= low) & (values <= high)]
         bins = DType.i64.cast((inside - low) * low.dtype.type(self.bins) / (high - low))
         return np.bincount(np.minimum(bins, self.bins - 1), minlength=self.bins)
@@ -107,10 +109,10 @@ class Histc(Op):
         """Count in kernels, after the host has checked the range: a bad one is an error."""
         takes_data = self.min == self.max and 0 not in x.shape
         found = machine.apply(_Extremes(), x)[0].array() if takes_data else [self.min, self.max]
-        limits = machine.hold(self._range(found, x.dtype), _binning_type(x.dtype))
+        limits = machine.hold(self._widen_range(found, x.dtype), _binning_type(x.dtype))
         return machine.apply(_Counts(bins=self.bins, output_type=self.dtypes(x.dtype)), x, limits, fixed=[1])[0]
 
-    def _range(self, found: ArrayLike, dtype: DType) -> np.ndarray:
+    def _widen_range(self, found: ArrayLike, dtype: DType) -> np.ndarray:
         limits = _binning_type(dtype).cast(found)
         if limits[0] == limits[1] and self.min == self.max:
             outwards = np.array([-1, 1], limits.dtype)

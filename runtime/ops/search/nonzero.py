@@ -73,8 +73,8 @@ class NonZeroCount(Op):
             n = i[0] * _BLOCK + i[1]
             return flat.at(n, where=n < x.size).ne(0)
 
-        within = _running_sums(k, k.map((blocks, _BLOCK), flag, DType.i16))
-        ends = _running_sums(k, k.map((blocks,), lambda i: within.at(i[0], _BLOCK - 1), DType.i64))
+        within = _scan_rows(k, k.map((blocks, _BLOCK), flag, DType.i16))
+        ends = _scan_rows(k, k.map((blocks,), lambda i: within.at(i[0], _BLOCK - 1), DType.i64))
 
         def running(i: Index) -> Expr:
             block = i[0] // _BLOCK
@@ -83,7 +83,7 @@ class NonZeroCount(Op):
         return [k.map(flat.shape, running), k.map((), lambda _: ends.at(blocks - 1))]
 
 
-def _running_sums(k: Builder, x: Tensor) -> Tensor:
+def _scan_rows(k: Builder, x: Tensor) -> Tensor:
     def add(current: Tensor, row: Index, step: Index) -> Write:
         return Write((*row, step[0]), current.at(*row, step[0] - 1, where=step[0] > 0) + current.at(*row, step[0]))
 

@@ -57,7 +57,7 @@ def _is_less(a: Expr, b: Expr) -> Expr:
     return (a < 0) | is_less & (b >= 0)
 
 
-def _insertion_point(k: Builder, lists: Tensor, row: Index, value: Expr, after_equals: bool) -> Expr:
+def _find_insertion_point(k: Builder, lists: Tensor, row: Index, value: Expr, after_equals: bool) -> Expr:
     def is_passed(n: Expr, exists: Expr) -> Expr:
         entry = lists.at(*row, n, where=exists)
         return ~_precedes(value, entry) if after_equals else _precedes(entry, value)
@@ -82,7 +82,7 @@ def _bisect(lists: np.ndarray, values: np.ndarray, after_equals: bool) -> np.nda
     return low
 
 
-def _sorted(feed: Feed) -> Feed:
+def _sort_feed(feed: Feed) -> Feed:
     def draw(rng: np.random.Generator, dtype: DType) -> np.ndarray:
         return np.sort(feed.draw(rng, dtype))
 
@@ -118,15 +118,15 @@ class Bucketize(_Search):
         return _bisect(borders, x, not self.with_right_bound)
 
     def lower(self, k: Builder, x: Tensor, borders: Tensor) -> Tensor:
-        return k.map(x.shape, lambda i: _insertion_point(k, borders, (), x.at(*i), not self.with_right_bound))
+        return k.map(x.shape, lambda i: _find_insertion_point(k, borders, (), x.at(*i), not self.with_right_bound))
 
     samples = (
         Sample(normal(3, 13), given([0, 1, 3, 4])),
         edge(given([0, 1, 2, 3, 5]), fixed([0, 2, 3], None), with_right_bound=False, output_type=DType.i32),
-        Sample(wide(5, 9), _sorted(wide(12)).typed(DType.f32), differs="it compares in f32"),
-        Sample(wide(5, 9), _sorted(wide(12)).typed(DType.i64), with_right_bound=False, differs="it compares in f32"),
-        edge(normal(*RANK_8), _sorted(normal(1))),
-        edge(normal(), _sorted(normal(7))),
+        Sample(wide(5, 9), _sort_feed(wide(12)).typed(DType.f32), differs="it compares in f32"),
+        Sample(wide(5, 9), _sort_feed(wide(12)).typed(DType.i64), with_right_bound=False, differs="it compares in f32"),
+        edge(normal(*RANK_8), _sort_feed(normal(1))),
+        edge(normal(), _sort_feed(normal(7))),
         edge(normal(4), normal(0)),
     )
 
@@ -153,15 +153,15 @@ class SearchSorted(_Search):
 
     def lower(self, k: Builder, lists: Tensor, values: Tensor) -> Tensor:
         return k.map(
-            values.shape, lambda i: _insertion_point(k, lists, i[: lists.rank - 1], values.at(*i), self.right_mode)
+            values.shape, lambda i: _find_insertion_point(k, lists, i[: lists.rank - 1], values.at(*i), self.right_mode)
         )
 
     samples = (
-        Sample(_sorted(normal(2, 3, 16)), normal(2, 3, 5)),
-        edge(_sorted(normal(37)), normal(4, 5), right_mode=True, output_type=DType.i32),
-        Sample(_sorted(wide(2, 13)), wide(2, 11), right_mode=True, differs="NaN and 64-bit values"),
+        Sample(_sort_feed(normal(2, 3, 16)), normal(2, 3, 5)),
+        edge(_sort_feed(normal(37)), normal(4, 5), right_mode=True, output_type=DType.i32),
+        Sample(_sort_feed(wide(2, 13)), wide(2, 11), right_mode=True, differs="NaN and 64-bit values"),
         edge(normal(2, 13), normal(2, 11)),
-        edge(_sorted(normal(*RANK_8)), normal(*RANK_8)),
-        edge(_sorted(normal(5)), normal()),
+        edge(_sort_feed(normal(*RANK_8)), normal(*RANK_8)),
+        edge(_sort_feed(normal(5)), normal()),
         edge(normal(2, 0), normal(2, 3)),
     )

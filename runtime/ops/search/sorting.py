@@ -30,10 +30,12 @@ def best_positions(k: Builder, x: Tensor, count: Dim, descending: bool) -> Tenso
     """
     keys = k.elementwise(lambda value: ~_sort_key(value) if descending else _sort_key(value), x)
     if identical(count, 1):
-        return _first_least(k, keys)
-    runs, width = _merged(k, keys, k.map((*x.shape, 1), lambda i: i[-2]), 1, _FIRST_RUN, count), _FIRST_RUN
+        return _argmin(k, keys)
+    runs = _merge_runs(k, keys, k.map((*x.shape, 1), lambda i: i[-2]), 1, _FIRST_RUN, count)
+    width = _FIRST_RUN
     while width < x.shape[-1]:
-        runs, width = _merged(k, keys, runs, width, _FAN_IN, count), width * _FAN_IN
+        runs = _merge_runs(k, keys, runs, width, _FAN_IN, count)
+        width *= _FAN_IN
     return k.map((*x.shape[:-1], count), lambda i: runs.at(*i[:-1], 0, i[-1]))
 
 
@@ -45,20 +47,20 @@ def _sort_key(value: Expr) -> Expr:
     return fn.where(fn.isnan(value), bits.type.least, fn.where(value < 0, -bits, bits))
 
 
-def _first_least(k: Builder, keys: Tensor) -> Tensor:
+def _argmin(k: Builder, keys: Tensor) -> Tensor:
     last = [keys.rank - 1]
     lowest = k.broadcast(k.reduce_axes("min", keys, last), keys.shape)
     places = k.map(keys.shape, lambda i: fn.where(keys.at(*i).eq(lowest.at(*i)), i[-1].to(I64), I64.greatest))
     return k.reduce_axes("min", places, last)
 
 
-def _merged(k: Builder, keys: Tensor, runs: Tensor, width: int, fan_in: int, count: Dim) -> Tensor:
+def _merge_runs(k: Builder, keys: Tensor, runs: Tensor, width: int, fan_in: int, count: Dim) -> Tensor:
     """Make one merge pass. `runs` holds the best positions, in order, from each segment of `width` elements."""
     *rows, total, kept = runs.shape
     length = keys.shape[-1]
     shape = (*rows, ceil_div(length, width * fan_in), least(width * fan_in, count))
 
-    def filled(run: Expr) -> Expr:
+    def count_filled(run: Expr) -> Expr:
         return fn.clamp(length - run * width, 0, kept)
 
     def write(_: Tensor, p: Index, __: Index) -> Write:
@@ -74,17 +76,17 @@ def _merged(k: Builder, keys: Tensor, runs: Tensor, width: int, fan_in: int, cou
             other = group * fan_in + step
             if width == 1:
                 return [rank + fn.where(is_ahead(other, 0, TRUE), 1, 0)]
-            return [rank + count_leading(k, filled(other), kept, lambda n, exists: is_ahead(other, n, exists))]
+            return [rank + count_leading(k, count_filled(other), kept, lambda n, exists: is_ahead(other, n, exists))]
 
         (rank,) = k.fold(fn.minimum(total - group * fan_in, fan_in), [0], add_run)
-        return Write((*row, group, rank), own, (slot < filled(run)) & (rank < shape[-1]))
+        return Write((*row, group, rank), own, (slot < count_filled(run)) & (rank < shape[-1]))
 
     return k.update(k.map(shape, lambda _: 0, DType.i64), runs.shape, (), write)
 
 
-def _stable_order(x: np.ndarray, descending: bool) -> np.ndarray:
+def _argsort_stably(x: np.ndarray, descending: bool) -> np.ndarray:
     if descending:
-        return x.shape[-1] - 1 - _stable_order(x[..., ::-1], False)[..., ::-1]
+        return x.shape[-1] - 1 - _argsort_stably(x[..., ::-1], False)[..., ::-1]
     return np.lexsort((x, x == x))
 
 
@@ -118,7 +120,7 @@ class TopK(Op):
         return [(*x.shape[:axis], least(wanted, x.shape[axis]), *x.shape[axis + 1 :])] * 2
 
     def reference(self, x: np.ndarray, count: np.ndarray) -> list[np.ndarray]:
-        chosen = _stable_order(np.moveaxis(x, self.axis, -1), self.mode == "max")[..., : count.item()]
+        chosen = _argsort_stably(np.moveaxis(x, self.axis, -1), self.mode == "max")[..., : count.item()]
         indices = np.moveaxis(np.sort(chosen) if self.sort == "index" else chosen, -1, self.axis)
         return [np.take_along_axis(x, indices, self.axis), indices]
 
@@ -130,8 +132,8 @@ class TopK(Op):
         rows = k.transpose(x, order)
         chosen = best_positions(k, rows, wanted, self.mode == "max")
         if self.sort == "index" and not identical(wanted, 1):
-            chosen = _taken(k, chosen, best_positions(k, chosen, wanted, descending=False))
-        return [k.transpose(result, np.argsort(order).tolist()) for result in (_taken(k, rows, chosen), chosen)]
+            chosen = _take(k, chosen, best_positions(k, chosen, wanted, descending=False))
+        return [k.transpose(result, np.argsort(order).tolist()) for result in (_take(k, rows, chosen), chosen)]
 
     samples = (
         Sample(normal(3, 19), fixed(5), axis=1, mode="max", sort="value", stable=True, versions=[11]),
@@ -146,7 +148,7 @@ class TopK(Op):
     )
 
 
-def _taken(k: Builder, rows: Tensor, positions: Tensor) -> Tensor:
+def _take(k: Builder, rows: Tensor, positions: Tensor) -> Tensor:
     return k.map(positions.shape, lambda i: rows.at(*i[:-1], positions.at(*i).to(INDEX)), rows.dtype)
 
 
@@ -169,7 +171,7 @@ class ExperimentalDetectronTopKROIs(Op):
         return (self.max_rois, 4)
 
     def reference(self, regions: np.ndarray, scores: np.ndarray) -> np.ndarray:
-        best = regions[_stable_order(scores, descending=True)[: self.max_rois]]
+        best = regions[_argsort_stably(scores, descending=True)[: self.max_rois]]
         return np.pad(best, ((0, self.max_rois - len(best)), (0, 0)))
 
     def lower(self, k: Builder, regions: Tensor, scores: Tensor) -> Tensor:

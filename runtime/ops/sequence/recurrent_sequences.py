@@ -20,7 +20,7 @@ from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Index, Tensor
 from twinfer.runtime.machine import Machine
 from twinfer.runtime.op import Held, Op, Operand, op, require_integers
-from twinfer.runtime.ops.control.bodies import joined
+from twinfer.runtime.ops.control.bodies import concatenate
 from twinfer.runtime.ops.samples import Sample, given, normal
 from twinfer.runtime.ops.sequence.recurrent_cells import (
     Activation,
@@ -188,7 +188,7 @@ class _Sequence(Recurrent):
             now = machine.hold(np.array(number), DType.i64)
             states = machine.apply(step, r, b, inflow, lengths, now, *states, fixed=(0, 1))
             history.append(states[0])
-        return machine.apply(finish, x, lengths, joined(machine, history, 0), *states)
+        return machine.apply(finish, x, lengths, concatenate(machine, history, 0), *states)
 
 
 def _samples(gates: int, states: int = 1, biases: int | None = None, **attributes: Any) -> tuple[Sample, ...]:

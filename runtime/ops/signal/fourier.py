@@ -44,22 +44,25 @@ class _Transform(Op):
         return common_type(x, among=FLOATS)
 
     def shapes(self, x: Operand, axes: Operand, sizes: Operand | None = None) -> Shape:
-        chosen, lengths = self.geometry(x, axes, sizes)
+        chosen, lengths = self.find_geometry(x, axes, sizes)
         if not self.takes_complex:
             require(lengths[-1] >= 1, "the signal is empty")
             lengths[-1] = lengths[-1] // 2 + 1
-        return placed(x.shape[: x.rank - self.takes_complex], chosen, lengths) + (2,) * self.gives_complex
+        shape = placed(x.shape[:-1] if self.takes_complex else x.shape, chosen, lengths)
+        return (*shape, 2) if self.gives_complex else shape
 
     def reference(self, x: np.ndarray, *integers: np.ndarray) -> np.ndarray:
-        chosen, lengths = self.geometry(HostTensor(x, DType.f64), *(HostTensor(v, DType.i64) for v in integers))
+        chosen, lengths = self.find_geometry(HostTensor(x, DType.f64), *(HostTensor(v, DType.i64) for v in integers))
         result = self.formula(as_complex(x) if self.takes_complex else x, lengths, chosen)
         return as_pairs(result) if self.gives_complex else result
 
-    def geometry(self, x: Operand, axes: Operand, sizes: Operand | None = None) -> tuple[tuple[int, ...], list[Dim]]:
+    def find_geometry(
+        self, x: Operand, axes: Operand, sizes: Operand | None = None
+    ) -> tuple[tuple[int, ...], list[Dim]]:
         """Return the axes to transform, and the signal's length along each."""
         if self.takes_complex:
             require_complex(x)
-        chosen = axes_of(axes.ints(), x.rank - self.takes_complex)
+        chosen = axes_of(axes.ints(), x.rank - 1 if self.takes_complex else x.rank)
         require(chosen, "there must be an axis to transform")
         defaults = [x.shape[axis] for axis in chosen]
         if not self.gives_complex:
@@ -72,26 +75,26 @@ class _Transform(Op):
         return chosen, lengths
 
 
-def _along(k: Builder, x: Tensor, axis: int, is_complex: bool, change: Callable[[Tensor], Tensor]) -> Tensor:
+def _apply_along(k: Builder, x: Tensor, axis: int, is_complex: bool, change: Callable[[Tensor], Tensor]) -> Tensor:
     """Apply to any axis a function that works on a signal's last axis, not counting the axis of real and imaginary
     parts."""
-    count = x.rank - is_complex
+    count = x.rank - 1 if is_complex else x.rank
     order = [*(a for a in range(count) if a != axis), axis]
     changed = change(k.transpose(x, [*order, *range(count, x.rank)]))
     return k.transpose(changed, [*np.argsort(order).tolist(), *range(count, changed.rank)])
 
 
-def _resized(k: Builder, x: Tensor, axis: int, length: Dim) -> Tensor:
+def _resize(k: Builder, x: Tensor, axis: int, length: Dim) -> Tensor:
     return k.map(placed(x.shape, [axis], [length]), lambda i: x.at(*i, where=i[axis] < x.shape[axis]))
 
 
-def _complex_transforms(k: Builder, x: Tensor, axes: Sequence[int], lengths: Sequence[Dim], inverse: bool) -> Tensor:
+def _transform_axes(k: Builder, x: Tensor, axes: Sequence[int], lengths: Sequence[Dim], inverse: bool) -> Tensor:
     def one(signal: Tensor) -> Tensor:
         result = fft.transform(k, signal, 1 if inverse else -1)
         return k.elementwise(lambda v: v / signal.shape[-2], result) if inverse else result
 
     for axis, length in zip(axes, lengths, strict=True):
-        x = _along(k, _resized(k, x, axis, length), axis, True, one)
+        x = _apply_along(k, _resize(k, x, axis, length), axis, True, one)
     return x
 
 
@@ -101,7 +104,7 @@ class DFT(_Transform):
     inverse: ClassVar[bool] = False
 
     def lower(self, k: Builder, x: Tensor, *integers: Tensor) -> Tensor:
-        return _complex_transforms(k, x, *self.geometry(x, *integers), self.inverse)
+        return _transform_axes(k, x, *self.find_geometry(x, *integers), self.inverse)
 
     samples = (
         Sample(normal(3, 12, 2), fixed([-1])),
@@ -125,9 +128,9 @@ class RDFT(_Transform):
     takes_complex = False
 
     def lower(self, k: Builder, x: Tensor, *integers: Tensor) -> Tensor:
-        (*axes, last), (*lengths, length) = self.geometry(x, *integers)
-        half = _along(k, _resized(k, x, last, length), last, False, lambda signal: fft.of_real(k, signal))
-        return _complex_transforms(k, half, axes, lengths, inverse=False)
+        (*axes, last), (*lengths, length) = self.find_geometry(x, *integers)
+        half = _apply_along(k, _resize(k, x, last, length), last, False, lambda signal: fft.of_real(k, signal))
+        return _transform_axes(k, half, axes, lengths, inverse=False)
 
     samples = (
         Sample(normal(3, 12), fixed([-1])),
@@ -144,9 +147,9 @@ class IRDFT(_Transform):
     choices = "The last of the axes is cut or padded to the signal's length / 2 + 1 before it is mirrored, as in NumPy."
 
     def lower(self, k: Builder, x: Tensor, *integers: Tensor) -> Tensor:
-        (*axes, last), (*lengths, length) = self.geometry(x, *integers)
-        half = _complex_transforms(k, x, axes, lengths, inverse=True)
-        return _along(k, half, last, True, lambda spectrum: fft.to_real(k, spectrum, length))
+        (*axes, last), (*lengths, length) = self.find_geometry(x, *integers)
+        half = _transform_axes(k, x, axes, lengths, inverse=True)
+        return _apply_along(k, half, last, True, lambda spectrum: fft.to_real(k, spectrum, length))
 
     samples = (
         Sample(normal(3, 7, 2), fixed([-1])),

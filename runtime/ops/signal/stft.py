@@ -26,7 +26,7 @@ class _Framed(Op):
         return common_type(x, window, among=FLOATS)
 
 
-def _framing(window: Operand, frame_size: Operand, frame_step: Operand) -> tuple[Dim, Dim]:
+def _read_framing(window: Operand, frame_size: Operand, frame_step: Operand) -> tuple[Dim, Dim]:
     size, step = frame_size.item(), frame_step.item()
     require((size >= 1) & (step >= 1), f"the frame's size and step must be positive, not {size} and {step}")
     require(window.rank == 1, f"the window must have one axis, not {window.rank}")
@@ -34,12 +34,12 @@ def _framing(window: Operand, frame_size: Operand, frame_step: Operand) -> tuple
     return size, step
 
 
-def _centred(window: np.ndarray, size: int) -> np.ndarray:
+def _centre_window(window: np.ndarray, size: int) -> np.ndarray:
     spare = size - len(window)
     return np.pad(window, (spare // 2, spare - spare // 2))
 
 
-def _weight(window: Tensor, size: Dim, offset: Expr, where: Expr | bool = True) -> Expr:
+def _read_weight(window: Tensor, size: Dim, offset: Expr, where: Expr | bool = True) -> Expr:
     position = offset - (size - window.shape[0]) // 2
     return window.at(position, where=fn.inside(position, window.shape[0]) & where)
 
@@ -56,21 +56,21 @@ class STFT(_Framed):
 
     def shapes(self, signal: Operand, window: Operand, frame_size: Operand, frame_step: Operand) -> Shape:
         require(signal.rank in (1, 2), f"the signal must have one or two axes, not {signal.rank}")
-        size, step = _framing(window, frame_size, frame_step)
+        size, step = _read_framing(window, frame_size, frame_step)
         require(size <= signal.shape[-1], f"a frame of {size} does not fit in a signal of {signal.shape[-1]}")
         frames, bins = (signal.shape[-1] - size) // step + 1, size // 2 + 1
         return (*signal.shape[:-1], *((bins, frames) if self.transpose_frames else (frames, bins)), 2)
 
     def reference(self, signal: np.ndarray, window: np.ndarray, size: np.ndarray, step: np.ndarray) -> np.ndarray:
         frames = sliding_window_view(signal, size.item(), -1)[..., :: step.item(), :]
-        spectra = np.fft.rfft(frames * _centred(window, size.item()))
+        spectra = np.fft.rfft(frames * _centre_window(window, size.item()))
         return as_pairs(spectra.mT if self.transpose_frames else spectra)
 
     def lower(self, k: Builder, signal: Tensor, window: Tensor, frame_size: Tensor, frame_step: Tensor) -> Tensor:
         size, step = frame_size.item(), least(frame_step.item(), signal.shape[-1])
         frames = k.map(
             (*signal.shape[:-1], (signal.shape[-1] - size) // step + 1, size),
-            lambda i: signal.at(*i[:-2], i[-2] * step + i[-1]) * _weight(window, size, i[-1]),
+            lambda i: signal.at(*i[:-2], i[-2] * step + i[-1]) * _read_weight(window, size, i[-1]),
         )
         spectra = fft.of_real(k, frames)
         return _swap_frames(k, spectra) if self.transpose_frames else spectra
@@ -99,17 +99,18 @@ class ISTFT(_Framed):
     ) -> Shape:
         require(x.rank in (3, 4), f"the data must have three or four axes, not {x.rank}")
         require_complex(x)
-        size, step = _framing(window, frame_size, frame_step)
+        size, step = _read_framing(window, frame_size, frame_step)
         same(x.shape[-3], size // 2 + 1, "the number of frequencies and frame_size / 2 + 1")
         require(x.shape[-2] >= 1, "there must be a frame")
-        return (*x.shape[:-3], length.item() if length else self._natural_length(x.shape[-2], size, step))
+        return (*x.shape[:-3], length.item() if length else self._count_samples(x.shape[-2], size, step))
 
     def reference(self, x: np.ndarray, window: np.ndarray, *integers: np.ndarray) -> np.ndarray:
         size, step, *stated = (value.item() for value in integers)
-        length = stated[0] if stated else self._natural_length(x.shape[-2], size, step)
-        weights = _centred(window, size)
+        length = stated[0] if stated else self._count_samples(x.shape[-2], size, step)
+        weights = _centre_window(window, size)
         frames = np.fft.irfft(as_complex(x).mT, size, norm="ortho" if self.normalized else "backward") * weights
-        places = np.arange(x.shape[-2])[:, None] * min(step, length + size) + np.arange(size) - size // 2 * self.center
+        margin = size // 2 if self.center else 0
+        places = np.arange(x.shape[-2])[:, None] * min(step, length + size) + np.arange(size) - margin
         is_kept = (places >= 0) & (places < length)
         total, power = np.zeros((*x.shape[:-3], length)), np.zeros(length)
         np.add.at(total.T, places[is_kept], frames[..., is_kept].T)
@@ -126,7 +127,7 @@ class ISTFT(_Framed):
             place = i[-1] + (size // 2 if self.center else 0)
             frame, offset = place // step - r[0], place % step + r[0] * step
             exists = fn.inside(frame, x.shape[-2]) & (offset < size)
-            return frames.at(*i[:-1], frame, offset, where=exists), _weight(window, size, offset, exists)
+            return frames.at(*i[:-1], frame, offset, where=exists), _read_weight(window, size, offset, exists)
 
         def element(i: Index) -> Expr:
             overlaps = [ceil_div(size, step)]
@@ -136,7 +137,7 @@ class ISTFT(_Framed):
 
         return k.map(shape, element)
 
-    def _natural_length(self, frames: Dim, size: Dim, step: Dim) -> Dim:
+    def _count_samples(self, frames: Dim, size: Dim, step: Dim) -> Dim:
         return (frames - 1) * step + (size % 2 if self.center else size)
 
     samples = (

@@ -114,7 +114,7 @@ class _Bags(Op):
         "and a mean of integers is rounded towards zero."
     )
 
-    def _checked_type(self, table: DType, weights: DType | None, **indices: DType | None) -> DType:
+    def _check_types(self, table: DType, weights: DType | None, **indices: DType | None) -> DType:
         require_integers(**indices)
         require(weights is None or not self._is_mean, "a mean takes no per_sample_weights")
         return common_type(table, weights, among=NUMBERS)
@@ -123,14 +123,14 @@ class _Bags(Op):
     def _is_mean(self) -> bool:
         return getattr(self, "reduction", "sum") == "mean"
 
-    def _shape(self, table: Operand, indices: Operand, rank: int, count: Dim, weights: Operand | None) -> Shape:
+    def _check_shapes(self, table: Operand, indices: Operand, rank: int, count: Dim, weights: Operand | None) -> Shape:
         require(table.rank >= 1, "the table cannot be a scalar")
         require(indices.rank == rank, f"the indices must have rank {rank}, not {indices.rank}")
         if weights is not None:
             same_shape(weights.shape, indices.shape, "the shapes of the weights and the indices")
         return (count, *table.shape[1:])
 
-    def _pooled(
+    def _pool(
         self,
         table: np.ndarray,
         indices: np.ndarray,
@@ -141,7 +141,7 @@ class _Bags(Op):
     ) -> np.ndarray:
         """Return the sum or the mean of each bag's rows. `bags` says which bag each index is in."""
         counted, per_row = (bags >= 0) & (bags < count), (-1, *[1] * (table.ndim - 1))
-        rows = _rows(table, indices[counted])
+        rows = _gather_rows(table, indices[counted])
         if weights is not None:
             rows *= weights[counted].astype(rows.dtype).reshape(per_row)
         totals, sizes = np.zeros((count, *table.shape[1:]), rows.dtype), np.bincount(bags[counted], minlength=count)
@@ -150,11 +150,11 @@ class _Bags(Op):
             n = sizes.clip(1).astype(rows.dtype).reshape(per_row)
             totals = totals / n if rows.dtype.kind == "f" else (totals - np.fmod(totals, n)) // n
         if default is not None and default.item() >= 0:
-            totals[sizes == 0] = _rows(table, default.reshape(1))
+            totals[sizes == 0] = _gather_rows(table, default.reshape(1))
         return totals
 
 
-def _rows(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
+def _gather_rows(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
     wide = np.dtype(f"{table.dtype.kind}8" if table.dtype.kind in "iu" else np.float64)
     if not indices.size:
         return np.zeros((0, *table.shape[1:]), wide)
@@ -168,7 +168,7 @@ class EmbeddingBagOffsetsSum(_Bags):
     def dtypes(
         self, table: DType, indices: DType, offsets: DType, default: DType | None = None, weights: DType | None = None
     ) -> DType:
-        return self._checked_type(table, weights, indices=indices, offsets=offsets, default_index=default)
+        return self._check_types(table, weights, indices=indices, offsets=offsets, default_index=default)
 
     def shapes(
         self,
@@ -180,7 +180,7 @@ class EmbeddingBagOffsetsSum(_Bags):
     ) -> Shape:
         require(offsets.rank == 1, f"the offsets must be a list, not of shape {list(offsets.shape)}")
         require_single(default_index=default)
-        return self._shape(table, indices, 1, offsets.size, weights)
+        return self._check_shapes(table, indices, 1, offsets.size, weights)
 
     def reference(
         self,
@@ -191,7 +191,7 @@ class EmbeddingBagOffsetsSum(_Bags):
         weights: np.ndarray | None = None,
     ) -> np.ndarray:
         bags = np.searchsorted(np.maximum.accumulate(as_signed(offsets)), np.arange(len(indices)), "right") - 1
-        return self._pooled(table, indices, bags, len(offsets), default, weights)
+        return self._pool(table, indices, bags, len(offsets), default, weights)
 
     samples: ClassVar[Sequence[Sample]] = (
         Sample(normal(5, 3), integers(0, 5, 6), _ids(0, 2, 2, 5)),
@@ -215,13 +215,13 @@ class EmbeddingBagOffsets(EmbeddingBagOffsetsSum):
 @op(3)
 class EmbeddingBagPackedSum(_Bags):
     def dtypes(self, table: DType, indices: DType, weights: DType | None = None) -> DType:
-        return self._checked_type(table, weights, indices=indices)
+        return self._check_types(table, weights, indices=indices)
 
     def shapes(self, table: Operand, indices: Operand, weights: Operand | None = None) -> Shape:
-        return self._shape(table, indices, 2, indices.shape[0] if indices.rank else 0, weights)
+        return self._check_shapes(table, indices, 2, indices.shape[0] if indices.rank else 0, weights)
 
     def reference(self, table: np.ndarray, indices: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-        return self._pooled(table, indices, np.indices(indices.shape)[0], len(indices), None, weights)
+        return self._pool(table, indices, np.indices(indices.shape)[0], len(indices), None, weights)
 
     samples = (
         Sample(normal(5, 3), integers(0, 5, 4, 3)),
@@ -248,7 +248,7 @@ class EmbeddingSegmentsSum(_Bags):
         default: DType | None = None,
         weights: DType | None = None,
     ) -> DType:
-        return self._checked_type(
+        return self._check_types(
             table, weights, indices=indices, segment_ids=ids, num_segments=count, default_index=default
         )
 
@@ -263,7 +263,7 @@ class EmbeddingSegmentsSum(_Bags):
     ) -> Shape:
         same_shape(ids.shape, indices.shape, "the shapes of segment_ids and the indices")
         require_single(default_index=default)
-        return self._shape(table, indices, 1, count.item(), weights)
+        return self._check_shapes(table, indices, 1, count.item(), weights)
 
     def reference(
         self,
@@ -274,7 +274,7 @@ class EmbeddingSegmentsSum(_Bags):
         default: np.ndarray | None = None,
         weights: np.ndarray | None = None,
     ) -> np.ndarray:
-        return self._pooled(table, indices, as_signed(ids), count.item(), default, weights)
+        return self._pool(table, indices, as_signed(ids), count.item(), default, weights)
 
     samples = (
         Sample(normal(5, 3), integers(0, 5, 6), _ids(0, 0, 0, 2, 3, 3), fixed(5)),

@@ -52,7 +52,7 @@ def doubling_loop(trips, grows=False):
 
 
 @ON_HOST
-def test_a_loop_takes_any_number_of_trips_without_compiling_again(name):
+def test_a_loop_takes_any_number_of_steps_without_compiling_again(name):
     executable = device(name).compile(doubling_loop(parameter("trips", I32, ())))
     assert lists(executable.run(ints(0, [3]))) == [[3], []]
     assert lists(executable.run(ints(7, [1]))) == [[128], [2, 4, 8, 16, 32, 64, 128]]
@@ -68,7 +68,7 @@ def test_a_carried_value_may_outgrow_the_shape_that_the_body_declares(name):
     assert lists(run(name, graph, ints([5]))) == [[5] * 8, [5] * 14]
 
 
-def test_a_loop_has_static_shapes_where_its_trips_are_known():
+def test_a_loop_has_static_shapes_where_its_steps_are_known():
     assert shapes(doubling_loop(constant("trips", 4))) == [(1,), (4,)]
     assert shapes(doubling_loop(parameter("trips", I32, ()))) == [(1,), (ANY,)]
 

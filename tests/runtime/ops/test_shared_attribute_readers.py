@@ -26,7 +26,12 @@ MUTATIONS = [
     (activation.PRelu, activation, "_align_slope", lambda _, data, slope: slope),
     (reduce.ReduceSum, reduce, "normalise_axes", lambda axes, *_: axes[:1]),
     (normalization.MVN2, normalization.MVN2, "_find_axes", lambda axes, *_: axes[1:]),
-    (normalization.BatchNormInference, normalization.BatchNormInference, "_order_inputs", lambda x, *_: (x[0], x[2], x[1])),
+    (
+        normalization.BatchNormInference,
+        normalization.BatchNormInference,
+        "_order_inputs",
+        lambda x, *_: (x[0], x[2], x[1]),
+    ),
     (scans.Histc, scans.Histc, "_widen_range", lambda limits, *_: limits * np.float32(2)),
     (Einsum, Einsum, "_number_labels", lambda labels, *_: (labels[0], labels[1][::-1])),
     (fourier.DFT, fourier.DFT, "find_geometry", lambda found, *_: (found[0], [length + 1 for length in found[1]])),
