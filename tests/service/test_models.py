@@ -191,3 +191,29 @@ def test_the_deepest_rt_info_that_a_file_may_have_is_served(client):
 def test_a_versions_own_config_cannot_set_the_policy(client):
     (warning,) = upload(client, "m", adder(), version_policy={"latest": {}})["warnings"]
     assert "'version_policy' is not honoured" in warning
+
+
+@pytest.mark.parametrize(("xml", "weights"), [("net.xml", "other.bin"), ("FP16/net.xml", "FP32/net.bin")])
+def test_a_zipped_bin_that_is_not_named_like_the_xml_is_a_warning(client, xml, weights):
+    (warning,) = ok(client.post(URL, files={"zip": zipped({xml: FILES["xml"], weights: FILES["bin"]})}), 201)[
+        "warnings"
+    ]
+    assert f"{weights!r} is taken as the weights of {xml!r}" in warning
+
+
+def test_a_tokenizers_bin_is_never_taken_for_the_models(client):
+    members = {"openvino_model.xml": FILES["xml"], "openvino_tokenizer.xml": b"", "openvino_tokenizer.bin": bytes(8)}
+    assert "bin file 'model.bin' is missing" in refusal(client.post(URL, files={"zip": zipped(members)}))
+
+
+@pytest.mark.parametrize(("config", "size"), [({"batch_size": 4}, 4), ({"batch_size": 4, "model_type": "bert"}, -1)])
+def test_a_zipped_config_holds_options_unless_an_exporter_wrote_it(client, config, size):
+    members = {"d/net.xml": FILES["xml"], "d/net.bin": FILES["bin"], "d/config.json": json.dumps(config)}
+    assert ok(client.post(URL, files={"zip": zipped(members)}), 201)["inputs"][0]["shape"] == [size]
+
+
+def test_a_slip_in_a_key_is_refused_in_an_upload_and_named_in_what_is_stored(client, models):
+    assert "'batch_size'" in refusal(client.post(URL, files={**FILES, "config": b'{"batchsize": 2}'}))
+    upload(client, "m", adder())
+    (models / "m/1/config.json").write_text('{"batchsize": 2}')
+    assert ok(load(client))["warnings"] == ["option 'batchsize' is not honoured"]

@@ -3,9 +3,10 @@
 import json
 
 import pytest
-from serving import adder, data_of, echo, files_of, infer, local_server, ok, place, refusal, tensor
+from serving import adder, data_of, echo, files_of, infer, local_server, ok, place, refusal, tensor, upload
 
 from twinfer.runtime.dtypes import DType
+from twinfer.service.models.options import Options
 
 
 def configure(models, *entries, **rest):
@@ -116,3 +117,123 @@ def test_edits_take_effect_and_a_broken_file_leaves_the_last_in_force(models):
         assert set(ok(client.post("/v1/config/reload"), 200)) == {"m", "alias"}
         configure(models)
         assert set(ok(client.post("/v1/config/reload"), 201)) == {"m"}
+
+
+@pytest.mark.parametrize("mean", ["[10, 20, 30]", "(10,20,30)", [10, 20, 30]])
+def test_preprocessing_options_reach_the_numbers(models, mean):
+    place(adder(0, (1, 3, 1, 1), DType.f32), models / "m/1")
+    options = {"layout": "NHWC:NCHW", "color_format": "BGR:RGB", "precision": "uint8:fp32", "scale": "2"}
+    configure(models, {"name": "m", "mean": mean, **options})
+    with local_server(models) as client:
+        assert data_of(infer(client, "m", tensor([130, 60, 12], "UINT8", [1, 1, 1, 3]))) == [1, 20, 50]
+        assert ok(client.get("/v2/models/m"))["warnings"] == []
+
+
+@pytest.mark.parametrize(
+    ("options", "device"),
+    [
+        ({"plugin_config": {"INFERENCE_PRECISION_HINT": "bf16"}}, "REF@bf16"),
+        ({"plugin_config": '{"ENFORCE_BF16": "YES"}'}, "REF@bf16"),
+        ({"plugin_config": {"INFERENCE_PRECISION_HINT": "FP32"}, "target_device": "REF@f16"}, "REF"),
+        ({"plugin_config": {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0, "CACHE_DIR": "/cache"}}, "REF"),
+    ],
+)
+def test_a_precision_hint_is_honoured(client, options, device):
+    upload(client, "m", adder(0.5, dtype=DType.f32), **options)
+    assert ok(infer(client, "m", tensor([1], "FP32")))["parameters"]["device"] == device
+
+
+def test_options_for_speed_are_read_and_a_bad_one_is_only_a_warning():
+    hints = {"CPU_THROUGHPUT_STREAMS": "CPU_THROUGHPUT_AUTO", "PERFORMANCE_HINT": "throughput"}
+    good = Options.validate_new({"nireq": 4, "plugin_config": hints}, "it")
+    assert (good.nireq, good.plugin_config.num_streams, good.plugin_config.performance_hint) == (
+        4,
+        "AUTO",
+        "THROUGHPUT",
+    )
+    assert Options.validate_new({"plugin_config": {"NUM_STREAMS": "2"}}, "it").plugin_config.num_streams == 2
+    bad = Options.validate_new({"nireq": -1, "plugin_config": {"NUM_STREAMS": "many"}}, "it")
+    assert (bad.nireq, bad.plugin_config.num_streams) == (0, None)
+    assert bad.warnings() == [
+        f"option {key!r} is not honoured" for key in ("nireq=-1", "plugin_config.NUM_STREAMS=many")
+    ]
+
+
+PINNED = {"name": "m", "model_version_policy": {"specific": {"versions": [1]}}}
+
+
+def listing(entry):
+    return json.dumps({"model_config_list": [entry]})
+
+
+def pinned_with(**options):
+    return listing({"config": PINNED | options})
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (pinned_with(shape=[1]), "shape"),
+        (pinned_with(mean="1,two"), "mean"),
+        (pinned_with(scale=0), "cannot be 0"),
+        (pinned_with(meen=3), "'mean'"),
+        (pinned_with(low_latency_transformation=True), "low_latency_transformation"),
+        (pinned_with(plugin_config={"KV_CACHE_PRECISION": "u8"}), "KV_CACHE_PRECISION"),
+        (pinned_with(plugin_config={"INFERENCE_PRECISION_HINT": "i8"}), "INFERENCE_PRECISION_HINT"),
+        (pinned_with(plugin_config={"DEVICE_PROPERTIES": {"CPU": {"ENFORCE_BF16": "YES"}}}), "DEVICE_PROPERTIES"),
+        (pinned_with(base_path="gs://bucket/m"), "not a local path"),
+        (pinned_with().replace("model_version_policy", "model_version_polcy"), "'model_version_policy'"),
+        (pinned_with().replace("specific", "specfic"), "'specfic'"),
+        (pinned_with(base_path="m").replace('"name"', '"nmae"'), "needs a 'name'"),
+        (pinned_with().replace('"name"', '"nmae"'), "needs a 'name'"),
+        (pinned_with().replace("model_config_list", "models"), "'model_config_list'"),
+        (pinned_with().replace("}]", "},]"), "not valid JSON"),
+        (pinned_with()[:9], "not valid JSON"),
+        (listing(PINNED), "must have the form"),
+        (listing({**PINNED, "config": {"name": "m"}}), "not inside it"),
+    ],
+    ids=lambda value: "" if value.startswith("{") else value,
+)
+def test_a_mistake_keeps_the_last_good_entry_or_holds_the_model_back(models, text, cause):
+    for number in (1, 2):
+        place(adder(number), models / f"m/{number}")
+
+    def reload_with(text):
+        (models / "config.json").write_text(text)
+        status = client.post("/v1/config/reload").json()["m"]["model_version_status"][0]["status"]
+        return status["error_message"], ok(client.post("/v2/repository/index"))[0]["reason"]
+
+    (models / "config.json").write_text(text)
+    with local_server(models) as client:
+        assert cause in refusal(infer(client, "m", tensor([0])), 503)
+        assert reload_with(pinned_with()) == ("OK", "")
+        assert all(cause in said for said in reload_with(text))
+        assert data_of(infer(client, "m", tensor([0]))) == [1]
+
+
+def test_while_the_file_is_broken_only_models_that_it_may_be_about_wait(models):
+    for name in ("plain", "named"):
+        place(adder(), models / name / "1")
+    with local_server(models) as client:
+        (models / "config.json").write_text('{"model_config_list": [{"config": {"name": "named", "mean": 3,}}]}')
+        place(adder(), models / "new/1")
+        client.post("/v1/config/reload")
+        assert [client.get(f"/v2/models/{name}").status_code for name in ("plain", "named", "new")] == [200, 503, 503]
+
+
+def test_a_file_that_is_emptied_as_it_is_saved_drops_no_pin(models):
+    for number in (1, 2):
+        place(adder(number), models / f"m/{number}")
+    configure(models, PINNED)
+    with local_server(models) as client:
+        (models / "config.json").write_text("")
+        assert "is empty" in client.post("/v1/config/reload").text
+        assert data_of(infer(client, "m", tensor([0]))) == [1]
+
+
+def test_a_model_that_is_called_before_the_next_poll_has_its_options(models):
+    with local_server(models) as client:
+        for number in (1, 2):
+            place(adder(number), models / f"m/{number}")
+        configure(models, PINNED)
+        assert data_of(infer(client, "m", tensor([0]))) == [1]
