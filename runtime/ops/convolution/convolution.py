@@ -52,7 +52,7 @@ class _Filtering(Windowed):
 
 @op()
 class _Forward(_Filtering):
-    traits = Trait.PRODUCT
+    traits = Trait.PRODUCT | Trait.ALL_DATA
 
     def dtypes(self, x: DType, w: DType) -> DType:
         return common_type(x, w, among=NUMBERS)
@@ -109,47 +109,51 @@ class BinaryConvolution(Windowed):
     mode: Literal["xnor-popcount"] = "xnor-popcount"
     pad_value: float = 0.0
 
-    choices = "An input or a pad_value above 0 counts as +1, and any other as -1."
+    choices = (
+        "An input above 0 counts as +1, and any other as -1. As OpenVINO's converters write them and its CPU plugin "
+        "reads them, and unlike its reference, the weights start at the lowest bit of each byte, so must fill whole "
+        "bytes, and padding counts as the sign of pad_value, so as nothing if that is 0."
+    )
 
     def dtypes(self, x: DType, w: DType) -> DType:
-        require_integers(weights=w)
+        require(w is DType.u1, f"the weights must be u1, not {w}")
         return common_type(x, among=NUMBERS)
 
     def shapes(self, x: Operand, w: Operand) -> Shape:
-        return self._plain().shapes(x, w)
+        require(w.size % 8 == 0, f"{w.size} weights of one bit do not fill whole bytes")
+        plain = Convolution(**{field.name: getattr(self, field.name) for field in fields(Windowed)})
+        return plain.shapes(x, w)
 
-    def _plain(self) -> Convolution:
-        return Convolution(**{field.name: getattr(self, field.name) for field in fields(Windowed)})
-
-    def reference(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
-        agreements = sum(
-            (met[:, None] == (w[tap] > 0).reshape(*w.shape[:2], *[1] * (x.ndim - 2))).sum(2)
-            for tap, met in shifted(x > 0, self.slides(x.shape[2:], w.shape[2:]), self.pad_value > 0)
-        )
-        return np.asarray(2 * agreements - w[0].size)
+    def reference(self, x: np.ndarray, w: np.ndarray) -> Any:
+        bits = np.unpackbits(np.packbits(w), bitorder="little").reshape(w.shape)
+        x_signs, w_signs = np.where(x > 0, 1.0, -1.0)[:, None], np.where(bits, 1.0, -1.0)[None]
+        taps = shifted(x_signs, self.slides(x.shape[2:], w.shape[2:]), np.sign(self.pad_value))
+        return sum(_mixed(w_signs[tap], met)[:, 0] for tap, met in taps)
 
     def lower(self, k: Builder, x: Tensor, w: Tensor) -> Tensor:
-        x_signs, w_signs = (k.elementwise(lambda v: fn.where(v > 0, 1.0, -1.0), t) for t in (x, w))
+        octets = k.reshape(w, (w.size // 8, 8))
+        bits = k.map(octets.shape, lambda i: octets.at(i[0], 7 - i[1]))
+        x_signs, w_signs = (k.elementwise(lambda v: fn.where(v > 0, 1.0, -1.0), t) for t in (x, bits))
         y = _convolve(
             k,
             k.reshape(x_signs, (x.shape[0], 1, *x.shape[1:])),
             k.reshape(w_signs, (1, *w.shape)),
             self.slides(x.shape[2:], w.shape[2:]),
-            1 if self.pad_value > 0 else -1,
+            1 if self.pad_value > 0 else -1 if self.pad_value < 0 else 0,
         )
         return k.reshape(y, self.shapes(x, w))
 
     samples = tuple(
         Sample(
             given(np.arange(540).reshape(2, 9, 6, 5) ** 2 % 7 % 2),
-            integers(0, 2, 5, 9, 3, 2, dtype=DType.u1).const(),
+            integers(0, 2, 4, 9, 3, 2, dtype=DType.u1).const(),
             pads_begin=(1, 2),
             pads_end=(1, 0),
             strides=(2, 1),
             pad_value=value,
             differs="its CPU plugin misreads an input that no FakeQuantize has packed",
         )
-        for value in (0.0, 1.0)
+        for value in (0.0, 1.0, -1.0)
     )
 
 
@@ -157,7 +161,12 @@ class BinaryConvolution(Windowed):
 class _Transposed(_Filtering):
     output_padding: tuple[int, ...] = ()
 
-    choices = f"An output_shape larger than the full result adds zeros at the end. {_Filtering.choices}"
+    traits = Trait.PRODUCT
+    choices = (
+        "As in OpenVINO, an output_shape sets the padding only with same_upper or same_lower. Otherwise pads_begin "
+        "holds, and the end is cut. An output_shape larger than the full result adds zeros at the end. "
+        f"{_Filtering.choices}"
+    )
 
     def validate(self) -> None:
         super().validate()
@@ -183,9 +192,9 @@ class _Transposed(_Filtering):
             full = (stops[axis] - 1) * stride + span(window[axis], dilation) + extras[axis]
             length = full - before - after if lengths is None else lengths[axis]
             require(length >= 0, f"the output would be {length} long")
-            if lengths is not None:
+            if lengths is not None and self.auto_pad in ("same_upper", "same_lower", "auto"):
                 total = greatest(full - length, 0)
-                before = total - total // 2 if self.auto_pad in ("same_upper", "auto") else total // 2
+                before = total // 2 if self.auto_pad == "same_lower" else total - total // 2
             slides.append(Slide(length, window[axis], stride, dilation, before, stops[axis]))
         return slides
 
@@ -229,7 +238,6 @@ class ConvolutionBackpropData(_Transposed):
             pads_begin=(2,),
             pads_end=(0,),
             types=F32_ONLY,
-            differs="it heeds stated pads beside an output_shape",
         ),
         Sample(normal(1, 2, 4), normal(2, 3, 3), fixed([10]), strides=(2,), auto_pad="same_upper", types=F32_ONLY),
         Sample(

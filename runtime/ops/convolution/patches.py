@@ -17,6 +17,7 @@ from twinfer.runtime.ops.convolution.windows import Slide, Windowed, overlaps, r
 from twinfer.runtime.ops.movement.base import Movement, blank, edge, listed, require_controls
 from twinfer.runtime.ops.samples import Sample, fixed, given, normal, wide
 from twinfer.runtime.shapes import Shape, require, same, volume
+from twinfer.runtime.traits import Trait
 
 
 @op(3)
@@ -25,6 +26,8 @@ class ExtractImagePatches(Movement):
     strides: tuple[int, ...]
     rates: tuple[int, ...]
     auto_pad: Literal["valid", "same_upper", "same_lower"]
+
+    traits = Trait.COPY | Trait.BOUNDED_BY_INPUT
 
     def validate(self) -> None:
         require(len(self.sizes) == len(self.strides) == len(self.rates) == 2, "sizes, strides and rates are pairs")
@@ -62,12 +65,12 @@ class ExtractImagePatches(Movement):
 
 @op(15)
 class Col2Im(Windowed):
-    strides: tuple[int, ...] = (1, 1)
-    dilations: tuple[int, ...] = (1, 1)
-    pads_begin: tuple[int, ...] = (0, 0)
-    pads_end: tuple[int, ...] = (0, 0)
-
+    promoted_inputs = (0,)
     types = NUMBERS
+
+    def validate(self) -> None:
+        super().validate()
+        self.fill_defaults(2)
 
     def dtypes(self, x: DType, *controls: DType) -> DType:
         require_controls(controls, first=1)

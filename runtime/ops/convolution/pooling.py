@@ -9,11 +9,12 @@ from dataclasses import field
 from functools import reduce
 from typing import Any, Literal
 
+import ml_dtypes
 import numpy as np
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import I64, U64, Expr
+from twinfer.kernels.ir.expr import I64, U64, ZERO, Expr
 from twinfer.runtime.dtypes import FLOATS, NUMBERS, DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Index, Tensor
@@ -40,15 +41,14 @@ class _Pool(Windowed):
     rounding_type: Literal["floor", "ceil", "ceil_torch"] = "floor"
 
     types = (*FLOATS, DType.i32, DType.i64, DType.i8, DType.u8)
+    promoted_inputs = (0,)
 
     def validate(self) -> None:
         super().validate()
         require_between(1, kernel=self.kernel)
         require_between(0, pads_begin=self.pads_begin, pads_end=self.pads_end)
         require(math.prod(self.kernel) <= LONGEST, f"the kernel {list(self.kernel)} is too large")
-        # Spelled out, because other readers of a written model have no defaults for them.
-        for name, default in (("strides", 1), ("dilations", 1), ("pads_begin", 0), ("pads_end", 0)):
-            object.__setattr__(self, name, getattr(self, name) or (default,) * len(self.kernel))
+        self.fill_defaults(len(self.kernel))
 
     def windows(self, shape: Sequence[Dim]) -> list[Slide]:
         require_spatial(len(shape))
@@ -66,7 +66,23 @@ class MaxPool(_Pool):
     axis: int = 0
 
     traits = Trait.EXACT | Trait.SELECTS | Trait.BOUNDED_BY_INPUT
-    choices = f"{_MAX_CHOICES} A window that holds only padding gives the type's least value, at index 0."
+    widens = False
+    choices = (
+        f"{_MAX_CHOICES} As in OpenVINO, a window of only padding gives the type's least finite value, at the first "
+        "index of its channel."
+    )
+
+    def validate(self) -> None:
+        super().validate()
+        if self._may_miss_input:  # the value of such a window is not one of the input's
+            object.__setattr__(self, "traits", Trait.EXACT)
+
+    @property
+    def _may_miss_input(self) -> bool:
+        """Tell whether some size of input leaves a window that holds only padding."""
+        overhang = [stride - 1 if self.rounding_type == "ceil" else 0 for stride in self.strides]
+        columns = zip(self.kernel, self.dilations, self.pads_begin, self.pads_end, overhang, strict=False)
+        return any(step > 1 or max(before, after + extra) >= taps for taps, step, before, after, extra in columns)
 
     def _outputs(self, values: Any, positions: Any) -> list[Any]:
         return [values] if self.version == 1 else [values, positions]
@@ -79,13 +95,17 @@ class MaxPool(_Pool):
         return self._outputs(self.pooled(x.shape), self.pooled(x.shape))
 
     def reference(self, x: np.ndarray) -> list[np.ndarray]:
-        slides, lowest = self.windows(x.shape), -np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min
+        slides = self.windows(x.shape)
+        dtype = DType.of(x)
+        lowest = -np.inf if dtype.is_float else dtype.limits[0]
+        x = x.astype(np.float64) if dtype.is_float else x
         numbers = np.broadcast_to(np.arange(math.prod(x.shape[self.axis :])).reshape(x.shape[self.axis :]), x.shape)
         top, chosen = np.array(lowest, x.dtype), np.array(-1)
         for (_, met), (_, number) in zip(shifted(x, slides, lowest), shifted(numbers, slides, -1), strict=True):
             wins = (chosen < 0) | (met > top) | (np.isnan(met) & ~np.isnan(top))
             top, chosen = np.where(wins, met, top), np.where(wins, number, chosen)
-        return self._outputs(top, np.maximum(chosen, 0))
+        first = numbers.min(tuple(range(2, x.ndim)), keepdims=True) if x.size else 0
+        return self._outputs(np.where(chosen < 0, _get_least_finite(dtype), top), np.where(chosen < 0, first, chosen))
 
     def lower(self, k: Builder, x: Tensor) -> list[Tensor]:
         slides = self.windows(x.shape)
@@ -93,7 +113,14 @@ class MaxPool(_Pool):
         def tap(i: Index, r: Index) -> tuple[Index, Expr]:
             return under_window(slides, i[2:], r)
 
-        return self._outputs(*_greatest(k, x, self.pooled(x.shape), self.kernel, tap, axis_of(self.axis, x.rank)))
+        top, positions = _greatest(k, x, self.pooled(x.shape), self.kernel, tap, axis_of(self.axis, x.rank))
+
+        def value(i: Index) -> Expr:
+            meets_input = fn.every(count > 0 for count in map(_count_inside, slides, i[2:]))
+            return fn.where(meets_input, top.at(*i), _get_least_finite(x.dtype))
+
+        may_miss = x.dtype.is_float and (self._may_miss_input or x.is_empty)
+        return self._outputs(k.map(top.shape, value, x.dtype) if may_miss else top, positions)
 
     samples = (
         Sample(normal(2, 3, 7, 8), kernel=(3, 3), strides=(2, 2), pads_begin=(1, 1), pads_end=(1, 0)),
@@ -126,16 +153,19 @@ class MaxPool(_Pool):
             pads_begin=(3,),
             pads_end=(1,),
             versions=(14,),
-            differs="NaN, and windows of only padding",
+            differs="NaN and infinities",
         ),
+        Sample(normal(1, 2, 3, 4), kernel=(2, 2), strides=(1, 2), pads_end=(0, 1), rounding_type="ceil", types=FLOATS),
+        Sample(normal(1, 2, 9), kernel=(2,), strides=(3,), auto_pad="same_upper", rounding_type="ceil", types=F32_ONLY),
         Sample(normal(0, 2, 5), kernel=(2,), auto_pad="valid", types=F32_ONLY),
     )
 
 
 @op(1, 14, 16)
 class AvgPool(_Pool):
-    exclude_pad: bool = field(default=False, metadata={"xml": "exclude-pad"})
+    exclude_pad: bool = field(default=True, metadata={"xml": "exclude-pad"})
 
+    traits = Trait.SUMS
     choices = (
         "What a rounded-up window covers beyond the input counts as padding, unless no padding is stated. "
         "A mean of nothing is 0. "
@@ -186,11 +216,7 @@ class AvgPool(_Pool):
         return k.map(self.pooled(x.shape), element)
 
     def _count(self, slide: Slide, stop: Expr) -> Expr:
-        if slide.stays_inside or self._counts_padding:
-            return fn.as_expr(slide.taps)
-        start = slide.position(stop, 0)
-        first, end = (fn.clamp(ceil_div(edge - start, slide.dilation), 0, slide.taps) for edge in (0, slide.length))
-        return end - first
+        return fn.as_expr(slide.taps) if self._counts_padding else _count_inside(slide, stop)
 
     samples = (
         Sample(normal(2, 3, 7, 8), kernel=(3, 2), strides=(2, 2), pads_begin=(1, 1), pads_end=(1, 0), exclude_pad=True),
@@ -202,10 +228,13 @@ class AvgPool(_Pool):
             pads_begin=(1, 0),
             pads_end=(1, 1),
             rounding_type="ceil",
+            exclude_pad=False,
             types=F32_ONLY,
         ),
-        Sample(normal(1, 2, 6, 8), kernel=(3, 3), strides=(2, 2), rounding_type="ceil", types=F32_ONLY),
-        Sample(normal(2, 2, 11), kernel=(4,), strides=(2,), auto_pad="same_lower", types=F32_ONLY),
+        Sample(
+            normal(1, 2, 6, 8), kernel=(3, 3), strides=(2, 2), rounding_type="ceil", exclude_pad=False, types=F32_ONLY
+        ),
+        Sample(normal(2, 2, 11), kernel=(4,), strides=(2,), auto_pad="same_lower", exclude_pad=False, types=F32_ONLY),
         Sample(normal(1, 2, 4, 5, 6), kernel=(2, 2, 3), auto_pad="same_upper", exclude_pad=True, types=F32_ONLY),
         Sample(
             normal(2, 2, 5, 6),
@@ -215,6 +244,7 @@ class AvgPool(_Pool):
             pads_end=(1, 1),
             rounding_type="ceil_torch",
             versions=(14, 16),
+            exclude_pad=False,
             types=F32_ONLY,
         ),
         Sample(
@@ -243,6 +273,9 @@ class AvgPool(_Pool):
 @op()
 class _Adaptive(Op):
     """Cell n of m covers the input from n / m to (n + 1) / m of its length, rounded outwards."""
+
+    promoted_inputs = (0,)
+    cast_inputs = ((1, DType.i64),)
 
     def pooled(self, x: Operand, size: Operand) -> Shape:
         require_spatial(x.rank)
@@ -277,6 +310,7 @@ class _Cells:
 
 @op(8)
 class AdaptiveAvgPool(_Adaptive):
+    traits = Trait.SUMS
     dtypes = _Adaptive.pooled_type
     shapes = _Adaptive.pooled
 
@@ -312,6 +346,7 @@ class AdaptiveAvgPool(_Adaptive):
 class AdaptiveMaxPool(_Adaptive):
     index_element_type: DType = DType.i64
 
+    traits = Trait.EXACT | Trait.SELECTS | Trait.BOUNDED_BY_INPUT
     choices = _MAX_CHOICES
 
     def dtypes(self, x: DType, size: DType) -> list[DType]:
@@ -350,6 +385,19 @@ def index_type(dtype: DType) -> DType:
     return dtype
 
 
+def _get_least_finite(dtype: DType) -> Any:
+    return float(ml_dtypes.finfo(dtype.numpy).min) if dtype.is_float else dtype.limits[0]
+
+
+def _count_inside(slide: Slide, stop: Expr) -> Expr:
+    """Count the taps of one window that fall inside the input, along one axis."""
+    if slide.stays_inside:
+        return fn.as_expr(slide.taps)
+    start = slide.position(stop, 0)
+    first, end = (fn.clamp(ceil_div(edge - start, slide.dilation), 0, slide.taps) for edge in (0, slide.length))
+    return end - first
+
+
 def _cut(x: np.ndarray, axis: int, cells: int) -> list[np.ndarray]:
     edges = np.arange(cells + 1) * x.shape[axis] / cells
     return [x.take(range(math.floor(start), math.ceil(end)), axis) for start, end in itertools.pairwise(edges)]
@@ -379,6 +427,7 @@ def _greatest(
             return fn.where(inside & (met.eq(top.at(*i)) | fn.isnan(met)), number, I64.greatest)
 
         first = k.reduce("min", window, candidate)
-        return fn.where(first.eq(I64.greatest), 0, first % count.to(I64))
+        channel_start = indices.flatten((*i[:2], *[ZERO] * len(window)), x.extents).to(I64)
+        return fn.where(first.eq(I64.greatest), channel_start, first) % fn.maximum(count, 1).to(I64)
 
     return [top, k.map(shape, winner)]

@@ -57,6 +57,11 @@ class Windowed(Op):
         require_between(1, strides=self.strides, dilations=self.dilations)
         require_between(-LONGEST, pads_begin=self.pads_begin, pads_end=self.pads_end)
 
+    def fill_defaults(self, rank: int) -> None:
+        """Spell out the lists that were left empty, because other readers of a written model have no defaults."""
+        for name, default in (("strides", 1), ("dilations", 1), ("pads_begin", 0), ("pads_end", 0)):
+            object.__setattr__(self, name, getattr(self, name) or (default,) * rank)
+
     @property
     def is_explicit(self) -> bool:
         return self.auto_pad in ("explicit", "notset")
@@ -76,7 +81,7 @@ class Windowed(Op):
         return [self._slide(length, taps, *steps, rounding=rounding) for length, taps, steps in axes]
 
     def _slide(
-        self, length: Dim, taps: Dim, stride: int, dilation: int, before: Dim, after: int, *, rounding: str
+        self, length: Dim, taps: Dim, stride: int, dilation: int, before: Dim, after: Dim, *, rounding: str
     ) -> Slide:
         require(taps > 0, "the window is empty")
         width = span(taps, dilation)
@@ -84,7 +89,9 @@ class Windowed(Op):
             stops = ceil_div(length, stride)
             total = greatest((stops - 1) * stride + width - length, 0)
             before = total - total // 2 if self.auto_pad == "same_lower" else total // 2
-            return Slide(length, taps, stride, dilation, before, stops)
+            if rounding == "floor":
+                return Slide(length, taps, stride, dilation, before, stops)
+            after = total - before
         room = length + before + after - width
         require(room >= 0, f"the window spans {width}, but the padded input only {length + before + after}")
         stops = (room // stride if rounding == "floor" else ceil_div(room, stride)) + 1

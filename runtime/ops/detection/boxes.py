@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from twinfer.runtime.dtypes import FLOATS, DType
-from twinfer.runtime.op import Operand, common_type
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.op import Operand
 from twinfer.runtime.ops.samples import Feed
 from twinfer.runtime.shapes import Dim, require, same_shape
 
@@ -24,10 +24,10 @@ def sizes(boxes: np.ndarray, pixel: float) -> np.ndarray:
     return boxes[..., 2:] - boxes[..., :2] + pixel
 
 
-def overlap(a: np.ndarray, b: np.ndarray, pixel: float = 0) -> np.ndarray:
-    """Intersection over union."""
-    gap = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
-    shared = np.where((gap >= 0).all(-1), (gap + pixel).prod(-1), 0)
+def overlap(a: np.ndarray, b: np.ndarray, pixel: float = 0, subpixel: bool = False) -> np.ndarray:
+    """Return the intersection over union. With `subpixel`, boxes less than `pixel` apart intersect too."""
+    sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
+    shared = np.where((sides >= (-pixel if subpixel else 0)).all(-1), (sides + pixel).prod(-1), 0)
     return np.where(shared > 0, shared / (sizes(a, pixel).prod(-1) + sizes(b, pixel).prod(-1) - shared), 0)
 
 
@@ -55,21 +55,34 @@ def ranked(scores: np.ndarray, eligible: Any = True, most: int = -1) -> np.ndarr
 
 
 def survivors(
-    boxes: np.ndarray, order: np.ndarray, limit: float, measure: Overlap = overlap, most: int = -1, eta: float = 1
+    boxes: np.ndarray,
+    order: np.ndarray,
+    limit: float,
+    measure: Overlap = overlap,
+    most: int = -1,
+    eta: float = 1,
+    inclusive: bool = False,
 ) -> np.ndarray:
-    """Take boxes in order, each removing the later ones that overlap it by more than a limit, which eta lowers."""
+    """Return the positions that greedy non-maximum suppression (NMS) keeps, of those in `order`.
+
+    A box goes if its IoU with any kept box exceeds the limit or, with `inclusive`, reaches it. Each kept box
+    multiplies a limit above 0.5 by `eta`, and the lower limit then holds against the earlier boxes too.
+    """
     kept: list[int] = []
+    highest = np.zeros(len(order))
     while len(order) and len(kept) != most:
         kept.append(order[0])
         if eta < 1 and limit > 0.5:
             limit *= eta
-        order = order[1:][~exceeds(measure(boxes[order[0]], boxes[order[1:]]), limit)]
+        highest = np.fmax(highest[1:], measure(boxes[order[0]], boxes[order[1:]]))
+        stays = exceeds(limit, highest) if inclusive else ~exceeds(highest, limit)
+        order, highest = order[1:][stays], highest[stays]
     return np.array(kept, int)
 
 
-def exceeds(overlaps: np.ndarray, limit: float) -> np.ndarray:
-    """In f32, so that an overlap of a tenth does not exceed a limit of 0.1."""
-    return overlaps.astype(np.float32) > np.float32(limit)
+def exceeds(value: Any, limit: Any) -> np.ndarray:
+    """Compare in f32, so that an IoU of a tenth does not exceed a limit of 0.1."""
+    return np.asarray(np.float32(value) > np.float32(limit))
 
 
 def filled(rows: np.ndarray, count: int, fill: float = 0) -> np.ndarray:
@@ -84,13 +97,6 @@ def terminated(rows: np.ndarray, count: int) -> np.ndarray:
     result = filled(rows, count)
     result[len(rows) : len(rows) + 1, 0] = -1
     return result
-
-
-def first_float_type(*operands: DType) -> DType:
-    """Return the first operand's type. The others may be floats of any width, as they are in FP16 files."""
-    for dtype in operands:
-        common_type(dtype, among=FLOATS)
-    return operands[0]
 
 
 def require_shape(name: str, x: Operand, *needed: Dim | None) -> None:

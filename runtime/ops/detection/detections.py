@@ -13,9 +13,7 @@ from twinfer.runtime.op import Op, Operand, common_type, op
 from twinfer.runtime.ops.convolution.windows import require_between
 from twinfer.runtime.ops.detection.boxes import (
     TIES,
-    cropped,
     filled,
-    first_float_type,
     moved,
     overlap,
     ranked,
@@ -49,7 +47,7 @@ def _sample(*feeds: Feed, locations: int = 1, **rest: Any) -> Sample:
 @op(1, 8)
 class DetectionOutput(Op):
     keep_top_k: tuple[int, ...]
-    nms_threshold: float
+    nms_threshold: float = 0.0
     num_classes: int | None = None
     background_label_id: int = 0
     top_k: int = -1
@@ -67,14 +65,18 @@ class DetectionOutput(Op):
     input_width: int = 1
     objectness_score: float = 0.0
 
-    choices = f"Rows go by image, then class, then score. Spare rows are zeros, after the -1 that ends them. {TIES}"
+    promoted_inputs = (0, 1, 2, 3, 4)
+    choices = (
+        "Rows go by image, then class, then score. Spare rows are zeros, after the -1 that ends them. As on OpenVINO's "
+        f"CPU plugin, priors that are not normalised end at the batch index -1 that Proposal leaves. {TIES}"
+    )
 
     def validate(self) -> None:
         require(self.keep_top_k, "keep_top_k is empty")
 
     def dtypes(self, *operands: DType) -> DType:
         require(len(operands) != 4, "takes 3 or 5 inputs, not 4")
-        return first_float_type(*operands)
+        return common_type(*operands, among=FLOATS)
 
     def _counts(self, scores: Sequence[Dim], priors: Sequence[Dim]) -> tuple[Any, Any, Any]:
         """How many priors, classes and output rows there are."""
@@ -124,9 +126,11 @@ class DetectionOutput(Op):
         if objectness is not None:
             is_background = objectness[:, 1::2, None] < single(self.objectness_score)
             scores = np.where(is_background, np.arange(classes) == self.background_label_id, scores)
-        boxes = (
-            self._decoded(priors, count, [step for step in (first_deltas, deltas) if step is not None]) if count else 0
-        )
+        if not self.normalized:
+            is_padding = np.logical_or.accumulate(priors[:, 0, ::5] == -1, axis=1)
+            scores = np.where(is_padding[..., None], -np.inf, scores)
+        steps = [step for step in (first_deltas, deltas) if step is not None]
+        boxes = self._decoded(priors, count, steps) if count else 0
         for n, own in enumerate(np.broadcast_to(boxes, (*scores.shape, 4))):
             box, label = self._selected(own, scores[n])
             corners = own[box, label].clip(0, 1) if self.clip_after_nms else own[box, label]
@@ -157,7 +161,7 @@ class DetectionOutput(Op):
         else:
             orders = {c: ranked(scores[:, c], scores[:, c] > lowest, self.top_k) for c in labels}
         box, label = _pairs({c: survivors(boxes[:, c], order, self.nms_threshold) for c, order in orders.items()})
-        stays = np.sort(ranked(scores[box, label], most=self.keep_top_k[0]))
+        stays = np.sort(_rank_detections(scores, box, label, self.keep_top_k[0]))
         return box[stays], label[stays]
 
     samples = (
@@ -195,23 +199,31 @@ class DetectionOutput(Op):
             code_type="caffe.PriorBoxParameter.CENTER_SIZE",
         ),
         _sample(_priors(1, 2), confidence_threshold=2.0),
+        _sample(
+            given([[[0, 2, 3, 30, 20, 0, 25, 15, 45, 35, -1, *[0] * 39]]]),
+            normalized=False,
+            input_height=40,
+            input_width=50,
+            variance_encoded_in_target=True,
+        ),
     )
 
 
 @op(6)
 class ExperimentalDetectronDetectionOutput(Op):
-    score_threshold: float
-    nms_threshold: float
+    score_threshold: float = 0.0
+    nms_threshold: float = 0.0
     num_classes: int
-    post_nms_count: int
-    max_detections_per_image: int
-    max_delta_log_wh: float
+    post_nms_count: int = 0
+    max_detections_per_image: int = 0
+    max_delta_log_wh: float = 0.0
     deltas_weights: tuple[float, ...]
     class_agnostic_box_regression: bool = False
 
     choices = (
-        "Class 0 is the background, and regions with no area are skipped. Rows go by class, or by score if there "
-        f"were too many. Spare rows are zeros. {TIES}"
+        "As in OpenVINO, and against the specification, class 0 is never a detection, whatever "
+        "class_agnostic_box_regression says, and boxes are clipped at 0 but not to the image. Regions with no area "
+        f"are skipped. Rows go by class, or by score if there were too many. Spare rows are zeros. {TIES}"
     )
 
     def validate(self) -> None:
@@ -234,15 +246,16 @@ class ExperimentalDetectronDetectionOutput(Op):
         self, rois: np.ndarray, deltas: np.ndarray, scores: np.ndarray, image: np.ndarray
     ) -> list[np.ndarray]:
         boxes = moved(rois[:, None], deltas.reshape(*scores.shape, 4) / self.deltas_weights, 1, self.max_delta_log_wh)
-        boxes, most = cropped(boxes, *image[0, 1::-1] - 1), self.max_detections_per_image
+        boxes = np.maximum(boxes, 0)
+        most = self.max_detections_per_image
         eligible = (scores > single(self.score_threshold)) & (sizes(rois, 0) > 0).all(1, keepdims=True)
 
         def kept(c: int) -> np.ndarray:
             order = ranked(scores[:, c], eligible[:, c])
             return survivors(boxes[:, c], order, self.nms_threshold, partial(overlap, pixel=1), self.post_nms_count)
 
-        box, label = _pairs({c: kept(c) for c in range(self.class_agnostic_box_regression, self.num_classes)})
-        stays = ranked(scores[box, label], most=most) if len(box) > most else np.arange(len(box))
+        box, label = _pairs({c: kept(c) for c in range(1, self.num_classes)})
+        stays = _rank_detections(scores, box, label, most) if len(box) > most else np.arange(len(box))
         return [filled(column[stays], most) for column in (boxes[box, label], label, scores[box, label])]
 
     samples = tuple(
@@ -258,15 +271,16 @@ class ExperimentalDetectronDetectionOutput(Op):
             max_detections_per_image=most,
             max_delta_log_wh=0.2,
             deltas_weights=(10.0, 10.0, 5.0, 5.0),
-            class_agnostic_box_regression=not differs,
-            differs=differs,
+            class_agnostic_box_regression=is_agnostic,
         )
-        for size, most, differs in (
-            (90, 5, ""),
-            (90, 12, ""),
-            (30, 12, "it always drops class 0, and clips boxes only at 0"),
-        )
+        for size, most, is_agnostic in ((90, 5, True), (90, 12, True), (30, 12, False))
     )
+
+
+def _rank_detections(scores: np.ndarray, box: np.ndarray, label: np.ndarray, most: int) -> np.ndarray:
+    """Return the positions of the best detections, best first. Of equal scores, the earlier box wins."""
+    by_box = np.argsort(box, kind="stable")
+    return by_box[ranked(scores[box, label][by_box], most=most)]
 
 
 def _pairs(by_class: dict[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:

@@ -38,7 +38,7 @@ class _Prior(NamedTuple):
 
 @op()
 class _Priors(Op):
-    offset: float
+    offset: float = 0.0
     step: float = 0.0
     clip: bool = False
     variance: tuple[float, ...] = ()
@@ -115,7 +115,8 @@ class PriorBox(_Priors):
     min_max_aspect_ratios_order: bool = True
 
     choices = (
-        "Without scale_all_sizes, min_size and step are shares of the image's height. The default variance is 0.1."
+        "Without scale_all_sizes, min_size and step are shares of the image's height. The default variance is 0.1. "
+        "As in OpenVINO, a fixed_size loses its fraction in placing its boxes, and in sizing the default square."
     )
 
     def validate(self) -> None:
@@ -140,9 +141,10 @@ class PriorBox(_Priors):
                 ratios += [ratio, 1 / ratio] if self.flip else [ratio]
         for size, density in zip(self.fixed_size, self.density or itertools.repeat(1), strict=False):
             pitch = size // int(density)
-            shifts = [(n + 0.5) * pitch - size / 2 for n in range(int(density))]
+            shifts = [(n + 0.5) * pitch - int(size) / 2 for n in range(int(density))]
             for ratio, y, x in itertools.product(self.fixed_ratio or ratios, shifts, shifts):
-                yield _Prior(size * math.sqrt(ratio), size / math.sqrt(ratio), x, y, is_cropped=True)
+                side = size if self.fixed_ratio or ratio != 1 else int(size)
+                yield _Prior(side * math.sqrt(ratio), side / math.sqrt(ratio), x, y, is_cropped=True)
         for n in range(len(self.min_size)):
             for size, ratio in self._centred(n, ratios[1:]):
                 yield _Prior(size * math.sqrt(ratio), size / math.sqrt(ratio), is_relative=not self.scale_all_sizes)
@@ -218,7 +220,10 @@ class PriorBoxClustered(_Priors):
     step_w: float = 0.0
     step_h: float = 0.0
 
-    choices = "Without image_size, the image is as large as the grid. The default variance is 0.1."
+    choices = (
+        "Without image_size, the image is as large as the grid. The default variance is 0.1. As in OpenVINO, `step` "
+        "stands in for a step_h or step_w of 0, and steps come from the sizes only if both are still 0."
+    )
 
     def validate(self) -> None:
         require(
@@ -227,8 +232,8 @@ class PriorBoxClustered(_Priors):
         super().validate()
 
     def spacing(self, grid: Sequence[Any], image: Sequence[Any]) -> tuple[float, list[Any]]:
-        stated = (self.step_h, self.step_w) if self.step_h or self.step_w else (self.step, self.step)
-        return self.offset, [stated[a] or image[a] / grid[a] for a in (0, 1)]
+        stated = [self.step_h or self.step, self.step_w or self.step]
+        return self.offset, stated if any(stated) else [image[a] / grid[a] for a in (0, 1)]
 
     def cell_priors(self) -> Iterator[_Prior]:
         return map(_Prior, self.width, self.height)
@@ -246,12 +251,13 @@ class PriorBoxClustered(_Priors):
         ),
         Sample(given([3, 5]), given([90, 160]), width=(86.0,), height=(44.0,), offset=0.3),
         Sample(fixed([2, 2], None), given([90, 160]), offset=0.5, step_w=20.0, step_h=30.0, variance=(0.2,)),
+        Sample(given([2, 2]), given([90, 160]), offset=0.5, step=16.0, step_w=20.0),
     )
 
 
 @op(6)
 class ExperimentalDetectronPriorGridGenerator(Op):
-    flatten: bool = True
+    flatten: bool = False
     h: int = 0
     w: int = 0
     stride_x: float = 0.0
@@ -298,9 +304,15 @@ class ExperimentalDetectronPriorGridGenerator(Op):
         return k.reshape(boxes, self.shapes(priors, features, image))
 
     samples = (
-        Sample(normal(3, 4), normal(1, 2, 3, 5), normal(1, 2, 12, 22), stride_x=4.0, stride_y=8.0),
+        Sample(normal(3, 4), normal(1, 2, 3, 5), normal(1, 2, 12, 22), stride_x=4.0, stride_y=8.0, flatten=True),
         Sample(normal(2, 4), normal(1, 1, 3, 5), normal(1, 1, 12, 22), flatten=False),
         Sample(
-            normal(2, 4), normal(1, 1, 3, 5), normal(1, 1, 12, 22), h=2, w=3, differs="it leaves the rest unwritten"
+            normal(2, 4),
+            normal(1, 1, 3, 5),
+            normal(1, 1, 12, 22),
+            h=2,
+            w=3,
+            flatten=True,
+            differs="it leaves the rest unwritten",
         ),
     )

@@ -25,19 +25,19 @@ from twinfer.runtime.ops.detection.boxes import (
     survivors,
     terminated,
 )
-from twinfer.runtime.ops.samples import Sample, given, normal, uniform
+from twinfer.runtime.ops.samples import Feed, Sample, given, normal, uniform
 from twinfer.runtime.shapes import Shape, require, volume
 
 _MOST_GROWTH = math.log(1000 / 16)
-_KEEPS_SMALL = "it keeps boxes below min_size, with a score of 0"
+_KEEPS_SMALL = "As in OpenVINO, a box below min_size is not removed, but scores 0."
+_TIED = "it orders the boxes that score 0 as its unstable sort leaves them"
 
 
 def _proposal(image: list[float], **rest: Any) -> Sample:
     anchors = {"base_size": 16, "feat_stride": 16, "ratio": (0.5, 2.0), "scale": (1.0, 2.0)}
     limits = {"pre_nms_topn": 20, "post_nms_topn": 6, "nms_thresh": 0.5, "min_size": 2}
-    return Sample(
-        uniform(0, 1, 2, 8, 3, 4), normal(2, 16, 3, 4, scale=0.3), given(image), **{**anchors, **limits, **rest}
-    )
+    scores = Feed(lambda rng, _: (rng.permutation(192).reshape(2, 8, 3, 4) + 1) / 256)  # no two are equal in any type
+    return Sample(scores, normal(2, 16, 3, 4, scale=0.3), given(image), **{**anchors, **limits, **rest})
 
 
 def _generation(**rest: Any) -> Sample:
@@ -48,12 +48,12 @@ def _generation(**rest: Any) -> Sample:
 
 @op(1, 4)
 class Proposal(Op):
-    base_size: int
-    pre_nms_topn: int
-    post_nms_topn: int
-    nms_thresh: float
-    feat_stride: int
-    min_size: int
+    base_size: int = 0
+    pre_nms_topn: int = 0
+    post_nms_topn: int = 0
+    nms_thresh: float = 0.0
+    feat_stride: int = 1
+    min_size: int = 1
     ratio: tuple[float, ...]
     scale: tuple[float, ...]
     clip_before_nms: bool = True
@@ -63,7 +63,8 @@ class Proposal(Op):
     box_coordinate_scale: float = 1.0
     framework: str = ""
 
-    choices = f"Spare rows are zeros, after the -1 that ends an image's proposals. {TIES}"
+    promoted_inputs = (0, 1, 2)
+    choices = f"{_KEEPS_SMALL} Spare rows are zeros, after the -1 that ends an image's proposals. {TIES}"
 
     def validate(self) -> None:
         require_between(
@@ -114,7 +115,8 @@ class Proposal(Op):
             boxes[:, 2:] += pixel  # unlike its successors, this op does not take the last pixel off again
             if self.clip_before_nms:
                 boxes = cropped(boxes, *size - pixel)
-            order = ranked(own, _is_large(boxes, pixel, self.min_size * image[[-1, 2]]), self.pre_nms_topn)
+            own = np.where(_is_large(boxes, pixel, self.min_size * image[[-1, 2]]), own, 0)
+            order = ranked(own, most=self.pre_nms_topn)
             kept = survivors(boxes, order, self.nms_thresh, partial(overlap, pixel=pixel), count)
             boxes = cropped(boxes[kept], *size) if self.clip_after_nms else boxes[kept]
             rois.append(terminated(np.insert(boxes / np.tile(size, 2) if self.normalize else boxes, 0, n, 1), count))
@@ -126,16 +128,17 @@ class Proposal(Op):
         _proposal([48, 64, 1, 1.5], clip_before_nms=False, clip_after_nms=True, normalize=True),
         _proposal([48, 64, 1], framework="tensorflow", box_size_scale=5.0, box_coordinate_scale=10.0, normalize=True),
         _proposal([48, 64, 1], post_nms_topn=25, versions=(1,)),
-        _proposal([48, 64, 2], min_size=12, post_nms_topn=25, differs=_KEEPS_SMALL),
+        _proposal([48, 64, 2], min_size=12, post_nms_topn=25, differs=_TIED),
+        _proposal([48, 64, 2], min_size=6, pre_nms_topn=48, post_nms_topn=8),
     )
 
 
 @op()
 class _FromAnchors(Op):
-    min_size: float
-    nms_threshold: float
-    pre_nms_count: int
-    post_nms_count: int
+    min_size: float = 0.0
+    nms_threshold: float = 0.0
+    pre_nms_count: int = 0
+    post_nms_count: int = 0
 
     choices = f"A box grows to at most 62.5 times its anchor. {TIES}"
 
@@ -154,6 +157,8 @@ class GenerateProposals(_FromAnchors):
     normalized: bool = True
     nms_eta: float = 1.0
     roi_num_type: DType = DType.i64
+
+    promoted_inputs = (0, 1, 2, 3)
 
     def dtypes(self, *operands: DType) -> list[DType]:
         return [*[common_type(*operands, among=FLOATS)] * 2, index_type(self.roi_num_type)]
@@ -192,6 +197,8 @@ class GenerateProposals(_FromAnchors):
 
 @op(6)
 class ExperimentalDetectronGenerateProposalsSingleImage(_FromAnchors):
+    choices = f"{_KEEPS_SMALL} {_FromAnchors.choices}"
+
     def dtypes(self, *operands: DType) -> list[DType]:
         return [common_type(*operands, among=FLOATS)] * 2
 
@@ -206,7 +213,8 @@ class ExperimentalDetectronGenerateProposalsSingleImage(_FromAnchors):
         self, image: np.ndarray, anchors: np.ndarray, deltas: np.ndarray, scores: np.ndarray
     ) -> list[np.ndarray]:
         boxes, scores = self.proposed(image, anchors, deltas, scores, 1)
-        order = ranked(scores, _is_large(boxes, 1, self.min_size), self.pre_nms_count)
+        scores = np.where(_is_large(boxes, 1, self.min_size), scores, 0)
+        order = ranked(scores, most=self.pre_nms_count)
         kept = survivors(boxes, order, self.nms_threshold, most=self.post_nms_count)
         return [filled(boxes[kept], self.post_nms_count), filled(scores[kept], self.post_nms_count)]
 
@@ -222,7 +230,7 @@ class ExperimentalDetectronGenerateProposalsSingleImage(_FromAnchors):
             post_nms_count=count,
             differs=differs,
         )
-        for size, count, differs in ((2.0, 5, ""), (2.0, 20, ""), (20.0, 20, _KEEPS_SMALL))
+        for size, count, differs in ((2.0, 5, ""), (2.0, 20, ""), (20.0, 20, _TIED))
     )
 
 

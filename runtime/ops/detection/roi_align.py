@@ -13,12 +13,13 @@ from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import F32, I32, INDEX, Expr, const
 from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.lowering.builder import Builder
-from twinfer.runtime.lowering.tensors import Index, Tensor, Write
+from twinfer.runtime.lowering.tensors import Index, Tensor
 from twinfer.runtime.op import Op, Operand, common_type, op, require_integers
 from twinfer.runtime.ops.convolution.windows import require_between
 from twinfer.runtime.ops.image.pixels import Plane, clamped
 from twinfer.runtime.ops.samples import F32_ONLY, Sample, given, integers, normal, uniform
 from twinfer.runtime.shapes import Dim, Shape, greatest, require, same_shape
+from twinfer.runtime.traits import Trait
 
 _BOXES = [[0.3, 1.2, 7.6, 6.1], [-3.1, -2.2, 4.4, 3.3], [5.2, 4.1, 5.6, 4.4], [2.6, 0.4, 17.2, 12.3]]
 _WILD = [[np.nan, 0, 3, 3], [0, 0, np.inf, 2], [-1e4, 0, 1e4, 3], [4, 4, 1, 1], [1, 1, 3, 3], [1, 1, 3, 3]]
@@ -73,7 +74,7 @@ class _Grid:
             y, x = turn(row[:, None, None], columns)
             near = (y >= -1) & (y <= image.shape[1]) & (x >= -1) & (x <= image.shape[2])
             pooled.append(pool(clamped(image, y, x, near), -1))
-        return pool(pooled, 0)
+        return np.max(pooled, 0, initial=0) if self.mode == "max" else np.mean(pooled, 0)
 
     def element(
         self,
@@ -101,7 +102,7 @@ class _Grid:
             return plane.clamped(y, x, (y >= -1) & (y <= height) & (x >= -1) & (x <= width))
 
         def along(count: Expr, value: Callable[[Expr], Expr]) -> Expr:
-            return k.fold(count, [fn.identity(kind, scalar)], lambda n, so_far: [fn.combine(kind, so_far, value(n))])[0]
+            return k.fold(count, [const(0, scalar)], lambda n, so_far: [fn.combine(kind, so_far, value(n))])[0]
 
         rows = fn.where(plane.exists, counts[0], 0)
         pooled = along(rows, lambda row: along(counts[1], lambda column: sample(row, column)))
@@ -112,8 +113,8 @@ class _Grid:
 class _Aligned(Op):
     pooled_h: int
     pooled_w: int
-    sampling_ratio: int
-    spatial_scale: float
+    sampling_ratio: int = 0
+    spatial_scale: float = 0.0
 
     choices = _CHOICES
 
@@ -154,6 +155,8 @@ class _Aligned(Op):
 class ROIAlign(_Aligned):
     mode: Literal["avg", "max"] = "avg"
     aligned_mode: Literal["asymmetric", "half_pixel_for_nn", "half_pixel"] = "asymmetric"
+
+    choices = f"As in OpenVINO, a maximum is never below 0. {_CHOICES}"
 
     def shapes(self, x: Operand, rois: Operand, batches: Operand) -> Shape:
         return self.pooled(x, rois, batches, 4)
@@ -224,7 +227,6 @@ class ROIAlign(_Aligned):
             spatial_scale=1.0,
             mode="max",
             types=F32_ONLY,
-            differs="its maximum is never negative",
         ),
         Sample(
             normal(2, 2, 5, 5),
@@ -306,11 +308,15 @@ class ROIAlignRotated(_Aligned):
 @op(6)
 class ExperimentalDetectronROIFeatureExtractor(Op):
     output_size: int
-    sampling_ratio: int
+    sampling_ratio: int = 0
     pyramid_scales: tuple[int, ...]
     aligned: bool = False
 
-    choices = "A region with no area gives zeros. The second output is sorted by level, stably, with such regions last."
+    traits = Trait.ALL_DATA
+    choices = (
+        "A region with no area gives zeros. As in OpenVINO, and against the specification, the second output is the "
+        "regions in the order given, so that its rows match those of the features."
+    )
 
     def validate(self) -> None:
         require_between(1, output_size=self.output_size, pyramid_scales=self.pyramid_scales)
@@ -340,7 +346,7 @@ class ExperimentalDetectronROIFeatureExtractor(Op):
             level = chosen[n]
             low, high = rois[n].reshape(2, 2)[:, ::-1] / self.pyramid_scales[level]
             y[n] = self._grid.pool(levels[level][0], low - self.aligned / 2, np.maximum(high - low, 1))
-        return [y, rois[np.argsort(chosen, kind="stable")]]
+        return [y, rois]
 
     def lower(self, k: Builder, rois: Tensor, *levels: Tensor) -> list[Tensor]:
         least_areas = [(224 * (2.0 ** (level - 2) - 1e-6)) ** 2 for level in range(1, min(len(levels), 64))]
@@ -359,16 +365,10 @@ class ExperimentalDetectronROIFeatureExtractor(Op):
             size = [fn.maximum(box[a + 2] - box[a], 1) for a in (1, 0)]
             return self._grid.element(k, Plane(levels[level], 0, i[1], chosen.at(i[0]).eq(level)), i[2:], start, size)
 
-        def place(i: Index) -> Expr:
-            return k.reduce(
-                "sum", chosen.shape, lambda r: (chosen.at(*r) < chosen.at(*i) + (r[0] < i[0]).to(I32)).to(I32)
-            )
+        def element(i: Index) -> Expr:
+            return reduce(Expr.__add__, (from_level(i, level) for level in range(len(levels))))
 
-        shape, places = self.shapes(rois, *levels)[0], k.map(chosen.shape, place)
-        return [
-            k.map(shape, lambda i: reduce(Expr.__add__, (from_level(i, level) for level in range(len(levels))))),
-            k.update(rois, rois.shape, (), lambda _, p, s: Write((places.at(p[0]), p[1]), rois.at(*p))),
-        ]
+        return [k.map(self.shapes(rois, *levels)[0], element), rois]
 
     samples = tuple(
         Sample(
@@ -384,7 +384,6 @@ class ExperimentalDetectronROIFeatureExtractor(Op):
             pyramid_scales=(32, 64, 128, 256),
             sampling_ratio=ratio,
             aligned=not ratio,
-            differs="it never reorders the regions" * (step < 0),
         )
         for ratio, step in ((2, 1), (0, 1), (1, -1))
     )

@@ -14,7 +14,7 @@ from typing import Any, Literal
 import numpy as np
 
 from twinfer.kernels.ir import functions as fn
-from twinfer.kernels.ir.expr import F32, INDEX, Expr
+from twinfer.kernels.ir.expr import F32, I64, INDEX, Expr
 from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Index, Tensor
@@ -28,6 +28,7 @@ from twinfer.runtime.shapes import Dim, Shape, greatest, require, same, same_sha
 _FAR = 2.0**24
 _IN_PIXELS = given([[0, 0.3, 1.2, 13.6, 12.1], [1, 2.5, 0, 9, 7.5], [1, 10.2, 8.1, 10.6, 8.4], [0, 5, 3, 30, 21]])
 _NORMALISED = given([[0, 0.1, 0.2, 0.8, 0.9], [1, 0, 0, 1, 1], [1, 0.7, 0.6, 0.3, 0.2], [0, 0.45, 0.55, 1.4, 1.3]])
+_PADDED = given([[0, 0, 0, 0, 0], [0, 2, 1, 9, 7], [-1, 0, 0, 0, 0], [0, 0, 0, 0, 0]])
 _WILD = given(
     [
         [0, np.nan, 0, 3, 3],
@@ -47,7 +48,8 @@ class _RegionPool(Op):
 
     choices = (
         "Corners round half away from zero. "
-        "An empty bin or a point outside the map gives 0, as does a region with a NaN or an unknown batch index."
+        "An empty bin or a point outside the map gives 0, as does a region with a NaN or an unknown batch index. "
+        "As on OpenVINO's CPU plugin, so do the rows of zeros that follow the batch index -1 that Proposal leaves."
     )
 
     def dtypes(self, *operands: DType) -> DType:
@@ -58,7 +60,9 @@ class _RegionPool(Op):
     ) -> np.ndarray:
         """Stack `pool(n, image, low, high)`, whose corners are (y, x)."""
         y = np.zeros((len(rois), *shape))
-        for n in np.flatnonzero((rois[:, 0] > -1) & (np.trunc(rois[:, 0]) < len(x)) & ~np.isnan(rois).any(1)):
+        has_image = (rois[:, 0] > -1) & (np.trunc(rois[:, 0]) < len(x))
+        is_padding = np.logical_or.accumulate(rois[:, 0] == -1) & ~rois.any(1)
+        for n in np.flatnonzero(has_image & ~is_padding & ~np.isnan(rois).any(1)):
             y[n] = pool(n, x[int(rois[n, 0])], rois[n, 2:0:-1], rois[n, :2:-1])
         return y
 
@@ -66,10 +70,13 @@ class _RegionPool(Op):
 class _Region:
     """One row of the regions, in a lowering. Corners are (y, x)."""
 
-    def __init__(self, x: Tensor, rois: Tensor, n: Expr) -> None:
-        batch, *box = (rois.at(n, c) for c in range(5))
-        self.x, self.image, self.low, self.high = x, batch.to(INDEX), box[1::-1], box[:1:-1]
-        self.exists = fn.inside(self.image, x.shape[0]) & fn.every(~fn.isnan(value) for value in (batch, *box))
+    def __init__(self, x: Tensor, rois: Tensor, terminator: Tensor, n: Expr) -> None:
+        row = [rois.at(n, c) for c in range(5)]
+        self.x = x
+        self.image = row[0].to(INDEX)
+        self.low, self.high = row[2:0:-1], row[:2:-1]
+        is_padding = (terminator.at() < n.to(I64)) & fn.every(value.eq(0) for value in row)
+        self.exists = fn.inside(self.image, x.shape[0]) & ~is_padding & fn.every(~fn.isnan(value) for value in row)
 
     def plane(self, channel: Expr) -> Plane:
         return Plane(self.x, self.image, channel, self.exists)
@@ -77,11 +84,17 @@ class _Region:
 
 @op(2)
 class ROIPooling(_RegionPool):
-    pooled_h: int
-    pooled_w: int
+    pooled_h: int = -1
+    pooled_w: int = -1
+    output_size: tuple[int, ...] | None = None
+    """OpenVINO also reads the height and the width from this attribute, where the other two are left out."""
     method: Literal["max", "bilinear"] = "max"
 
     def validate(self) -> None:
+        for name, size in zip(("pooled_h", "pooled_w"), self.output_size or (), strict=False):
+            if getattr(self, name) == -1:
+                object.__setattr__(self, name, size)
+        require(-1 not in (self.pooled_h, self.pooled_w), "it needs pooled_h and pooled_w, or output_size")
         require_between(0, pooled_h=self.pooled_h, pooled_w=self.pooled_w)
 
     def shapes(self, x: Operand, rois: Operand) -> Shape:
@@ -108,9 +121,10 @@ class ROIPooling(_RegionPool):
 
     def lower(self, k: Builder, x: Tensor, rois: Tensor) -> Tensor:
         bins = (self.pooled_h, self.pooled_w)
+        terminator = _find_terminator(k, rois)
 
         def largest(i: Index) -> Expr:
-            region, spans = _Region(x, rois, i[0]), []
+            region, spans = _Region(x, rois, terminator, i[0]), []
             for a in (0, 1):
                 low, high = (_whole(c[a].to(F32) * self.spatial_scale).to(INDEX) for c in (region.low, region.high))
                 size = fn.maximum(high - low + 1, 1)
@@ -120,7 +134,7 @@ class ROIPooling(_RegionPool):
             return _over_bin(k, "max", region.plane(i[1]), spans)
 
         def sampled(i: Index) -> Expr:
-            region = _Region(x, rois, i[0])
+            region = _Region(x, rois, terminator, i[0])
             point = [_between(region.low[a], region.high[a], i[2 + a], bins[a]) * (x.shape[2 + a] - 1) for a in (0, 1)]
             inside = fn.every((point[a] >= 0) & (point[a] <= x.shape[2 + a] - 1) for a in (0, 1))
             return region.plane(i[1]).clamped(point[0], point[1], inside)
@@ -153,6 +167,7 @@ class ROIPooling(_RegionPool):
             for method in ("max", "bilinear")
         ),
         Sample(normal(1, 2, 4, 5), normal(0, 5), pooled_h=2, pooled_w=2, spatial_scale=1.0, types=F32_ONLY),
+        Sample(normal(1, 2, 4, 5), _PADDED, pooled_h=2, pooled_w=2, spatial_scale=0.5, types=F32_ONLY),
     )
 
 
@@ -164,6 +179,8 @@ class _PositionSensitive(_RegionPool):
     group_size: int = 1
     spatial_bins_x: int = 1
     spatial_bins_y: int = 1
+
+    promoted_inputs = (0, 1, 2)
 
     def validate(self) -> None:
         require_between(1, output_dim=self.output_dim, group_size=self.group_size)
@@ -189,6 +206,8 @@ class _PositionSensitive(_RegionPool):
 @op(1)
 class PSROIPooling(_PositionSensitive):
     mode: Literal["average", "bilinear"] = "average"
+    spatial_bins_x: int = 0
+    spatial_bins_y: int = 0
 
     def shapes(self, x: Operand, rois: Operand) -> Shape:
         return self.pooled(x, rois, self.group_size**2 if self.mode == "average" else self.parts[0] * self.parts[1])
@@ -217,9 +236,10 @@ class PSROIPooling(_PositionSensitive):
 
     def lower(self, k: Builder, x: Tensor, rois: Tensor) -> Tensor:
         bins = self.group_size
+        terminator = _find_terminator(k, rois)
 
         def averaged(i: Index) -> Expr:
-            region, spans = _Region(x, rois, i[0]), []
+            region, spans = _Region(x, rois, terminator, i[0]), []
             for a in (0, 1):
                 low, high = _whole(region.low[a]).to(INDEX), _whole(region.high[a]).to(INDEX) + 1
                 start, end = ((low * bins + (high - low) * (i[2 + a] + n)).to(F32) * self.spatial_scale for n in (0, 1))
@@ -228,7 +248,7 @@ class PSROIPooling(_PositionSensitive):
             return _over_bin(k, "sum", region.plane(self.channel(i)), spans) / area.to(x.scalar)
 
         def sampled(i: Index) -> Expr:
-            region = _Region(x, rois, i[0])
+            region = _Region(x, rois, terminator, i[0])
 
             def coordinate(a: int, part: Expr) -> Expr:
                 step = (region.high[a] - region.low[a]) / self.parts[a]
@@ -265,19 +285,30 @@ class PSROIPooling(_PositionSensitive):
             spatial_scale=0.7,
             mode="bilinear",
             spatial_bins_x=2,
+            spatial_bins_y=1,
             types=F32_ONLY,
         ),
         *(
             Sample(
-                normal(2, 2, 4, 5), _WILD, output_dim=2, spatial_scale=1.0, mode=mode, types=F32_ONLY, differs=_NONSENSE
+                normal(2, 2, 4, 5),
+                _WILD,
+                output_dim=2,
+                spatial_scale=1.0,
+                mode=mode,
+                spatial_bins_x=1,
+                spatial_bins_y=1,
+                types=F32_ONLY,
+                differs=_NONSENSE,
             )
             for mode in ("average", "bilinear")
         ),
+        Sample(normal(1, 8, 4, 5), _PADDED, output_dim=2, group_size=2, spatial_scale=0.5, types=F32_ONLY),
     )
 
 
 @op(1)
 class DeformablePSROIPooling(_PositionSensitive):
+    spatial_scale: float = 0.0
     mode: Literal["bilinear_deformable"] = "bilinear_deformable"
     trans_std: float = 1.0
     part_size: int = 1
@@ -313,8 +344,10 @@ class DeformablePSROIPooling(_PositionSensitive):
         return self.each_region(x, rois, self.cells, pool)
 
     def lower(self, k: Builder, x: Tensor, rois: Tensor, offsets: Tensor | None = None) -> Tensor:
+        terminator = _find_terminator(k, rois)
+
         def element(i: Index) -> Expr:
-            region = _Region(x, rois, i[0])
+            region = _Region(x, rois, terminator, i[0])
 
             def coordinate(a: int, step: Expr) -> Expr:
                 low = _whole(region.low[a])
@@ -361,6 +394,15 @@ class DeformablePSROIPooling(_PositionSensitive):
         ),
         Sample(normal(2, 2, 4, 5), _WILD, output_dim=2, spatial_scale=1.0, types=F32_ONLY, differs=_NONSENSE),
     )
+
+
+def _find_terminator(k: Builder, rois: Tensor) -> Tensor:
+    """Return the number of the first row whose batch index is -1, or a number beyond every row."""
+
+    def candidate(r: Index) -> Expr:
+        return fn.where(rois.at(*r, 0).eq(-1), r[0].to(I64), I64.greatest)
+
+    return k.map((), lambda _: k.reduce("min", rois.shape[:1], candidate))
 
 
 def _round(corner: np.ndarray) -> np.ndarray:

@@ -28,6 +28,7 @@ from twinfer.runtime.ops.samples import F32_ONLY, Feed, Sample, fixed, given, un
 from twinfer.runtime.shapes import Dim, Shape, greatest, least, require
 
 _BOXES, _SCORES = scattered(2, 12), uniform(0, 1, 2, 3, 12)
+_HALF_COVERED = given([[[0, 0, 2, 2], [0, 0, 2, 1]]]), given([[[0.5, 0.75]]])
 
 Picks = tuple[np.ndarray, np.ndarray]
 """The positions of the selected boxes of one class, and their scores."""
@@ -44,7 +45,10 @@ class _PerClass(Op):
     sort_result_descending: bool = True
     output_type: DType = DType.i64
 
-    choices = f"selected_scores is f32 whatever the thresholds' type, as files declare it. {TIES}"
+    choices = (
+        "As in OpenVINO, a score must exceed score_threshold. selected_scores is f32 whatever the thresholds' type, as "
+        f"files declare it. {TIES}"
+    )
 
     def dtypes(self, boxes: DType, scores: DType, most: DType | None = None, *thresholds: DType) -> list[DType]:
         require_integers(max_output_boxes_per_class=most)
@@ -70,6 +74,13 @@ class _PerClass(Op):
 class NonMaxSuppression(_PerClass):
     box_encoding: Literal["corner", "center"] = "corner"
 
+    promoted_inputs = (0, 1, 3, 4, 5)
+    cast_inputs = ((2, DType.i64),)
+    choices = (
+        f"{_PerClass.choices} Also as in OpenVINO, an absent iou_threshold is 0, and before version 9 an IoU equal "
+        "to the threshold suppresses."
+    )
+
     def shapes(
         self,
         boxes: Operand,
@@ -88,7 +99,7 @@ class NonMaxSuppression(_PerClass):
         return most * images * classes if self.version == 4 else least(count, most * classes)
 
     def reference(self, boxes: np.ndarray, scores: np.ndarray, *limits: np.ndarray) -> list[np.ndarray]:
-        most, iou, lowest, sigma = [limit.item() for limit in limits] + [0, np.inf, 0, 0][len(limits) :]
+        most, iou, lowest, sigma = [limit.item() for limit in limits] + [0] * (4 - len(limits))
         first, second = np.split(boxes, 2, -1)
         if self.box_encoding == "center":
             first, second = first - second / 2, first + second / 2
@@ -98,7 +109,9 @@ class NonMaxSuppression(_PerClass):
             own = scores[image, label]
             if sigma > 0:
                 return _softly(boxes[image], own.copy(), most, iou if self.version < 9 else np.inf, lowest, sigma)
-            kept = survivors(boxes[image], ranked(own, own >= lowest), iou, most=max(most, 0))
+            kept = survivors(
+                boxes[image], ranked(own, own > lowest), iou, most=max(most, 0), inclusive=self.version < 9
+            )
             return kept, own[kept]
 
         outputs = self.gathered(scores.shape, pick)
@@ -123,7 +136,7 @@ class NonMaxSuppression(_PerClass):
             *_limits(9, 0.5, 0.2, 0.5),
             versions=(5,),
             types=F32_ONLY,
-            differs="it ignores iou_threshold in soft suppression, as version 9 does",
+            differs="unlike its reference, it ignores iou_threshold in soft suppression, as version 9 does",
         ),
         Sample(scattered(1, 12), uniform(0, 1, 1, 2, 12), *_limits(2, 0.5, 0.1), versions=(1, 3, 4), types=F32_ONLY),
         Sample(
@@ -132,7 +145,7 @@ class NonMaxSuppression(_PerClass):
             *_limits(5, 0.2, 0.5),
             versions=(1, 3, 4),
             types=F32_ONLY,
-            differs="it does not pad its output",
+            differs="unlike its GPU plugin, it does not pad its output to the shape that it declares",
         ),
         Sample(_BOXES, _SCORES, versions=(9,), types=F32_ONLY),
         Sample(scattered(1, 0), uniform(0, 1, 1, 2, 0), *_limits(3, 0.5, 0), types=F32_ONLY),
@@ -142,7 +155,19 @@ class NonMaxSuppression(_PerClass):
             *_limits(9, 0.5, 0),
             versions=(9,),
             types=F32_ONLY,
-            differs="NaN, and scores equal to the threshold",
+            differs="NaN and infinities",
+        ),
+        Sample(
+            scattered(1, 4), given([[[0.5, 0.25, 0, 0.75]]]), *_limits(9, 0.9, 0.25), versions=(5, 9), types=F32_ONLY
+        ),
+        Sample(given([[[0, 0, 2, 2], [1, 1, 3, 3]]]), given([[[0.5, 0.75]]]), fixed(2), versions=(9,), types=F32_ONLY),
+        Sample(*_HALF_COVERED, *_limits(2, 0.5, 0), versions=(5,), types=F32_ONLY),
+        Sample(
+            *_HALF_COVERED,
+            *_limits(2, 0.5, 0),
+            versions=(9,),
+            types=F32_ONLY,
+            differs="unlike its reference, it suppresses at an IoU equal to the threshold",
         ),
     )
 
@@ -160,7 +185,7 @@ class NMSRotated(_PerClass):
 
         def pick(image: int, label: int) -> Picks:
             own = scores[image, label]
-            kept = survivors(boxes[image], ranked(own, own >= lowest), iou, rotated_overlap, max(most, 0))
+            kept = survivors(boxes[image], ranked(own, own > lowest), iou, rotated_overlap, max(most, 0))
             return kept, own[kept]
 
         return self.gathered(scores.shape, pick)
@@ -205,6 +230,10 @@ class _PerImage(Op):
         require_shape("scores", scores, boxes.shape[0], None, boxes.shape[1])
         return [(None, 6), (None, 1), (boxes.shape[0],)]
 
+    @property
+    def sort_order(self) -> str:
+        return self.sort_result or self.sort_result_type
+
     def pick(self, boxes: np.ndarray, scores: np.ndarray) -> Picks:
         raise NotImplementedError
 
@@ -220,8 +249,8 @@ class _PerImage(Op):
             classes = enumerate(zip(*by_class, strict=False))
             rows = _rows((image, label, self.pick(*pair)) for label, pair in classes if label != self.background_class)
             parts.append(rows[ranked(rows[:, 3], most=self.keep_top_k)])
-        rows, order = np.vstack([_rows([]), *parts]), self.sort_result or self.sort_result_type
-        keys = {"score": [-rows[:, 3]], "none": []}.get(order, [rows[:, 1]])
+        rows = np.vstack([_rows([]), *parts])
+        keys = {"score": [-rows[:, 3]], "none": []}.get(self.sort_order, [rows[:, 1]])
         keys = [rows[:, 0], *keys] if self.sort_result_across_batch else [*keys, rows[:, 0]]
         return rows[np.lexsort(keys)], np.array([len(part) for part in parts], int)
 
@@ -231,6 +260,12 @@ class MatrixNms(_PerImage):
     decay_function: Literal["linear", "gaussian"] = "linear"
     gaussian_sigma: float = 2.0
     post_threshold: float = 0.0
+
+    choices = f"As in OpenVINO, rows are sorted by class only with sort_result_across_batch. {_PerImage.choices}"
+
+    @property
+    def sort_order(self) -> str:
+        return super().sort_order if self.sort_result_across_batch else "score"
 
     def pick(self, boxes: np.ndarray, scores: np.ndarray) -> Picks:
         order = ranked(scores, scores > single(self.score_threshold), self.nms_top_k)
@@ -259,7 +294,7 @@ class MatrixNms(_PerImage):
             background_class=1,
             types=F32_ONLY,
         ),
-        Sample(_BOXES, _SCORES, sort_result_type="classid", types=F32_ONLY, differs="it sorts by score instead"),
+        Sample(_BOXES, _SCORES, sort_result_type="classid", types=F32_ONLY),
         Sample(
             _BOXES,
             _SCORES,
@@ -278,7 +313,10 @@ class MulticlassNms(_PerImage):
     iou_threshold: float = 0.0
     nms_eta: float = 1.0
 
-    choices = f"With roisnum, an index is box * classes + class. {_PerImage.choices}"
+    choices = (
+        "As in OpenVINO, an IoU equal to iou_threshold suppresses, and a threshold that nms_eta has lowered holds "
+        f"against every box kept so far. With roisnum, an index is box * classes + class. {_PerImage.choices}"
+    )
 
     def shapes(self, boxes: Operand, scores: Operand, counts: Operand | None = None) -> list[Any]:
         if counts is None:
@@ -290,9 +328,8 @@ class MulticlassNms(_PerImage):
 
     def pick(self, boxes: np.ndarray, scores: np.ndarray) -> Picks:
         order = ranked(scores, scores >= single(self.score_threshold), self.nms_top_k)
-        kept = survivors(
-            boxes, order, self.iou_threshold, partial(overlap, pixel=not self.normalized), eta=self.nms_eta
-        )
+        measure = partial(overlap, pixel=not self.normalized, subpixel=True)
+        kept = survivors(boxes, order, self.iou_threshold, measure, eta=self.nms_eta, inclusive=True)
         return kept, scores[kept]
 
     def reference(self, boxes: np.ndarray, scores: np.ndarray, counts: np.ndarray | None = None) -> list[np.ndarray]:
@@ -337,6 +374,9 @@ class MulticlassNms(_PerImage):
             versions=(9,),
             types=F32_ONLY,
         ),
+        Sample(_BOXES, _SCORES, iou_threshold=0.7, nms_eta=0.8, types=F32_ONLY),
+        Sample(_BOXES, _SCORES, iou_threshold=0.4, normalized=False, types=F32_ONLY),
+        Sample(*_HALF_COVERED, iou_threshold=0.5, types=F32_ONLY),
     )
 
 
@@ -348,12 +388,12 @@ def _rows(picked: Iterable[tuple[int, int, Picks]]) -> np.ndarray:
 
 def _softly(boxes: np.ndarray, scores: np.ndarray, most: int, limit: float, lowest: float, sigma: float) -> Picks:
     """Each selected box lowers the scores of those that it overlaps, in place."""
-    left = np.flatnonzero(scores >= lowest)
+    left = np.flatnonzero(scores > lowest)
     kept: list[int] = []
     while len(left) and len(kept) < most:
         kept.append(left[scores[left].argmax()])
         left = left[left != kept[-1]]
         overlaps = overlap(boxes[kept[-1]], boxes[left])
         scores[left] *= np.exp(-0.5 * overlaps**2 / sigma)
-        left = left[(scores[left] >= lowest) & ~exceeds(overlaps, limit)]
+        left = left[(scores[left] > lowest) & ~exceeds(overlaps, limit)]
     return np.array(kept, int), scores[kept]

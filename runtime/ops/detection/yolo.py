@@ -18,6 +18,7 @@ from twinfer.runtime.ops.convolution.windows import require_between
 from twinfer.runtime.ops.reduction.softmax import softmax
 from twinfer.runtime.ops.samples import Sample, normal
 from twinfer.runtime.shapes import Dim, Shape, axis_of, require, same, volume
+from twinfer.runtime.traits import Trait
 
 
 @op(1)
@@ -25,9 +26,9 @@ class RegionYolo(Op):
     coords: int
     classes: int
     num: int
-    axis: int
+    axis: int = 0
     end_axis: int
-    do_softmax: bool = True
+    do_softmax: bool = False
     mask: tuple[int, ...] = ()
     anchors: tuple[float, ...] = ()
 
@@ -79,9 +80,9 @@ class RegionYolo(Op):
         return k.reshape(k.map(regions.shape, element), self.shapes(x))
 
     samples = (
-        Sample(normal(2, 16, 3, 5), coords=4, classes=3, num=2, axis=1, end_axis=3),
+        Sample(normal(2, 16, 3, 5), coords=4, classes=3, num=2, axis=1, end_axis=3, do_softmax=True),
         Sample(normal(2, 21, 3, 5), coords=4, classes=2, num=6, axis=1, end_axis=3, do_softmax=False, mask=(3, 4, 5)),
-        Sample(normal(0, 6, 2, 2), coords=4, classes=1, num=1, axis=2, end_axis=-1, types=[DType.f32]),
+        Sample(normal(0, 6, 2, 2), coords=4, classes=1, num=1, axis=2, end_axis=-1, do_softmax=True, types=[DType.f32]),
     )
 
 
@@ -90,6 +91,7 @@ class ReorgYolo(Op):
     stride: tuple[int, ...]
 
     types = (*FLOATS, DType.i32, DType.i64, DType.u8)
+    traits = Trait.COPY | Trait.SELECTS | Trait.BOUNDED_BY_INPUT
     widens = False
     choices = "Elements move as in Darknet, which reads each image as if it were `stride` times taller and wider."
 

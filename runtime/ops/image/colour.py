@@ -16,6 +16,7 @@ from twinfer.runtime.lowering.tensors import Index, Tensor
 from twinfer.runtime.op import Op, Operand, common_type, op
 from twinfer.runtime.ops.samples import Sample, uniform
 from twinfer.runtime.shapes import Dim, Shape, require, same_shape
+from twinfer.runtime.traits import Trait
 
 # In thousandths, so that bytes are converted exactly.
 _TO_RGB = ((1164, 0, 1596), (1164, -391, -813), (1164, 2018, 0))
@@ -35,6 +36,8 @@ class _Colour(Op):
 @op()
 class _FromYuv(_Colour):
     chroma_planes: ClassVar[int]
+
+    traits = Trait.ALL_DATA
 
     def dtypes(self, *planes: DType) -> DType:
         counts = (1, 1 + self.chroma_planes)

@@ -23,10 +23,11 @@ from twinfer.runtime.ops.image.resampling import Stretch
 from twinfer.runtime.ops.samples import F32_ONLY, Sample, fixed, given, normal, uniform
 from twinfer.runtime.shapes import Dim, Shape, axes_of, greatest, identical, least, require
 
+Mode = Literal["nearest", "linear", "linear_onnx", "cubic", "bilinear_pillow", "bicubic_pillow", "area"]
 Transform = Literal["half_pixel", "pytorch_half_pixel", "asymmetric", "tf_half_pixel_for_nn", "align_corners"]
 Rounding = Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil", "simple"]
 
-_NO_ANTIALIAS = "it ignores antialias below rank 5"
+_NO_ANTIALIAS = "unlike its reference, it ignores antialias below rank 5"
 _GRAIN = 1024
 """Blends of integers are first rounded to 1 / _GRAIN, so that a tie is one in every precision."""
 
@@ -39,7 +40,7 @@ class _Plan(NamedTuple):
 
 @op()
 class _Resize(Op):
-    mode: Literal["nearest", "linear", "linear_onnx", "cubic", "bilinear_pillow", "bicubic_pillow", "area"]
+    mode: Mode
     antialias: bool = False
     pads_begin: tuple[int, ...] = ()
     pads_end: tuple[int, ...] = ()
@@ -49,7 +50,8 @@ class _Resize(Op):
     types = (*FLOATS, DType.u8, DType.i8, DType.i32)
     choices = (
         "A scale is read as the simplest fraction that rounds to it in f32, and pixels are chosen exactly. "
-        "Blends of integers round to nearest and saturate. `area` weighs pixels by how much of them is covered."
+        "Blends of integers round to nearest and saturate. `area` weighs pixels by how much of them is covered. "
+        "As in OpenVINO, an axis whose length does not change is not resampled, whatever the scale and the mode."
     )
 
     def validate(self) -> None:
@@ -77,14 +79,17 @@ class _Resize(Op):
     def padding(self, stated: Sequence[int], rank: int) -> list[int]:
         return [*stated, *[0] * rank][:rank]
 
+    def is_antialiased(self, rank: int) -> bool:
+        return self.mode == "linear" and self.antialias
+
     @property
     def _is_pillow(self) -> bool:
         return self.mode.endswith("pillow")
 
     def _passes(self, plan: _Plan) -> list[tuple[Stretch, tuple[Dim, Dim] | None]]:
         """The axes that change, each with the ratio by which its filter widens, if it has one that does."""
-        smooths = self.mode == "linear" and self.antialias and any(s.up < s.down for s in plan.stretches)
-        changing = [s for s in plan.stretches if s.transform == "tf_half_pixel_for_nn" or s.up != s.down]
+        smooths = self.is_antialiased(len(plan.shape)) and any(s.up < s.down for s in plan.stretches)
+        changing = [s for s in plan.stretches if s.size != s.length]
         if self._is_pillow:
             return [(s, (greatest(s.down, s.up), s.up)) for s in changing]
         return [(s, (s.down, s.up) if smooths or self.mode == "area" else None) for s in changing]
@@ -158,6 +163,13 @@ class Interpolate1(_Resize):
     align_corners: bool = True
     nearest_mode: Rounding = field(default="simple", metadata={"xml": None})
 
+    promoted_inputs = (0,)
+    choices = (
+        f"{_Resize.choices} Version 1 follows OpenVINO too: sizes go with the axes in ascending order, and `linear` "
+        "has no antialiasing below rank 5. Without align_corners and pads it uses half-pixel coordinates, except on "
+        "axes 2 and 3 of a rank of 4."
+    )
+
     def dtypes(self, x: DType, sizes: DType) -> DType:
         require_integers(sizes=sizes)
         return common_type(x, among=NUMBERS)
@@ -166,7 +178,19 @@ class Interpolate1(_Resize):
         return self.plan(x, sizes).shape
 
     def plan(self, x: Operand, *rest: Any) -> _Plan:
-        return self.planned(x, self.axes, rest[0], False, "align_corners" if self.align_corners else "asymmetric")
+        axes = sorted(axes_of(self.axes, x.rank))
+        is_plain_image = x.rank == 4 and axes == [2, 3]
+        is_padded = any(self.pads_begin + self.pads_end)
+        if self.align_corners:
+            transform = "align_corners"
+        elif self.mode in ("linear", "linear_onnx") and not is_plain_image and not is_padded:
+            transform = "half_pixel"
+        else:
+            transform = "asymmetric"
+        return self.planned(x, axes, rest[0], False, transform)
+
+    def is_antialiased(self, rank: int) -> bool:
+        return rank >= 5 and super().is_antialiased(rank)
 
     def padding(self, stated: Sequence[int], rank: int) -> list[int]:
         """A single number pads every resized axis."""
@@ -190,14 +214,19 @@ class Interpolate1(_Resize):
             mode="linear",
             pads_begin=(1,),
             types=F32_ONLY,
-            differs="it pads the batch axis with a single number",
+            differs="it pads the batch axis with a single number, against the shape that it declares",
+        ),
+        Sample(normal(1, 2, 6, 7), fixed([3, 4]), axes=(3, 2), mode="linear", antialias=True, types=F32_ONLY),
+        Sample(
+            normal(1, 2, 3, 4, 2), fixed([5, 7, 3]), axes=(2, 3, 4), mode="linear", align_corners=False, types=F32_ONLY
         ),
     )
 
 
 @op()
 class _Transformed(_Resize):
-    shape_calculation_mode: Literal["sizes", "scales"]
+    mode: Mode = "nearest"
+    shape_calculation_mode: Literal["sizes", "scales"] = "sizes"
     coordinate_transformation_mode: Transform = "half_pixel"
 
     def resized_type(self, x: DType, target: DType, axes: DType | None = None) -> DType:
@@ -306,6 +335,8 @@ class Interpolate(_Transformed):
         ),
         Sample(normal(9), fixed([4]), mode="linear", shape_calculation_mode="sizes", types=F32_ONLY),
         Sample(normal(0, 2, 3), fixed([5]), fixed([2]), mode="nearest", shape_calculation_mode="sizes", types=F32_ONLY),
+        _sample("cubic", [1.125, 1.5]),
+        _sample("linear_onnx", [6, 15], "tf_half_pixel_for_nn"),
     )
 
 

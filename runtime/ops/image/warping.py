@@ -148,9 +148,11 @@ class DeformableConvolution(Windowed):
     bilinear_interpolation_pad: bool = False
 
     types = (*FLOATS, DType.i32)
+    promoted_inputs = (0, 1, 2, 3)
+    traits = Trait.ALL_DATA
     choices = (
         "A point a whole pixel or more outside the input reads 0, as does one at NaN. "
-        "In version 1 so does any point before the first row or column."
+        "As in OpenVINO, so does any point before the first row or column, unless bilinear_interpolation_pad is set."
     )
 
     def validate(self) -> None:
@@ -174,7 +176,7 @@ class DeformableConvolution(Windowed):
         return (x.shape[0], w.shape[0], *stops)
 
     def _reaches(self, slides: list[Slide], y: Any, x: Any) -> Any:
-        starts = [v >= 0 if self.version == 1 else v > -1 for v in (y, x)]
+        starts = [v > -1 if self.bilinear_interpolation_pad else v >= 0 for v in (y, x)]
         return starts[0] & starts[1] & (y < slides[0].length) & (x < slides[1].length)
 
     def reference(
@@ -244,7 +246,6 @@ class DeformableConvolution(Windowed):
             normal(1, 2, 2, 2),
             versions=(8,),
             types=F32_ONLY,
-            differs="it reads 0 just before the first row or column",
         ),
         Sample(
             normal(1, 4, 5, 5),

@@ -7,6 +7,7 @@ from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.op import Op, Operand, common_type, op, require_integers
 from twinfer.runtime.ops.samples import Sample, fixed, given, normal
 from twinfer.runtime.shapes import Dim, Shape, require, same, same_shape
+from twinfer.runtime.traits import Trait
 
 _I32, _I64 = DType.i32, DType.i64
 _PATH = given(np.eye(4)[[[0, 0, 3, 0, 1, 1], [2, 3, 3, 2, 2, 1]]])
@@ -18,6 +19,8 @@ _LOSS_INPUTS = (normal(3, 7, 5), given([7, 5, 3], _I32), _LABELS, given([4, 3, 1
 class CTCGreedyDecoder(Op):
     ctc_merge_repeated: bool = True
 
+    traits = Trait.EXACT
+    promoted_inputs = (0,)
     choices = "A sequence ends at the first 0 of its mask, and a tie goes to the lowest class."
     samples = (
         Sample(normal(6, 2, 3), given([[1, 1]] * 4 + [[1, 0]] * 2)),
@@ -43,6 +46,9 @@ class CTCGreedyDecoderSeqLen(Op):
     classes_index_type: DType = _I32
     sequence_length_type: DType = _I32
 
+    traits = Trait.EXACT
+    promoted_inputs = (0,)
+    cast_inputs = ((1, _I32),)
     choices = "A tie goes to the lowest class, and a length outside the logits is an error."
     samples = (
         Sample(_PATH, given([6, 5], _I32)),
@@ -69,14 +75,14 @@ class CTCGreedyDecoderSeqLen(Op):
 @op(4)
 class CTCLoss(Op):
     preprocess_collapse_repeated: bool = False
-    ctc_merge_repeated: bool = True
+    ctc_merge_repeated: bool = False
     unique: bool = False
 
     choices = "A labelling that no path gives has an infinite loss. A length or a class out of range is an error."
     samples = (
-        Sample(*_LOSS_INPUTS),
+        Sample(*_LOSS_INPUTS, ctc_merge_repeated=True),
         Sample(*_LOSS_INPUTS, fixed(3, _I32), ctc_merge_repeated=False),
-        Sample(*_LOSS_INPUTS, preprocess_collapse_repeated=True),
+        Sample(*_LOSS_INPUTS, preprocess_collapse_repeated=True, ctc_merge_repeated=True),
         Sample(*_LOSS_INPUTS, unique=True),
     )
 

@@ -12,6 +12,7 @@ from twinfer.runtime.lowering.tensors import Index, Tensor, Write
 from twinfer.runtime.op import Op, Operand, common_type, op
 from twinfer.runtime.ops.samples import Feed, Sample, given
 from twinfer.runtime.shapes import Shape, require, same_shape
+from twinfer.runtime.traits import Trait
 
 
 def _whole(below: int, *shape: int) -> Feed:
@@ -21,6 +22,7 @@ def _whole(below: int, *shape: int) -> Feed:
 @op(1)
 class GatherTree(Op):
     types = (DType.i32, DType.f32, DType.i64, DType.f16)
+    traits = Trait.COPY
     choices = "A parent outside the beams is taken as the nearest beam, and lengths are clamped to the steps."
     samples = (
         Sample(_whole(9, 7, 3, 4), _whole(4, 7, 3, 4), given([7, 4, 9]), given(2)),

@@ -16,6 +16,7 @@ from twinfer.runtime.lowering.tensors import Tensor
 from twinfer.runtime.op import Op, Operand, common_type, op
 from twinfer.runtime.ops.samples import Feed, Sample, normal
 from twinfer.runtime.shapes import Dim, Shape, require, same_shape
+from twinfer.runtime.traits import Trait
 
 Activation = Literal["sigmoid", "tanh", "relu"]
 
@@ -40,6 +41,10 @@ class Recurrent(Op):
     clip: float = 0.0
     """Exporters write 0 for no clipping."""
 
+    def validate(self) -> None:
+        if not self.activations:  # an empty list means the usual ones
+            object.__setattr__(self, "activations", type(self).activations)
+
 
 @op()
 class Cell(Recurrent):
@@ -47,11 +52,15 @@ class Cell(Recurrent):
     states: ClassVar[int] = 1
     activation_count: ClassVar[int]
 
+    traits = Trait.ALL_DATA
+    promoted_inputs = range(7)
+
     @property
     def bias_size(self) -> int:
         return self.gates * self.hidden_size
 
     def validate(self) -> None:
+        super().validate()
         require(self.hidden_size > 0, f"hidden_size must be positive, not {self.hidden_size}")
         # ONNX exports list them again for the second direction.
         require(len(self.activations) >= self.activation_count, f"it needs {self.activation_count} activations")
@@ -114,7 +123,8 @@ def weights(*lead: int, gates: int, biases: int | None = None) -> tuple[Feed, ..
 
 _X, _STATE = normal(2, 3), normal(2, 5)
 _LSTM = (_X, _STATE, _STATE, *weights(gates=4))
-_NEEDS_BIAS = "OpenVINO cannot read a cell without the optional B."
+_NEEDS_BIAS = "it cannot read a cell without the optional B"
+_IGNORED = "unlike its reference, it ignores peepholes and input_forget"
 
 
 @op(1)
@@ -200,8 +210,8 @@ class LSTMCell(Cell):
         Sample(*_LSTM, hidden_size=5),
         Sample(*_LSTM, hidden_size=5, activations=("tanh", "relu", "sigmoid"), clip=0.7),
         Sample(*_LSTM[:-1], hidden_size=5, differs=_NEEDS_BIAS),
-        Sample(*_LSTM, normal(15).const(), hidden_size=5, versions=(1,), differs="The plugin ignores peepholes."),
-        Sample(*_LSTM, hidden_size=5, input_forget=True, versions=(1,), differs="The plugin ignores input_forget."),
+        Sample(*_LSTM, normal(15).const(), hidden_size=5, versions=(1,), differs=_IGNORED),
+        Sample(*_LSTM, hidden_size=5, input_forget=True, versions=(1,), differs=_IGNORED),
     )
 
     def shapes(

@@ -137,7 +137,7 @@ class _Finish(_Stage):
 class _Sequence(Recurrent):
     """Its inputs are X, the first states, the lengths, W, R and B."""
 
-    direction: Direction
+    direction: Direction = "forward"
 
     definition: ClassVar[type[Cell]]
     choices = "Lengths are clamped to the sequence. Past its length a row's output is 0, and its states stay."
@@ -148,6 +148,7 @@ class _Sequence(Recurrent):
         return self.definition(**{name: getattr(self, name) for name in shared})
 
     def validate(self) -> None:
+        super().validate()
         self.cell.validate()
 
     def dtypes(self, *operands: DType) -> list[DType]:
@@ -206,6 +207,8 @@ class RNNSequence(_Sequence):
     activations: tuple[Activation, ...] = RNNCell.activations
 
     definition: ClassVar[type[Cell]] = RNNCell
+    promoted_inputs = (0, 1, 3, 4, 5)
+    cast_inputs = ((2, DType.i64),)
     samples = _samples(gates=1)
 
     def shapes(self, x: Operand, h: Operand, lengths: Operand, w: Operand, r: Operand, b: Operand) -> list[Shape]:
@@ -226,6 +229,8 @@ class LSTMSequence(_Sequence):
     activations: tuple[Activation, ...] = LSTMCell.activations
 
     definition = LSTMCell
+    promoted_inputs = (0, 1, 2, 4, 5, 6)
+    cast_inputs = ((3, DType.i64),)
     samples = _samples(gates=4, states=2)
 
     def shapes(
