@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import sys
 import weakref
 from typing import NamedTuple
 
@@ -22,9 +24,17 @@ class _Variable(NamedTuple):
     """A variable keeps its old value too: no edge orders a ReadValue before its Assign in the call that assigns."""
 
     latest: Held
-    before: Held | None
+    before: list[Held]
+    """This holds the old value, if there was one, until the call that assigned is over."""
     assigner: weakref.ref[Machine]
     """The machine that last assigned the variable serves one call, so it tells that call from the next."""
+
+    @property
+    def nbytes(self) -> int:
+        """Return the memory that the variable holds between calls."""
+        if self.latest.dtype is DType.string:
+            return sum(map(sys.getsizeof, self.latest.array().flat))
+        return math.prod(self.latest.shape) * self.latest.dtype.numpy.itemsize
 
 
 def list_held(state: State) -> list[Held]:
@@ -36,7 +46,7 @@ def _read_variable(machine: Machine, variable_id: str) -> Held | None:
     variable: _Variable | None = machine.state.get(variable_id)
     if variable is None:
         return None
-    return variable.before if variable.assigner() is machine else variable.latest
+    return next(iter(variable.before), None) if variable.assigner() is machine else variable.latest
 
 
 @op(3, 6)
@@ -109,7 +119,7 @@ class Assign(Op):
         return value.shape
 
     def drive(self, machine: Machine, value: Held) -> Held:
-        machine.state[self.variable_id] = _Variable(
-            value, _read_variable(machine, self.variable_id), weakref.ref(machine)
-        )
+        old = _read_variable(machine, self.variable_id)
+        before = [] if old is None else [old]
+        machine.state[self.variable_id] = _Variable(value, before, weakref.ref(machine, lambda _: before.clear()))
         return value

@@ -2,6 +2,7 @@
 
 import itertools
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -189,3 +190,15 @@ def test_a_sequence_takes_any_length_without_compiling_again():
         for got, wanted in zip(executable.run(inputs).outputs, run("REF", graph, inputs).outputs, strict=True):
             np.testing.assert_allclose(got, wanted, atol=1e-6)
     assert len(executable.sources()) == kernels
+
+
+@pytest.mark.parametrize("name", ["REF", "CPU"])
+def test_a_variable_lets_go_of_its_old_value_when_the_call_ends(name):
+    x = parameter("x", I32, (3,))
+    executable = device(name).compile(Graph((Port("x", x),), (Port("y", variable("a", 3)),), (assign("a", x),)))
+    state = {}
+    executable.run([ints(1, 2, 3)], state)
+    old = weakref.ref(state["a"].latest)
+    executable.run([ints(4, 5, 6)], state)
+    assert old() is None
+    assert state["a"].nbytes == 12
