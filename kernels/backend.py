@@ -29,44 +29,44 @@ class StoppedError(Exception):
 
 
 class Relayout(NamedTuple):
-    """A constant that a routine wants rearranged. The kernel writes buffer 0 from buffer 1, and has no symbols."""
+    """A relayout rearranges a constant for a compiled kernel. It writes buffer 0 from buffer 1, and has no symbols."""
 
     source: int
-    """The id of the constant among the routine's buffers."""
+    """This is the constant's id among the compiled kernel's buffers."""
     kernel: Kernel
     size: int
-    """Of the result, in bytes."""
+    """The result takes this many bytes."""
 
 
 @dataclass(eq=False)
 class CompiledKernel:
-    """A kernel as a back end has scheduled it."""
+    """A compiled kernel is a kernel as a back end has scheduled it."""
 
     relayouts: tuple[Relayout, ...]
-    """Their results follow the kernel's own buffers in a launch."""
+    """The relayouts' results follow the kernel's own buffers in a launch."""
     unused: frozenset[int]
-    """The ids of the kernel's buffers that it no longer touches. They get some small memory."""
+    """The code does not touch the buffers with these ids, so any small memory will do for them."""
     source: str
-    """The generated code, for people to read."""
+    """This is the generated code, for people to read."""
 
 
 class Launch(NamedTuple):
     compiled: CompiledKernel
     memories: tuple[int, ...]
-    """For each buffer id, a position in the batch's list of memories."""
+    """Each buffer id has a position in the command list's memories."""
     arguments: tuple[int, ...]
-    """For each symbol id, a position in the batch's list of arguments."""
+    """Each symbol id has a position in the command list's arguments."""
 
 
 class Stream:
-    """Where command lists run, one after another. It owns whatever a run changes, such as a workspace."""
+    """A stream runs command lists one after another. It owns whatever a run changes, such as a workspace."""
 
     def synchronise(self) -> None:
         """Wait for all its work, after which another stream may use the memory that it wrote."""
 
 
 class CommandList(ABC):
-    """Launches that run in order, again and again. Several threads may run it at once, each on its own stream."""
+    """A command list runs its launches in order. Several threads may run it at once, each on its own stream."""
 
     @abstractmethod
     def run(
@@ -93,13 +93,13 @@ class CommandList(ABC):
 class Backend(ABC):
     source_suffix: str
     builds = 0
-    """It counts the kernels that were compiled or fetched from the disk cache."""
+    """This many kernels were compiled or fetched from the disk cache."""
     has_f64 = True
     """Without 64-bit floats it emulates their arithmetic, and `schedule` raises MissingFeatureError for the rest."""
     multiplies_bytes = False
-    """It multiplies 8-bit integers faster than floats."""
+    """This says whether the back end multiplies 8-bit integers faster than floats."""
     prefers_wide_products = False
-    """One wide product fills it better than several narrow ones."""
+    """This says whether one wide GEMM fills the device better than several narrow ones."""
     default_stream = Stream()
     """This stream has the whole device, and is shared by all who open none of their own."""
 
@@ -129,13 +129,13 @@ class Backend(ABC):
 
     @abstractmethod
     def schedule(self, kernel: Kernel) -> CompiledKernel:
-        """Choose loops and generate code, for a kernel from `canonicalise`. Equal kernels share a routine."""
+        """Choose loops and generate code, for a kernel from `canonicalise`. Equal kernels share the result."""
 
     @abstractmethod
     def prepare(self, launches: Sequence[Launch], progress: Callable[[int, int], None] | None = None) -> CommandList:
-        """Compile whichever routines are new, reporting (done, total)."""
+        """Compile whichever kernels are new, reporting (done, total)."""
 
 
 def argument_values(kernel_symbols: Sequence[Expr], values: Sequence[int]) -> dict[Expr, Any]:
-    """A launch's arguments by symbol, ready for `evaluate`."""
+    """Return a launch's arguments by symbol, ready for `evaluate`."""
     return {symbol: values[symbol.value[0]] for symbol in kernel_symbols}

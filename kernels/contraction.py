@@ -1,6 +1,8 @@
-"""Sees a kernel as a matrix product with a fused prologue and epilogue, for the back ends' templates.
+"""Sees a kernel as a GEMM with a fused prologue and epilogue, for the back ends' templates.
 
-Convolutions and attention are the same thing with more counters and a mask on the left operand.
+Convolutions and attention are the same thing with more counters and a mask on the left operand. So a convolution is
+an implicit GEMM: the left operand is the im2col matrix as a function of its index, and is never stored.
+"Row", "column" and "depth" are a GEMM's M, N and K.
 """
 
 from __future__ import annotations
@@ -27,29 +29,29 @@ class Contraction:
     row: Expr
     column: Expr
     depth: tuple[Expr, ...]
-    """One or more counters, the one along which `left` is contiguous last."""
+    """K has one or more counters. The one along which `left` is contiguous comes last."""
     left: Expr
-    """Does not depend on the column."""
+    """The left operand does not depend on the column."""
     right: Expr
-    """Does not depend on the row."""
+    """The right operand does not depend on the row."""
 
     @property
     def can_pack(self) -> bool:
-        """Whether `pack_weights` applies: the right operand is made of constants, none indexed by another."""
+        """Tell whether the right operand is made of constants, none indexed by another, as `pack_weights` needs."""
         loads = accesses(self.right)
         has_weights = any(self.column in e.free for e in loads)
         return has_weights and _is_constant(self.right) and all(len(accesses(e)) == 1 for e in loads)
 
 
 def sides(dot: Expr) -> tuple[Expr, Expr]:
-    """Its operands, with weights on the right."""
+    """Return a dot's operands, with weights on the right."""
     a, b = dot.args[:2]
     return (b, a) if _is_constant(a) and not _is_constant(b) else (a, b)
 
 
 def match_contraction(kernel: Kernel) -> Contraction | None:
-    """None unless it has one F32 dot with enough columns to tile; `loops.loop_nest` handles those."""
-    dots = _dots(kernel)
+    """Return the kernel as a GEMM, if it has one F32 dot with enough columns to tile. `loops` arranges the rest."""
+    dots = _find_dots(kernel)
     if len(dots) != 1 or kernel.serial or dots[0].type is not F32 or not dots[0].free <= set(kernel.axes):
         return None
     left, right = sides(dots[0])
@@ -62,13 +64,13 @@ def match_contraction(kernel: Kernel) -> Contraction | None:
     kernel, column = kernel.merge_axes(columns)
     kernel, row = kernel.merge_axes(rows)
     kernel, batch = kernel.merge_axes(batches)
-    (dot,) = _dots(kernel)
+    (dot,) = _find_dots(kernel)
     left, right = sides(dot)
-    return Contraction(kernel, dot, batch, row, column, *_depth(kernel, dot.args[2:], left, right))
+    return Contraction(kernel, dot, batch, row, column, *_order_depth(kernel, dot.args[2:], left, right))
 
 
 def pack_weights(product: Contraction, lane: Expr, panel: Expr) -> tuple[Expr, tuple[Relayout, ...]]:
-    """The right operand at column `panel * width + lane`, reading constants rearranged into panels.
+    """Return the right operand at column `panel * width + lane`, reading constants rearranged into panels.
 
     `lane` is a counter whose extent is the width, and `panel` is any index expression. Each constant that
     moves with the column is laid out as [batch][panel][depth...][lane], less the counters that it does not
@@ -92,7 +94,8 @@ def pack_weights(product: Contraction, lane: Expr, panel: Expr) -> tuple[Expr, t
         if paired:
             pair = fresh_var("code_pair", depth[-1].extent // 2)
             low, high = (substituter({depth[-1]: pair * 2 + half})(value) for half in (0, 1))
-            value, axes[-1], index[-1] = low | high << 4, pair, depth[-1] // 2
+            value = low | high << 4
+            axes[-1], index[-1] = pair, depth[-1] // 2
         extents = [axis.extent for axis in (*axes, lane)]
         target = Buffer(first_id + len(relayouts), access.type, constant=True)
         store = Store(target, indices.flatten([*axes, lane], extents), value)
@@ -108,11 +111,13 @@ def _is_constant(e: Expr) -> bool:
     return not e.holds & SYMBOL and all(part.value.constant for part in accesses(e))
 
 
-def _dots(kernel: Kernel) -> list[Expr]:
+def _find_dots(kernel: Kernel) -> list[Expr]:
     return [e for e in walk(kernel.roots, lambda e: e.holds & DOT) if e.op is Opcode.DOT]
 
 
-def _depth(kernel: Kernel, counters: tuple[Expr, ...], left: Expr, right: Expr) -> tuple[tuple[Expr, ...], Expr, Expr]:
+def _order_depth(
+    kernel: Kernel, counters: tuple[Expr, ...], left: Expr, right: Expr
+) -> tuple[tuple[Expr, ...], Expr, Expr]:
     """Order the depth counters for the left operand's layout, and merge those that run on."""
 
     def is_contiguous(counter: Expr) -> bool:
@@ -130,5 +135,6 @@ def _depth(kernel: Kernel, counters: tuple[Expr, ...], left: Expr, right: Expr) 
         merge = substituter(dict(zip(depth[-2:], indices.unflatten(joint, extents), strict=True)))
         if any(e.op in (Opcode.FLOORDIV, Opcode.MOD) and joint in e.free for e in walk([merge(left), merge(right)])):
             break
-        depth[-2:], left, right = [joint], merge(left), merge(right)
+        depth[-2:] = [joint]
+        left, right = merge(left), merge(right)
     return tuple(depth), left, right

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-from twinfer.kernels.cpu.code import Value, element_type, mangled, vector_type
+from twinfer.kernels.cpu.code import LlvmValue, element_type, mangle, vector_type
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.memory import CACHE_LINE
 from twinfer.kernels.ir import indices
@@ -18,15 +18,15 @@ _MOST_ZEROS = 1 << 14
 
 class _Place(NamedTuple):
     frame: Frame
-    """Gives the offset a single value, unless the lanes are scattered."""
+    """This frame gives the offset a single value, unless the lanes are scattered."""
     width: int
     scattered: bool
-    mask: Value | None
+    mask: LlvmValue | None
 
 
 @lru_cache(4096)
 def lane_stride(offset: Expr, counter: Expr, width: int) -> Expr | None:
-    """How far the offset moves from one lane to the next, if that is the same for all of them."""
+    """Return how far the offset moves from one lane to the next, if that is the same for all of them."""
     if found := indices.linear(offset, counter):
         return found[0]
     # A division of the counter may still be steady within each aligned vector.
@@ -36,25 +36,26 @@ def lane_stride(offset: Expr, counter: Expr, width: int) -> Expr | None:
     return found[0] if found else None
 
 
-def loaded(frame: Frame, e: Expr) -> Value:
+def load_value(frame: Frame, e: Expr) -> LlvmValue:
     code, buffer, offset = frame.code, e.value, e.args[0]
-    place = _placed(frame, buffer, offset, e.args[1], writes=False)
-    element, width, mask = _stored_type(buffer), place.width, place.mask
+    place = _locate(frame, buffer, offset, e.args[1], writes=False)
+    element = _stored_type(buffer)
+    width, mask = place.width, place.mask
     anchors = frame.needs(e)
     if place.scattered:
-        value = _gathered(frame, buffer, frame.value(offset), place, anchors)
+        value = _gather(frame, buffer, frame.value(offset), place, anchors)
     elif mask is not None and mask.width > 1:
         args = _address(place.frame, buffer, offset), _unaligned(frame), mask, _zero(frame, element, width)
-        value = code.call(f"llvm.masked.load.{mangled(element, width)}.p0", element, width, *args, after=anchors)
+        value = code.call(f"llvm.masked.load.{mangle(element, width)}.p0", element, width, *args, after=anchors)
     else:
         address = _address(place.frame, buffer, offset) if mask is None else _address_or_zeros(e, place, mask)
         value = code.pure(f"load {vector_type(element, width)}, {address}, align 1", element, width, address, *anchors)
     return code.binary("icmp ne", value, code.given("0", "i8")) if buffer.type is BOOL else value
 
 
-def store(frame: Frame, buffer: Buffer, offset: Expr, value: Value, condition: Expr = TRUE) -> None:
+def store(frame: Frame, buffer: Buffer, offset: Expr, value: LlvmValue, condition: Expr = TRUE) -> None:
     code = frame.code
-    place = _placed(frame, buffer, offset, condition, writes=True)
+    place = _locate(frame, buffer, offset, condition, writes=True)
     value = code.spread(code.convert("zext", value, "i8") if buffer.type is BOOL else value, place.width)
     if place.scattered:
         offsets = code.spread(frame.value(offset), place.width)
@@ -68,7 +69,7 @@ def store(frame: Frame, buffer: Buffer, offset: Expr, value: Value, condition: E
         _store_if(frame, place.mask, value, address)
     else:
         kind = "scatter" if place.scattered else "store"
-        name = f"llvm.masked.{kind}.{mangled(value.element, place.width)}.{mangled('ptr', address.width)}"
+        name = f"llvm.masked.{kind}.{mangle(value.element, place.width)}.{mangle('ptr', address.width)}"
         mask = code.spread(place.mask or code.literal(True, BOOL), place.width)
         code.effect(code.call_text(name, "void", value, address, _unaligned(frame), mask))
 
@@ -77,13 +78,15 @@ def prefetch(frame: Frame, buffer: Buffer, offset: Expr, count: int = 1) -> None
     """Ask for some elements in the level 2 cache. They may be outside the buffer."""
     if offset.holds & MEMORY:  # working the offset out would be a real load
         return
-    code, hints = frame.code, [frame.code.given(hint, "i32") for hint in ("0", "2", "1")]
+    code = frame.code
+    hints = [code.given(hint, "i32") for hint in ("0", "2", "1")]  # a read, for level 2, of data
     for start in range(0, count, CACHE_LINE // buffer.type.numpy.itemsize):
         code.effect(code.call_text("llvm.prefetch.p0", "void", _address(frame, buffer, offset + start), *hints))
 
 
-def _placed(frame: Frame, buffer: Buffer, offset: Expr, condition: Expr, writes: bool) -> _Place:
-    lanes, mask = frame.lanes, None if condition is TRUE else frame.value(condition)
+def _locate(frame: Frame, buffer: Buffer, offset: Expr, condition: Expr, writes: bool) -> _Place:
+    lanes = frame.lanes
+    mask = None if condition is TRUE else frame.value(condition)
     place = _Place(frame, 1, False, mask)
     if lanes is not None:
         varying = {name for name in offset.free if frame.value(name).width > 1}
@@ -94,10 +97,10 @@ def _placed(frame: Frame, buffer: Buffer, offset: Expr, condition: Expr, writes:
         else:
             mask = frame.code.both(mask, lanes.active)
             place = _Place(first if stride is ONE else frame, lanes.width, stride is not ONE, mask)
-    return _checked(frame, buffer, offset, place) if frame.module.checked else place
+    return _check_bounds(frame, buffer, offset, place) if frame.module.checked else place
 
 
-def _checked(frame: Frame, buffer: Buffer, offset: Expr, place: _Place) -> _Place:
+def _check_bounds(frame: Frame, buffer: Buffer, offset: Expr, place: _Place) -> _Place:
     """Leave out the lanes that are outside the buffer, and raise the flag if there are any."""
     code = frame.code
     count = code.binary("udiv", frame.module.size(buffer), code.index(buffer.type.numpy.itemsize))
@@ -108,22 +111,26 @@ def _checked(frame: Frame, buffer: Buffer, offset: Expr, place: _Place) -> _Plac
     return place._replace(mask=code.both(place.mask, code.binary("icmp ult", position, count)))
 
 
-def _store_if(frame: Frame, test: Value, value: Value, address: Value) -> None:
+def _store_if(frame: Frame, test: LlvmValue, value: LlvmValue, address: LlvmValue) -> None:
     with frame.code.only_if(test):
         frame.code.effect(f"store {value}, {address}, align 1")
 
 
-def _address(frame: Frame, buffer: Buffer, offset: Expr) -> Value:
+def _address(frame: Frame, buffer: Buffer, offset: Expr) -> LlvmValue:
     address = frame.module.address(buffer)
     for step, _ in frame.terms(offset):
         address = frame.code.advanced(address, _stored_type(buffer), step)
     return address
 
 
-def _address_or_zeros(e: Expr, place: _Place, mask: Value) -> Value:
-    """Masking by choice of address. Steps that change more often than the mask come after the choice,
-    so that the loop over a padded pixel's channels runs through a row of zeros, with no test in it."""
-    frame, buffer, later = place.frame, e.value, ZERO
+def _address_or_zeros(e: Expr, place: _Place, mask: LlvmValue) -> LlvmValue:
+    """Mask a load by choosing between its address and that of some zeros.
+
+    Steps that change more often than the mask come after the choice, so that the loop over a padded pixel's
+    channels runs through a row of zeros, with no test in it.
+    """
+    frame, buffer = place.frame, e.value
+    later = ZERO
     for step, term in frame.terms(e.args[0]):
         if step.scope.depth > mask.scope.depth and term.low >= 0 and term.high < _MOST_ZEROS:
             later += term
@@ -134,14 +141,15 @@ def _address_or_zeros(e: Expr, place: _Place, mask: Value) -> Value:
     return address
 
 
-def _gathered(frame: Frame, buffer: Buffer, offsets: Value, place: _Place, anchors: list[Value]) -> Value:
+def _gather(frame: Frame, buffer: Buffer, offsets: LlvmValue, place: _Place, anchors: list[LlvmValue]) -> LlvmValue:
     code, element, width = frame.code, _stored_type(buffer), place.width
-    everywhere, zero = code.spread(code.literal(True, BOOL), width), _zero(frame, element, width)
+    everywhere = code.spread(code.literal(True, BOOL), width)
+    zero = _zero(frame, element, width)
     addresses = code.advanced(frame.module.address(buffer), element, code.spread(offsets, width))
     if place.mask is not None:
         # Where there is no gather instruction, a mask would cost a branch for each lane.
         addresses = code.select(place.mask, addresses, frame.module.zeros(buffer.type.numpy.itemsize))
-    name = f"llvm.masked.gather.{mangled(element, width)}.{mangled('ptr', width)}"
+    name = f"llvm.masked.gather.{mangle(element, width)}.{mangle('ptr', width)}"
     return code.call(name, element, width, addresses, _unaligned(frame), everywhere, zero, after=anchors)
 
 
@@ -149,9 +157,9 @@ def _stored_type(buffer: Buffer) -> str:
     return "i8" if buffer.type is BOOL else element_type(buffer.type)
 
 
-def _zero(frame: Frame, element: str, width: int) -> Value:
+def _zero(frame: Frame, element: str, width: int) -> LlvmValue:
     return frame.code.given("zeroinitializer", element, width)
 
 
-def _unaligned(frame: Frame) -> Value:
+def _unaligned(frame: Frame) -> LlvmValue:
     return frame.code.given("1", "i32")

@@ -28,7 +28,7 @@ class CpuBackend(Backend):
     source_suffix = ".ll"
 
     def __init__(self, threads: int | None = None, checked: bool = False, target: Target | None = None) -> None:
-        """`checked` tests every load and store against its buffer's size, as does TWINFER_BOUNDS_CHECK=1."""
+        """With `checked`, code tests every load and store against its buffer's size, as does TWINFER_BOUNDS_CHECK=1."""
         self.threads = _check_threads(_read_default_threads() if threads is None else threads)
         cache.read_limit()  # a bad setting is refused now, and not at some later compile
         self._checked = checked or os.environ.get("TWINFER_BOUNDS_CHECK") == "1"

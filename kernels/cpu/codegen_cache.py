@@ -1,52 +1,45 @@
-"""Generated code and its schedules on disk. Writing a listing takes longer than loading its machine code."""
+"""Keeps generated code in the disk cache. Writing a listing takes longer than loading its machine code."""
 
 from __future__ import annotations
 
-import io
 import pickle
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from twinfer.kernels import cache as disk
 from twinfer.kernels.cpu.module import StageLoops
-from twinfer.kernels.ir.expr import Expr, node
+from twinfer.kernels.ir.expr import Expr
 from twinfer.kernels.ir.kernel import Kernel
 
 T = TypeVar("T")
 
 
-class Listing(NamedTuple):
+class KernelListing(NamedTuple):
     sources: list[str]
     stages: list[StageLoops]
-    """One for each source."""
+    """There is one stage for each source."""
     unused: frozenset[int]
     workspace: Expr
-    """In elements."""
+    """The stages share this many elements of workspace."""
 
 
-def fetch_listing(kernel: Kernel, settings: object, write: Callable[[], Listing]) -> Listing:
+def fetch_listing(kernel: Kernel, settings: object, write: Callable[[], KernelListing]) -> KernelListing:
     return fetch_or_generate((settings, _describe(kernel)), write)
 
 
 def fetch_or_generate(description: object, write: Callable[[], T]) -> T:
-    """What this version of the code generator writes for the description."""
+    """Return what this version of the code generator writes for the description, from the disk if it is there."""
     key = disk.key(_GENERATOR, description)
     if (stored := disk.fetch("cpu", key)) is not None:
         return pickle.loads(stored)  # the folder holds machine code, so it is trusted already
-    written, file = write(), io.BytesIO()
-    _Pickler(file).dump(written)
-    disk.keep("cpu", key, file.getvalue())
+    written = write()
+    disk.keep("cpu", key, pickle.dumps(written))
     return written
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, e: Any) -> Any:
-        return (node, (e.op, e.type, e.args, e.value, e.low, e.high)) if isinstance(e, Expr) else NotImplemented
-
-
 def _describe(kernel: Kernel) -> object:
-    """All of a kernel, with each shared expression once."""
+    """Return all of a kernel as plain data, with each shared expression once."""
     numbers = {e: n for n, e in enumerate(kernel.walk())}
     expressions = [(str(e.op), e.type.name, e.value, [numbers[arg] for arg in e.args]) for e in numbers]
     parts = [[numbers[e] for e in part] for part in (kernel.axes, kernel.serial, kernel.roots)]
@@ -65,4 +58,4 @@ def _hash_generator() -> str:
 
 
 _GENERATOR = _hash_generator()
-"""Taken on import, so that it is of the code that is running."""
+"""The hash is taken on import, so that it describes the code that is running."""

@@ -12,7 +12,7 @@ from cachetools import LRUCache, cachedmethod
 from twinfer.kernels.backend import CompiledKernel
 from twinfer.kernels.contraction import match_contraction
 from twinfer.kernels.cpu import packing
-from twinfer.kernels.cpu.codegen_cache import Listing, fetch_listing
+from twinfer.kernels.cpu.codegen_cache import KernelListing, fetch_listing
 from twinfer.kernels.cpu.gemm import write_gemm
 from twinfer.kernels.cpu.jit import MachineCode
 from twinfer.kernels.cpu.module import THREADS, Module, Writers
@@ -60,17 +60,19 @@ class CpuKernel(CompiledKernel):
         known = {symbol: arguments[symbol.value[0] + 1] for symbol in self._symbols}
         workspace = evaluate(self._listing.workspace, known)
         return [
-            MeasuredStage(code.address, *(evaluate(e, known) for e in (s.units, s.work, s.scratch)), workspace)
+            MeasuredStage(
+                code.address, evaluate(s.units, known), evaluate(s.work, known), evaluate(s.scratch, known), workspace
+            )
             for code, s in zip(self.functions, self._listing.stages, strict=True)
         ]
 
 
-def _write_listing(kernel: Kernel, target: Target, checked: bool) -> Listing:
+def _write_listing(kernel: Kernel, target: Target, checked: bool) -> KernelListing:
     writers, workspace = _choose_writers(kernel, target)
     modules = [Module(target, checked) for _ in writers]
     stages = [write(module) for write, module in zip(writers, modules, strict=True)]
     unused = frozenset(buffer.id for buffer in kernel.buffers).difference(*(module.touched for module in modules))
-    return Listing([module.source() for module in modules], stages, unused, workspace)
+    return KernelListing([module.source() for module in modules], stages, unused, workspace)
 
 
 def _choose_writers(kernel: Kernel, target: Target) -> Writers:

@@ -25,13 +25,14 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest whole number in the low b
 _ROUNDER_BITS, _ROOT_HALF_BITS, _SIGN_BIT = 0x4B400000, 0x3F3504F3, -(1 << 31)
 
 
-def expansion(e: Expr) -> Expr | None:
+def expand(e: Expr) -> Expr | None:
+    """Return a function as plain arithmetic, or None if it is not one of those here."""
     if e.type is not F32:
         return None
     if e.op is Opcode.POW and e.args[1] is const(3, F32):
         return e.args[0] * e.args[0] * e.args[0]
-    expand = {Opcode.EXP: _exp, Opcode.LOG: _log, Opcode.TANH: _tanh, Opcode.ERF: _erf}.get(e.op)
-    return expand(e.args[0]) if expand else None
+    approximate = {Opcode.EXP: _exp, Opcode.LOG: _log, Opcode.TANH: _tanh, Opcode.ERF: _erf}.get(e.op)
+    return approximate(e.args[0]) if approximate else None
 
 
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
@@ -42,7 +43,7 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 
 def _at_most(x: Expr, bound: float) -> Expr:
-    """Keeps NaN, and is one instruction."""
+    """Return the minimum in a form that keeps NaN and is one instruction."""
     return fn.where(x > bound, bound, x)
 
 
@@ -55,7 +56,7 @@ def _power_of_two(n: Expr) -> Expr:
 
 
 def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
-    """Some f and whole n with exp(x) = f * 2 ** n."""
+    """Return some f and whole n with exp(x) = f * 2 ** n."""
     shifted = fn.fma(x, math.log2(math.e), _ROUNDER)
     n = shifted - _ROUNDER
     rest = fn.fma(n, -_LN2_LOW, fn.fma(n, -_LN2_HIGH, x))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import reduce
 
 from twinfer.kernels.cpu import access, elementary, operations, reductions
-from twinfer.kernels.cpu.code import Value
+from twinfer.kernels.cpu.code import LlvmValue
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.ir.expr import Expr
 from twinfer.kernels.ir.opcodes import Opcode
@@ -14,7 +14,7 @@ from twinfer.kernels.ir.opcodes import Opcode
 class Emitter(Frame):
     """An emitter is a frame that can compute any expression. `Emitter(module)` is the outermost one of a function."""
 
-    def _emit(self, e: Expr) -> Value:
+    def _emit(self, e: Expr) -> LlvmValue:
         op = e.op
         if e.is_const:
             return self.code.literal(e.value, e.type)
@@ -23,14 +23,14 @@ class Emitter(Frame):
         if op in (Opcode.POLY, Opcode.PRODUCT):
             return reduce(self.code.add, [value for value, _ in self.terms(e)])
         if op is Opcode.REDUCE:
-            return reductions.reduced(self, e)
+            return reductions.write_reduce(self, e)
         if op is Opcode.ITEM:
             if e.args[0] not in self._folds:
-                self._folds[e.args[0]] = reductions.folded(self, e.args[0])
+                self._folds[e.args[0]] = reductions.write_fold(self, e.args[0])
             return self._folds[e.args[0]][e.value]
-        for spell in (elementary.expansion, self.module.legaliser.expand):
-            if (simpler := spell(e)) is not None:
+        for expand in (elementary.expand, self.module.legaliser.expand):
+            if (simpler := expand(e)) is not None:
                 return self.value(simpler)
         if op is Opcode.LOAD:
-            return access.loaded(self, e)
+            return access.load_value(self, e)
         return operations.apply(self.code, e, [self.value(arg) for arg in e.args])

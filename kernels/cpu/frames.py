@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import reduce
 from typing import NamedTuple
 
-from twinfer.kernels.cpu.code import Code, Value
+from twinfer.kernels.cpu.code import Code, LlvmValue
 from twinfer.kernels.cpu.module import Module
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices, polynomials
@@ -17,38 +17,40 @@ from twinfer.kernels.ir.opcodes import Opcode
 
 
 class Lanes(NamedTuple):
-    """A counter that takes several neighbouring values at once."""
+    """Lanes let a counter take several neighbouring values at once."""
 
     counter: Expr
     width: int
-    first: Value
-    """Its value in the first lane, which is always in use. A multiple of the width."""
-    active: Value | None
-    """Which lanes are in use, unless all are."""
+    first: LlvmValue
+    """The counter has this multiple of the width in the first lane, which is always in use."""
+    active: LlvmValue | None
+    """This mask says which lanes are in use, and is None if all are."""
 
 
 class Frame(ABC):
-    """Values for some counters and carries, on top of its parent's."""
+    """A frame holds values for some counters and carries, on top of its parent's."""
 
     def __init__(
         self,
         module: Module,
         parent: Frame | None = None,
-        bound: Mapping[Expr, Value] | None = None,
+        bound: Mapping[Expr, LlvmValue] | None = None,
         lanes: Lanes | None = None,
     ) -> None:
-        self.module, self.lanes, self._parent = module, lanes, parent
+        self.module = module
+        self.lanes = lanes
+        self._parent = parent
         self.code: Code = module.code
         self._values = dict(bound or {})
         self._bound = frozenset(self._values)
-        self._folds: dict[Expr, list[Value]] = {}
+        self._folds: dict[Expr, list[LlvmValue]] = {}
 
-    def bind(self, values: Mapping[Expr, Value | Like]) -> Frame:
-        bound = {name: v if isinstance(v, Value) else self.value(v) for name, v in values.items()}
+    def bind(self, values: Mapping[Expr, LlvmValue | Like]) -> Frame:
+        bound = {name: v if isinstance(v, LlvmValue) else self.value(v) for name, v in values.items()}
         return type(self)(self.module, self, bound, self.lanes)
 
-    def spread(self, counter: Expr, width: int, first: Value, stop: Like | None = None) -> Frame:
-        """With the counter running across the lanes, of which only those below `stop` are in use."""
+    def spread(self, counter: Expr, width: int, first: LlvmValue, stop: Like | None = None) -> Frame:
+        """Return a frame with the counter across the lanes, of which only those below `stop` are in use."""
         if width == 1:
             return self.bind({counter: first})
         code, active = self.code, None
@@ -75,34 +77,34 @@ class Frame(ABC):
         counter: Expr,
         span: tuple[Like, Like],
         width: int,
-        body: Callable[[Frame, list[Value]], Sequence[Value] | None],
-        carried: Sequence[Value] = (),
-    ) -> list[Value]:
+        body: Callable[[Frame, list[LlvmValue]], Sequence[LlvmValue] | None],
+        carried: Sequence[LlvmValue] = (),
+    ) -> list[LlvmValue]:
         """Loop over part of a counter's range, `width` lanes at a time. Only its last vector may be ragged.
 
-        The body takes the carried values and gives the next trip's.
+        The body takes the carried values and returns the next iteration's.
         """
         start, stop = map(fn.as_expr, span)
         if width == 1 or indices.is_multiple(counter.extent, width):
-            stretches = [(start, stop, False)]
+            segments = [(start, stop, False)]
         elif self.module.target.has_masks or counter.extent.high < width:
-            stretches = [(start, stop, True)]
+            segments = [(start, stop, True)]
         else:
             whole = stop // width * width
-            stretches = [(start, whole, False), (whole, stop, True)]
-        for low, high, ragged in stretches:
+            segments = [(start, whole, False), (whole, stop, True)]
+        for low, high, ragged in segments:
             with self.code.loop(self.value(low), self.value(high), width, carried) as loop:
                 inner = self.spread(counter, width, loop.counter, high if ragged else None)
                 loop.carried = list(body(inner, loop.carried) or ())
             carried = loop.carried
         return list(carried)
 
-    def named(self, value: Value, scalar: Scalar) -> tuple[Frame, Expr]:
-        """An expression that stands for a value, and the frame in which it does."""
+    def name_value(self, value: LlvmValue, scalar: Scalar) -> tuple[Frame, Expr]:
+        """Return a frame, and an expression that stands for the value in it."""
         name = fresh_carry("value", scalar)
         return self.bind({name: value}), name
 
-    def value(self, e: Like) -> Value:
+    def value(self, e: Like) -> LlvmValue:
         wanted = fn.as_expr(e)
         pending = [wanted]  # a long chain of fused ops would overflow Python's own stack
         while pending:
@@ -119,12 +121,12 @@ class Frame(ABC):
             pending.pop()
         return self._home(wanted)._values[wanted]
 
-    def needs(self, e: Expr) -> list[Value]:
-        """The values of the counters and carries that it depends on."""
+    def needs(self, e: Expr) -> list[LlvmValue]:
+        """Return the values of the counters and carries that an expression depends on."""
         return [self.value(name) for name in e.free]
 
-    def terms(self, e: Expr) -> list[tuple[Value, Expr]]:
-        """The parts of an index that add up to it, those that change least often first, and the literal last."""
+    def terms(self, e: Expr) -> list[tuple[LlvmValue, Expr]]:
+        """Return the terms of an index, those that change least often first, and the literal last."""
         parts = polynomials.terms(e)
         literal = fn.as_expr(parts.pop((), 0))
         found = []
@@ -134,16 +136,16 @@ class Frame(ABC):
         return [*sorted(found, key=lambda term: _steadiness(term[0])), (self.value(literal), literal)]
 
     def _home(self, e: Expr) -> Frame:
-        """The outermost frame in which it has the same value, so that inner ones share the work."""
+        """Return the outermost frame in which an expression has the same value, so that inner ones share the work."""
         frame = self
         while frame._parent is not None and frame._bound.isdisjoint(e.free):
             frame = frame._parent
         return frame
 
     @abstractmethod
-    def _emit(self, e: Expr) -> Value:
+    def _emit(self, e: Expr) -> LlvmValue:
         """Write the instructions for an expression whose value no frame has yet."""
 
 
-def _steadiness(value: Value) -> tuple[int, int]:
+def _steadiness(value: LlvmValue) -> tuple[int, int]:
     return value.width, value.scope.depth

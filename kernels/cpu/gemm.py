@@ -1,7 +1,17 @@
-"""The schedule of a matrix product or a convolution: a tile of sums in registers, lanes along the columns.
+"""The GEMM template, for matrix products and convolutions: accumulators in registers, lanes along the columns.
 
-A unit of work is a block of rows against one panel of columns. The depth is taken in slabs, so that the
-part of the panel in use stays in the level 2 cache while each tile of rows passes over it.
+    for each unit of work (batch, panel of columns, block of rows):        threads claim these
+        for each K block:                                                  it stays in the level 2 cache
+            stage the panel's K block in scratch, unless it is packed and ready or was staged by the last unit
+            for each tile of rows in the block:
+                accumulators[height][width] = 0, or what the last K block left in scratch
+                for k in the K block:                                      the micro-kernel
+                    accumulators += broadcast(left[row, k]) * right[k, columns]
+                store the accumulators in scratch
+                after the last K block: apply the epilogue to the tile, and store it
+
+There is no split-K: one thread sums each output in the order of k, so its bits do not depend on the thread count.
+Compressed weights are staged by the first tile, between its multiplications, or with very few rows not at all.
 """
 
 from __future__ import annotations
@@ -13,7 +23,7 @@ from functools import partial
 from typing import NamedTuple
 
 from twinfer.kernels.cpu import access, reductions, vnni
-from twinfer.kernels.cpu.code import Value
+from twinfer.kernels.cpu.code import LlvmValue
 from twinfer.kernels.cpu.emitter import Emitter
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.module import SCRATCH, THREADS, Module, StageLoops
@@ -33,6 +43,8 @@ _TILES_IN_A_BLOCK = 40
 _FEW_ROWS = 2
 """With no more than this, weights are decompressed in registers, since a panel would hardly be reused."""
 _UNITS_FOR_A_THREAD = 24
+_RESTAGING_UNITS_FOR_A_THREAD = 4
+"""Units are fewer where each has to stage its K blocks again."""
 _PRODUCTS_FOR_A_LOAD = 8
 _PREFETCHED_DEPTH = 64
 _CACHED_VALUES = 1 << 19
@@ -49,12 +61,14 @@ _PART = fresh_var("part")
 def write_gemm(module: Module, panel: Panel) -> StageLoops:
     height = tile_height(panel, module.target)
     product, rows = panel.product, panel.product.row.extent
-    lack = _lack(panel, height)
-    block, blocks = _row_blocks(panel, height, rows + lack)
-    across = _goes_across(panel, height)
-    counts = [product.batch.extent, fn.where(across, blocks, 1), panel.count, fn.where(across, 1, blocks)]
+    shortfall = _shortfall(panel, height)
+    block, blocks = _row_blocks(panel, height, rows + shortfall)
+    rows_outermost = _has_rows_outermost(panel, height)
+    slow_blocks, fast_blocks = fn.where(rows_outermost, blocks, 1), fn.where(rows_outermost, 1, blocks)
+    counts = [product.batch.extent, slow_blocks, panel.count, fast_blocks]
     batch, slow_block, number, fast_block = indices.unflatten(_UNIT, counts)
-    place, first_row = {product.batch: batch, panel.number: number}, (slow_block + fast_block) * block - lack
+    place = {product.batch: batch, panel.number: number}
+    first_row = (slow_block + fast_block) * block - shortfall
     with module.code.loop(module.begin, module.end) as loop:
         frame = Emitter(module).bind({_UNIT: loop.counter})
         frame = frame.bind(
@@ -62,55 +76,62 @@ def write_gemm(module: Module, panel: Panel) -> StageLoops:
         )
         few = rows <= _FEW_ROWS
         if not panel.is_compressed:
-            _Block(panel, height, staged=not panel.is_ready).write(frame)
+            _RowBlock(panel, height, staged=not panel.is_ready).write(frame)
         else:
-            for test, variant in ((few, _Block(panel, 1)), (~few, _Block(panel, height, True))):
+            for test, variant in ((few, _RowBlock(panel, 1)), (~few, _RowBlock(panel, height, True))):
                 frame.when(test, variant.write)
     scratch = panel.staging_size + _TILES_IN_A_BLOCK * height * panel.width
-    return StageLoops(product.batch.extent * panel.count * blocks, work(panel), scratch, panel.relayouts)
+    return StageLoops(product.batch.extent * panel.count * blocks, estimate_work(panel), scratch, panel.relayouts)
 
 
 def write_rows(frame: Frame, panel: Panel) -> None:
-    """The rows from FIRST_ROW up to LAST_ROW against every panel of ready weights, as part of a larger kernel.
+    """Multiply the rows from FIRST_ROW up to LAST_ROW by every panel of ready weights, within a larger kernel.
 
-    They lie in the thread's own cache. The sums take the start of its scratch memory, a panel's width for each row.
+    The rows lie in the thread's own cache. The accumulators take the start of its scratch, a panel's width a row.
     """
     with frame.loop(panel.product.batch) as batch, batch.loop(panel.number) as unit:
-        _Block(panel, tile_height(panel, frame.module.target), is_local=True).write(unit)
+        _RowBlock(panel, tile_height(panel, frame.module.target), is_local=True).write(unit)
 
 
-def work(panel: Panel) -> Expr:
+def estimate_work(panel: Panel) -> Expr:
     product = panel.product
     for_a_row = indices.product(c.extent for c in (product.batch, product.column, *product.depth))
     return for_a_row * (product.row.extent + 4) // _PRODUCTS_FOR_A_LOAD
 
 
 def tile_height(panel: Panel, target: Target) -> int:
-    """The rows whose sums fit in the registers beside the operands, which widened bytes need twice as many of."""
+    """Return how many rows of accumulators fit in the registers beside the operands."""
     vectors = panel.width // panel.lanes
-    operands = (vectors + 2) * (2 if panel.right.type is I32 and not target.has_byte_products else 1)
+    operands = vectors + 2
+    if panel.right.type is I32 and not target.has_byte_products:
+        operands *= 2  # the bytes are widened first
     return min(_TALLEST_TILE, (target.registers - operands) // vectors)
 
 
-def _lack(panel: Panel, height: int) -> int:
-    """The first tile decompresses its panel. It is shorter by this, to leave registers for scales and zero points."""
+def _shortfall(panel: Panel, height: int) -> int:
+    """Return how many rows the tile that decompresses a panel gives up, to have registers for scales and zeros."""
     return height // 3 if panel.is_compressed else 0
 
 
-def _goes_across(panel: Panel, height: int) -> Expr:
-    """Whether a block of rows meets every panel before the next block starts, since it is the rows that
-    would not stay in the cache. Otherwise a panel meets every row, and is fetched or staged only once."""
+def _has_rows_outermost(panel: Panel, height: int) -> Expr:
+    """Return the condition that a block of rows meets every panel before the next block starts.
+
+    That suits rows that would not stay in the cache. Otherwise a panel meets every row, and is fetched only once.
+    """
     if not panel.is_ready:
         return FALSE
     rows, run = panel.product.row.extent, panel.product.depth[-1].extent
-    return (rows > _TILES_IN_A_BLOCK * height) & (rows * run > _CACHED_VALUES) | panel.is_small
+    rows_overflow_cache = (rows > _TILES_IN_A_BLOCK * height) & (rows * run > _CACHED_VALUES)
+    return rows_overflow_cache | panel.is_small
 
 
 def _row_blocks(panel: Panel, height: int, rows: Expr) -> tuple[Expr, Expr]:
-    """The rows in a block and the count of blocks: as few as keep every thread busy to the end."""
-    tiles, others = _ceiling(rows, ONE * height), panel.product.batch.extent * panel.count
-    wanted = (THREADS - 1) * (_UNITS_FOR_A_THREAD if panel.is_ready or panel.slab.extent is ONE else 4) + 1
-    blocks = fn.maximum(_ceiling(tiles, ONE * _TILES_IN_A_BLOCK), _ceiling(wanted, others))
+    """Return the rows in a block and the count of blocks: as few as keep every thread busy to the end."""
+    tiles = _ceiling(rows, ONE * height)
+    all_panels = panel.product.batch.extent * panel.count
+    restages = not panel.is_ready and panel.k_block.extent is not ONE
+    wanted = (THREADS - 1) * (_RESTAGING_UNITS_FOR_A_THREAD if restages else _UNITS_FOR_A_THREAD) + 1
+    blocks = fn.maximum(_ceiling(tiles, ONE * _TILES_IN_A_BLOCK), _ceiling(wanted, all_panels))
     block = fn.maximum(_ceiling(tiles, blocks), 2) * height
     return block, _ceiling(rows, block)
 
@@ -119,74 +140,80 @@ def _ceiling(x: Expr, divisor: Expr) -> Expr:
     return (x - 1) // fn.maximum(divisor, 1) + 1
 
 
-class _Block(NamedTuple):
-    """Writes one unit of work."""
+class _RowBlock(NamedTuple):
+    """A row block writes the loops of one unit of work."""
 
     panel: Panel
     height: int
     staged: bool = False
-    """Whether each slab of the right operand is first worked out into scratch memory."""
+    """This says whether each K block of the right operand is first computed into scratch memory."""
     is_local: bool = False
-    """See `write_rows`."""
+    """This says whether the rows lie in the thread's own cache, as in `write_rows`."""
 
     def write(self, frame: Frame) -> None:
-        with frame.loop(self.panel.slab) as slab:
-            slab, is_due = self._stage_if_new(slab) if self.staged else (slab, FALSE)
-            lack = fn.where(is_due, _lack(self.panel, self.height), 0)
-            with slab.loop(_SLOT, FIRST_ROW, LAST_ROW + lack, self.height) as slot:
-                start = _SLOT if lack is ZERO else fn.maximum(_SLOT - lack, FIRST_ROW)
-                tile = slot.bind({_TILE: start, _TILE_END: fn.minimum(_SLOT + self.height - lack, LAST_ROW)})
+        with frame.loop(self.panel.k_block) as k_block:
+            k_block, is_due = self._stage_if_new(k_block) if self.staged else (k_block, FALSE)
+            shortfall = fn.where(is_due, _shortfall(self.panel, self.height), 0)
+            with k_block.loop(_SLOT, FIRST_ROW, LAST_ROW + shortfall, self.height) as slot:
+                start = _SLOT if shortfall is ZERO else fn.maximum(_SLOT - shortfall, FIRST_ROW)
+                tile = slot.bind({_TILE: start, _TILE_END: fn.minimum(_SLOT + self.height - shortfall, LAST_ROW)})
                 self._write_tile(tile, is_due & _SLOT.eq(FIRST_ROW))
 
     def _write_tile(self, tile: Frame, stages: Expr) -> None:
-        is_last, start = self.panel.slab.eq(self.panel.slab.extent - 1), fn.where(stages, _TILE_END, _TILE)
+        is_last = self.panel.k_block.eq(self.panel.k_block.extent - 1)
+        start = fn.where(stages, _TILE_END, _TILE)
         tile.when(FALSE if self.is_local else is_last, self._write_prefetches)
         if stages is not FALSE:
             with tile.loop(_PART, _TILE, start, self._staging_height) as part:
-                self._write_sums(part, self._staging_height, stages=True)
+                self._write_microkernel(part, self._staging_height, stages=True)
         for height in self._heights():
             end = start + (_TILE_END - start) // height * height
             with tile.loop(_PART, start, end, height) as part:
-                self._write_sums(part, height)
+                self._write_microkernel(part, height)
             start = end
         tile.when(is_last, self._write_epilogue)
 
     def _stage_if_new(self, frame: Frame) -> tuple[Frame, Expr]:
-        """The thread's last unit may have been other rows against the same slab.
+        """Stage a K block, unless the thread's last unit was other rows against the same one.
 
-        Also gives whether the staging is left to the first tile, whose multiplications hide most of a decompression.
+        Also return whether staging is left to the first tile, whose multiplications hide most of a decompression.
         """
-        counters = self.panel.product.batch, self.panel.number, self.panel.slab
+        counters = self.panel.product.batch, self.panel.number, self.panel.k_block
         note = frame.value(indices.flatten(counters, [counter.extent for counter in counters]) + 1)
-        frame, is_new = frame.named(frame.code.binary("icmp ne", frame.module.swap_note(note), note), BOOL)
+        frame, is_new = frame.name_value(frame.code.binary("icmp ne", frame.module.swap_note(note), note), BOOL)
         has_tile = self._staging_height <= LAST_ROW - FIRST_ROW if self.panel.is_compressed else FALSE
         frame.when(is_new & ~has_tile, self.panel.stage)
         return frame, is_new & has_tile
 
     @property
     def _staging_height(self) -> int:
-        return self.height - _lack(self.panel, self.height)
+        return self.height - _shortfall(self.panel, self.height)
 
     def _heights(self) -> list[int]:
-        """A whole tile, and smaller ones for the rows left over."""
+        """Return the height of a whole tile, and of smaller ones for the rows left over."""
         rows, height = self.panel.product.row.extent, self.height
         if rows.is_const and not self.panel.is_compressed:
-            return [h for h in (height * (rows.value >= height), rows.value % height) if h]
+            whole_tiles, left_over = divmod(rows.value, height)
+            return ([height] if whole_tiles else []) + ([left_over] if left_over else [])
         return [height, 2, 1] if height > 2 else [1]
 
     @property
-    def _sums(self) -> Buffer:
+    def _accumulators(self) -> Buffer:
         return replace(SCRATCH, type=self.panel.right.type)
 
-    def _sum_offset(self, row: Expr, lane: Expr) -> Expr:
-        """Where a sum waits for the next slab, or for the epilogue."""
-        origin = _TILE if self.panel.slab.extent is ONE else FIRST_ROW
-        return self.panel.staging_size * self.staged + (row - origin) * self.panel.width + lane
+    def _accumulator_offset(self, row: Expr, lane: Expr) -> Expr:
+        """Return where an accumulator waits for the next K block, or for the epilogue."""
+        origin = _TILE if self.panel.k_block.extent is ONE else FIRST_ROW
 
-    def _write_sums(self, frame: Frame, height: int, stages: bool = False) -> None:
+        start = self.panel.staging_size if self.staged else ZERO
+        return start + (row - origin) * self.panel.width + lane
+
+    def _write_microkernel(self, frame: Frame, height: int, stages: bool = False) -> None:
+        """Write the micro-kernel for a tile this high. With `stages`, it also stages the right operand."""
         is_staged = self.staged and not stages
-        panel = self.panel.in_one_loop() if is_staged else self.panel
-        product, code = panel.product, frame.code
+        panel = self.panel.merge_depth() if is_staged else self.panel
+        product = panel.product
+        code = frame.code
         cells = list(itertools.product(range(height), range(panel.width // panel.lanes)))
         staged_at = panel.staged_offset(panel.lane)
         right = load(SCRATCH, staged_at, TRUE, _PART) if is_staged else panel.right
@@ -196,7 +223,7 @@ class _Block(NamedTuple):
             partial(code.intrinsic, "fmuladd") if is_float else partial(vnni.multiply_add, code, frame.module.target)
         )
 
-        def add_products(step: Frame, sums: Sequence[Value]) -> list[Value]:
+        def add_products(step: Frame, accumulators: Sequence[LlvmValue]) -> list[LlvmValue]:
             rights = []
             for vector in panel.vectors(step):
                 rights.append(vector.value(right))
@@ -204,25 +231,29 @@ class _Block(NamedTuple):
                     access.store(vector, SCRATCH, staged_at, rights[-1])
             lefts = (step.bind({product.row: _PART + row}).value(product.left) for row in range(height))
             pairs = ((left, vector) for left in lefts for vector in rights)
-            return [multiply_add(*pair, total) for pair, total in zip(pairs, sums, strict=True)]
+            return [multiply_add(*pair, accumulator) for pair, accumulator in zip(pairs, accumulators, strict=True)]
 
         vectors = panel.vectors(frame)
-        offsets = [self._sum_offset(_PART + row, panel.lane) for row in range(height)]
-        earlier = [load(self._sums, offset, panel.slab > ZERO, _PART) for offset in offsets]
-        sums = [code.spread(vectors[n].value(earlier[row]), panel.lanes) for row, n in cells]
-        # The rows that pass over this slab before the next is needed.
-        only_block = _goes_across(panel, self.height) | (panel.slab.extent is not ONE or self.is_local)
+        offsets = [self._accumulator_offset(_PART + row, panel.lane) for row in range(height)]
+        earlier = [load(self._accumulators, offset, panel.k_block > ZERO, _PART) for offset in offsets]
+        accumulators = [code.spread(vectors[n].value(earlier[row]), panel.lanes) for row, n in cells]
+        # The rows that pass over this K block before the next is needed.
+        only_block = _has_rows_outermost(panel, self.height) | (panel.k_block.extent is not ONE or self.is_local)
         first, stop = fn.where(only_block, FIRST_ROW, 0), fn.where(only_block, LAST_ROW, product.row.extent)
-        turn = (_TILE - first + self.height - 1) // self.height, _ceiling(stop - first, ONE * self.height)
-        sums = list(panel.over_slab(frame, add_products, sums, turn))
-        for (row, n), total in zip(cells, sums, strict=True):
-            access.store(vectors[n], self._sums, offsets[row], total)
+        tile_number = (_TILE - first + self.height - 1) // self.height
+        tile_count = _ceiling(stop - first, ONE * self.height)
+        accumulators = list(panel.over_k_block(frame, add_products, accumulators, (tile_number, tile_count)))
+        for (row, n), accumulator in zip(cells, accumulators, strict=True):
+            access.store(vectors[n], self._accumulators, offsets[row], accumulator)
 
     def _write_prefetches(self, frame: Frame) -> None:
-        """A tile's rows are short runs far apart, which the processor does not foresee. So fetch what the
-        epilogue touches, and the start of the next tile's left operand, while the sums are worked out."""
+        """Prefetch what the epilogue touches, and the start of the next tile's left operand.
+
+        A tile's rows are short runs far apart, which the processor does not foresee.
+        """
         product, left = self.panel.product, self.panel.product.left
-        row, inner, axes = product.row, product.depth[-1], {product.batch, product.row, product.column}
+        row, inner = product.row, product.depth[-1]
+        axes = {product.batch, row, product.column}
         places = [(store.buffer, store.offset) for store in product.kernel.stores]
         places += [(e.value, e.args[0]) for e in accesses(*product.kernel.roots)]
         with frame.loop(row, _TILE, _TILE + self.height) as tile_row:
@@ -236,7 +267,9 @@ class _Block(NamedTuple):
 
     def _write_epilogue(self, frame: Frame) -> None:
         panel, product = self.panel, self.panel.product
-        total = load(self._sums, self._sum_offset(product.row, product.column - panel.columns[0])).to(F32)
+        total = load(self._accumulators, self._accumulator_offset(product.row, product.column - panel.columns[0])).to(
+            F32
+        )
         kernel = product.kernel.map_roots(Rewriter({product.dot: total}))
         width = reductions.lane_width(product.column, kernel.roots, panel.lanes)
         with frame.loop(product.row, _TILE, _TILE_END) as row:

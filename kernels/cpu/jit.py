@@ -1,4 +1,4 @@
-"""Turns LLVM IR into a function in this process, with the LLVM that Numba brings.
+"""Turns LLVM IR into a function in this process, with llvmlite.
 
 The IR arrives vectorised, with invariants hoisted and repeats shared, so only LLVM's code generator runs.
 Numba's own pipeline would optimise it three more times, and never unloads code.
@@ -21,7 +21,7 @@ _library_numbers = itertools.count()
 
 
 class MachineCode:
-    """Machine code, which is unloaded when this is dropped."""
+    """The machine code stays loaded until this object is dropped."""
 
     def __init__(self, source: str, target: Target) -> None:
         try:

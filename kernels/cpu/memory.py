@@ -22,7 +22,7 @@ class HostMemory:
         self.address: int = data.ctypes.data if address is None else address
         self.size: int = data.nbytes
         self.entry = struct.pack("Pq", self.address, self.size)
-        """Its row in a launch's table of memories."""
+        """This is the memory's row in a run's table of memories."""
 
     @classmethod
     def allocate(cls, size: int) -> HostMemory:
@@ -35,7 +35,7 @@ class HostMemory:
 
     @classmethod
     def allocate_huge_pages(cls, size: int) -> HostMemory:
-        """Where the system has them. Small pages fall unevenly on the sets of the level 2 cache."""
+        """Use huge pages where the system has them: small ones fall unevenly on the sets of the level 2 cache."""
         if size < _WORTH_A_HUGE_PAGE or not hasattr(mmap, "MADV_HUGEPAGE"):
             return cls.allocate(size)
         size += -size % _HUGE_PAGE
@@ -48,5 +48,5 @@ class HostMemory:
 
 
 def address_of(writable: Any) -> int:
-    """Several times quicker than NumPy's way, which would be a fifth of a small call."""
+    """Return a buffer's address, several times quicker than NumPy does, which would be a fifth of a small call."""
     return ctypes.addressof(ctypes.c_char.from_buffer(writable))

@@ -2,7 +2,7 @@
 
     void kernel(table, slots, arguments, begin, end, scratch)
 
-does the units of work from `begin` up to `end`. `table` holds an address and a size for each of the batch's
+does the units of work from `begin` up to `end`. `table` holds an address and a size for each of the run's
 memories, and `slots` the position there of each of the kernel's buffers. `arguments` holds its symbols.
 Just before it is the number of threads; just before `table`, a flag for an access out of bounds and then the
 entry of the workspace. `scratch` belongs to the calling thread. Just before it are its size, and a
@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from twinfer.kernels.backend import Relayout
-from twinfer.kernels.cpu.code import Code, Value
+from twinfer.kernels.cpu.code import Code, LlvmValue
 from twinfer.kernels.cpu.jit import ENTRY
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.ir.expr import F32, ZERO, Expr, symbol
@@ -28,27 +28,27 @@ TABLE_HEADER, SCRATCH_HEADER = 3, 8
 SIZE, NOTE = -1, -2
 SCRATCH = Buffer(-2, F32)
 WORKSPACE = Buffer(-1, F32)
-"""Shared by all threads, for the stages of one launch to hand on their results."""
+"""All threads share the workspace, for the stages of one launch to hand on their results."""
 
 
 @dataclass(frozen=True)
 class StageLoops:
-    """What the host must know about a kernel's loops. The expressions are of its symbols and THREADS."""
+    """This is what the host must know about a stage's loops, in terms of the kernel's symbols and THREADS."""
 
     units: Expr
     work: Expr
-    """Roughly how many values it loads or multiplies."""
+    """The stage loads or multiplies roughly this many values."""
     scratch: Expr = ZERO
-    """How many elements of SCRATCH it uses."""
+    """The stage uses this many elements of SCRATCH."""
     relayouts: tuple[Relayout, ...] = ()
 
 
 class Writers(NamedTuple):
-    """What writes each stage of a launch."""
+    """Each of the writers generates one stage of a launch."""
 
     stages: Sequence[Callable[[Module], StageLoops]]
     workspace: Expr = ZERO
-    """How many elements of WORKSPACE they share."""
+    """The stages share this many elements of WORKSPACE."""
 
 
 class Module:
@@ -60,33 +60,33 @@ class Module:
         self.touched: set[int] = set()
         self._zero_bytes = 0
 
-    def argument(self, number: int) -> Value:
+    def argument(self, number: int) -> LlvmValue:
         return self._entry("%arguments", self.code.index(number), "i64")
 
-    def address(self, buffer: Buffer) -> Value:
+    def address(self, buffer: Buffer) -> LlvmValue:
         if buffer.id == SCRATCH.id:
             return self.code.given("%scratch", "ptr")
         self.touched.add(buffer.id)
         return self._table_entry(buffer, 0, "ptr")
 
-    def size(self, buffer: Buffer) -> Value:
-        """In bytes."""
+    def size(self, buffer: Buffer) -> LlvmValue:
+        """Return a buffer's size in bytes."""
         if buffer.id == SCRATCH.id:
             return self._entry("%scratch", self.code.index(SIZE), "i64")
         return self._table_entry(buffer, 1, "i64")
 
-    def fault_flag(self) -> Value:
+    def fault_flag(self) -> LlvmValue:
         return self.code.advanced(self.code.given("%table", "ptr"), "i64", self.code.index(-TABLE_HEADER))
 
-    def swap_note(self, note: Value) -> Value:
-        """Leave a note, and give the one that was there."""
+    def swap_note(self, note: LlvmValue) -> LlvmValue:
+        """Leave a note, and return the one that was there."""
         address = self.code.advanced(self.address(SCRATCH), "i64", self.code.index(NOTE))
         earlier = self.code.pure(f"load i64, {address}", "i64", 1, note._replace(scope=self.code.here))
         self.code.effect(f"store {note}, {address}")
         return earlier
 
-    def zeros(self, size: int) -> Value:
-        """The address of at least this many zero bytes."""
+    def zeros(self, size: int) -> LlvmValue:
+        """Return the address of at least this many zero bytes."""
         self._zero_bytes = max(self._zero_bytes, size)
         return self.code.given("@zeros", "ptr")
 
@@ -103,13 +103,13 @@ class Module:
             lines.append(f"@zeros = internal global [{self._zero_bytes} x i8] zeroinitializer, align 64")
         return "\n".join([*lines, ""])
 
-    def _table_entry(self, buffer: Buffer, column: int, element: str) -> Value:
+    def _table_entry(self, buffer: Buffer, column: int, element: str) -> LlvmValue:
         code = self.code
         slot = code.index(buffer.id)
         if buffer != WORKSPACE:
             slot = self._entry("%slots", slot, "i64")
         return self._entry("%table", code.add(code.mul(slot, code.index(2)), code.index(column)), element)
 
-    def _entry(self, parameter: str, position: Value, element: str) -> Value:
+    def _entry(self, parameter: str, position: LlvmValue, element: str) -> LlvmValue:
         address = self.code.advanced(self.code.given(parameter, "ptr"), "i64", position)
         return self.code.pure(f"load {element}, {address}", element, 1)

@@ -20,20 +20,21 @@ from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, walk
 
 UNIT_WORK = 8192
-"""Enough loads for a unit of work to outweigh handing it to a thread."""
-_LARGEST_TURNED = 1 << 20
+"""With this many loads, a unit of work outweighs handing it to a thread."""
+_LARGEST_TRANSPOSED = 1 << 20
 _USUAL_SIZE = 64
-"""Stands in for a size that is not known until the launch."""
+"""This stands in for a size that is not known until the launch."""
 
 
 def write_nest(module: Module, kernel: Kernel) -> StageLoops:
-    kernel, relayouts = _with_weights_turned(kernel)
+    kernel, relayouts = _transpose_weights(kernel)
     return replace(write_points(module, loop_nest(kernel), write_stores), relayouts=relayouts)
 
 
 def write_points(module: Module, nest: Nest, write_point: Callable[[Frame, Kernel], None]) -> StageLoops:
-    kernel, axes = _anchored(nest.kernel), nest.kernel.axes
-    lane, width = _lanes(nest, module.target.lanes)
+    kernel = _anchor_loads(nest.kernel)
+    axes = kernel.axes
+    lane, width = _choose_lanes(nest, module.target.lanes)
     inner_work = _point_work(kernel)
     split, chunk = _split(nest, inner_work)
     if axes[split] is lane:
@@ -69,12 +70,13 @@ def write_stores(frame: Frame, kernel: Kernel) -> None:
             access.store(frame, store.buffer, store.offset, value, store.mask)
 
 
-def _with_weights_turned(kernel: Kernel) -> tuple[Kernel, tuple[Relayout, ...]]:
+def _transpose_weights(kernel: Kernel) -> tuple[Kernel, tuple[Relayout, ...]]:
     """Lay out along the last axis the weights that many points would gather, as in a depthwise convolution."""
     if not any(e.holds & LOOP for e in kernel.roots):
         return kernel, ()
     relayouts: list[Relayout] = []
-    first_id, turned = len(kernel.buffers), {}
+    first_id = len(kernel.buffers)
+    transposed = {}
     for e in accesses(*kernel.roots) if kernel.axes and not kernel.serial else ():
         offset, lane = e.args[0], kernel.axes[-1]
         is_weight = e.value.constant and e.args[1] is TRUE and not offset.holds and lane in offset.free
@@ -83,16 +85,17 @@ def _with_weights_turned(kernel: Kernel) -> tuple[Kernel, tuple[Relayout, ...]]:
         counters = (*sorted(offset.free - {lane}, key=lambda counter: counter.value), lane)
         extents = [counter.extent for counter in counters]
         size = indices.product(extents).value * e.type.numpy.itemsize
-        if 0 < size <= _LARGEST_TURNED and not offset.free.issuperset(kernel.axes) and e.free == offset.free:
-            buffer, place = Buffer(first_id + len(relayouts), e.type, constant=True), indices.flatten(counters, extents)
+        if 0 < size <= _LARGEST_TRANSPOSED and not offset.free.issuperset(kernel.axes) and e.free == offset.free:
+            buffer = Buffer(first_id + len(relayouts), e.type, constant=True)
+            place = indices.flatten(counters, extents)
             relayouts.append(
                 Relayout(e.value.id, canonicalise(Kernel(counters, (Store(buffer, place, e),))).kernel, size)
             )
-            turned[e] = load(buffer, place)
-    return kernel.map_roots(Rewriter(turned, enter=lambda e: e.holds & MEMORY)), tuple(relayouts)
+            transposed[e] = load(buffer, place)
+    return kernel.map_roots(Rewriter(transposed, enter=lambda e: e.holds & MEMORY)), tuple(relayouts)
 
 
-def _anchored(kernel: Kernel) -> Kernel:
+def _anchor_loads(kernel: Kernel) -> Kernel:
     """Keep loads of what the kernel stores inside all its loops."""
     written = {store.buffer for store in kernel.stores}
 
@@ -102,8 +105,8 @@ def _anchored(kernel: Kernel) -> Kernel:
     return kernel.map_roots(Rewriter(rule=anchor, enter=lambda e: e.holds & MEMORY))
 
 
-def _lanes(nest: Nest, most: int) -> tuple[Expr | None, int]:
-    """The axis along which the output is contiguous, unless the reductions are better off with the lanes."""
+def _choose_lanes(nest: Nest, most: int) -> tuple[Expr | None, int]:
+    """Return the output's contiguous axis and a vector width, unless the reductions are better off with the lanes."""
     kernel = nest.kernel
     for axis in reversed(kernel.axes):
         width = reductions.lane_width(axis, kernel.roots, most)
@@ -118,7 +121,7 @@ def _lanes(nest: Nest, most: int) -> tuple[Expr | None, int]:
 
 
 def _point_work(kernel: Kernel) -> Expr:
-    """Roughly the loads for one point of the axes, leaving out reductions that a whole row shares."""
+    """Estimate the loads for one point of the axes, leaving out reductions that a whole row shares."""
     loops = [e for e in walk(kernel.roots, lambda e: e.holds & LOOP) if e.op in (Opcode.REDUCE, Opcode.FOLD)]
     work = ONE + sum(e.op is Opcode.LOAD for e in walk(kernel.roots)) + len(loops)
     for e in loops:
@@ -129,16 +132,17 @@ def _point_work(kernel: Kernel) -> Expr:
 
 
 def _split(nest: Nest, point_work: Expr) -> tuple[int, int]:
-    """The axis that is cut into units of work, and the length of a piece. A row stays whole."""
-    axes, work = nest.kernel.axes, _usual(point_work)
+    """Return the axis that is cut into units of work, and the length of a piece. A row stays whole."""
+    axes = nest.kernel.axes
+    work = _estimate(point_work)
     for position in reversed(range(len(axes))):
         extent = axes[position].extent
         can_cut = not nest.rows or position < len(nest.rows)
         if position == 0 or (can_cut and (not extent.is_const or work * extent.value > UNIT_WORK)):
             break
-        work *= _usual(extent)
+        work *= _estimate(extent)
     return position, max(1, UNIT_WORK // work)
 
 
-def _usual(size: Expr) -> int:
+def _estimate(size: Expr) -> int:
     return max(1, sum(abs(c) * _USUAL_SIZE ** len(atoms) for atoms, c in polynomials.terms(size).items()))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from twinfer.kernels.cpu.code import Code, Value, element_type
+from twinfer.kernels.cpu.code import Code, LlvmValue, element_type
 from twinfer.kernels.ir.expr import INDEX, Expr, Scalar
 from twinfer.kernels.ir.opcodes import Opcode
 
@@ -44,7 +44,7 @@ _ON_UNSIGNED = _ON_INTEGERS | {
 }
 
 
-def apply(code: Code, e: Expr, args: list[Value]) -> Value:
+def apply(code: Code, e: Expr, args: list[LlvmValue]) -> LlvmValue:
     op, operand = e.op, e.args[-1].type
     if op is Opcode.SELECT:
         return code.select(*args)
@@ -65,7 +65,7 @@ def apply(code: Code, e: Expr, args: list[Value]) -> Value:
     return code.binary((_ON_SIGNED if operand.is_signed else _ON_UNSIGNED)[op], *args)
 
 
-def _on_floats(code: Code, op: Opcode, args: list[Value]) -> Value:
+def _on_floats(code: Code, op: Opcode, args: list[LlvmValue]) -> LlvmValue:
     if op in _ON_FLOATS:
         return code.binary(_ON_FLOATS[op], *args)
     if op in _FLOAT_INTRINSICS:
@@ -82,7 +82,7 @@ def _on_floats(code: Code, op: Opcode, args: list[Value]) -> Value:
     return result
 
 
-def _index_division(code: Code, e: Expr, x: Value, divisor: Value) -> Value:
+def _index_division(code: Code, e: Expr, x: LlvmValue, divisor: LlvmValue) -> LlvmValue:
     if divisor.width > 1:  # an idle lane is outside the bounds that proved the divisor positive
         divisor = code.intrinsic("umax", divisor, code.index(1))
     if x.width > 1 and divisor.is_literal and max(arg.high for arg in e.args) < 1 << 31:
@@ -92,7 +92,7 @@ def _index_division(code: Code, e: Expr, x: Value, divisor: Value) -> Value:
     return code.binary(_ON_UNSIGNED[e.op], x, divisor)
 
 
-def _cast(code: Code, value: Value, source: Scalar, target: Scalar) -> Value:
+def _cast(code: Code, value: LlvmValue, source: Scalar, target: Scalar) -> LlvmValue:
     if target is INDEX:
         below = code.intrinsic("smin", value, code.index(_FARTHEST_INDEX))
         return code.intrinsic("smax", below, code.index(-_FARTHEST_INDEX))

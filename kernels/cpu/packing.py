@@ -1,4 +1,4 @@
-"""The right operand of a product, a panel of columns and a slab of depth at a time."""
+"""Packs or stages a GEMM's right operand, a panel of columns and a K block at a time."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from functools import cached_property
 from twinfer.kernels.backend import Relayout
 from twinfer.kernels.contraction import Contraction, pack_weights
 from twinfer.kernels.cpu import access, reductions
-from twinfer.kernels.cpu.code import Code, Value
+from twinfer.kernels.cpu.code import Code, LlvmValue
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.memory import CACHE_LINE
 from twinfer.kernels.cpu.module import SCRATCH
@@ -22,41 +22,44 @@ from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, canonicalise
 from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, mask_accesses, substituter, walk
 
-_SLAB_VALUES = 1 << 16
+_K_BLOCK_VALUES = 1 << 16
 _SMALL_BYTES = 1 << 18
 _LONGEST_UNROLLED = 4
 
-Step = Callable[[Frame, Sequence[Value]], Sequence[Value]]
+DepthStep = Callable[[Frame, Sequence[LlvmValue]], Sequence[LlvmValue]]
 
 
 def plan_panels(product: Contraction, target: Target) -> Panel:
-    """Weights are packed as they are stored, so compressed ones stay compressed."""
-    number, lane = _counters(product.column.extent, target)
+    """Cut the right operand into panels. Weights are packed as they are stored, so compressed ones stay so."""
+    number, lane = _make_counters(product.column.extent, target)
     if not product.can_pack:
         return Panel(product, number, lane, target.lanes, ())
-    product = _with_groups_apart(product)
+    product = _split_groups(product)
     right, relayouts = pack_weights(product, lane, number)
-    product = replace(product, right=Rewriter(rule=_on_words)(right))
+    product = replace(product, right=Rewriter(rule=_shift_in_words)(right))
     inner = product.depth[-1]
     if indices.is_multiple(inner.extent, 2) and inner % 2 in set(walk([right])) - {inner}:
-        product = _with_depth_split(product, 2)  # unrolled, the shift of each 4-bit code is a literal
+        product = _split_depth(product, 2)  # unrolled, the shift of each 4-bit code is a literal
     return Panel(product, number, lane, target.lanes, relayouts)
 
 
 def pack_computed(product: Contraction, rights: Sequence[Expr], buffer_id: int, target: Target) -> Panel:
     """Pack the values of the right operand, given for each value of the batch counter in terms of one constant."""
-    number, lane = _counters(product.column.extent, target)
-    buffer, column = Buffer(buffer_id, rights[0].type, constant=True), number * lane.extent + lane
+    number, lane = _make_counters(product.column.extent, target)
+    buffer = Buffer(buffer_id, rights[0].type, constant=True)
+    column = number * lane.extent + lane
     axes = (number, *product.depth, lane)
     extents = [axis.extent for axis in axes]
-    offset, size = indices.flatten(axes, extents), indices.product(extents).value
-    placed, inside = substituter({product.column: column}), column < product.column.extent
+    offset = indices.flatten(axes, extents)
+    size = indices.product(extents).value
+    placed = substituter({product.column: column})
+    inside = column < product.column.extent
     stores = tuple(Store(buffer, offset + n * size, mask_accesses(placed(e), inside)) for n, e in enumerate(rights))
     source = accesses(*rights)[0].value.id
     relayout = Relayout(
         source, canonicalise(Kernel(axes, stores)).kernel, len(rights) * size * buffer.type.numpy.itemsize
     )
-    right = load(buffer, offset + product.batch * size * (len(rights) > 1))
+    right = load(buffer, offset + product.batch * size if len(rights) > 1 else offset)
     return Panel(replace(product, right=right), number, lane, target.lanes, (relayout,))
 
 
@@ -64,8 +67,8 @@ def widest(target: Target) -> int:
     return target.registers // 8 * target.lanes
 
 
-def _counters(columns: Expr, target: Target) -> tuple[Expr, Expr]:
-    """Of the panels, and of the columns in one: as many as the registers allow, unless that wastes lanes."""
+def _make_counters(columns: Expr, target: Target) -> tuple[Expr, Expr]:
+    """Return counters of the panels and of the columns in one: as many as registers allow, unless lanes go idle."""
     widths = range(widest(target), 0, -target.lanes)
 
     def cost(width: int) -> float:
@@ -75,17 +78,17 @@ def _counters(columns: Expr, target: Target) -> tuple[Expr, Expr]:
     return fresh_var("panel", (columns + width - 1) // width), fresh_var("panel_column", const(width))
 
 
-def _with_groups_apart(product: Contraction) -> Contraction:
+def _split_groups(product: Contraction) -> Contraction:
     """Give the groups of quantised weights their own counter, so that a group's scale is stored and read once."""
     inner = product.depth[-1]
     sizes = {e.args[1].value for e in walk([product.right]) if e.op is Opcode.FLOORDIV and e.args[0] is inner}
     size = math.gcd(*sizes)
     if size <= _LONGEST_UNROLLED or not indices.is_multiple(inner.extent, size):
         return product
-    return _with_depth_split(product, size)
+    return _split_depth(product, size)
 
 
-def _with_depth_split(product: Contraction, size: int) -> Contraction:
+def _split_depth(product: Contraction, size: int) -> Contraction:
     *outer, inner = product.depth
     group = fresh_var(f"group{len(outer)}", inner.extent // size)
     member = fresh_var(f"member{len(outer)}", const(size))
@@ -93,7 +96,7 @@ def _with_depth_split(product: Contraction, size: int) -> Contraction:
     return replace(product, depth=(*outer, group, member), left=split(product.left), right=split(product.right))
 
 
-def _on_words(e: Expr) -> Expr:
+def _shift_in_words(e: Expr) -> Expr:
     """Widen a byte before its code is shifted out, since vector units cannot shift bytes."""
     if (
         e.op is Opcode.CAST
@@ -101,7 +104,8 @@ def _on_words(e: Expr) -> Expr:
         and code.type is U8
         and code.args[0].op is Opcode.SHR
     ):
-        (byte, count), mask = code.args[0].args, code.args[1]
+        shift, mask = code.args
+        byte, count = shift.args
         return (byte.to(I32) >> count.to(I32) & mask.to(I32)).to(e.type)
     return e
 
@@ -109,15 +113,15 @@ def _on_words(e: Expr) -> Expr:
 @dataclass(frozen=True)
 class Panel:
     product: Contraction
-    """If there are relayouts, its right operand reads them, in terms of `number` and `lane`."""
+    """If there are relayouts, the product's right operand reads them, in terms of `number` and `lane`."""
     number: Expr
-    """Counts the panels."""
+    """This counts the panels."""
     lane: Expr
-    """Counts the columns in one."""
+    """This counts the columns in a panel."""
     lanes: int
     relayouts: tuple[Relayout, ...]
-    given_thickness: int = 0
-    given_slab: Expr | None = None
+    given_k_block_length: int = 0
+    given_k_block: Expr | None = None
 
     @property
     def count(self) -> Expr:
@@ -129,7 +133,7 @@ class Panel:
 
     @property
     def is_small(self) -> bool:
-        """Whether all the panels stay in the cache together, so that the rows need be read only once."""
+        """Tell whether all the panels stay in the cache together, so that the rows need be read only once."""
         return self.is_ready and self.relayouts[0].size <= _SMALL_BYTES
 
     @property
@@ -138,7 +142,7 @@ class Panel:
 
     @property
     def is_ready(self) -> bool:
-        """Whether the packed weights can be multiplied as they are."""
+        """Tell whether the packed weights can be multiplied as they are."""
         return bool(self.relayouts) and self.right.op is Opcode.LOAD
 
     @property
@@ -151,35 +155,35 @@ class Panel:
         return first, fn.minimum(first + self.lane.extent, self.product.column.extent)
 
     @cached_property
-    def slab(self) -> Expr:
-        """Counts the slabs. There is one even if there is no depth."""
-        if self.given_slab is not None:
-            return self.given_slab
+    def k_block(self) -> Expr:
+        """Return the counter of K blocks. There is one even if there is no depth."""
+        if self.given_k_block is not None:
+            return self.given_k_block
         return fresh_var(
-            "k_block", fn.maximum((self.product.depth[0].extent + self._thickness - 1) // self._thickness, 1)
+            "k_block", fn.maximum((self.product.depth[0].extent + self._k_block_length - 1) // self._k_block_length, 1)
         )
 
     @property
     def staging_size(self) -> Expr:
-        return self._inner_steps * self._thickness * self.lane.extent
+        return self._inner_steps * self._k_block_length * self.lane.extent
 
     def staged_offset(self, lane: Expr) -> Expr:
         return self._step * self.lane.extent + lane
 
     def vectors(self, frame: Frame) -> list[Frame]:
-        """A frame for each register's worth of the panel's columns."""
+        """Return a frame for each register's worth of the panel's columns."""
         firsts = range(0, self.width, self.lanes)
         return [frame.spread(self.lane, self.lanes, frame.value(first)) for first in firsts]
 
-    def over_slab(
-        self, frame: Frame, step: Step, carried: Sequence[Value], turn: tuple[Expr, Expr] | None = None
-    ) -> Sequence[Value]:
-        """Take each step of the slab's depth. On turn i of n, also prefetch that share of the next slab."""
+    def over_k_block(
+        self, frame: Frame, step: DepthStep, carried: Sequence[LlvmValue], tile: tuple[Expr, Expr] | None = None
+    ) -> Sequence[LlvmValue]:
+        """Take each step of a K block. In tile i of n, also prefetch that share of the next K block."""
 
-        def nested(frame: Frame, counters: Sequence[Expr], carried: Sequence[Value]) -> Sequence[Value]:
+        def nested(frame: Frame, counters: Sequence[Expr], carried: Sequence[LlvmValue]) -> Sequence[LlvmValue]:
             if not counters:
-                if turn is not None and self.relayouts:
-                    self._prefetch(frame, *turn)
+                if tile is not None and self.relayouts:
+                    self._prefetch(frame, *tile)
                 return step(frame, carried)
             counter, *rest = counters
             start, stop = self._span(counter)
@@ -191,8 +195,8 @@ class Panel:
 
         return nested(frame, self.product.depth, carried)
 
-    def in_one_loop(self) -> Panel:
-        """For multiplying a slab once it is staged, when the counters that decompression split off only cost time."""
+    def merge_depth(self) -> Panel:
+        """Return the panel with one K counter. Once it is staged, those that decompression split off only cost time."""
         depth, steps = self.product.depth, self._inner_steps
         if len(depth) == 1 or not self.is_compressed:
             return self
@@ -201,18 +205,20 @@ class Panel:
         product = replace(self.product, depth=(joint,), left=merge(self.product.left), right=merge(self.right))
         if any(e.op in (Opcode.FLOORDIV, Opcode.MOD) and joint in e.free for e in walk([product.left])):
             return self
-        return replace(self, product=product, given_thickness=self._thickness * steps.value, given_slab=self.slab)
+        return replace(
+            self, product=product, given_k_block_length=self._k_block_length * steps.value, given_k_block=self.k_block
+        )
 
     def stage(self, frame: Frame) -> None:
-        """Work out the slab into scratch memory."""
+        """Compute the K block into scratch memory."""
         column, right = self.product.column, self.right
 
-        def copy_packed(step: Frame, _: Sequence[Value]) -> Sequence[Value]:
+        def copy_packed(step: Frame, _: Sequence[LlvmValue]) -> Sequence[LlvmValue]:
             for vector in self.vectors(step):
                 access.store(vector, SCRATCH, self.staged_offset(self.lane), vector.value(right))
             return ()
 
-        def copy_columns(step: Frame, _: Sequence[Value]) -> Sequence[Value]:
+        def copy_columns(step: Frame, _: Sequence[LlvmValue]) -> Sequence[LlvmValue]:
             offset = self.staged_offset(column - self.columns[0])
             width = reductions.lane_width(column, [right], self.lanes)
             return step.sweep(
@@ -222,11 +228,11 @@ class Panel:
         if self._runs_along_depth:
             self._stage_transposed(frame)
         else:
-            self.over_slab(frame, copy_packed if self.relayouts else copy_columns, ())
+            self.over_k_block(frame, copy_packed if self.relayouts else copy_columns, ())
 
     @property
     def _runs_along_depth(self) -> bool:
-        """As the keys of attention do."""
+        """Tell whether the right operand is contiguous along K, as the keys of attention are."""
         depth, lanes = self.product.depth, self.lanes
         if self.relayouts or len(depth) > 1 or not indices.is_multiple(depth[0].extent, lanes):
             return False
@@ -234,8 +240,9 @@ class Panel:
         return set(along) == {ONE} and reductions.lane_width(depth[0], [self.right], lanes) == lanes
 
     def _stage_transposed(self, frame: Frame) -> None:
-        """Turn squares of the operand in registers, which is several times faster than gathering."""
-        (counter,), column, lanes = self.product.depth, self.product.column, self.lanes
+        """Transpose squares of the operand in registers, which is several times faster than gathering."""
+        (counter,) = self.product.depth
+        column, lanes = self.product.column, self.lanes
         left_edge, top = fresh_var("left_edge"), fresh_var("top")
         with (
             frame.loop(left_edge, *self.columns, lanes) as strip,
@@ -243,7 +250,7 @@ class Panel:
         ):
             along = square.spread(counter, lanes, square.value(top))
             sources = [fn.minimum(left_edge + n, column.extent - 1) for n in range(lanes)]
-            rows = _transposed(frame.code, [along.bind({column: n}).value(self.right) for n in sources])
+            rows = _transpose(frame.code, [along.bind({column: n}).value(self.right) for n in sources])
             across = square.spread(self.lane, lanes, square.value(left_edge - self.columns[0]))
             for n, row in enumerate(rows):
                 access.store(across.bind({counter: top + n}), SCRATCH, self.staged_offset(self.lane), row)
@@ -253,12 +260,12 @@ class Panel:
         return indices.product(counter.extent for counter in self.product.depth[1:])
 
     @cached_property
-    def _thickness(self) -> int:
-        """How many values of the first depth counter a slab takes."""
-        if self.given_thickness:
-            return self.given_thickness
+    def _k_block_length(self) -> int:
+        """Return how many values of the first depth counter a K block takes."""
+        if self.given_k_block_length:
+            return self.given_k_block_length
         extent, inner = self.product.depth[0].extent, self._inner_steps
-        values = _SLAB_VALUES * (1 if self.is_ready else 2)  # a ready slab shares the cache with the next
+        values = _K_BLOCK_VALUES * (1 if self.is_ready else 2)  # a ready K block shares the cache with the next
         most = max(1, values // (self.width * max(inner.value, 1))) if inner.is_const else 1
         if not extent.is_const or extent.value <= most:
             return max(1, int(min(extent.high, most)))
@@ -266,18 +273,20 @@ class Panel:
         return even if len(self.product.depth) > 1 else -(-even // self.lanes) * self.lanes
 
     def _span(self, counter: Expr) -> tuple[Expr | int, Expr]:
-        if counter is not self.product.depth[0] or self.slab.extent is ONE:
+        if counter is not self.product.depth[0] or self.k_block.extent is ONE:
             return 0, counter.extent
-        return self.slab * self._thickness, fn.minimum((self.slab + 1) * self._thickness, counter.extent)
+        return self.k_block * self._k_block_length, fn.minimum(
+            (self.k_block + 1) * self._k_block_length, counter.extent
+        )
 
     @cached_property
     def _step(self) -> Expr:
-        """Counts the steps of a slab."""
+        """Return the position of a step within its K block."""
         depth = self.product.depth
         return indices.flatten([depth[0] - self._span(depth[0])[0], *depth[1:]], [c.extent for c in depth])
 
-    def _prefetch(self, frame: Frame, turn: Expr, turns: Expr) -> None:
-        """Weights come from main memory. Spread over a whole slab's work, fetching the next costs nothing."""
+    def _prefetch(self, frame: Frame, tile: Expr, tiles: Expr) -> None:
+        """Prefetch the next K block's weights, which costs nothing when it is spread over this block's work."""
         depth = self.product.depth
         weights = [e for e in accesses(self.right) if {self.lane, depth[0]} <= e.args[0].free]
         if not weights:
@@ -288,13 +297,13 @@ class Panel:
             * stream.type.numpy.itemsize
             for edge in self._span(depth[0])
         )
-        steps = self._inner_steps * self._thickness
-        stride = fn.minimum((stop - start - 1) // (steps * turns) + 1, CACHE_LINE)
-        access.prefetch(frame, replace(stream.value, type=U8), stop + (turn * steps + self._step) * stride)
+        steps = self._inner_steps * self._k_block_length
+        stride = fn.minimum((stop - start - 1) // (steps * tiles) + 1, CACHE_LINE)
+        access.prefetch(frame, replace(stream.value, type=U8), stop + (tile * steps + self._step) * stride)
 
 
-def _transposed(code: Code, rows: list[Value]) -> list[Value]:
-    """Interleaving the first half of the rows with the second, log n times over, turns a square."""
+def _transpose(code: Code, rows: list[LlvmValue]) -> list[LlvmValue]:
+    """Transpose a square by interleaving the first half of its rows with the second, log n times over."""
     size, half = len(rows), len(rows) // 2
     orders = [[start + n // 2 + n % 2 * size for n in range(size)] for start in (0, half)]
     rows = [code.spread(row, size) for row in rows]

@@ -1,4 +1,17 @@
-"""Recognises a 2-D convolution in a product, and gives one over few channels an easier input."""
+"""Recognises a 2-D convolution in a GEMM, and gives one over few channels an easier input.
+
+A convolution is an implicit GEMM, with no im2col buffer: a row is an output pixel, and K runs over the window.
+
+    for y, x (rows), for o (columns):
+        for dy, dx (taps), for c (channel):
+            out[y, x, o] += image[y * stride + dy - pad, x * stride + dx - pad, c] * weights[o, c, dy, dx]
+
+The image's load is masked at the padding. Over a few channels that test would outweigh the products, so a first
+stage copies the image into the workspace, padded and with channels last. Then dx and c merge into one unmasked run:
+
+    stage 1   for py, px, c:  copy[py, px, c] = image[py - pad, px - pad, c], or 0 in the padding
+    stage 2   the GEMM above, with:  for dy, for k in (dx, c):  ... copy[y * stride + dy, x * stride, k] ...
+"""
 
 from __future__ import annotations
 
@@ -18,33 +31,34 @@ _FEW_CHANNELS = 4
 _LONGEST_STRIDE = 4
 
 
-class Sliding(NamedTuple):
+class SlidingWindow(NamedTuple):
     dot: Expr
     channel: Expr
     taps: Sequence[Expr]
     axes: Sequence[Expr]
-    """The output axis that each tap slides along."""
+    """Each tap slides along one of these output axes."""
     stride: int
     places: Sequence[Expr]
-    """Counters over the padded input: each stands for `axis * stride + tap`."""
+    """These counters run over the padded input: each stands for `axis * stride + tap`."""
     pixel: Expr
-    """The left operand, in terms of the places."""
+    """This is the left operand, in terms of the places."""
 
 
-class Padded(NamedTuple):
+class PaddedConvolution(NamedTuple):
     before: Kernel
-    """Writes the workspace, which the other reads."""
+    """This kernel writes the workspace, which the product reads."""
     product: Kernel
     workspace: Expr
 
 
-def match_convolution(kernel: Kernel) -> Sliding | None:
+def match_convolution(kernel: Kernel) -> SlidingWindow | None:
     dot, *other_loops = (
         e for e in walk(kernel.roots, lambda e: e.holds & LOOP) if e.op in (Opcode.DOT, Opcode.REDUCE, Opcode.FOLD)
     )
     if other_loops or len(dot.args[2:]) != 3:
         return None
-    (channel, *taps), (left, right) = dot.args[2:], sides(dot)
+    channel, *taps = dot.args[2:]
+    left, right = sides(dot)
     rows = [axis for axis in kernel.axes if axis in left.free - right.free]
     for stride, axes in itertools.product(range(1, _LONGEST_STRIDE + 1), itertools.combinations(rows, 2)):
         pairs = list(zip(axes, taps, strict=True))
@@ -54,13 +68,12 @@ def match_convolution(kernel: Kernel) -> Sliding | None:
         pixel = substituter(dict(zip((*taps, *axes), (*places, ZERO, ZERO), strict=True)))(left)
         slid = substituter({place: axis * stride + tap for place, (axis, tap) in zip(places, pairs, strict=True)})
         if slid(pixel) is left:
-            return Sliding(dot, channel, taps, axes, stride, places, pixel)
+            return SlidingWindow(dot, channel, taps, axes, stride, places, pixel)
     return None
 
 
-def pad_input(kernel: Kernel, found: Sliding) -> Padded | None:
-    """A network's first layer would test for padding at every third product. In a padded copy of the image,
-    with channels last, each row of the window is one plain run."""
+def pad_input(kernel: Kernel, found: SlidingWindow) -> PaddedConvolution | None:
+    """Return the two stages of a padded convolution over few channels, such as a network's first layer."""
     if found.channel.extent.high > _FEW_CHANNELS or all(e.args[1] is TRUE for e in accesses(found.pixel)):
         return None
     if any(tap.extent.low < found.stride for tap in found.taps):  # the copy would hold what no window reads
@@ -69,8 +82,9 @@ def pad_input(kernel: Kernel, found: Sliding) -> Padded | None:
     extents = [axis.extent for axis in axes]
     offset = indices.flatten(axes, extents)
     slid = {p: axis * found.stride + tap for p, axis, tap in zip(found.places, found.axes, found.taps, strict=True)}
-    left, copied = sides(found.dot)[0], load(WORKSPACE, substituter(slid)(offset))
+    left, _ = sides(found.dot)
+    copied = load(WORKSPACE, substituter(slid)(offset))
     product = kernel.map_roots(Rewriter({left: copied}))
     if len(product.buffers) != len(kernel.buffers):  # packed weights are numbered by that count
         return None
-    return Padded(Kernel(axes, (Store(WORKSPACE, offset, found.pixel),)), product, indices.product(extents))
+    return PaddedConvolution(Kernel(axes, (Store(WORKSPACE, offset, found.pixel),)), product, indices.product(extents))

@@ -32,12 +32,12 @@ class Target:
 
     @property
     def has_masks(self) -> bool:
-        """Whether a masked load or store costs about as much as a plain one."""
+        """Tell whether a masked load or store costs about as much as a plain one."""
         return all(map(self.has, ("avx512f", "avx512bw", "avx512vl")))
 
     @property
     def lanes(self) -> int:
-        """How many F32 values a register holds."""
+        """Return how many F32 values a register holds."""
         return 16 if self.has_masks else 8 if self.has("avx2") else 4
 
     @property

@@ -31,7 +31,7 @@ NF4_LEVELS = (
 
 @dataclass(frozen=True)
 class _Minifloat:
-    """A sign, an exponent and a fraction, with subnormals. The other fields are codes without the sign."""
+    """A minifloat has a sign, an exponent, a fraction and subnormals. The other fields are codes with no sign."""
 
     exponent_bits: int
     fraction_bits: int
@@ -57,11 +57,11 @@ _MINIFLOATS = {
 FORMATS: dict[str, Scalar] = {"f16": U16, "bf16": U16} | dict.fromkeys(
     ("f8e5m2", "f8e4m3", "f8e8m0", "f4e2m1", "nf4"), U8
 )
-"""The type that holds each format's bits."""
+"""Each format's bits are held in this type."""
 
 
 def encode(x: Expr, name: str) -> Expr:
-    """The bits of the nearest value in a format, ties to even."""
+    """Return the bits of the nearest value in a format, ties to even."""
     if x.op is Opcode.DECODE and x.value == name:
         return x.args[0]
     if x.type is not F32:
@@ -76,27 +76,29 @@ def decode(bits: Expr, name: str) -> Expr:
 
 
 def rounded(x: Expr, name: str) -> Expr:
-    """The nearest value in a format, as an F32."""
+    """Return the nearest value in a format, as an F32."""
     return decode(encode(x, name), name)
 
 
 def expand(e: Expr) -> Expr:
-    """An encode or a decode in plain arithmetic, for a back end that has no instruction for it."""
+    """Return an encode or a decode in plain arithmetic, for a back end that has no instruction for it."""
     if e.op is Opcode.ENCODE:
-        return _encoded(e.args[0], e.value).to(e.type)
-    return _decoded(e.args[0].to(U32), e.value)
+        return _expand_encode(e.args[0], e.value).to(e.type)
+    return _expand_decode(e.args[0].to(U32), e.value)
 
 
 def _to_odd_single(x: Expr) -> Expr:
     """Round to F32 so that a second rounding, to a narrower float, gives what one rounding would."""
     x = x.to(I64) if x.type is INDEX else x
     single = x.to(F32)
-    bits, back = fn.bitcast(single, U32), single.to(x.type)
+    bits = fn.bitcast(single, U32)
+    back = single.to(x.type)
     exact = back.eq(x) | ~(abs(single) < math.inf)
-    return fn.bitcast(fn.where(exact, bits, (bits - fn.where(x < 0, back < x, back > x).to(U32)) | 1), F32)
+    overshot = fn.where(x < 0, back < x, back > x)
+    return fn.bitcast(fn.where(exact, bits, (bits - overshot.to(U32)) | 1), F32)
 
 
-def _encoded(x: Expr, name: str) -> Expr:
+def _expand_encode(x: Expr, name: str) -> Expr:
     bits = fn.bitcast(x, U32)
     if name == "bf16":
         return fn.where(fn.isnan(x), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)
@@ -108,7 +110,8 @@ def _encoded(x: Expr, name: str) -> Expr:
         value = fn.where(fn.isnan(x), 0.0, x)
         return sum(((value > (levels[i] + levels[i + 1]) / 2).to(U32) for i in range(15)), const(0, U32))
     form = _MINIFLOATS[name]
-    dropped, magnitude = 23 - form.fraction_bits, bits & 0x7FFFFFFF
+    dropped = 23 - form.fraction_bits
+    magnitude = bits & 0x7FFFFFFF
     rebased = magnitude - (127 - form.bias << 23)
     normal = (rebased + ((1 << dropped - 1) - 1) + (rebased >> dropped & 1)) >> dropped
     # Adding a float whose last place is the format's least step makes the hardware do the rounding.
@@ -118,7 +121,7 @@ def _encoded(x: Expr, name: str) -> Expr:
     return fn.where(fn.isnan(x), form.nan, code | bits >> 31 << form.sign_bit)
 
 
-def _decoded(bits: Expr, name: str) -> Expr:
+def _expand_decode(bits: Expr, name: str) -> Expr:
     if name == "bf16":
         return fn.bitcast(bits << 16, F32)
     if name == "f8e8m0":

@@ -17,9 +17,9 @@ class Buffer:
     id: int
     type: Scalar
     constant: bool = False
-    """Its contents are the same on every launch, so a back end may ask for them in another layout."""
+    """A constant buffer has the same contents on every launch, so a back end may ask for them in another layout."""
     nibbles: bool = False
-    """Its offsets count 4-bit codes, two to a byte, the first in the low half. Only constants are so."""
+    """If this is set, offsets count 4-bit codes, two to a byte, the first in the low half. Only constants are so."""
 
 
 class Store(NamedTuple):
@@ -37,7 +37,7 @@ class Kernel:
     """
 
     axes: tuple[Expr, ...]
-    """Counters, the one that moves fastest through the output last."""
+    """The axes are counters. The one that moves fastest through the output comes last."""
     stores: tuple[Store, ...]
     serial: tuple[Expr, ...] = ()
 
@@ -50,13 +50,13 @@ class Kernel:
 
     @property
     def buffers(self) -> list[Buffer]:
-        """In the order of their ids, which is how a launch lists them."""
+        """Return the buffers in the order of their ids, which is how a launch lists them."""
         found = {store.buffer for store in self.stores} | {e.value for e in self.walk() if e.op is Opcode.LOAD}
         return sorted(found, key=lambda buffer: buffer.id)
 
     @property
     def symbols(self) -> list[Expr]:
-        """In the order of their ids, which is how a launch lists their values."""
+        """Return the symbols in the order of their ids, which is how a launch lists their values."""
         return sorted((e for e in self.walk() if e.op is Opcode.SYMBOL), key=lambda e: e.value[0])
 
     def fresh_counter(self, extent: Expr) -> Expr:
@@ -65,23 +65,25 @@ class Kernel:
         return var(1 + max((n for n in ids if isinstance(n, int)), default=0), extent)
 
     def map_roots(self, change: Callable[[Expr], Expr]) -> Kernel:
-        """With a change made to every stored expression."""
+        """Return the kernel with a change made to every stored expression."""
         stores = (Store(s.buffer, change(s.offset), change(s.value), change(s.mask)) for s in self.stores)
         return replace(self, stores=tuple(stores))
 
     def merge_axes(self, group: Sequence[Expr]) -> tuple[Kernel, Expr]:
-        """With these axes counted by one, which takes the place of the last. An empty group adds an axis."""
+        """Return the kernel with one axis in place of the group's, and that axis. An empty group adds an axis."""
         if len(group) == 1:
             return self, group[0]
         extents = [axis.extent for axis in group]
         joint = self.fresh_counter(indices.product(extents))
         kernel = self.map_roots(substituter(dict(zip(group, indices.unflatten(joint, extents), strict=True))))
-        axes = [joint if axis is group[-1] else axis for axis in self.axes if axis not in group[:-1]] if group else []
-        return replace(kernel, axes=tuple(axes or (joint, *self.axes))), joint
+        if not group:
+            return replace(kernel, axes=(joint, *self.axes)), joint
+        axes = (joint if axis is group[-1] else axis for axis in self.axes if axis not in group[:-1])
+        return replace(kernel, axes=tuple(axes)), joint
 
 
 class KernelCall(NamedTuple):
-    """A kernel with its parts numbered from 0, so that equal work gives an equal kernel, and what they stand for."""
+    """A call pairs a canonical kernel, which is equal for equal work, with what its buffers and symbols stand for."""
 
     kernel: Kernel
     buffers: tuple[Buffer, ...]

@@ -29,7 +29,7 @@ from twinfer.kernels.ir.rewrite import load, rebuild
 
 
 class Legaliser:
-    """Call it on an expression, last of all: its results do not simplify or substitute any further."""
+    """Call a legaliser on an expression last of all: its results do not simplify or substitute any further."""
 
     def __init__(self, native_formats: Collection[str] = ()) -> None:
         self._native = native_formats
@@ -46,7 +46,7 @@ class Legaliser:
         return self._done[e]
 
     def expand(self, e: Expr) -> Expr | None:
-        """One step: this op in simpler ones, on the same args. None if it is a primitive already."""
+        """Return this op in simpler ones, on the same args, or None if it is a primitive already."""
         op, first = e.op, e.args[0]
         if op in (Opcode.ENCODE, Opcode.DECODE):
             return None if e.value in self._native else formats.expand(e)

@@ -15,20 +15,20 @@ from twinfer.kernels.ir.rewrite import Rewriter, accesses, substituter, walk
 
 @dataclass(frozen=True)
 class Nest:
-    """The kernel's axes are `rows` and then `inner`. One of the two may be empty."""
+    """A nest divides its kernel's axes into `rows` and then `inner`. One of the two may be empty."""
 
     kernel: Kernel
     rows: tuple[Expr, ...]
-    """The axes that `reductions` depend on."""
+    """The reductions depend on these axes."""
     inner: tuple[Expr, ...]
-    """The axes along which their results are reused, as in softmax. With no reductions, all of them."""
+    """The reductions' results are reused along these axes, as in softmax. With no reductions, all axes are inner."""
     reductions: tuple[Expr, ...]
-    """Outermost reduces that depend on `rows` alone. One may hold others, found with `find_hoistable`."""
+    """These outermost reduces depend on `rows` alone. One may hold others, found with `find_hoistable`."""
 
 
 def loop_nest(kernel: Kernel) -> Nest:
-    """Any dot becomes a reduce, each reduce has one counter if it can, and axes that run on are merged."""
-    kernel = _with_reduces_merged(without_dots(kernel))
+    """Arrange a kernel's loops. Dots become reduces, and counters that run on from one another are merged."""
+    kernel = _merge_reduce_counters(expand_dots(kernel))
     if not kernel.axes:
         kernel = replace(kernel, axes=(kernel.fresh_counter(ONE),))
     rows = _row_axes(kernel)
@@ -36,39 +36,39 @@ def loop_nest(kernel: Kernel) -> Nest:
     for position in reversed(range(1, len(ordered.axes))):
         if position != len(rows):
             trial, _ = ordered.merge_axes(ordered.axes[position - 1 : position + 1])
-            if _divisions(trial.roots) <= _divisions(ordered.roots):
+            if _count_divisions(trial.roots) <= _count_divisions(ordered.roots):
                 ordered = trial
     rows = _row_axes(ordered)
     return Nest(ordered, rows, tuple(axis for axis in ordered.axes if axis not in rows), _reductions(ordered))
 
 
-def without_dots(kernel: Kernel) -> Kernel:
+def expand_dots(kernel: Kernel) -> Kernel:
     return kernel.map_roots(Rewriter(rule=_as_reduce, enter=lambda e: e.holds & DOT))
 
 
 def find_hoistable(roots: Iterable[Expr], bound: Collection[Expr]) -> list[Expr]:
-    """The loops in these expressions that need no counter or carry but the bound ones, innermost first."""
+    """Return the loops in these expressions that need no counter or carry but the bound ones, innermost first."""
     found: dict[Expr, None] = {}
 
     def visit(e: Expr) -> None:
-        for loop in _outermost(e.args):
+        for loop in _find_outermost(e.args):
             if loop not in found:
                 visit(loop)
                 found[loop] = None
 
-    for outer in _outermost(roots):
+    for outer in _find_outermost(roots):
         visit(outer)
         found[outer] = None
     return [loop for loop in found if loop.free <= set(bound)]
 
 
 def is_contiguous(body: Expr, counter: Expr) -> bool:
-    """Whether neighbouring values of the counter load neighbouring elements, and some load moves with it."""
+    """Tell whether some load moves with the counter, and all that do take neighbouring elements."""
     strides = [indices.linear(e.args[0], counter) for e in accesses(body) if counter in e.args[0].free]
     return bool(strides) and all(stride is not None and stride[0] is ONE for stride in strides)
 
 
-def _outermost(roots: Iterable[Expr]) -> list[Expr]:
+def _find_outermost(roots: Iterable[Expr]) -> list[Expr]:
     found: list[Expr] = []
 
     def enter(e: Expr) -> bool:
@@ -82,7 +82,7 @@ def _outermost(roots: Iterable[Expr]) -> list[Expr]:
 
 
 def _reductions(kernel: Kernel) -> tuple[Expr, ...]:
-    return () if kernel.serial else tuple(e for e in _outermost(kernel.roots) if e.op is Opcode.REDUCE)
+    return () if kernel.serial else tuple(e for e in _find_outermost(kernel.roots) if e.op is Opcode.REDUCE)
 
 
 def _row_axes(kernel: Kernel) -> tuple[Expr, ...]:
@@ -95,7 +95,7 @@ def _as_reduce(e: Expr) -> Expr:
     )
 
 
-def _with_reduces_merged(kernel: Kernel) -> Kernel:
+def _merge_reduce_counters(kernel: Kernel) -> Kernel:
     next_number = kernel.fresh_counter(ONE).value
 
     def merge(e: Expr) -> Expr:
@@ -105,7 +105,7 @@ def _with_reduces_merged(kernel: Kernel) -> Kernel:
             extents = [first.extent, second.extent]
             joint = var(next_number, indices.product(extents))
             trial = substituter(dict(zip((first, second), indices.unflatten(joint, extents), strict=True)))(body)
-            if _divisions([trial]) > _divisions([body]):
+            if _count_divisions([trial]) > _count_divisions([body]):
                 break
             next_number += 1
             e = node(Opcode.REDUCE, e.type, (trial, *outer, joint), e.value)
@@ -114,5 +114,5 @@ def _with_reduces_merged(kernel: Kernel) -> Kernel:
     return kernel.map_roots(Rewriter(rule=merge, enter=lambda e: e.holds & LOOP))
 
 
-def _divisions(roots: Iterable[Expr]) -> int:
+def _count_divisions(roots: Iterable[Expr]) -> int:
     return sum(e.op in (Opcode.FLOORDIV, Opcode.MOD) for e in walk(roots, lambda e: e.free))

@@ -14,7 +14,7 @@ _STRUCTURAL = (Opcode.REDUCE, Opcode.DOT, Opcode.FOLD, Opcode.ITEM, Opcode.PAIR)
 
 
 def walk(roots: Iterable[Expr], enter: Callable[[Expr], object] | None = None) -> Iterator[Expr]:
-    """Each distinct expression once, parents first. Those for which `enter` is false are left out whole."""
+    """Yield each distinct expression once, parents first. Those for which `enter` is false are left out whole."""
     seen: set[Expr] = set()
     stack = list(roots)[::-1]
     while stack:
@@ -26,7 +26,7 @@ def walk(roots: Iterable[Expr], enter: Callable[[Expr], object] | None = None) -
 
 
 def accesses(*roots: Expr) -> list[Expr]:
-    """The reads and loads in these expressions."""
+    """Return the reads and loads in these expressions."""
     return [e for e in walk(roots, lambda e: e.holds & MEMORY) if e.op in (Opcode.READ, Opcode.LOAD)]
 
 
@@ -39,7 +39,7 @@ def read(tensor: Any, scalar: Scalar, mask: Expr, *index: Expr) -> Expr:
 
 
 def rebuild(e: Expr, args: Sequence[Expr]) -> Expr:
-    """The same op on other args, simplified afresh."""
+    """Return the same op on other args, simplified afresh."""
     op = e.op
     if op is Opcode.POLY:
         return indices.weighted_sum(e.value[0], zip(args, e.value[1:], strict=True))
@@ -65,7 +65,7 @@ def rebuild(e: Expr, args: Sequence[Expr]) -> Expr:
 
 
 class Rewriter:
-    """Rebuilds expressions from the leaves up, each shared part once.
+    """A rewriter rebuilds expressions from the leaves up, each shared part once.
 
     `given` maps expressions straight to their replacements. Those for which `enter` is false stay as
     they are. Every other one is rebuilt on its new args, and then handed to `rule`.
@@ -94,13 +94,13 @@ class Rewriter:
 
 
 def substituter(values: Mapping[Expr, Expr]) -> Rewriter:
-    """Replaces counters and carries, all at once."""
+    """Return a rewriter that replaces counters and carries, all at once."""
     changed = {old for old, new in values.items() if old is not new}
     return Rewriter(values, enter=lambda e: not changed.isdisjoint(e.free))
 
 
 def mask_accesses(e: Expr, mask: Expr) -> Expr:
-    """The same expression, touching memory only where the mask holds."""
+    """Return the same expression, touching memory only where the mask holds."""
     if mask is TRUE:
         return e
 

@@ -7,7 +7,7 @@ import numpy as np
 
 
 class Scalar(enum.Enum):
-    """A type that kernels compute in. Narrow floats are storage only: see `formats`."""
+    """A scalar is a type that kernels compute in. Narrow floats are storage only: see `formats`."""
 
     BOOL = ("b", 1)
     I8 = ("i", 8)
@@ -21,7 +21,7 @@ class Scalar(enum.Enum):
     F32 = ("f", 32)
     F64 = ("f", 64)
     INDEX = ("x", 64)
-    """A position or a size. It never wraps, so a back end may hold it in any width that is enough."""
+    """An INDEX is a position or a size. It never wraps, so a back end may hold it in any width that is enough."""
 
     def __init__(self, kind: str, bits: int) -> None:
         self.bits = bits
@@ -31,7 +31,7 @@ class Scalar(enum.Enum):
         self.numpy: np.dtype[Any] = np.dtype("?" if kind == "b" else f"{kind.replace('x', 'i')}{bits // 8}")
         self.code = ord(kind) * 128 + bits
         self.least = -(1 << bits - 1) if self.is_signed else 0
-        self.greatest = (1 << bits - self.is_signed) - 1
+        self.greatest = (1 << (bits - 1 if self.is_signed else bits)) - 1
 
     __hash__ = object.__hash__
 

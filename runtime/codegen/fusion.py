@@ -17,27 +17,27 @@ from twinfer.runtime.shapes import Scope
 
 _MOST_OPERATIONS = 256
 _MOST_TENSORS = 48
-"""Limits on one kernel, which bound both its compile time and the depth of recursion over it."""
+"""These limits on one kernel bound both its compile time and the depth of recursion over it."""
 _CHEAP = 4
 _SHORTEST_ESTIMATE = 4
 """A size that happens to be 1 in the first call must not make a broadcast look free."""
 
 
 @dataclass(eq=False)
-class Group:
-    """A tensor that is stored, and all that is computed on the way to it."""
+class FusionGroup:
+    """A group is a tensor that is stored, and all that is computed on the way to it."""
 
     tensor: Computed | Updated
     layers: dict[str, None]
     inlined: dict[Expr, Expr] = field(default_factory=dict)
-    """What each absorbed read stands for."""
+    """This maps each absorbed read to what it stands for."""
     holds: int = 0
     cost: int = 0
     rows: frozenset[Expr] | None = None
-    """The axes that its loops depend on."""
+    """The group's loops depend on these axes."""
 
     def resolver(self) -> Callable[[Expr], Expr]:
-        """Gives an expression of the tensor with every absorbed read replaced."""
+        """Return a function that replaces every absorbed read in an expression of the tensor."""
         done: dict[Expr, Expr] = {}
 
         def resolve(e: Expr) -> Expr:
@@ -56,18 +56,18 @@ class Group:
 
 @dataclass(frozen=True)
 class _Place:
-    """Where in a group an expression is evaluated."""
+    """A place says where in a group an expression is evaluated."""
 
     counters: frozenset[Expr]
     loop: Opcode | Literal["update"] | None = None
-    """The kind of the innermost loop around it."""
+    """The innermost loop around the expression is of this kind."""
 
 
-_Uses = dict[tuple[Group, Expr], list[_Place]]
+_Uses = dict[tuple[FusionGroup, Expr], list[_Place]]
 
 
-def fuse(outputs: Sequence[Tensor], scope: Scope, enabled: bool = True) -> list[Group]:
-    """The groups that compute these tensors, in the order to run them. Disabled, only views are absorbed."""
+def fuse(outputs: Sequence[Tensor], scope: Scope, enabled: bool = True) -> list[FusionGroup]:
+    """Return the groups that compute these tensors, in running order. If fusion is off, only views are absorbed."""
     return _Fuser(scope, enabled).groups(outputs)
 
 
@@ -82,11 +82,12 @@ class _Fuser:
         self._uses: dict[Tensor, _Uses] = {}
         self._pending: list[tuple[int, Tensor]] = []
 
-    def groups(self, outputs: Sequence[Tensor]) -> list[Group]:
-        """Consumers first, so that all of a tensor's uses are known when its turn comes."""
+    def groups(self, outputs: Sequence[Tensor]) -> list[FusionGroup]:
+        """Visit consumers first, so that all of a tensor's uses are known when it is reached."""
         for tensor in outputs:
             self._uses_of(tensor)
-        stored, groups = set(outputs), []
+        stored = set(outputs)
+        groups = []
         while self._pending:
             _, tensor = heapq.heappop(self._pending)
             uses = self._uses.pop(tensor)
@@ -96,11 +97,12 @@ class _Fuser:
                     group.layers[tensor.layer] = None
                     self._add(group, [group.inlined[read]], places, tensor.cost)
             elif isinstance(tensor, Computed | Updated):
-                groups.append(self._started(tensor))
+                groups.append(self._start_group(tensor))
         return groups[::-1]
 
-    def _started(self, tensor: Computed | Updated) -> Group:
-        group, whole = Group(tensor, {tensor.layer: None}), _Place(_moving(tensor.axes))
+    def _start_group(self, tensor: Computed | Updated) -> FusionGroup:
+        group = FusionGroup(tensor, {tensor.layer: None})
+        whole = _Place(_moving(tensor.axes))
         if isinstance(tensor, Computed):
             self._add(group, [tensor.body], [whole], tensor.cost)
         else:
@@ -109,10 +111,11 @@ class _Fuser:
             self._add(group, parts, [_Place(_moving((*tensor.parallel, *tensor.serial)), "update")], 0)
         return group
 
-    def _add(self, group: Group, expressions: Sequence[Expr], places: Sequence[_Place], cost: int) -> None:
+    def _add(self, group: FusionGroup, expressions: Sequence[Expr], places: Sequence[_Place], cost: int) -> None:
         """Note the loops and reads that these expressions bring into a group."""
         group.cost += cost
-        stack, seen = [(e, place) for e in expressions for place in places], set()
+        stack = [(e, place) for e in expressions for place in places]
+        seen = set()
         while stack:
             e, place = item = stack.pop()
             if item in seen or not e.holds & (MEMORY | LOOP):
@@ -160,8 +163,8 @@ class _Fuser:
             return False
         return not tensor.body.holds & DOT or _is_epilogue(tensor, group, read)
 
-    def _is_row_value(self, tensor: Computed, group: Group, read: Expr, places: Sequence[_Place]) -> bool:
-        """Whether it is a statistic of each row, which the kernel can work out once before running along it."""
+    def _is_row_value(self, tensor: Computed, group: FusionGroup, read: Expr, places: Sequence[_Place]) -> bool:
+        """Tell whether a tensor is a statistic of each row, which the kernel can compute before running along it."""
         axes = _moving(group.tensor.axes)
         if any(place.loop not in (None, Opcode.REDUCE) for place in places) or not read.free <= axes:
             return False
@@ -170,7 +173,7 @@ class _Fuser:
         return 2 * self._reduced_length(tensor) >= self._volume(axes - read.free)
 
     def _reduced_length(self, tensor: Tensor, depth: int = 8) -> float:
-        """How many values the reduction behind each element combines; 0 if there is none."""
+        """Return how many values the reduction behind each element combines, or 0 if there is none."""
         if not isinstance(tensor, Computed) or tensor.body.holds & DOT or not depth:
             return 0
         if tensor.body.holds & LOOP:
@@ -180,7 +183,7 @@ class _Fuser:
         return max((self._reduced_length(source, depth - 1) for source in sources), default=0)
 
     def _is_centred(self, tensor: Computed) -> bool:
-        """Whether it combines one full-size tensor with statistics of its rows."""
+        """Tell whether a tensor combines one full-size tensor with statistics of its rows."""
         sources = {e.value for e in tensor.reads}
         small = [source for source in sources if self._size(source) < self._size(tensor)]
         return len(sources) - len(small) == 1 and any(map(self._reduced_length, small))
@@ -196,8 +199,8 @@ def _moving(counters: Iterable[Expr]) -> frozenset[Expr]:
     return frozenset(c for c in counters if not c.is_const)
 
 
-def _is_epilogue(tensor: Computed, group: Group, read: Expr) -> bool:
-    """Whether the group's axes still fall apart into the product's rows and columns."""
+def _is_epilogue(tensor: Computed, group: FusionGroup, read: Expr) -> bool:
+    """Tell whether the group's axes still fall apart into the product's rows and columns."""
     axes = _moving(group.tensor.axes)
     if not read.args[0].is_const or any(i.holds & MEMORY for i in read.args[1:]) or read.free != axes:
         return False
@@ -214,7 +217,7 @@ def _is_epilogue(tensor: Computed, group: Group, read: Expr) -> bool:
 
 
 def split_factor(e: Expr) -> int | None:
-    """The divisor, if this is a counter divided by a literal that divides its extent."""
+    """Return the divisor, if an expression is a counter divided by a literal that divides its extent."""
     if e.op not in (Opcode.FLOORDIV, Opcode.MOD):
         return None
     counter, divisor = e.args

@@ -15,7 +15,7 @@ from twinfer.kernels.ir.expr import DOT, LOOP, MEMORY, U8, Expr, const, node
 from twinfer.kernels.ir.kernel import Buffer, Kernel, KernelCall, Store, canonicalise
 from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, substituter, walk
-from twinfer.runtime.codegen.fusion import Group, split_factor
+from twinfer.runtime.codegen.fusion import FusionGroup, split_factor
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.elements import from_storage, storage_type, to_storage
@@ -25,10 +25,10 @@ _SHORTEST_SPLIT = 16
 """Outside a product, an axis is not split into runs too short to fill a vector."""
 
 
-class Step(NamedTuple):
+class KernelStep(NamedTuple):
     call: KernelCall
     tensors: tuple[Tensor, ...]
-    """What each of the call's buffers holds."""
+    """Each of the call's buffers holds one of these tensors."""
     layers: tuple[str, ...]
 
 
@@ -36,10 +36,10 @@ def stays_packed(weight_type: DType) -> bool:
     return weight_type.bits == 4
 
 
-def steps(groups: Sequence[Group], row_major: Collection[Tensor], k: Builder) -> list[Step]:
+def lay_out(groups: Sequence[FusionGroup], row_major: Collection[Tensor], k: Builder) -> list[KernelStep]:
     planner = _Planner(k, row_major)
     return [
-        Step(call, tuple(planner.tensors[buffer.id] for buffer in call.buffers), tuple(reversed(group.layers)))
+        KernelStep(call, tuple(planner.tensors[buffer.id] for buffer in call.buffers), tuple(reversed(group.layers)))
         for group in groups
         for call in map(canonicalise, planner.kernels(group))
     ]
@@ -54,7 +54,7 @@ class _Planner:
         self.tensors: dict[int, Tensor] = {}
         self._orders: dict[Tensor, Sequence[int]] = {}
 
-    def kernels(self, group: Group) -> list[Kernel]:
+    def kernels(self, group: FusionGroup) -> list[Kernel]:
         tensor, resolve = group.tensor, group.resolver()
         if not isinstance(tensor, Updated):
             return [self._map(tensor, tensor.axes, resolve(tensor.body))]
@@ -104,7 +104,7 @@ class _Planner:
         return node(Opcode.DOT, e.type, (*pair.args, *(c for own in parts for c in own)))
 
     def _best_order(self, parts: Sequence[Sequence[Expr]], body: Expr) -> list[int]:
-        """Columns last for a product, which makes convolutions channels-last; otherwise that of the main input."""
+        """Put a product's columns last, which makes convolutions channels-last. Otherwise follow the main input."""
         axes = list(range(len(parts)))
         moving = [a for a in axes if parts[a]]
         for dot in (e for e in walk([body], lambda e: e.holds & DOT) if e.op is Opcode.DOT):
@@ -132,7 +132,7 @@ class _Planner:
         return replace(buffer, type=U8, nibbles=True) if buffer.constant and stays_packed(tensor.dtype) else buffer
 
     def _flattener(self, changing: Tensor | None = None, serial: Index = ()) -> Callable[[Expr], Expr]:
-        """Turns reads into loads. Those of the tensor being changed are tied inside its serial loops."""
+        """Return a rewriter of reads into loads. Those of the tensor being changed stay inside its serial loops."""
 
         def rule(e: Expr) -> Expr:
             if e.op is not Opcode.READ:

@@ -8,11 +8,11 @@ from typing import Any
 
 from twinfer.kernels.ir.evaluate import evaluate
 from twinfer.kernels.ir.expr import Expr
-from twinfer.runtime.codegen.layout import Step
+from twinfer.runtime.codegen.layout import KernelStep
 from twinfer.runtime.lowering.tensors import Input, Tensor, Weight
 
 
-def share_blocks(work: Sequence[Step], outputs: set[Tensor], known: dict[Expr, Any]) -> list[list[Tensor]]:
+def share_blocks(work: Sequence[KernelStep], outputs: set[Tensor], known: dict[Expr, Any]) -> list[list[Tensor]]:
     """Sort the intermediate tensors into blocks, so that those in one block are never alive together."""
     last_step = {
         x: n

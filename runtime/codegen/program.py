@@ -11,7 +11,7 @@ from twinfer.kernels.ir.expr import Expr
 from twinfer.kernels.ir.kernel import Kernel
 from twinfer.runtime.boundary import Constant
 from twinfer.runtime.codegen.fusion import fuse
-from twinfer.runtime.codegen.layout import steps
+from twinfer.runtime.codegen.layout import lay_out
 from twinfer.runtime.codegen.memory_planning import share_blocks
 from twinfer.runtime.codegen.trace import Conditions, Trace
 from twinfer.runtime.dtypes import DType
@@ -42,7 +42,7 @@ class Invocation(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """A program's numbers for one set of input shapes."""
+    """A plan holds a program's numbers for one set of input shapes."""
 
     arguments: tuple[int, ...]
     outputs: list[tuple[tuple[int, ...], int]]
@@ -51,7 +51,7 @@ class Plan(NamedTuple):
 
 @dataclass(frozen=True)
 class LoweredProgram:
-    """Its memories are listed as: the inputs that kernels read, the outputs, and scratch blocks."""
+    """A program's memories are listed as: the inputs that kernels read, the outputs, and scratch blocks."""
 
     length: int
     """It covers this many of its partition's layers."""
@@ -78,9 +78,9 @@ class LoweredProgram:
 def lower_program(traced: Trace, results: Sequence[Value], fuses: bool) -> LoweredProgram:
     outputs: list[Tensor] = []
     for value in results:
-        outputs.append(traced.stored(value, outputs))
+        outputs.append(traced.materialise(value, outputs))
     written = [tensor for tensor in outputs if not tensor.is_empty]
-    work = steps(fuse(written, traced.k.scope, fuses), set(written), traced.k)
+    work = lay_out(fuse(written, traced.k.scope, fuses), set(written), traced.k)
 
     touched = {tensor for step in work for tensor in step.tensors}
     read = tuple(n for n, tensor in enumerate(traced.inputs) if tensor in touched)

@@ -1,4 +1,4 @@
-"""Lowers a stretch of layers for one call, and notes which other calls the result also serves."""
+"""Lowers a partition's layers for one call, and notes which other calls the result also serves."""
 
 from __future__ import annotations
 
@@ -24,12 +24,12 @@ from twinfer.runtime.shapes import Dim, Scope, Size, identical, require
 class Trace:
     k: Builder
     length: int
-    """How many of the layers it covers. It stops early at one whose shape needs values from a kernel."""
+    """The trace covers this many layers. It stops early at one whose shape needs values from a kernel."""
     inputs: list[Input]
     tensors: dict[Value, Tensor]
 
-    def stored(self, value: Value, taken: Sequence[Tensor]) -> Tensor:
-        """A value as a tensor that a kernel writes, and that is none of those already taken."""
+    def materialise(self, value: Value, taken: Sequence[Tensor]) -> Tensor:
+        """Return a value as a tensor that a kernel writes, and that is none of those already taken."""
         tensor = self.tensors[value]
         if isinstance(tensor, Computed | Updated) and tensor not in taken:
             return tensor
@@ -48,7 +48,7 @@ def trace(nodes: Sequence[Node], given: Mapping[Value, Held], static: Inferred) 
         k.layer = node.name
         try:
             with blame_layer(node):
-                tensors.update(zip(node.outputs, _lowered(k, node, [tensors[v] for v in node.inputs]), strict=True))
+                tensors.update(zip(node.outputs, _lower(k, node, [tensors[v] for v in node.inputs]), strict=True))
         except OnDeviceError:
             if not length:
                 raise DeviceError(f"{node}: its lowering needs values that it computes itself") from None
@@ -57,41 +57,41 @@ def trace(nodes: Sequence[Node], given: Mapping[Value, Held], static: Inferred) 
 
 
 def _sizes(scope: Scope, held: Held, declared: Sequence[Dim] | None) -> list[Dim]:
-    """Sizes that the model fixes are compiled in, and so is emptiness. The others are symbols."""
+    """Return an input's sizes. Those that the model fixes are compiled in, as is emptiness; others are symbols."""
     if declared is None or len(declared) != len(held.shape):
         declared = [-1] * len(held.shape)
     pairs = zip(held.shape, declared, strict=True)
     return [size if size == 0 or identical(size, fixed) else scope.symbol(size, low=1) for size, fixed in pairs]
 
 
-def _lowered(k: Builder, node: Node, operands: Sequence[Tensor]) -> list[Tensor]:
+def _lower(k: Builder, node: Node, operands: Sequence[Tensor]) -> list[Tensor]:
     shapes = as_list(node.op.shapes(*operands))
     for shape in shapes:
         for dim in shape:
             require(dim >= 0, f"the output would have the shape {list(shape)}")
     if all(any(dim == 0 for dim in shape) for shape in shapes):
         for shape, dtype in zip(shapes, node.dtypes, strict=True):
-            check_size(_now(k.scope, shape), dtype)
+            check_size(_peek_shape(k.scope, shape), dtype)
         return [k.map(shape, lambda _: 0, dtype) for shape, dtype in zip(shapes, node.dtypes, strict=True)]
     results = as_list(node.op.lower(k, *operands))
     for result, shape in zip(results, shapes, strict=True):
-        if _now(k.scope, result.shape) != _now(k.scope, shape):
+        if _peek_shape(k.scope, result.shape) != _peek_shape(k.scope, shape):
             raise DeviceError(f"{node}: its lowering gave shape {result.shape}, but its rule gives {shape}")
     return [k.convert(result, dtype) for result, dtype in zip(results, node.dtypes, strict=True)]
 
 
-def _now(scope: Scope, shape: Sequence[Dim]) -> list[int]:
+def _peek_shape(scope: Scope, shape: Sequence[Dim]) -> list[int]:
     return [scope.peek(dim.expr) if isinstance(dim, Size) else int(dim) for dim in shape]
 
 
 @dataclass(frozen=True)
 class Conditions:
-    """What a call must be like for a trace to hold for it."""
+    """The conditions say what a call must be like for a trace to hold for it."""
 
     extents: tuple[tuple[Expr, ...], ...]
-    """Of each input: literals and symbols."""
+    """Each input has these extents, which are literals and symbols."""
     bound: tuple[tuple[int, int, Expr], ...]
-    """An input, the position of one of its elements, and the symbol for that."""
+    """Each entry is an input, the position of one of its elements, and the symbol for that element."""
     pinned: tuple[tuple[int, bytes], ...]
     guards: tuple[tuple[Expr, Any], ...]
 
@@ -107,17 +107,18 @@ class Conditions:
 
     @cached_property
     def watched(self) -> set[int]:
-        """The inputs whose values matter, and not only their shapes."""
+        """Return the inputs whose values matter, and not only their shapes."""
         return {n for n, _, _ in self.bound} | {n for n, _ in self.pinned}
 
     def symbols_for(self, inputs: Sequence[Held]) -> dict[Expr, Any] | None:
-        """The value of each symbol in this call, or None if the trace does not hold for it."""
+        """Return the value of each symbol in this call, or None if the trace does not hold for it."""
         known: dict[Expr, Any] = {}
         for held, extents in zip(inputs, self.extents, strict=True):
             if len(held.shape) != len(extents):
                 return None
             for size, extent in zip(held.shape, extents, strict=True):
-                if size != extent.value if extent.is_const else size == 0:
+                matches = size == extent.value if extent.is_const else size != 0
+                if not matches:
                     return None
                 known[extent] = size
         for n, position, symbol in self.bound:

@@ -34,20 +34,20 @@ class Builder:
     def __init__(self, scope: Scope) -> None:
         self.scope = scope
         self.layer = ""
-        """The layer being lowered."""
+        """This layer is being lowered."""
         self._numbers = itertools.count()
 
     # Tensors
 
     def map(self, shape: Sequence[Dim], element: Callable[[Index], Like], dtype: DType | None = None) -> Tensor:
-        """The tensor whose element at each index is `element(index)`, converted to `dtype` if one is given."""
+        """Return the tensor whose element at each index is `element(index)`, converted to `dtype` if one is given."""
         axes = self._counters(shape)
         body = fn.as_expr(element(axes))
         dtype = dtype or natural_dtype(body.type)
         return Computed(*self._identity(dtype, shape), axes, rounded(body, dtype))
 
     def elementwise(self, function: Callable[..., Like], *tensors: Tensor) -> Tensor:
-        """A function of one element from each tensor, broadcast by NumPy's rule."""
+        """Apply a function to one element from each tensor, broadcast by NumPy's rule."""
         shape = broadcast(*(x.shape for x in tensors))
         spread = [self.broadcast(x, shape) for x in tensors]
         return self.map(shape, lambda i: function(*(x.at(*i) for x in spread)))
@@ -62,7 +62,7 @@ class Builder:
         return x
 
     def constant(self, values: Any, dtype: DType) -> Tensor:
-        """A table that the lowering itself supplies. It must not depend on a symbolic size."""
+        """Return a table that the lowering itself supplies. It must not depend on a symbolic size."""
         return self.weight(Constant.of(values, dtype))
 
     def reduce_axes(self, kind: Reduction, x: Tensor, axes: Sequence[int], keep: bool = True) -> Tensor:
@@ -82,7 +82,7 @@ class Builder:
         serial: Sequence[Dim],
         writes: Callable[[Tensor, Index, Index], Write | list[Write]],
     ) -> Tensor:
-        """A copy of `base`, changed in place: for scatters, scans and whatever else is a matter of order.
+        """Return a copy of `base` changed in place: for scatters, scans and whatever else is a matter of order.
 
         For every index `p` of `parallel` at once, and for each index `s` of `serial` in row-major order,
         `writes(current, p, s)` says what to store, and may read `current`. Different `p` must never touch
@@ -111,11 +111,11 @@ class Builder:
         )
 
     def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
-        """Axis `a` of the result is axis `order[a]` of x."""
+        """Return the view whose axis `a` is axis `order[a]` of x."""
         return self.map([x.shape[a] for a in order], lambda i: x.at(*(i[a] for a in np.argsort(order))), x.dtype)
 
     def reshape(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
-        """The same elements in row-major order. The sizes must be equal."""
+        """Return a view of the same elements in row-major order. The sizes must be equal."""
 
         def element(i: Index) -> Expr:
             index: list[Expr] = []
@@ -131,7 +131,8 @@ class Builder:
     def reduce(self, kind: Reduction, extents: Sequence[Dim], element: Callable[[Index], Expr]) -> Expr:
         """Combine `element(r)` over every index r, in any order. Over none it gives the identity."""
         counters = self._counters(extents)
-        body, moving = element(counters), tuple(c for c in counters if not c.is_const)
+        body = element(counters)
+        moving = tuple(c for c in counters if not c.is_const)
         if body.type is INDEX:
             raise TypeError("indices cannot be reduced; convert them with .to(), or use fold")
         if any(dim == 0 for dim in extents):
@@ -139,27 +140,29 @@ class Builder:
         count = volume(extents)
         if isinstance(count, int) and count <= (1 if body.type.is_float else _LONGEST_UNROLLED):
             # Spelled out, the product of a shape is something that the host can follow.
-            trips = itertools.product(*(map(const, range(c.extent.value)) for c in moving))
-            values = (substituter(dict(zip(moving, trip, strict=True)))(body) for trip in trips)
+            points = itertools.product(*(map(const, range(c.extent.value)) for c in moving))
+            values = (substituter(dict(zip(moving, point, strict=True)))(body) for point in points)
             return reduce(lambda a, b: fn.combine(kind, a, b), values)
         return node(Opcode.REDUCE, body.type, (body, *moving), kind)
 
     def dot(self, extents: Sequence[Dim], left: Callable[[Index], Expr], right: Callable[[Index], Expr]) -> Expr:
-        """The sum of left(r) * right(r), for a tuned template. Weights belong on the right.
+        """Return the sum of left(r) * right(r), for the GEMM template. Weights belong on the right.
 
         It should be the whole element of its map, or nearly, and each side one `at`, masked or not.
         """
         counters = self._counters(extents)
-        a, b, moving = left(counters), right(counters), tuple(c for c in counters if not c.is_const)
+        a, b = left(counters), right(counters)
+        moving = tuple(c for c in counters if not c.is_const)
         if any(dim == 0 for dim in extents):
             return const(0, a.type)
         product = a * b
         return node(Opcode.DOT, a.type, (a, b, *moving)) if moving else product
 
     def fold(self, count: Like, first: Sequence[Like], step: Callable[..., Sequence[Like]]) -> list[Expr]:
-        """A loop in order: `values = step(n, *values)` for n in range(count). The count may depend on data."""
-        trips, starts = fn.as_expr(count, INDEX), [fn.as_expr(value) for value in first]
-        counter = var(next(self._numbers), trips)
+        """Loop in order: `values = step(n, *values)` for n in range(count). The count may depend on data."""
+        extent = fn.as_expr(count, INDEX)
+        starts = [fn.as_expr(value) for value in first]
+        counter = var(next(self._numbers), extent)
         carries = [node(Opcode.CARRY, start.type, (), next(self._numbers)) for start in starts]
         nexts = [
             value if isinstance(value, Expr) else fn.as_expr(value, carry.type)
@@ -167,7 +170,7 @@ class Builder:
         ]
         if [e.type for e in nexts] != [e.type for e in starts]:
             raise TypeError("a fold's step must keep the types of its first values")
-        loop = node(Opcode.FOLD, INDEX, (trips, counter, *carries, *starts, *nexts), len(starts))
+        loop = node(Opcode.FOLD, INDEX, (extent, counter, *carries, *starts, *nexts), len(starts))
         return [node(Opcode.ITEM, start.type, (loop,), n) for n, start in enumerate(starts)]
 
     # For whoever walks the graph
@@ -190,22 +193,19 @@ class Builder:
 
 
 def placed(index: Sequence[Any], axes: Sequence[int], values: Sequence[Any]) -> tuple[Any, ...]:
-    """An index or a shape with other values at some axes."""
+    """Return an index or a shape with other values at some axes."""
     changed = dict(zip(axes, values, strict=True))
     return tuple(changed.get(axis, old) for axis, old in enumerate(index))
 
 
 def _common_cuts(a: Sequence[Dim], b: Sequence[Dim]) -> list[tuple[int, int]]:
-    """Where two shapes of one size can both be cut, so that a reshape mixes only the axes between cuts."""
-    before, after = ([[volume(s[part(n)]) for n in range(len(s) + 1)] for s in (a, b)] for part in (slice, _from))
+    """Return where two shapes of one size can both be cut, so that a reshape mixes only the axes between cuts."""
+    before_a, before_b = ([volume(shape[:n]) for n in range(len(shape) + 1)] for shape in (a, b))
+    after_a, after_b = ([volume(shape[n:]) for n in range(len(shape) + 1)] for shape in (a, b))
     cuts = [(0, 0)]
     for i in range(1, len(a)):
         for j in range(cuts[-1][1], len(b) + 1):
-            if identical(before[0][i], before[1][j]) or identical(after[0][i], after[1][j]):
+            if identical(before_a[i], before_b[j]) or identical(after_a[i], after_b[j]):
                 cuts.append((i, j))
                 break
     return [*cuts, (len(a), len(b))]
-
-
-def _from(start: int) -> slice:
-    return slice(start, None)

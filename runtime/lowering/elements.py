@@ -10,7 +10,7 @@ _BY_HOLDER = {scalar.numpy: scalar for scalar in Scalar if scalar is not INDEX}
 
 
 def compute_type(dtype: DType) -> Scalar:
-    """Narrow floats are computed on as F32, and narrow integers as bytes."""
+    """Return the type to compute in: F32 for narrow floats, and bytes for narrow integers."""
     return F32 if dtype.name in formats.FORMATS else _BY_HOLDER[dtype.numpy]
 
 
@@ -19,7 +19,7 @@ def natural_dtype(scalar: Scalar) -> DType:
 
 
 def rounded(e: Expr, dtype: DType) -> Expr:
-    """What the Convert op gives, in the type's compute type."""
+    """Return what the Convert op gives, in the type's compute type."""
     if dtype.name in formats.FORMATS:
         return e if e.op is Opcode.READ and e.value.dtype is dtype else formats.rounded(e, dtype.name)
     value = e.to(compute_type(dtype))
@@ -30,7 +30,7 @@ def rounded(e: Expr, dtype: DType) -> Expr:
 
 
 def storage_type(dtype: DType) -> Scalar:
-    """A tensor is stored as its NumPy array is."""
+    """Return the type that a tensor is stored in, which is that of its NumPy array."""
     if dtype is DType.boolean:
         return U8
     return F32 if dtype is DType.nf4 else formats.FORMATS.get(dtype.name) or compute_type(dtype)
@@ -42,7 +42,7 @@ def to_storage(value: Expr, dtype: DType) -> Expr:
 
 
 def from_storage(bits: Expr, dtype: DType) -> Expr:
-    """Also takes the code of a 4-bit constant, which stays packed."""
+    """Return the value of a stored element, or of the code of a 4-bit constant, which stays packed."""
     if dtype.is_float and not bits.type.is_float:
         return formats.decode(bits, dtype.name)
     if dtype is DType.i4 and bits.type is U8:

@@ -24,7 +24,7 @@ from twinfer.runtime.shapes import Dim, Scope, Shape, UndecidedError
 Index = tuple[Expr, ...]
 
 SMALL = 64
-"""The most elements in a tensor that the host follows one by one."""
+"""The host follows a tensor of up to this many elements one by one."""
 _DEEPEST_ON_HOST = 48
 _LARGEST_INLINED = 32
 _SLOW = (Opcode.SIN, Opcode.COS, Opcode.POW, Opcode.EXP, Opcode.LOG)
@@ -38,20 +38,20 @@ class OnDeviceError(UndecidedError):
 @dataclass(eq=False, repr=False)
 class Tensor(Operand):
     id: int
-    """Higher than that of any tensor that it reads."""
+    """The id is higher than that of any tensor that this one reads."""
     dtype: DType
     shape: Shape
     scope: Scope
     layer: str
     frozen_cost: float = field(default=np.inf, init=False)
-    """The operations in computing an element from constants and sizes alone, as in decompressing a weight."""
+    """An element takes this many operations from constants and sizes alone, as in decompressing a weight."""
 
     def __repr__(self) -> str:
         return f"t{self.id}"
 
     @property
     def scalar(self) -> Scalar:
-        """The type of the expressions that `at` gives."""
+        """Return the type of the expressions that `at` gives."""
         return compute_type(self.dtype)
 
     @cached_property
@@ -63,7 +63,7 @@ class Tensor(Operand):
         return any(dim == 0 for dim in self.shape)
 
     def at(self, *index: Like, where: Like = True, other: Like = 0) -> Expr:
-        """One element, or `other` where the condition is false.
+        """Return one element, or `other` where the condition is false.
 
         Wherever the condition holds the index must be inside the tensor, whatever the data, and even if
         the value is then thrown away or the loop around it never runs.
@@ -80,11 +80,11 @@ class Tensor(Operand):
 
     @property
     def host_depth(self) -> float:
-        """How many steps the host would take to work out an element; infinite if it cannot."""
+        """Return how many steps the host would take to evaluate an element, or infinity if it cannot."""
         return np.inf
 
     def on_host(self, index: Index) -> Expr:
-        """An element as a closed expression."""
+        """Return an element as a closed expression."""
         raise OnDeviceError
 
     def ints(self) -> list[Dim]:
@@ -109,7 +109,7 @@ class Tensor(Operand):
         places = (np.unravel_index(n, shape) for n in range(int(self.size)))
         return [self.on_host(tuple(const(int(i)) for i in index)) for index in places]
 
-    def _chosen(self, index: Index, element: Callable[[int], Expr]) -> Expr:
+    def _choose(self, index: Index, element: Callable[[int], Expr]) -> Expr:
         position, size = indices.flatten(index, self.extents), int(self.size)
         if position.is_const:
             return element(position.value) if 0 <= position.value < size else const(0, self.scalar)
@@ -120,14 +120,14 @@ class Tensor(Operand):
 
 @dataclass(eq=False, repr=False)
 class Input(Tensor):
-    """A row-major tensor from outside the trace."""
+    """An input is a row-major tensor from outside the trace."""
 
     fetch: Callable[[], np.ndarray] | None = None
-    """Gives its values in the call being traced, if there is one."""
+    """This returns the input's values in the call being traced, if there is one."""
     bound: dict[int, Expr] = field(default_factory=dict)
-    """The symbols that stand for its elements, by position."""
+    """These symbols stand for the input's elements, by position."""
     pinned: np.ndarray | None = None
-    """The values that it must have in every call, if the trace depended on them."""
+    """The input must have these values in every call, if the trace depended on them."""
 
     @property
     def host_depth(self) -> float:
@@ -145,8 +145,8 @@ class Input(Tensor):
         if self.fetch is None:
             raise OnDeviceError
         if self.dtype.is_float:
-            return self._chosen(index, lambda n: const(self.array().flat[n], self.scalar))
-        return self._chosen(index, self._symbol)
+            return self._choose(index, lambda n: const(self.array().flat[n], self.scalar))
+        return self._choose(index, self._symbol)
 
     def _symbol(self, position: int) -> Expr:
         if position not in self.bound and self.fetch:
@@ -176,7 +176,7 @@ class Weight(Tensor):
         return self.constant.reference()
 
     def on_host(self, index: Index) -> Expr:
-        return self._chosen(index, lambda n: const(self._values.flat[n], self.scalar))
+        return self._choose(index, lambda n: const(self._values.flat[n], self.scalar))
 
     def _element(self, index: Index, mask: Expr) -> Expr:
         if self.size <= SMALL and all(i.is_const for i in index):
@@ -190,10 +190,10 @@ class Weight(Tensor):
 @dataclass(eq=False, repr=False)
 class Computed(Tensor):
     axes: Index
-    """A counter for each axis, or 0 where the axis is 1 long."""
+    """Each axis has a counter, or 0 if it is 1 long."""
     body: Expr
     is_unstored: bool = False
-    """Every kernel that reads it computes it, even inside a product."""
+    """If this is set, every kernel that reads the tensor computes it, even inside a product."""
 
     def __post_init__(self) -> None:
         self.reads = accesses(self.body)
@@ -206,7 +206,7 @@ class Computed(Tensor):
             self.frozen_cost = 1 + self.cost + sum(e.value.frozen_cost for e in self.reads)
 
     def instance(self, index: Sequence[Expr], mask: Expr = TRUE) -> Expr:
-        """Its body at an index."""
+        """Return the tensor's body at an index."""
         pairs = {axis: i for axis, i in zip(self.axes, index, strict=True) if not axis.is_const}
         return mask_accesses(substituter(pairs)(self.body), mask)
 
@@ -233,7 +233,7 @@ def _read_on_host(e: Expr) -> Expr:
 
 
 class Write(NamedTuple):
-    """One store of `Builder.update`. Where the condition holds, the index must be inside the tensor."""
+    """A write is one store of `Builder.update`. Where the condition holds, the index must be inside the tensor."""
 
     position: Sequence[Like]
     value: Like
@@ -248,11 +248,11 @@ class Change(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class Updated(Tensor):
-    """A copy of another tensor, changed in place by a kernel that may read what it has written."""
+    """This is a copy of another tensor, changed in place by a kernel that may read what it has written."""
 
     axes: Index
     first: Expr
-    """The copy's body, over `axes`."""
+    """The copy starts as this expression of `axes`."""
     parallel: Index
     serial: Index
     changes: list[Change] = field(default_factory=list)

@@ -216,8 +216,8 @@ def test_a_warm_cache_needs_no_code_generator(monkeypatch, tmp_path):
 def test_a_profile_has_a_time_for_each_launch():
     (i,) = counters(100)
     backend = CpuBackend()
-    batch, memories = launch(backend, Kernel((i,), (Store(OUT, i, i.to(F32)),)), [backend.allocate(400)])
-    (seconds,) = batch.profile(memories, ())
+    commands, memories = launch(backend, Kernel((i,), (Store(OUT, i, i.to(F32)),)), [backend.allocate(400)])
+    (seconds,) = commands.profile(memories, ())
     assert seconds > 0
 
 
@@ -328,5 +328,5 @@ def test_four_bit_weights_stay_compressed(backend, groups, fixed_rows):
         inputs = {A: np.rint(normal(rows, 32 * groups)), stored: codes[:, ::2] | codes[:, 1::2] << 4, scale: scales}
         expected = inputs[A] @ ((codes - 8.0) * scales.repeat(32, 1)).T
         assert_close(computed(backend, [m, n], value, inputs, rows), expected)
-    routine = backend.schedule(canonicalise(Kernel((m, n), (Store(OUT, at(m, n), value),))).kernel)
-    assert 0 < sum(relayout.size for relayout in routine.relayouts) < codes.size
+    compiled = backend.schedule(canonicalise(Kernel((m, n), (Store(OUT, at(m, n), value),))).kernel)
+    assert 0 < sum(relayout.size for relayout in compiled.relayouts) < codes.size

@@ -39,15 +39,15 @@ def dot(left, right, *over):
 
 
 def launch(backend, kernel, memories, arguments=()):
-    routine = backend.schedule(kernel)
+    compiled = backend.schedule(kernel)
     memories = list(memories)
-    for relayout in routine.relayouts:
+    for relayout in compiled.relayouts:
         memories.append(backend.allocate(relayout.size))
         launch(backend, relayout.kernel, [memories[-1], memories[relayout.source]])
-    memories = [backend.allocate(0) if n in routine.unused else memory for n, memory in enumerate(memories)]
-    batch = backend.prepare([Launch(routine, tuple(range(len(memories))), tuple(range(len(arguments))))])
-    batch.run(memories, tuple(arguments))
-    return batch, memories
+    memories = [backend.allocate(0) if n in compiled.unused else memory for n, memory in enumerate(memories)]
+    commands = backend.prepare([Launch(compiled, tuple(range(len(memories))), tuple(range(len(arguments))))])
+    commands.run(memories, tuple(arguments))
+    return commands, memories
 
 
 def run(backend, kernel, out, inputs, size=None):

@@ -97,8 +97,8 @@ def test_compressed_weights_stay_compressed(name, dtype, monkeypatch):
     graph, inputs = model([x], layer("MatMul", x, matrix, transpose_b=True)), [floats(3, 512)]
     backend, sizes = device(name).backend, []
     allocate, upload = backend.allocate, backend.upload
-    monkeypatch.setattr(backend, "allocate", lambda size: sizes.append(size) or allocate(size))
-    monkeypatch.setattr(backend, "upload", lambda data: sizes.append(data.nbytes) or upload(data))
+    monkeypatch.setattr(backend, "allocate", lambda size, *rest: sizes.append(size) or allocate(size, *rest))
+    monkeypatch.setattr(backend, "upload", lambda data, *rest: sizes.append(data.nbytes) or upload(data, *rest))
     assert_agree(graph, run(name, graph, inputs).outputs, run("REF", graph, inputs).outputs)
     assert max(sizes) == codes.size * dtype.bits // 8
 
