@@ -23,6 +23,7 @@ from twinfer.kernels.cpu.backend import CpuBackend
 HERE = Path(__file__).parent
 HEADLINE = ("resnet50", "minilm", "bert", "vit", "distilgpt2", "whisper_tiny")
 STUDIED = ("resnet50", "bert")
+RESTARTED = (*STUDIED, "smollm2", "smollm2_int4")
 LARGE_BATCH = 10
 LENGTHS = (1, 16, TOKENS)
 
@@ -86,7 +87,9 @@ class Bench:
     def first_answer_row(self, workload: Workload) -> list[str]:
         with tempfile.TemporaryDirectory() as cache:
             cold, warm = (self.fresh(OURS, workload, cache=cache)[0] for _ in range(2))
-        return [workload.name, f"{cold:.1f}", verdict(cold, 30), f"{warm:.1f}", verdict(warm, 3)]
+            peer = [self.fresh(PEER, workload, cache=cache)[0] for _ in range(2)][-1]
+        times = f"{cold:.1f}", verdict(cold, 30), f"{warm:.1f}", f"{peer:.1f}"
+        return [workload.name, *times, f"{warm / peer:.2f}", verdict(warm / peer, 2)]
 
     def batch_row(self, workload: Workload) -> list[str]:
         run, sizes = ENGINES[OURS](workload.xml(self.folder), self.threads), (1, LARGE_BATCH)
@@ -117,8 +120,9 @@ class Bench:
         print_table("Beside twinfer's own f32: median ms", header, self.quantised_rows(workloads))
         print_table("Peak memory, MB", ["model", OURS, PEER, "ratio", "target"], map(self.memory_row, workloads))
         studied = [workload for workload in workloads if workload.name in STUDIED]
-        header = ["model", "empty cache", "target", "warm cache", "target"]
-        print_table("Seconds to the first answer", header, map(self.first_answer_row, studied))
+        header = ["model", "empty cache", "target", "warm cache", PEER, "ratio", "target"]
+        restarted = [workload for workload in workloads if workload.name in RESTARTED]
+        print_table("Seconds to the first answer", header, map(self.first_answer_row, restarted))
         header = ["model", "time", "target", "memory", "target"]
         print_table(f"Growth from batch 1 to {LARGE_BATCH}", header, map(self.batch_row, studied))
         header = ["model", "compiles", "target", "ms more", "target"]

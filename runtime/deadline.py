@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
+from contextvars import ContextVar
 
 from twinfer.runtime.errors import DeadlineError
+
+_watched: ContextVar[float | None] = ContextVar("deadline", default=None)
 
 
 class Deadline(float):
@@ -31,3 +34,21 @@ def check_deadline(deadline: float | None) -> None:
         raise DeadlineError("the call did not finish before its deadline")
     if isinstance(deadline, Deadline) and deadline.cancelled():
         raise DeadlineError("the call was given up by its caller")
+
+
+class WatchedDeadline:
+    """Inside this context, `poll_deadline` on the same thread checks the deadline."""
+
+    def __init__(self, deadline: float | None) -> None:
+        self._deadline = deadline
+
+    def __enter__(self) -> None:
+        self._token = _watched.set(self._deadline)
+
+    def __exit__(self, *error: object) -> None:
+        _watched.reset(self._token)
+
+
+def poll_deadline() -> None:
+    """Check the deadline of the call that this thread is serving. Any loop on the host that may be long calls it."""
+    check_deadline(_watched.get())

@@ -12,6 +12,7 @@ from twinfer.kernels.ir.evaluate import evaluate
 from twinfer.kernels.ir.expr import DOT, LOOP, MEMORY, Expr, bound_by
 from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, walk
+from twinfer.runtime.deadline import poll_deadline
 from twinfer.runtime.lowering.tensors import Computed, Tensor, Updated
 from twinfer.runtime.shapes import Scope
 
@@ -140,6 +141,7 @@ class _Fuser:
         return self._uses[tensor]
 
     def _is_absorbed(self, tensor: Computed, uses: _Uses) -> bool:
+        poll_deadline()
         if not self._enabled:
             return False
         if tensor.is_unstored:

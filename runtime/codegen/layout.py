@@ -16,6 +16,7 @@ from twinfer.kernels.ir.kernel import Buffer, Kernel, KernelCall, Store, canonic
 from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, substituter, walk
 from twinfer.runtime.codegen.fusion import FusionGroup, split_factor
+from twinfer.runtime.deadline import poll_deadline
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.elements import from_storage, storage_type, to_storage
@@ -55,6 +56,7 @@ class _Planner:
         self._orders: dict[Tensor, Sequence[int]] = {}
 
     def kernels(self, group: FusionGroup) -> list[Kernel]:
+        poll_deadline()
         tensor, resolve = group.tensor, group.resolver()
         if not isinstance(tensor, Updated):
             return [self._map(tensor, tensor.axes, resolve(tensor.body))]

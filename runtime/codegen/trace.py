@@ -11,6 +11,7 @@ from twinfer.kernels.ir.evaluate import evaluate
 from twinfer.kernels.ir.expr import Expr
 from twinfer.runtime.analysis.shape_inference import Inferred
 from twinfer.runtime.boundary import Constant
+from twinfer.runtime.deadline import poll_deadline
 from twinfer.runtime.errors import DeviceError
 from twinfer.runtime.graph import Node, Value
 from twinfer.runtime.interpreter import blame_layer, check_size
@@ -42,6 +43,7 @@ def trace(nodes: Sequence[Node], given: Mapping[Value, Held], static: Inferred) 
     inputs = [k.input(held.dtype, _sizes(k.scope, held, static.shape(v)), held.array) for v, held in given.items()]
     tensors: dict[Value, Tensor] = dict(zip(given, inputs, strict=True))
     for length, node in enumerate(nodes):
+        poll_deadline()
         for value in node.inputs:
             if value not in tensors and isinstance(value.node.op, Constant):
                 tensors[value] = k.weight(value.node.op)

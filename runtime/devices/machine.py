@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-_LIBRARIES = ("NumPy", "Numba", "PyOpenCL", "OpenVINO", "twinfer")
+_LIBRARIES = ("NumPy", "llvmlite", "Numba", "PyOpenCL", "OpenVINO", "twinfer")
 
 
 def machine_facts() -> dict[str, str]:

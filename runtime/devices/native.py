@@ -84,7 +84,7 @@ class NativeDevice(Device):
 
         skipped = read_skipped_passes()
         compile_floats = cache(partial(build, skipped | {INT8}))
-        return NativeExecutable(build(skipped), len(graph.outputs), compile_floats, self.backend.default_stream)
+        return NativeExecutable(build(skipped), len(graph.outputs), compile_floats, self.backend.open_stream())
 
 
 def cpu_device(threads: int | None = None) -> NativeDevice:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from twinfer.runtime.boundary import Parameter
+from twinfer.runtime.deadline import WatchedDeadline
 from twinfer.runtime.devices.base import Device, DeviceInfo, Executable, Outcome, Progress, State
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Graph, Node, Port, Value
@@ -28,7 +29,8 @@ class ReferenceMachine:
 
     def apply(self, op: Op, *inputs: Held, fixed: Sequence[int] = ()) -> list[Held]:
         check_deadline(self.deadline)
-        return as_list(op.drive(self, *inputs)) if op.reference is None else [*run_reference(op, inputs)]
+        with WatchedDeadline(self.deadline):
+            return as_list(op.drive(self, *inputs)) if op.reference is None else [*run_reference(op, inputs)]
 
     def call(self, graph: Graph, *inputs: Held) -> list[Held]:
         check_deadline(self.deadline)

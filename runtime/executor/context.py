@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from twinfer.kernels.backend import BackendError, MissingFeatureError, Stream
-from twinfer.runtime.deadline import check_deadline
+from twinfer.runtime.deadline import WatchedDeadline, check_deadline
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import DeviceError, NoRoomError, UnsupportedError
 from twinfer.runtime.executor.memory import Resident, Scratch
@@ -73,7 +73,7 @@ class _NativeMachine:
 
     def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
         graph = self.context.model.graph
-        with _translate_errors():
+        with WatchedDeadline(self.deadline), _translate_errors():
             inputs = [self.hold(array, port.value.dtype) for port, array in zip(graph.inputs, arrays, strict=True)]
             outputs = []
             for result in self.call(graph, *inputs):
@@ -111,7 +111,7 @@ class _NativeMachine:
                 used = found.partition.inputs
                 operands = [values[value] for value in used]
                 try:
-                    program, plan = found.plan(operands, self.deadline)
+                    program, plan = found.plan(operands)
                 except UncompilableError as error:
                     compiled.fall_back(found.partition, error)
                     continue

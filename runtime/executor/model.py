@@ -5,9 +5,10 @@ Programs are compiled when a call first needs them. Nothing here belongs to one 
 
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -20,7 +21,7 @@ from twinfer.runtime.analysis.shape_inference import infer
 from twinfer.runtime.boundary import Constant, parameter
 from twinfer.runtime.codegen.program import LoweredProgram, Plan, lower_program
 from twinfer.runtime.codegen.trace import trace
-from twinfer.runtime.deadline import check_deadline
+from twinfer.runtime.deadline import poll_deadline
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.executor.memory import Resident
 from twinfer.runtime.executor.partitioning import ExecutionOrder, Partition, has_type
@@ -32,8 +33,19 @@ from twinfer.runtime.op import Held, Op
 
 MOST_PROGRAMS, MOST_PLANS, MOST_APPLIED = 32, 256, 512
 
-_compiling = threading.RLock()
-"""Expressions are interned for the whole process, so one thread at a time builds them. Warm calls do not wait."""
+_compiler = threading.RLock()
+_POLL_SECONDS = 0.02
+
+
+@contextlib.contextmanager
+def _compiling() -> Iterator[None]:
+    """Let one thread at a time compile, since a back end's caches serve the whole process. Warm calls do not wait."""
+    while not _compiler.acquire(timeout=_POLL_SECONDS):
+        poll_deadline()
+    try:
+        yield
+    finally:
+        _compiler.release()
 
 
 class CompiledModel:
@@ -55,7 +67,7 @@ class CompiledModel:
     def compile_graph(self, graph: Graph) -> CompiledGraph:
         """Return what is kept for the model's graph or for a body, for as long as that Graph object lives."""
         if (compiled := self._graphs.get(graph)) is None:
-            with _compiling:
+            with _compiling():
                 if (compiled := self._graphs.get(graph)) is None:
                     compiled = self._graphs[graph] = CompiledGraph(graph, self._linker)
         return compiled
@@ -88,7 +100,7 @@ class CompiledGraph:
     def find_partition(self, start: int) -> CompiledPartition | None:
         """Return the partition that starts at a position, or None if the layer there is a host step."""
         if (found := self._partitions.get(start)) is None and self.order.nodes[start] not in self.order.host_steps:
-            with _compiling:
+            with _compiling():
                 partition = self.order.cut_partition(start)
                 if partition.nodes:
                     found = self._partitions.setdefault(start, CompiledPartition(partition, self))
@@ -107,7 +119,7 @@ class CompiledGraph:
         nodes = typed or [node for node in partition.nodes if node.name in error.layers]
         if not nodes or any(node.op.reference is None for node in nodes):
             raise MissingFeatureError(str(error))
-        with _compiling:
+        with _compiling():
             self.order.host_steps.update(nodes)
             self._partitions.pop(partition.start, None)
 
@@ -128,12 +140,12 @@ class CompiledPartition:
         """The values of these inputs are part of a plan's key."""
         self._lock = threading.Lock()
 
-    def plan(self, operands: Sequence[Held], deadline: float | None) -> tuple[Program, Plan]:
+    def plan(self, operands: Sequence[Held]) -> tuple[Program, Plan]:
         key = self._make_key(operands, self._watched)
         with self._lock:
             found = self._plans.get(key)
         if found is None:
-            found = self._plan_anew(operands, deadline)
+            found = self._plan_anew(operands)
             watched = tuple(sorted(found[0].lowered.conditions.watched.union(self._watched)))
             key = self._make_key(operands, watched)
             with self._lock:
@@ -144,12 +156,11 @@ class CompiledPartition:
     def _make_key(operands: Sequence[Held], watched: tuple[int, ...]) -> Hashable:
         return watched, *[held.shape for held in operands], *[operands[n].array().tobytes() for n in watched]
 
-    def _plan_anew(self, operands: Sequence[Held], deadline: float | None) -> tuple[Program, Plan]:
+    def _plan_anew(self, operands: Sequence[Held]) -> tuple[Program, Plan]:
         if found := self._reuse_program(operands):
             return found
-        with _compiling:
-            check_deadline(deadline)
-            return self._reuse_program(operands) or self._compile(operands, deadline)
+        with _compiling():
+            return self._reuse_program(operands) or self._compile(operands)
 
     def _reuse_program(self, operands: Sequence[Held]) -> tuple[Program, Plan] | None:
         for program in reversed(self._programs):
@@ -157,13 +168,13 @@ class CompiledPartition:
                 return program, program.lowered.plan(known)
         return None
 
-    def _compile(self, operands: Sequence[Held], deadline: float | None) -> tuple[Program, Plan]:
+    def _compile(self, operands: Sequence[Held]) -> tuple[Program, Plan]:
         lowered, known = self._find_unlinked(operands) or self._lower(operands)
         plan = lowered.plan(known)  # it refuses what is too large, before that is compiled
         if not self._linker.backend.has_f64:
             _refuse_f64(self.partition.nodes[: lowered.length], lowered)
         results = self._order.find_results(self.partition.start, self.partition.start + lowered.length)
-        program = Program(lowered, results, self._linker, partial(check_deadline, deadline))
+        program = Program(lowered, results, self._linker)
         self._programs = [*self._programs[1 - MOST_PROGRAMS :], program]
         return program, plan
 

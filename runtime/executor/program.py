@@ -9,6 +9,7 @@ from typing import NamedTuple
 from twinfer.kernels.backend import Backend, CompiledKernel, Launch, Memory, MissingFeatureError, Stream
 from twinfer.runtime.boundary import Constant
 from twinfer.runtime.codegen.program import Invocation, LoweredProgram, Plan
+from twinfer.runtime.deadline import poll_deadline
 from twinfer.runtime.executor.memory import Resident, Scratch, Weights
 from twinfer.runtime.graph import Value
 
@@ -43,10 +44,7 @@ class Linker:
 class Program:
     """Its memories are those of the lowered program, and then the weights."""
 
-    def __init__(
-        self, lowered: LoweredProgram, values: Sequence[Value], linker: Linker, checkpoint: Callable[[], None]
-    ) -> None:
-        """`checkpoint` is called between kernels as they compile, and raises if the call should stop."""
+    def __init__(self, lowered: LoweredProgram, values: Sequence[Value], linker: Linker) -> None:
         self.lowered = lowered
         self.values = values
         self._linker = linker
@@ -57,7 +55,7 @@ class Program:
         def report(done: int, total: int) -> None:
             if linker.progress:
                 linker.progress("kernels", done, total)
-            checkpoint()
+            poll_deadline()
 
         self._commands = linker.backend.prepare(launches, report) if launches else None
 
@@ -66,6 +64,7 @@ class Program:
             self._weights.append(memory)
             return self.lowered.memory_count + len(self._weights) - 1
 
+        poll_deadline()
         backend, weights = self._linker.backend, self._linker.weights
         try:
             compiled = backend.schedule(invocation.kernel)
@@ -94,7 +93,7 @@ class Program:
             blocks = scratch.reserve(plan.scratch)
             memories = [*(inputs[n].memory() for n in self.lowered.read_inputs), *results, *blocks, *self._weights]
             if times is None:
-                self._commands.run(memories, plan.arguments, stream)
+                self._commands.run(memories, plan.arguments, stream, poll_deadline)
             else:
                 layers = (invocation.layers for invocation in self.lowered.invocations)
                 times += map(KernelTime, layers, self._commands.profile(memories, plan.arguments, stream))

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from twinfer.runtime.deadline import poll_deadline
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.op import Operand
 from twinfer.runtime.ops.samples import Feed
@@ -71,6 +72,7 @@ def survivors(
     kept: list[int] = []
     highest = np.zeros(len(order))
     while len(order) and len(kept) != most:
+        poll_deadline()
         kept.append(order[0])
         if eta < 1 and limit > 0.5:
             limit *= eta

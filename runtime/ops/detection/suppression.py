@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from twinfer.runtime.deadline import poll_deadline
 from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.op import Op, Operand, common_type, op, require_integers
 from twinfer.runtime.ops.convolution.pooling import index_type
@@ -391,6 +392,7 @@ def _softly(boxes: np.ndarray, scores: np.ndarray, most: int, limit: float, lowe
     left = np.flatnonzero(scores > lowest)
     kept: list[int] = []
     while len(left) and len(kept) < most:
+        poll_deadline()
         kept.append(left[scores[left].argmax()])
         left = left[left != kept[-1]]
         overlaps = overlap(boxes[kept[-1]], boxes[left])

@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 
+from twinfer.runtime.deadline import poll_deadline
 from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.op import Op, Operand, common_type, op, require_integers
 from twinfer.runtime.ops.movement.base import require_single
@@ -146,6 +147,7 @@ class Multinomial(_Seeded):
             return self._draw_classes(probabilities, draws)
         left, chosen = probabilities.copy(), []
         for column in draws.T:
+            poll_deadline()
             chosen.append(self._draw_classes(left, column[:, None]))
             np.put_along_axis(left, chosen[-1], -np.inf if self.log_probs else 0, 1)
         return np.concatenate(chosen, 1)

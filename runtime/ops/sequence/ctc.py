@@ -3,6 +3,7 @@
 import numpy as np
 import scipy
 
+from twinfer.runtime.deadline import poll_deadline
 from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.op import Op, Operand, common_type, op, require_integers
 from twinfer.runtime.ops.samples import Sample, fixed, given, normal
@@ -139,6 +140,7 @@ class CTCLoss(Op):
         may_skip = is_label & ((chain != np.roll(chain, 2)) | (not self.ctc_merge_repeated))
         reached = np.where(np.arange(chain.size) == 0, 0.0, -np.inf)
         for step in scores:
+            poll_deadline()
             shifted = np.pad(reached, (2, 0), constant_values=-np.inf)
             ways = [np.where(may_stay, reached, -np.inf), shifted[1:-1], np.where(may_skip, shifted[:-2], -np.inf)]
             reached = np.logaddexp.reduce(ways) + step[chain]

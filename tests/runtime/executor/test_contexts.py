@@ -20,6 +20,8 @@ from twinfer.runtime.devices.context_pool import ContextPool
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import DeadlineError
 from twinfer.runtime.graph import Extent
+from twinfer.runtime.ops.detection import boxes
+from twinfer.runtime.ops.elementwise.unary import Tanh
 
 COMPILED = pytest.mark.parametrize("name", ["CPU", "GPU"])
 rng = np.random.default_rng(0)
@@ -116,3 +118,29 @@ def test_a_sequence_can_move_between_contexts(name):
     executable, state = device(name).compile(replace(model([x], layer("Subtract", total, last)), sinks=sinks)), {}
     steps = [executable.open_context().run([np.float32([n, -n])], state).outputs[0][0] for n in (1, 2, 4, 8)]
     assert steps == [1, 3, 6, 12]
+
+
+def cancel_when(condition):
+    return Deadline(math.inf, condition)
+
+
+@pytest.mark.parametrize("name", ["REF", "CPU"])
+def test_a_host_op_stops_in_the_middle_when_its_caller_leaves(name, monkeypatch):
+    corners, scores = parameter("boxes", DType.f32, (1, 50, 4)), parameter("scores", DType.f32, (1, 1, 50))
+    graph = model([corners, scores], layer("NonMaxSuppression", corners, scores, 50))
+    apart = np.float32([[[0, 2 * n, 1, 2 * n + 1] for n in range(50)]]), np.ones((1, 1, 50), np.float32)
+    rounds, exceeds = [], boxes.exceeds
+    monkeypatch.setattr(boxes, "exceeds", lambda *args: rounds.append(1) or exceeds(*args))
+    with pytest.raises(DeadlineError):
+        device(name).compile(graph).run(apart, deadline=cancel_when(lambda: len(rounds) >= 3))
+    assert len(rounds) == 3
+
+
+def test_a_compile_stops_in_the_middle_and_spoils_nothing(monkeypatch):
+    graph, inputs, lowered, lower = perceptron(), rows(2), [], Tanh.lower
+    monkeypatch.setattr(Tanh, "lower", lambda *args: lowered.append(1) or lower(*args))
+    executable = device("CPU").compile(graph)
+    with pytest.raises(DeadlineError):
+        executable.run(inputs, deadline=cancel_when(lambda: lowered))
+    assert len(lowered) == 1
+    assert_agree(graph, executable.run(inputs).outputs, run("REF", graph, inputs).outputs, 1e-4)
