@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import transformers
+from mobilenet_v3 import MobileNetV3
 from openvino_peer import openvino
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -23,8 +24,11 @@ class Positional(torch.nn.Module):
     def __init__(self, workload: Workload) -> None:
         super().__init__()
         self.names = list(workload.feed())
-        self.network = getattr(transformers, workload.loader).from_pretrained(workload.hub_id, dtype=torch.float32)
-        self.network.config.use_cache = False
+        if workload.loader == MobileNetV3.__name__:
+            self.network = MobileNetV3(workload.hub_id)
+        else:
+            self.network = getattr(transformers, workload.loader).from_pretrained(workload.hub_id, dtype=torch.float32)
+            self.network.config.use_cache = False
         self.eval()
 
     def forward(self, *tensors: torch.Tensor) -> torch.Tensor:
