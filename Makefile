@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ENV := .venv/.installed
 
-.PHONY: docs serve env test test-all test-browser fuzz-ir fuzz-tensors test-clients test-fleet bench bench-gpu bench-fleet bench-serve bench-triage soak record-release lint format constraints clean
+.PHONY: docs proto serve env test test-all test-browser fuzz-ir fuzz-tensors test-clients test-fleet bench bench-gpu bench-fleet bench-serve bench-triage soak record-release lint format constraints clean
 
 serve: $(ENV)
 	$(BIN)/twinfer serve --examples $(ARGS)
@@ -105,3 +105,7 @@ clean:
 # Writes the op support table from the registry.
 docs: $(ENV)
 	$(BIN)/python docs/make_ops_table.py
+
+# Compiles the gRPC protocol's descriptors, which the server loads.
+proto: $(ENV)
+	$(BIN)/python -m grpc_tools.protoc -I service/grpc --descriptor_set_out=service/grpc/descriptors.binpb inference.proto health.proto

@@ -1,12 +1,15 @@
 """Runs the application on a socket until it is told to stop."""
 
+import contextlib
 import gc
 import logging
 import signal
 import socket
 import ssl
+from typing import TYPE_CHECKING
 
 import uvicorn
+from fastapi import FastAPI
 
 from twinfer.runtime import heap
 from twinfer.runtime.devices.catalog import DeviceId
@@ -16,6 +19,9 @@ from twinfer.service.core import Core
 from twinfer.service.http.app import create_app
 from twinfer.service.http.connections import Connection
 from twinfer.service.settings import Settings
+
+if TYPE_CHECKING:
+    from twinfer.service.grpc.server import GrpcServer
 
 _KEEP_ALIVE_SECONDS = 75
 """Longer than a load balancer's usual 60, or it would send on a connection that is just being closed."""
@@ -34,6 +40,8 @@ def run(settings: Settings) -> None:
     elif settings.replicas:
         from twinfer.service.fleet import replicas
 
+        if settings.grpc_port is not None:  # no refusal, as the image sets it
+            logger.warning("--grpc-port has no effect with --replicas, which serve only HTTP")
         replicas.run(settings.ray, settings)
     else:
         from twinfer.service.fleet.core import cluster_core
@@ -42,9 +50,48 @@ def run(settings: Settings) -> None:
             _serve(settings, core)
 
 
+class _Server(uvicorn.Server):
+    """This is uvicorn's server, with the gRPC server on its event loop if the settings ask for one."""
+
+    _grpc: "GrpcServer | None" = None
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        super().__init__(_configure(core.settings, create_app(core, self._run_grpc)))
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        assert sockets
+        settings = self._core.settings
+        if settings.grpc_port is not None:
+            from twinfer.service.grpc.server import GrpcServer
+
+            self._grpc = GrpcServer(self._core)
+        fields = {"url": settings.url(sockets[0].getsockname()[1]), "grpc": self._grpc and self._grpc.address}
+        logger.info("listening", extra={"fields": fields | {"models": str(settings.models)}})
+        gc.freeze()  # or each collection that a large JSON body sets off would walk every imported module
+        await super().serve(sockets)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if self._grpc:  # both protocols drain at once, and the lifespan ends after both
+            self._grpc.start_drain()
+        await super().shutdown(sockets)
+
+    def _run_grpc(self) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._grpc.running() if self._grpc else contextlib.nullcontext()
+
+
 def _serve(settings: Settings, core: Core) -> None:
+    server = _Server(core)
+    with _listen(settings) as listener:
+        heap.reuse_freed_memory()
+        for stop in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises it again once drained, which must not kill us
+            signal.signal(stop, server.handle_exit)
+        server.run([listener])
+
+
+def _configure(settings: Settings, app: FastAPI) -> uvicorn.Config:
     config = uvicorn.Config(
-        create_app(core),
+        app,
         http=Connection,
         log_config=None,
         access_log=False,
@@ -63,15 +110,7 @@ def _serve(settings: Settings, core: Core) -> None:
         config.load()
     except ssl.SSLError as error:
         raise InputError(f"the TLS certificate or key cannot be used: {error}") from None
-    with _listen(settings) as listener:
-        url = settings.url(listener.getsockname()[1])
-        logger.info("listening", extra={"fields": {"url": url, "models": str(settings.models)}})
-        gc.freeze()  # or each collection that a large JSON body sets off would walk every imported module
-        heap.reuse_freed_memory()
-        server = uvicorn.Server(config)
-        for stop in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises it again once drained, which must not kill us
-            signal.signal(stop, server.handle_exit)
-        server.run([listener])
+    return config
 
 
 def _listen(settings: Settings) -> socket.socket:

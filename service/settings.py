@@ -26,6 +26,8 @@ class Settings(BaseSettings):
     """The address to listen on. Beyond loopback it needs --api-key or --no-auth."""
     port: int = Field(8000, ge=0, le=65535)
     """The port to listen on; 0 takes a free one."""
+    grpc_port: int | None = Field(None, ge=0, le=65535)
+    """Also serve gRPC, on this port of the same host; 0 takes a free one."""
     models: Path = Path("models")
     """The folder that holds <name>/<version>/."""
     config: FilePath | None = None
@@ -51,14 +53,14 @@ class Settings(BaseSettings):
     allowed_hosts: str = ""
     """Host names, with commas between, that a server without a key answers to besides localhost; * for any."""
     tls_cert: FilePath | None = None
-    """Serve HTTPS with this PEM certificate chain."""
+    """Serve HTTPS, and gRPC over TLS, with this PEM certificate chain."""
     tls_key: FilePath | None = None
     """The certificate's private key, unless it is in the same file."""
     tls_client_ca: FilePath | None = None
     """Admit only clients whose certificate this authority signed."""
 
     max_body: ByteSize = ByteSize(GIB)
-    """The largest request body, before and after decompression."""
+    """The largest request body or gRPC message, before and after decompression."""
     max_upload: ByteSize = ByteSize(32 * GIB)
     """The largest uploaded model, before and after unzipping."""
     max_queue: PositiveInt = 256
@@ -96,13 +98,17 @@ class Settings(BaseSettings):
             )
         if (self.tls_key or self.tls_client_ca) and not self.tls_cert:
             raise ValueError("--tls-key and --tls-client-ca need --tls-cert")
+        if self.port and self.grpc_port == self.port:
+            raise ValueError(f"--port and --grpc-port are both {self.port}, but each needs its own")
         if self.replicas and not (self.ray and self.port and not self.tls_client_ca):
             raise ValueError("--replicas needs --ray and a port other than 0, and cannot check --tls-client-ca")
         return self
 
+    def address(self, port: int) -> str:
+        return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
+
     def url(self, port: int) -> str:
-        host = f"[{self.host}]" if ":" in self.host else self.host
-        return f"{'https' if self.tls_cert else 'http'}://{host}:{port}"
+        return f"{'https' if self.tls_cert else 'http'}://{self.address(port)}"
 
 
 def is_loopback(host: str) -> bool:

@@ -12,7 +12,7 @@ from twinfer.service.settings import Settings
 
 
 def serve(**flags: Any) -> None:
-    """Serve models over HTTP. Every option is also a variable: --api-key is TWINFER_API_KEY."""
+    """Serve models over HTTP and gRPC. Every option is also a variable: --api-key is TWINFER_API_KEY."""
     from twinfer.service import server
 
     try:

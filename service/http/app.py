@@ -1,7 +1,8 @@
 """The ASGI application."""
 
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager
 from importlib.metadata import version
 from typing import Any
 
@@ -44,12 +45,13 @@ class _App(FastAPI):
         return document
 
 
-def create_app(core: Core) -> FastAPI:
+def create_app(core: Core, beside: Callable[[], AbstractAsyncContextManager[None]] = contextlib.nullcontext) -> FastAPI:
+    """Return the application. Its lifespan runs the core, and within that the server of another protocol."""
     traces = tracing.provider(core.settings)
 
     @contextlib.asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        async with core.running():
+        async with core.running(), beside():
             yield
         if traces:
             traces.shutdown()

@@ -22,8 +22,8 @@ _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, Runtime
 _INLINE_FILE = re.compile(rf"file:({VERSION_PATTERN})/(.+)")
 _MAX_INLINE_VERSIONS = 32
 
-InlineVersions = dict[int, dict[Path, str]]
-"""The files of each version, in base64."""
+InlineVersions = dict[int, dict[Path, str | bytes]]
+"""The files of each version are bytes, or text in base64."""
 
 
 def inline_versions(parameters: Mapping[str, Any]) -> InlineVersions:
@@ -31,22 +31,23 @@ def inline_versions(parameters: Mapping[str, Any]) -> InlineVersions:
     versions: InlineVersions = {}
     for key, content in parameters.items():
         if key.startswith("file:"):
-            if not (match := _INLINE_FILE.fullmatch(key)) or not isinstance(content, str):
-                raise InputError(f"parameter {key[:80]!r} must be named file:<version>/<file name>, and hold base64")
+            if not (match := _INLINE_FILE.fullmatch(key)) or not isinstance(content, str | bytes):
+                raise InputError(f"parameter {key[:80]!r} must be named file:<version>/<file name>, and hold a file")
             versions.setdefault(int(match[1]), {})[Path(match[2])] = content
     if len(versions) > _MAX_INLINE_VERSIONS:
         raise InputError(f"one load takes at most {_MAX_INLINE_VERSIONS} versions")
     return dict(sorted(versions.items()))
 
 
-def write_inline(files: Mapping[Path, str], config: bytes | None, folder: Path) -> list[str]:
+def write_inline(files: Mapping[Path, str | bytes], config: bytes | None, folder: Path) -> list[str]:
     """Write one version's files to the folder, and return warnings about them."""
     if config:
         (folder / CONFIG).write_bytes(config)
     selection = _select(files, folder)
     for target, path in selection.sources.items():
+        given = files[path]
         try:
-            content = base64.b64decode(files[path])
+            content = given if isinstance(given, bytes) else base64.b64decode(given)
         except ValueError as error:
             raise InputError(f"file {path.name[:80]!r} is not valid base64: {error}") from None
         (folder / target).write_bytes(content)

@@ -24,6 +24,7 @@ class Server:
         until(lambda: self.process.poll() is not None or self.logged("listening"), patience)
         assert self.process.poll() is None, self._log.read_text()
         self.url = self.logged("listening")[0]["url"]
+        self.grpc_address = self.logged("listening")[0].get("grpc")
         self.client = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
 
     def logged(self, message):

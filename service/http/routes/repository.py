@@ -1,16 +1,13 @@
 """Triton's repository extension, and OpenVINO Model Server's routes for its configuration."""
 
 import asyncio
-import contextlib
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from twinfer.runtime.errors import ModelError
-from twinfer.service import documents
 from twinfer.service.http.routes.common import ADMIN, core_of, document_of, takes
-from twinfer.service.models import describe, uploads
-from twinfer.service.models.options import Options
+from twinfer.service.models import describe
+from twinfer.service.models.loading import load_model
 from twinfer.service.schemas.models import IndexEntry, IndexRequest, LoadRequest, ModelMetadata
 
 router = APIRouter(tags=["Repository"])
@@ -28,30 +25,7 @@ async def index(request: Request) -> list[IndexEntry]:
 async def load(name: str, request: Request) -> ModelMetadata:
     """Serve a model that was unloaded, or with other options. Files that come with it are stored as new versions."""
     core, parameters = core_of(request), (await document_of(request, LoadRequest)).parameters
-    config = parameters.config.encode(errors="replace") if parameters.config else None
-    options = Options.validate_new(documents.load(config, "the config"), "the config") if config else None
-    versions = uploads.inline_versions(parameters.model_extra or {})
-    warnings = await _store_all(request, name, versions, config)
-    await core.repository.load(name, None if versions else options)
-    metadata = describe.metadata(await core.repository.get(name), core.repository.versions(name))
-    metadata.warnings += warnings
-    return metadata
-
-
-async def _store_all(request: Request, name: str, versions: uploads.InlineVersions, config: bytes | None) -> list[str]:
-    """Store the versions and return warnings. All are checked first, so that a refusal changes nothing."""
-    core = core_of(request)
-    warnings: list[str] = []
-    with contextlib.ExitStack() as stack:
-        folders = {number: stack.enter_context(core.store.staged()) for number in versions}
-        for number, folder in folders.items():
-            warnings += await asyncio.to_thread(uploads.write_inline, versions[number], config, folder)
-        checked = [await core.repository.check(name, folder) for folder in folders.values()]
-        for number, model in zip(versions, checked, strict=True):
-            stored = await core.repository.add(model, at_least=number)
-            if fault := core.repository.fault(name, stored.version):
-                raise ModelError(f"version {stored.version} of {name!r} is stored, but not served: {fault}")
-    return warnings
+    return await load_model(core.repository, core.store, name, parameters.config, parameters.model_extra or {})
 
 
 @router.post("/v2/repository/models/{name:model}/unload", dependencies=ADMIN)

@@ -2,28 +2,17 @@
 
 import asyncio
 from dataclasses import asdict
-from importlib.metadata import version
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
+from twinfer.service.dataplane.metadata import describe_server
 from twinfer.service.errors import UnavailableError
 from twinfer.service.http.routes.common import core_of
 from twinfer.service.schemas.models import Device, Devices, Health, ServerMetadata
 
 router = APIRouter(tags=["Server"])
-
-_EXTENSIONS = [
-    "binary_tensor_data",
-    "classification",
-    "diff",
-    "model_configuration",
-    "model_repository",
-    "schedule_policy",
-    "sequence",
-    "statistics",
-]
 
 
 @router.get("/v2/health/live")
@@ -42,7 +31,7 @@ async def ready(request: Request) -> Health:
 
 @router.get("/v2")
 async def server_metadata() -> ServerMetadata:
-    return ServerMetadata(name="twinfer", version=version("twinfer"), extensions=_EXTENSIONS)
+    return describe_server()
 
 
 @router.get("/v2/devices")
