@@ -6,11 +6,11 @@ import gc
 _LIBC = ctypes.CDLL(None)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _REUSED_BYTES = 32 << 20
-"""The most that glibc allows."""
+"""This is the most that glibc allows."""
 
 
 def reuse_freed_memory() -> None:
-    """For a process that serves. By default each call's tensors get new pages, which costs more than copying them."""
+    """Keep freed memory, in a process that serves. New pages for each call's tensors cost more than copying them."""
     if hasattr(_LIBC, "gnu_get_libc_version"):
         _LIBC.mallopt(_M_MMAP_THRESHOLD, _REUSED_BYTES)
         _LIBC.mallopt(_M_TRIM_THRESHOLD, 2 * _REUSED_BYTES)

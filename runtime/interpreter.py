@@ -9,10 +9,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from twinfer.runtime import limits
-from twinfer.runtime.deadline import check_deadline as check
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import (
-    DeadlineError,
     DeviceError,
     InputError,
     LimitError,
@@ -23,9 +21,6 @@ from twinfer.runtime.errors import (
 from twinfer.runtime.graph import Node
 from twinfer.runtime.op import Held, Op, Operand, as_list
 from twinfer.runtime.shapes import require
-
-interruption: bytes | memoryview = bytes(1)
-"""In a worker, a byte that the parent sets when nobody waits for the call any more."""
 
 
 class HostTensor(Operand):
@@ -80,12 +75,6 @@ def blame_layer(node: Node | str, kind: type[TwinferError] = InputError) -> Iter
         raise type(error)(f"{node}: {error}") from error
     except MemoryError as error:
         raise NoRoomError(f"{node}: there is not enough memory to compute it") from error
-
-
-def check_deadline(deadline: float | None) -> None:
-    check(deadline)
-    if interruption[0]:
-        raise DeadlineError("the call was given up by its caller")
 
 
 def copy_array(array: np.ndarray) -> np.ndarray:

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 
+from twinfer.kernels.container import usable_memory
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import LimitError
 
@@ -11,7 +12,7 @@ XML_BYTES = 256 << 20
 XML_ELEMENTS = 5_000_000
 XML_DEPTH = 256
 LAYERS = 200_000
-"""Those of every body included."""
+"""The layers of every body count too."""
 BODY_NESTING = 32
 RANK = 32
 
@@ -21,10 +22,10 @@ _ADDRESSABLE_ELEMENTS = 1 << 59
 
 
 def tensor_bytes() -> int:
-    """The most memory that one tensor may demand: half of the machine's, unless the environment says otherwise."""
+    """Return the most memory that one tensor may demand: half of what is usable, unless the environment says."""
     stated = os.environ.get(TENSOR_BYTES_VARIABLE, "").strip()
     if not stated:
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
+        return usable_memory() // 2
     if not stated.isdecimal():
         raise LimitError(f"{TENSOR_BYTES_VARIABLE} must be a whole number of bytes, not {stated!r}")
     return int(stated)

@@ -12,7 +12,10 @@ from twinfer.runtime.graph import Graph
 from twinfer.runtime.op import Held, Op
 
 State = dict[str, Any]
-"""The variables of one sequence of calls, by id. The values mean something only to the executable that stored them."""
+"""The variables of one sequence of calls, by id. The values mean something only to the executable that stored them.
+
+A worker counts each value's `nbytes`, if it has that, against its memory budget.
+"""
 
 
 class Machine(Protocol):

@@ -10,6 +10,7 @@ from functools import partial
 from twinfer.runtime.workers import DisposableWorkers, ProcessTransport, ServingWorkers, default_memory_budget
 from twinfer.service.dataplane.inference import DataPlane
 from twinfer.service.dataplane.keys import Keys
+from twinfer.service.dataplane.sequences import LocalDirectory, SequenceDirectory
 from twinfer.service.examples import add_examples
 from twinfer.service.jobs import Jobs
 from twinfer.service.metrics import Metrics
@@ -20,7 +21,7 @@ from twinfer.service.scheduling.scheduler import Scheduler
 from twinfer.service.settings import Settings
 
 SERVING_GRACE = 20.0
-"""Killing a serving worker costs every model on it, so one that overruns a caller's deadline gets longer to stop."""
+"""Killing a serving worker costs every model on it, so one that has stopped answering gets this long to recover."""
 _THREADS = 64
 """asyncio's default is a few more than the cores, which a handful of slow uploads would use up."""
 
@@ -34,6 +35,7 @@ class Core:
         serving: ServingWorkers | None = None,
         disposable: DisposableWorkers | None = None,
         scheduler: Callable[[Settings, ServingWorkers, DisposableWorkers], Scheduler] = Scheduler,
+        sequences: SequenceDirectory | None = None,
     ) -> None:
         """The workers are child processes, unless others are given."""
         self.settings = settings
@@ -43,7 +45,7 @@ class Core:
         self.store = Store(settings.models)
         self.scheduler = scheduler(settings, self.serving, self.disposable)
         self.repository = Repository(Discovery(self.store, settings.config), self.scheduler)
-        self.dataplane = DataPlane(self.repository, self.scheduler, settings.timeout)
+        self.dataplane = DataPlane(self.repository, self.scheduler, sequences or LocalDirectory(), settings.timeout)
         self.keys = Keys(settings)
         self.jobs = Jobs(self.store.root)
         self.metrics = Metrics(self.repository, self.scheduler, self.serving)

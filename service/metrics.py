@@ -43,9 +43,9 @@ class Metrics(Collector):
                 family.add_metric(list(map(str, values)), count)
             yield family
         waiting = GaugeMetricFamily("twinfer_queue_length", "Calls that wait", labels=[*_MODEL, "device"])
-        for lane in self._scheduler.lanes():
-            if not lane.model.retired:
-                waiting.add_metric([lane.model.name, str(lane.model.version), str(lane.device)], len(lane.waiting))
+        for queue in self._scheduler.queues():
+            if not queue.model.retired:
+                waiting.add_metric([queue.model.name, str(queue.model.version), str(queue.device)], len(queue.waiting))
         deaths = CounterMetricFamily("twinfer_worker_deaths", "Serving workers that died", labels=["device"])
         for device, worker in list(self._workers.by_device.items()):
             deaths.add_metric([device], worker.deaths)

@@ -24,13 +24,13 @@ if TYPE_CHECKING:
     from twinfer.service.grpc.server import GrpcServer
 
 _KEEP_ALIVE_SECONDS = 75
-"""Longer than a load balancer's usual 60, or it would send on a connection that is just being closed."""
+"""This is longer than a load balancer's usual 60, or it would send on a connection that is just being closed."""
 
 logger = logging.getLogger(__name__)
 
 
 def run(settings: Settings) -> None:
-    """On SIGTERM or SIGINT it stops listening, finishes the calls in flight, and ends its workers."""
+    """Serve until SIGTERM or SIGINT, and then stop listening, finish the calls in flight, and end the workers."""
     DeviceId.parse(settings.device)
     if settings.models.exists() and not settings.models.is_dir():
         raise InputError(f"--models must be a folder that holds <name>/<version>/, and {settings.models} is a file")

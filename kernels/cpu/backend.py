@@ -13,9 +13,9 @@ import numpy as np
 
 from twinfer.kernels import cache
 from twinfer.kernels.backend import Backend, BackendError, CommandList, CompiledKernel, Launch, Stream
+from twinfer.kernels.container import count_usable_cores
 from twinfer.kernels.cpu.command_list import CpuCommandList, CpuStream
 from twinfer.kernels.cpu.compiled import CpuKernel
-from twinfer.kernels.cpu.cores import count_usable_cores
 from twinfer.kernels.cpu.memory import HostMemory
 from twinfer.kernels.cpu.target import Target, host
 from twinfer.kernels.cpu.thread_pool import ThreadPool

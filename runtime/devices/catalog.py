@@ -112,6 +112,8 @@ class Family:
     load: Callable[[], Sequence[Device]]
     precisions: tuple[str, ...] = _NARROW
     """An id may have these suffixes. If there are none, the device itself judges them."""
+    caches_kernels: bool = False
+    """What one process compiles, the next finds on disk."""
 
     takes_options = False
     runner = "twinfer_runner.py"
@@ -159,8 +161,8 @@ class _OpenVino(Family):
 
 _BUILT_IN = {
     "REF": Family(_reference),
-    "CPU": Family(_cpu),
-    "GPU": Family(_gpus),
+    "CPU": Family(_cpu, caches_kernels=True),
+    "GPU": Family(_gpus, caches_kernels=True),
     "OV": _OpenVino(_plugins, (*_NARROW, "default")),
 }
 _OTHER = Family(list, precisions=())

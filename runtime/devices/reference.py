@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from twinfer.runtime.boundary import Parameter
-from twinfer.runtime.deadline import WatchedDeadline
+from twinfer.runtime.deadline import WatchedDeadline, check_deadline
 from twinfer.runtime.devices.base import Device, DeviceInfo, Executable, Outcome, Progress, State
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Graph, Node, Port, Value
-from twinfer.runtime.interpreter import HostTensor, blame_layer, check_deadline, copy_array, run_reference
+from twinfer.runtime.interpreter import HostTensor, blame_layer, copy_array, run_reference
 from twinfer.runtime.op import Held, Op, as_list
 from twinfer.runtime.passes.pipeline import Capabilities, run_passes
 

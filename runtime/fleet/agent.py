@@ -13,67 +13,79 @@ import shutil
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol, Self, TypeGuard
+from typing import Any, NamedTuple, Protocol, Self, cast
+
+from cachetools import TTLCache
 
 from twinfer.kernels import cache
 from twinfer.runtime.devices.base import DeviceInfo
-from twinfer.runtime.errors import DeadlineError, DeviceError, InputError, TwinferError
+from twinfer.runtime.errors import DeviceError, InputError, TwinferError
 from twinfer.runtime.fleet import ENVIRONMENTS_VARIABLE
 from twinfer.runtime.fleet.blobs import Blobs, Manifest
-from twinfer.runtime.workers import Listing, ModelSource, ProcessTransport, default_memory_budget, list_devices
+from twinfer.runtime.workers import (
+    Listing,
+    ModelSource,
+    ProcessTransport,
+    Request,
+    Worker,
+    default_memory_budget,
+    list_devices,
+)
 
 _QUICK_CALL_SECONDS = 120.0
+_EARLY_CANCELS = 10_000
 
 
 class Portable(ModelSource, Protocol):
-    """A ModelSource that can be read on another machine."""
+    """This is a ModelSource that can be read on another machine."""
 
     def files(self) -> dict[str, Path]:
-        """By the names that they must have there."""
+        """Return its files, by the names that they must have there."""
 
     def copied_to(self, folder: Path) -> Self: ...
 
 
-def is_model(item: object) -> TypeGuard[Portable]:
-    return hasattr(item, "copied_to")
-
-
-class Seat(NamedTuple):
-    """Which of a node's workers is meant, and how to start it."""
+class WorkerSpec(NamedTuple):
+    """It says which of a node's workers is meant, and how to start it."""
 
     key: str
     environment: str
     grace: float
     memory_budget: int | None = None
-    """By default, half of the node's RAM."""
+    """None stands for half of the node's memory."""
 
 
 class MissingFilesError(TwinferError):
     """Its one argument is the digests to send before asking again."""
 
 
+@dataclass
+class _LocalCopy:
+    """These are a model's files, as they have been laid out for one worker."""
+
+    model: Portable
+    folder: Path
+    manifest: Manifest
+    requests: int = 0
+    """It counts the requests in flight that may read the files."""
+
+
+@dataclass
 class _Slot:
-    """A worker, and the models that have been laid out for it."""
+    worker: Worker
+    copies: dict[Portable, _LocalCopy] = field(default_factory=dict)
+    deaths_seen: int = 0
+    lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def __init__(self) -> None:
-        self.turn = threading.Lock()
-        self.transport: ProcessTransport | None = None
-        self.models: dict[Portable, tuple[Portable, Path, Manifest]] = {}
-
-    def forget(self, model: Portable) -> None:
-        if placed := self.models.pop(model, None):
-            shutil.rmtree(placed[1], ignore_errors=True)
-
-    def clear(self) -> None:
-        if self.transport:
-            self.transport.close()
-        self.transport = None
-        for model in list(self.models):
-            self.forget(model)
+    def remove_copies(self, models: Iterable[Portable]) -> None:
+        """Remove those of these models' files that no request is using. The caller holds the lock."""
+        for model in list(models):
+            if (copy := self.copies.get(model)) and not copy.requests:
+                shutil.rmtree(self.copies.pop(model).folder, ignore_errors=True)
 
 
 class Agent:
@@ -86,6 +98,10 @@ class Agent:
         self._slots: dict[str, _Slot] = {}
         self._listings: dict[str, Listing] = {}
         self._surveying = threading.Lock()
+        self._lock = threading.Lock()
+        self._running: dict[str, Request] = {}
+        self._early_cancels: TTLCache[tuple[str, int], bool] = TTLCache(_EARLY_CANCELS, _QUICK_CALL_SECONDS)
+        """Ray may deliver a cancellation before its request."""
 
     def handle(self, method: str, *arguments: Any) -> tuple[Any, TwinferError | None]:
         """Call one of the methods below. Errors are returned, as Ray would wrap a raised one in a traceback."""
@@ -97,7 +113,7 @@ class Agent:
             return None, DeviceError(f"the node's system reported: {error.strerror}")
 
     def survey(self, name: str) -> Listing:
-        """The devices of every environment, with the ids that they have on a node of this name."""
+        """Return the devices of every environment, with the ids that they have on a node of this name."""
         with self._surveying:
             if name not in self._listings:
                 sites = [_survey(site_of(name, key), python) for key, python in self._pythons.items()]
@@ -115,59 +131,81 @@ class Agent:
     def missing(self, digests: Sequence[str]) -> set[str]:
         return self._blobs.missing(digests)
 
-    def call(self, seat: Seat, method: str, arguments: Sequence[Any], manifest: Manifest, timeout: float) -> Any:
-        """`Transport.call`. Replicas of a server share a seat, and take turns."""
-        if seat.environment not in self._pythons:
-            raise InputError(f"the node has no environment {seat.environment!r}")
-        slot, deadline = self._slots.setdefault(seat.key, _Slot()), time.monotonic() + timeout
-        if not slot.turn.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
-            raise DeadlineError(f"the device was busy with other calls for all of {timeout:.3g} s")
+    def ask(self, spec: WorkerSpec, identity: str, request: Request, manifest: Manifest) -> Any:
+        """Pass on a request whose deadlines count from now. The replicas of a server share one worker."""
+        request = request.shift_clock(time.monotonic())
+        slot = self._find_slot(spec)
+        with self._lock:
+            self._running[identity] = request
+            for position, call in enumerate(request.calls):
+                if self._early_cancels.pop((identity, position), False):
+                    call.cancel()
         try:
-            if method == "unload":
-                return self._unload(slot, *arguments)
-            transport = self._living(slot, seat)
-            here = [self._placed(slot, item, manifest) if is_model(item) else item for item in arguments]
-            return transport.call(method, here, deadline - time.monotonic(), None)
+            if request.model is None:
+                return slot.worker.ask(request)
+            model = cast(Portable, request.model)
+            if request.method == "unload":
+                return self._unload(slot, model, *request.arguments)
+            with self._use_copy(slot, model, manifest) as copy:
+                return slot.worker.ask(request._replace(model=copy))
         except InputError:
-            if method == "describe":  # no process is kept for a device that does not exist
-                slot.clear()
+            if request.method == "describe":  # no process is kept for a device that does not exist
+                self.end(spec.key)
             raise
         finally:
-            slot.turn.release()
+            self._running.pop(identity, None)
+
+    def cancel(self, identity: str, position: int) -> None:
+        with self._lock:
+            if request := self._running.get(identity):
+                request.calls[position].cancel()
+            else:
+                self._early_cancels[identity, position] = True
 
     def end(self, key: str) -> None:
         if slot := self._slots.pop(key, None):
-            if transport := slot.transport:
-                transport.kill()
-            with slot.turn:
-                slot.clear()
+            slot.worker.close()
+            with slot.lock:
+                slot.remove_copies(slot.copies)
 
-    def _living(self, slot: _Slot, seat: Seat) -> ProcessTransport:
-        if slot.transport is None or not slot.transport.alive:
-            slot.clear()
-            budget = seat.memory_budget or default_memory_budget()
-            slot.transport = ProcessTransport(seat.grace, budget, self._pythons[seat.environment])
-        return slot.transport
+    def _find_slot(self, spec: WorkerSpec) -> _Slot:
+        if spec.environment not in self._pythons:
+            raise InputError(f"the node has no environment {spec.environment!r}")
+        with self._lock:
+            if spec.key not in self._slots:
+                budget = spec.memory_budget or default_memory_budget()
+                connect = partial(ProcessTransport, spec.grace, budget, self._pythons[spec.environment])
+                self._slots[spec.key] = _Slot(Worker(connect, longest_pause=0))  # the caller's Worker backs off
+            return self._slots[spec.key]
 
-    def _placed(self, slot: _Slot, model: Portable, manifest: Manifest) -> Portable:
-        if model not in slot.models:
-            if missing := self._blobs.missing(manifest.values()):
-                self._blobs.trim({*manifest.values(), *self._in_use()})
-                raise MissingFilesError(missing)
-            self._blobs.link(manifest, folder := Path(tempfile.mkdtemp(prefix="twinfer-")))
-            slot.models[model] = model.copied_to(folder), folder, manifest
-        return slot.models[model][0]
+    @contextlib.contextmanager
+    def _use_copy(self, slot: _Slot, model: Portable, manifest: Manifest) -> Iterator[Portable]:
+        with slot.lock:
+            if (copy := slot.copies.get(model)) is None:
+                if missing := self._blobs.missing(manifest.values()):
+                    self._blobs.trim({*manifest.values(), *self._digests_in_use()})
+                    raise MissingFilesError(missing)
+                self._blobs.link(manifest, folder := Path(tempfile.mkdtemp(prefix="twinfer-")))
+                copy = slot.copies[model] = _LocalCopy(model.copied_to(folder), folder, manifest)
+            copy.requests += 1
+        try:
+            yield copy.model
+        finally:
+            with slot.lock:
+                copy.requests -= 1
+                if slot.worker.closed or slot.deaths_seen != slot.worker.deaths:  # nobody will unload them now
+                    slot.deaths_seen = slot.worker.deaths
+                    slot.remove_copies(slot.copies)
 
-    def _in_use(self) -> set[str]:
-        placed = [entry for slot in list(self._slots.values()) for entry in list(slot.models.values())]
-        return {digest for _, _, manifest in placed for digest in manifest.values()}
+    def _digests_in_use(self) -> set[str]:
+        copies = [copy for slot in list(self._slots.values()) for copy in list(slot.copies.values())]
+        return {digest for copy in copies for digest in copy.manifest.values()}
 
     def _unload(self, slot: _Slot, model: Portable, thorough: bool) -> None:
-        try:
-            if model in slot.models and slot.transport and slot.transport.alive:
-                slot.transport.call("unload", [slot.models[model][0], thorough], _QUICK_CALL_SECONDS, None)
-        finally:
-            slot.forget(model)
+        if copy := slot.copies.get(model):
+            slot.worker.unload(copy.model, thorough)
+            with slot.lock:
+                slot.remove_copies([model])
 
 
 def site_of(node: str, environment: str) -> str:
@@ -181,8 +219,8 @@ def on_site(site: str, device: DeviceInfo, versions: Mapping[str, str]) -> Devic
 def _survey(site: str, python: str | None) -> Listing:
     connect = partial(ProcessTransport, python=python)
     try:
-        with contextlib.closing(connect()) as transport:
-            versions = transport.call("versions", [], _QUICK_CALL_SECONDS, None)
+        with contextlib.closing(Worker(connect)) as worker:
+            versions = worker.ask(Request("versions", time.monotonic() + _QUICK_CALL_SECONDS))
     except TwinferError as error:
         return Listing((), {site: str(error)})
     listing = list_devices(connect)

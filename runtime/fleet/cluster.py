@@ -20,18 +20,19 @@ from twinfer.runtime.devices.base import DeviceInfo
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.errors import InputError, NodeLostError, TwinferError
 from twinfer.runtime.fleet import NAME_LABEL, QUIET
-from twinfer.runtime.fleet.agent import Seat
-from twinfer.runtime.fleet.node import Node, RayTransport
+from twinfer.runtime.fleet.agent import WorkerSpec
+from twinfer.runtime.fleet.node import Node
+from twinfer.runtime.fleet.transport import RayTransport
 from twinfer.runtime.workers import Listing, Transport
 
-_LOOK_EVERY = 1.0
+_POLL_SECONDS = 1.0
 _SURVEY_SECONDS = 300.0
 
 logger = logging.getLogger(__name__)
 
 
 def require_listener(address: str) -> None:
-    """Ray would retry for many minutes, and takes some words, such as "local", as an order to start a cluster."""
+    """Raise unless something listens there. Ray would retry for minutes, or take "local" as an order to start."""
     host, _, port = address.rpartition(":")
     if not (host and port.isdecimal() and int(port) < 1 << 16) or "/" in host:
         raise InputError(f"a cluster's address is HOST:PORT, not {address!r}")
@@ -52,7 +53,7 @@ def require_token(create: bool = False) -> None:
 
 @contextlib.contextmanager
 def connected(address: str) -> Iterator[None]:
-    """This machine must itself be one of the cluster's nodes."""
+    """Connect Ray to a cluster. This machine must itself be one of the cluster's nodes."""
     require_listener(address)
     require_token()
     try:
@@ -77,7 +78,7 @@ class _Member:
     listing: Listing | None = None
     surveyed: threading.Event = field(default_factory=threading.Event)
     spread: list[tuple[DeviceId, bool]] = field(default_factory=list)
-    """The devices of its default environment, each with whether it is emulated."""
+    """These are the devices of its default environment, each with whether it is emulated."""
 
 
 class Cluster:
@@ -88,7 +89,7 @@ class Cluster:
         self._members: dict[str, _Member] = {}
         self._departed: set[str] = set()
         self._closed = threading.Event()
-        self._look()
+        self._update_members()
         self._first_surveys = [member.surveyed for member in self._members.values()]
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
@@ -100,7 +101,7 @@ class Cluster:
             member.node.lost = True
 
     def wait_for_surveys(self) -> None:
-        """Of the nodes that were there at the start. One that joins later holds up nothing."""
+        """Wait until the nodes that were there at the start are surveyed. One that joins later holds up nothing."""
         for surveyed in self._first_surveys:
             surveyed.wait()
 
@@ -117,7 +118,7 @@ class Cluster:
         return Listing(tuple(devices), unavailable)
 
     def like(self, wanted: DeviceId) -> list[DeviceId]:
-        """The devices that an id stands for. Emulated ones count only if there is no real one."""
+        """Return the devices that an id stands for. Emulated ones count only if there is no real one."""
         if wanted.site:
             return [wanted]
         found = [
@@ -139,18 +140,18 @@ class Cluster:
             if name in self._departed:
                 raise NodeLostError(f"node {name!r} was lost")
             raise InputError(f"there is no node {name!r}; the nodes are {', '.join(sorted(self._members))}")
-        seat = Seat(device.name if shared else uuid.uuid4().hex, environment, grace, memory_budget)
-        return RayTransport(member.node, device, seat, shared)
+        spec = WorkerSpec(device.name if shared else uuid.uuid4().hex, environment, grace, memory_budget)
+        return RayTransport(member.node, device, spec, shared)
 
     def _watch(self) -> None:
-        while not self._closed.wait(_LOOK_EVERY):
+        while not self._closed.wait(_POLL_SECONDS):
             try:
-                self._look()
+                self._update_members()
             except Exception as error:  # Ray has no one type for a head that does not answer
                 logger.warning("the cluster's nodes cannot be listed: %s", error)
 
-    def _look(self) -> None:
-        """The members are replaced whole, so that other threads need no lock."""
+    def _update_members(self) -> None:
+        """Update the members. They are replaced whole, so that other threads need no lock."""
         records = ray.nodes()
         living = _by_name([record for record in records if record["Alive"]])
         members = {}
@@ -170,7 +171,7 @@ def _name_of(record: dict[str, Any]) -> str:
 
 
 def _by_name(records: list[dict[str, Any]]) -> dict[str, str]:
-    """Ray's id for each node. Those that share a name are told apart by it, so that none passes for another."""
+    """Return Ray's id for each node. Nodes that share a name are told apart by it, so none passes for another."""
     names = [_name_of(record) for record in records]
     return {
         name if names.count(name) == 1 else f"{name}-{record['NodeID'][:8]}": record["NodeID"]

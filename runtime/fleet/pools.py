@@ -16,7 +16,7 @@ _DISPOSABLE_GRACE = 1.0
 
 
 def least_loaded(devices: Sequence[DeviceId], load: Callable[[DeviceId], int]) -> DeviceId:
-    """Ties are drawn, or every replica would favour the same node."""
+    """Return the device with the least load. Ties are drawn, or every replica would favour the same node."""
     return min(devices, key=lambda device: (load(device), random.random()))
 
 
@@ -35,7 +35,7 @@ class ClusterServingWorkers(ServingWorkers):
 
 
 class ClusterDisposableWorkers(DisposableWorkers):
-    """An id without a node leases one of the like devices. Plain REF stays here, so that no lost node takes it."""
+    """An id without a node leases any device that it matches. Plain REF stays here, where no node can take it."""
 
     def __init__(self, cluster: Cluster) -> None:
         super().__init__()

@@ -1,13 +1,27 @@
 """Devices in supervised processes, so that a driver's crash or hang is a result and not an outage."""
 
-from twinfer.runtime.workers.host import ModelFiles, ModelSource, Run, SequenceStep, default_memory_budget
+from twinfer.runtime.workers.host import default_memory_budget
+from twinfer.runtime.workers.messages import MAX_CALLS, Call, Request, Run, SequenceStep
 from twinfer.runtime.workers.pools import DisposableWorkers, Listing, ServingWorkers, list_devices
 from twinfer.runtime.workers.process import ProcessTransport
-from twinfer.runtime.workers.transport import Connect, CrashError, LocalTransport, Transport
-from twinfer.runtime.workers.worker import DEFAULT_TIMEOUT, Trip, Worker
+from twinfer.runtime.workers.sequences import SequenceNotOpenError
+from twinfer.runtime.workers.sources import ModelFiles, ModelSource
+from twinfer.runtime.workers.transport import (
+    INLINE_COPY_BYTES,
+    Connect,
+    CrashError,
+    LocalTransport,
+    PendingCall,
+    Transport,
+    wait_in_thread,
+)
+from twinfer.runtime.workers.worker import DEFAULT_TIMEOUT, Worker
 
 __all__ = [
     "DEFAULT_TIMEOUT",
+    "INLINE_COPY_BYTES",
+    "MAX_CALLS",
+    "Call",
     "Connect",
     "CrashError",
     "DisposableWorkers",
@@ -15,13 +29,16 @@ __all__ = [
     "LocalTransport",
     "ModelFiles",
     "ModelSource",
+    "PendingCall",
     "ProcessTransport",
+    "Request",
     "Run",
+    "SequenceNotOpenError",
     "SequenceStep",
     "ServingWorkers",
     "Transport",
-    "Trip",
     "Worker",
     "default_memory_budget",
     "list_devices",
+    "wait_in_thread",
 ]

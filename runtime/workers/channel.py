@@ -5,6 +5,7 @@ The memory has no name, so it goes with the last process that holds it, however 
 
 from __future__ import annotations
 
+import contextlib
 import mmap
 import os
 import pickle
@@ -17,15 +18,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from twinfer.runtime.workers.messages import MAX_CALLS
+
 _INLINE_BYTES = 16 << 10
-"""Well below a socket's buffer, so that sending never waits for a peer that hangs."""
+"""This is well below a socket's buffer, so that sending never waits for a peer that hangs."""
 _KEPT_BYTES = 64 << 20
 _LONGEST_POLL = 86400.0
 _ALIGNMENT = 64
+_FLAG_BYTES = 8 * MAX_CALLS
 _MAPPED_BYTES = 8 << 20
-"""The start of the memory holds the flag and the parts that are lent. Parts that are copied come after."""
+"""The start of the memory holds the cancellations and the parts that are lent. Parts that are copied come after."""
 _HEAD = struct.Struct("II?")
-"""A message's number of inline bytes and of parts, and whether those are lent. The bytes and the sizes follow."""
+"""The head holds the number of inline bytes and of parts, and whether those are lent. The bytes and sizes follow."""
 
 
 class _Message(NamedTuple):
@@ -34,29 +38,58 @@ class _Message(NamedTuple):
     is_lent: bool
 
 
-def shared_memory() -> int:
+def _create_memory() -> int:
     if hasattr(os, "memfd_create"):
-        memory = os.memfd_create("twinfer-tensors")
-    else:
-        with tempfile.TemporaryFile() as file:
-            memory = os.dup(file.fileno())
-    os.ftruncate(memory, _MAPPED_BYTES)
-    return memory
+        return os.memfd_create("twinfer-tensors")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
 class Channel:
-    """One end. It owns both descriptors. The ends take turns, so one region serves both ways."""
+    """This is one end of a channel. The ends send alternately, so one region of memory serves both ways."""
 
     def __init__(self, connection: int, memory: int) -> None:
-        self._socket, self._memory = socket.socket(fileno=connection), memory
+        """It owns both descriptors once it has been made."""
+        self._mapped = memoryview(mmap.mmap(memory, _MAPPED_BYTES))
+        self._cancelled = self._mapped[:_FLAG_BYTES].cast("Q")
+        self._memory = memory
+        self._socket = socket.socket(fileno=connection)
         self._socket.setblocking(True)
         self._poller = select.poll()
         self._poller.register(connection, select.POLLIN)
         self._next: _Message | None = None
-        """A message that has been taken from the socket."""
-        self._mapped = memoryview(mmap.mmap(memory, _MAPPED_BYTES))
-        self.flag = self._mapped[:1]
-        """A byte that either end may write at any time."""
+        """This message has been taken from the socket, but not yet received."""
+
+    @staticmethod
+    def connect(control: socket.socket) -> Channel:
+        """Open a channel, and send its other end to the process that calls `accept` on the control socket's peer."""
+        ours, theirs = socket.socketpair()
+        with ours, theirs, contextlib.ExitStack() as undo:
+            undo.callback(os.close, memory := _create_memory())
+            os.ftruncate(memory, _MAPPED_BYTES)
+            channel = Channel(ours.fileno(), memory)
+            ours.detach()
+            undo.pop_all()
+            undo.callback(channel.close)
+            with contextlib.suppress(ConnectionError):  # the first wait then finds that the peer has gone
+                socket.send_fds(control, [b"c"], [theirs.fileno(), memory])
+            undo.pop_all()
+            return channel
+
+    @staticmethod
+    def accept(control: socket.socket) -> Channel | None:
+        """Wait for the next channel, or return None if the peer has gone."""
+        _, descriptors, _, _ = socket.recv_fds(control, 1, 2)
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        return Channel(*descriptors) if descriptors else None
+
+    def cancel(self, serial: int, position: int) -> None:
+        """Mark a call of the request with this serial number. A mark that comes late means nothing to the next one."""
+        self._cancelled[position] = serial
+
+    def is_cancelled(self, serial: int, position: int) -> bool:
+        return self._cancelled[position] == serial
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -75,15 +108,15 @@ class Channel:
             large.append(memoryview(body))
             body = b""
         sizes = [part.nbytes for part in large]
-        if lend := lend and sum(sizes) + _ALIGNMENT * (len(sizes) + 1) <= _MAPPED_BYTES:
-            for place, part in zip(self._lent(sizes), large, strict=True):
+        if lend := lend and _FLAG_BYTES + sum(sizes) + _ALIGNMENT * len(sizes) <= _MAPPED_BYTES:
+            for place, part in zip(self._locate_lent(sizes), large, strict=True):
                 place[:] = part
         else:
-            self._write(large)
+            self._write_parts(large)
         self._socket.sendall(_HEAD.pack(len(body), len(sizes), lend) + body + struct.pack(f"{len(sizes)}Q", *sizes))
 
     def wait(self, seconds: float) -> bool:
-        """Whether a message, or the peer's end, came in time."""
+        """Tell whether a message, or the peer's end, came in time."""
         if self._next:
             return True
         while seconds > _LONGEST_POLL:
@@ -92,38 +125,45 @@ class Channel:
             seconds -= _LONGEST_POLL
         return bool(self._poller.poll(max(seconds, 0) * 1000))
 
-    def next_size(self) -> int:
-        """How many bytes `receive` will copy from the memory. Waits and raises as that does."""
-        return sum(self._peek().sizes)
+    def has_message(self, most_bytes: int) -> bool:
+        """Tell whether `receive` would neither wait nor copy more than this from the memory."""
+        try:
+            return self.wait(0) and sum(self._peek().sizes) <= most_bytes
+        except (EOFError, ConnectionError):
+            return False
 
     def receive(self) -> Any:
-        """Raises EOFError or ConnectionError if the peer has gone."""
-        (body, sizes, is_lent), self._next = self._peek(), None
-        parts = self._lent(sizes) if is_lent else self._copied(sizes)
+        """Return the next message, or raise EOFError or ConnectionError if the peer has gone."""
+        body, sizes, is_lent = self._peek()
+        self._next = None
+        parts = self._locate_lent(sizes) if is_lent else self._read_parts(sizes)
         return pickle.loads(body or parts.pop(), buffers=parts)
 
     def close(self) -> None:
         if self._socket.fileno() >= 0:
             self._socket.close()
             os.close(self._memory)
-            self.flag = self._mapped = memoryview(bytearray(1))  # the mapping goes with its last view
+            self._mapped = memoryview(bytearray(_FLAG_BYTES))  # the mapping goes with its last view
+            self._cancelled = self._mapped.cast("Q")
 
-    def _lent(self, sizes: Sequence[int]) -> list[memoryview]:
-        places, offset = [], _ALIGNMENT
+    def _locate_lent(self, sizes: Sequence[int]) -> list[memoryview]:
+        places = []
+        offset = _FLAG_BYTES
         for size in sizes:
             places.append(self._mapped[offset : offset + size])
             offset += size + -size % _ALIGNMENT
         return places
 
-    def _write(self, parts: Sequence[memoryview]) -> None:
+    def _write_parts(self, parts: Sequence[memoryview]) -> None:
         offset = _MAPPED_BYTES
         for rest in parts:
             while rest.nbytes:
                 written = os.pwrite(self._memory, rest, offset)
                 rest, offset = rest[written:], offset + written
 
-    def _copied(self, sizes: Sequence[int]) -> list[memoryview]:
-        parts, offset = [np.empty(size, np.uint8).data for size in sizes], _MAPPED_BYTES
+    def _read_parts(self, sizes: Sequence[int]) -> list[memoryview]:
+        parts = [np.empty(size, np.uint8).data for size in sizes]
+        offset = _MAPPED_BYTES
         for rest in parts:
             while rest.nbytes:
                 if not (read := os.preadv(self._memory, [rest], offset)):

@@ -8,19 +8,25 @@ import logging
 import os
 import resource
 import signal
+import socket
 import sys
 import threading
+import time
 from typing import Any
 
-from twinfer.runtime import heap, interpreter
+from twinfer.runtime import heap
 from twinfer.runtime.errors import TwinferError
-from twinfer.runtime.workers import parcels
+from twinfer.runtime.workers import serialisation
 from twinfer.runtime.workers.channel import Channel
 from twinfer.runtime.workers.host import Host
 
+_TIDY_SECONDS = 10.0
+_GIL_SWITCH_SECONDS = 0.0005
+"""A short call takes the GIL many times, and by default would wait 5 ms for it each time beside a busy stream."""
+
 
 def _die_with_parent() -> None:
-    """Standard input is a pipe that only the parent holds, and never writes to."""
+    """Exit when standard input ends. It is a pipe that only the parent holds, and never writes to."""
 
     def watch() -> None:
         os.read(0, 1)
@@ -34,21 +40,42 @@ def _die_with_parent() -> None:
             fcntl.fcntl(0, fcntl.F_SETFL, fcntl.fcntl(0, fcntl.F_GETFL) | os.O_ASYNC)
 
 
-def _answer(host: Host, channel: Channel) -> None:
-    def progress(what: str, done: int, total: int) -> None:
+def _serve_request(host: Host, channel: Channel) -> None:
+    def send_progress(what: str, done: int, total: int) -> None:
         channel.send(("progress", (what[:200], done, total)))
 
-    method, arguments, timeout, wants_progress = channel.receive()
+    serial, packed = channel.receive()
+    request = serialisation.unpack_request(packed, send_progress)
     reply: tuple[str, Any]
     try:
-        if method == parcels.METHOD:
-            outcomes = host.handle(method, parcels.unpack_calls(*arguments), timeout, None)
-            reply = "result", parcels.pack_outcomes(outcomes)
-        else:
-            reply = "result", host.handle(method, arguments, timeout, progress if wants_progress else None)
+        result = host.handle(request, lambda position: channel.is_cancelled(serial, position))
+        reply = "result", serialisation.pack_result(request, result)
     except TwinferError as error:
         reply = "error", error.with_traceback(None)
     channel.send(reply)
+
+
+def _serve_channel(host: Host, channel: Channel) -> None:
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            _serve_request(host, channel)
+
+
+def _accept_channels(host: Host, control: socket.socket) -> None:
+    while channel := Channel.accept(control):
+        threading.Thread(target=_serve_channel, args=[host, channel], daemon=True).start()
+
+
+def _tidy_regularly(host: Host) -> None:
+    while True:
+        time.sleep(_TIDY_SECONDS)
+        host.tidy()
+
+
+def _exit_on_failure(failure: threading.ExceptHookArgs) -> None:
+    """End the process as a failure of the main thread would, or the parent would wait for an answer in vain."""
+    threading.__excepthook__(failure)
+    os._exit(1)
 
 
 def main() -> None:
@@ -57,14 +84,17 @@ def main() -> None:
     heap.reuse_freed_memory()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("twinfer").setLevel(logging.INFO)
-    socket, memory, budget = map(int, sys.argv[1:])
-    for descriptor in (socket, memory):
-        os.set_inheritable(descriptor, False)
-    host, channel = Host(budget or None), Channel(socket, memory)
-    interpreter.interruption = channel.flag
-    with contextlib.suppress(EOFError, ConnectionError):
-        while True:
-            _answer(host, channel)
+    sys.setswitchinterval(_GIL_SWITCH_SECONDS)
+    threading.excepthook = _exit_on_failure
+    descriptor, budget = map(int, sys.argv[1:])
+    control = socket.socket(fileno=descriptor)
+    control.set_inheritable(False)
+    host = Host(budget or None)
+    threading.Thread(target=_tidy_regularly, args=[host], daemon=True).start()
+    # The first channel takes most requests, and gets the main thread, whose heap `reuse_freed_memory` governs best.
+    if first := Channel.accept(control):
+        threading.Thread(target=_accept_channels, args=[host, control], daemon=True).start()
+        _serve_channel(host, first)
 
 
 if __name__ == "__main__":

@@ -1,240 +1,288 @@
-"""What lives inside a worker: executables and the state of sequences. It does not know how calls reach it."""
+"""What lives inside a worker: loaded models, their contexts and their sequences. It knows no transport."""
 
 from __future__ import annotations
 
 import logging
-import os
+import math
+import threading
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from functools import partial
+from typing import Any
 
 import numpy as np
 import psutil
 
+from twinfer.kernels.container import usable_memory
 from twinfer.runtime import heap, limits
+from twinfer.runtime.deadline import Deadline, check_deadline
 from twinfer.runtime.devices import catalog
-from twinfer.runtime.devices.base import DeviceInfo, Executable, Progress, State
+from twinfer.runtime.devices.base import DeviceInfo, State
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.devices.machine import machine_facts
-from twinfer.runtime.errors import (
-    DeadlineError,
-    DeviceError,
-    InputError,
-    LimitError,
-    NoRoomError,
-    TwinferError,
-    UnsupportedError,
-)
-from twinfer.runtime.graph import Graph
-from twinfer.runtime.ir.reader import read_model
-from twinfer.runtime.ir.weights import bin_beside
+from twinfer.runtime.errors import DeadlineError, DeviceError, LimitError, NoRoomError, TwinferError, UnsupportedError
+from twinfer.runtime.workers.contexts import ContextPool
+from twinfer.runtime.workers.messages import Call, Request, Run, SequenceStep
+from twinfer.runtime.workers.sequences import SequenceStates
+from twinfer.runtime.workers.sources import ModelSource
 
-MAX_SEQUENCES = 1000
-SEQUENCE_IDLE_SECONDS = 3600.0
-_TRIP_SECONDS = 0.01
-_WEIGHING_SECONDS = 1.0
+_HOLD_BACK_SECONDS = 0.01
+"""A call's answer waits about this long at most for the later calls of its request."""
+_LOCK_POLL_SECONDS = 0.01
+_BUDGET_CHECK_SECONDS = 1.0
+_CONTEXT_IDLE_SECONDS = 30.0
 _ALWAYS_SENDABLE = 1 << 20
+_LEAST_STATE_BYTES = 16 << 20
+
+_ModelKey = tuple[DeviceId, ModelSource]
+IsCancelled = Callable[[int], bool]
+"""It tells whether the request's call at this position has been cancelled."""
 
 logger = logging.getLogger(__name__)
 
 
-class ModelSource(Hashable, Protocol):
-    """Where a worker gets a graph. It is small, picklable and hashable, and equal sources give the same graph."""
+@dataclass(slots=True)
+class _Work:
+    """This is a request while a thread of the Host is on it."""
 
-    def read(self) -> Graph: ...
-
-
-@dataclass(frozen=True)
-class ModelFiles:
-    xml: str | os.PathLike[str]
-    weights: str | os.PathLike[str] | None = None
-    """None looks beside the XML."""
-    revision: str = ""
-    """Tells apart different models that have been stored under one path."""
-
-    def __post_init__(self) -> None:
-        # Absolute, as a worker has its own working directory; plain strings, as they cross to it on every call.
-        object.__setattr__(self, "xml", os.path.abspath(self.xml))
-        object.__setattr__(self, "weights", self.weights and os.path.abspath(self.weights))
-
-    def read(self) -> Graph:
-        return read_model(Path(self.xml), Path(self.weights) if self.weights else None)
-
-    def files(self) -> dict[str, Path]:
-        weights = Path(self.weights or bin_beside(Path(self.xml)))
-        return {"model.xml": Path(self.xml)} | ({"model.bin": weights} if weights.exists() else {})
-
-    def copied_to(self, folder: Path) -> ModelFiles:
-        return ModelFiles(folder / "model.xml")
+    request: Request
+    is_cancelled: IsCancelled
+    deadline: float
+    """It is the deadline of the call that is running, or else the request's."""
 
 
-class SequenceStep(NamedTuple):
-    """A call's place in a sequence of calls that share the model's variables."""
-
-    id: int | str
-    start: bool = False
-    end: bool = False
+_current_work: ContextVar[_Work | None] = ContextVar("current_work", default=None)
 
 
-Calls = Sequence[tuple[list[np.ndarray], SequenceStep | None]]
-"""Several calls of one model: the inputs of each, and its place in a sequence."""
-
-
-class Run(NamedTuple):
-    device: str
-    """The full id of the device that answered, such as "GPU.0@f16"."""
-    outputs: list[np.ndarray]
-    fallback_layers: int
-    seconds: float
-    """Inside the executable. A first call with a new kind of shape may include compiling kernels."""
-
-
-@dataclass
-class _Loaded:
-    executable: Executable
-    sequences: dict[int | str, tuple[State, float]] = field(default_factory=dict)
-    """Each with the time of its last call."""
-
-    def state_before(self, step: SequenceStep) -> State:
-        if not step.start:
-            if step.id not in self.sequences:
-                raise InputError(f"sequence {step.id!r} is not open: it never started, has ended, or was lost")
-            return dict(self.sequences[step.id][0])  # a copy, so that a call that fails changes nothing
-        if step.id not in self.sequences and len(self.sequences) >= MAX_SEQUENCES:
-            oldest = time.monotonic() - SEQUENCE_IDLE_SECONDS
-            self.sequences = {key: kept for key, kept in self.sequences.items() if kept[1] > oldest}
-            if len(self.sequences) >= MAX_SEQUENCES:
-                raise LimitError(f"the model already has {MAX_SEQUENCES} open sequences; end one first")
-        return {}
-
-    def has_live_sequence(self) -> bool:
-        return any(time.monotonic() - used < SEQUENCE_IDLE_SECONDS for _, used in self.sequences.values())
-
-    def keep(self, step: SequenceStep, state: State) -> None:
-        if step.end:
-            self.sequences.pop(step.id, None)
-        else:
-            self.sequences[step.id] = state, time.monotonic()
+@dataclass(eq=False)
+class _LoadedModel:
+    key: _ModelKey
+    answers_as: str
+    """This is the device's full id, for replies."""
+    contexts: ContextPool
+    last_used: float = field(default_factory=time.monotonic)
+    running: set[int] = field(default_factory=set)
+    """It holds the id of each thread that runs one of the model's calls."""
 
 
 def default_memory_budget() -> int:
-    return int(psutil.virtual_memory().total) // 2
+    return usable_memory() // 2
 
 
 class Host:
-    """Takes one call at a time, through `handle`."""
+    """A host takes requests through `handle`, from any number of threads.
+
+    Calls run side by side, each in an execution context of its own. On a device that has no contexts, they wait for
+    each other and for compiles.
+    """
 
     def __init__(self, memory_budget: int | None = None) -> None:
         """While the process is resident in more bytes than the budget, idle executables are dropped."""
-        self._loaded: dict[tuple[DeviceId, ModelSource], _Loaded] = {}
-        """The least recently used first."""
-        self._memory_budget, self._next_weighing = memory_budget, 0.0
-        self._deadline = 0.0
-        self._progress: Progress | None = None
+        self._loaded: dict[_ModelKey, _LoadedModel] = {}
+        self._sequences = SequenceStates(max(memory_budget // 2, _LEAST_STATE_BYTES) if memory_budget else math.inf)
+        self._whole_device = threading.Lock()
+        self._compiling = self._whole_device
+        """It becomes a lock of its own once the device is known to have contexts."""
+        self._memory_budget = memory_budget
+        self._next_budget_check = 0.0
 
-    def handle(self, method: str, arguments: Sequence[Any], timeout: float, progress: Progress | None) -> Any:
+    def tidy(self) -> None:
+        """Free the sequences and the contexts that have been idle for too long."""
+        self._sequences.expire()
+        if sum(loaded.contexts.trim(_CONTEXT_IDLE_SECONDS) for loaded in list(self._loaded.values())):
+            heap.return_freed_memory()
+
+    def handle(self, request: Request, is_cancelled: IsCancelled) -> Any:
         """Call one of the methods below. Whatever goes wrong is raised as a TwinferError."""
-        self._deadline, self._progress = time.monotonic() + timeout, progress
+        work = _Work(request, is_cancelled, request.deadline)
+        token = _current_work.set(work)
         try:
-            return getattr(self, method)(*arguments)
+            return getattr(self, request.method)(work, *request.arguments)
         except TwinferError:
             raise
         except Exception as error:
             raise _blame_device(error) from error
         finally:
-            self._progress = None
+            _current_work.reset(token)
 
-    def survey(self, family: str) -> list[DeviceInfo]:
+    def survey(self, work: _Work, family: str) -> list[DeviceInfo]:
         return [device.info for device in catalog.devices_of(family)]
 
-    def versions(self) -> dict[str, str]:
+    def versions(self, work: _Work) -> dict[str, str]:
         return machine_facts()
 
-    def describe(self, device: DeviceId) -> DeviceInfo:
-        return catalog.find(device).info
+    def describe(self, work: _Work) -> DeviceInfo:
+        assert work.request.device
+        return catalog.find(work.request.device).info
 
-    def load(self, device: DeviceId, model: ModelSource) -> None:
-        self._get(device, model)
+    def ping(self, work: _Work) -> None:
+        """Do nothing, which shows that the process still runs Python."""
 
-    def run(self, device: DeviceId, model: ModelSource, inputs: list[np.ndarray], step: SequenceStep | None) -> Run:
-        loaded = self._get(device, model)
-        state = loaded.state_before(step) if step else None
-        started = time.perf_counter()
-        try:
-            outcome = loaded.executable.run(inputs, state, self._deadline)
-        except NoRoomError:  # a card's memory is not in the budget, so this is how its idle executables go
-            if not (idle := self._idle()):
-                raise
-            self._drop(idle, "to make room for a call")
-            outcome = loaded.executable.run(inputs, state, self._deadline)
-        seconds = time.perf_counter() - started
-        _require_sendable(outcome.outputs)
-        if step and state is not None:
-            loaded.keep(step, state)
-        self._keep_to_budget()
-        return Run(catalog.find(device).info.id + device.suffix, outcome.outputs, outcome.fallback_layers, seconds)
+    def load(self, work: _Work) -> int:
+        """Compile the model, and return how many calls are worth running side by side on its device."""
+        return self._load(work).contexts.most_streams
 
-    def run_each(self, device: DeviceId, model: ModelSource, calls: Calls) -> list[Run | TwinferError]:
+    def end_sequence(self, work: _Work, step: SequenceStep) -> None:
+        self._sequences.end((work.request.device, work.request.model), step)
+
+    def run(self, work: _Work) -> list[Run | TwinferError]:
+        """Run the calls in order, and return each one's own outcome.
+
+        If they turn out to be slow, only the first ones are answered, and the others are left as if never sent.
+        """
         outcomes: list[Run | TwinferError] = []
-        started = time.monotonic()
-        for inputs, step in calls:
+        answer_by = math.inf
+
+        def must_stop(position: int) -> bool:
+            return work.is_cancelled(position) or time.monotonic() > answer_by
+
+        for position, call in enumerate(work.request.calls):
+            work.deadline = Deadline(call.deadline, partial(must_stop, position))
             try:
-                outcomes.append(self.run(device, model, inputs, step))
+                outcomes.append(self._run_call(work, call))
             except TwinferError as error:
+                if isinstance(error, DeadlineError) and time.monotonic() > answer_by:
+                    break
                 outcomes.append(error.with_traceback(None))
             except Exception as error:
                 outcomes.append(_blame_device(error))
-            if time.monotonic() - started > _TRIP_SECONDS:
-                break
+            answer_by = min(answer_by, time.monotonic() + _HOLD_BACK_SECONDS)
         return outcomes
 
-    def profile(self, device: DeviceId, model: ModelSource, inputs: list[np.ndarray]) -> list[Any]:
-        profile = getattr(self._get(device, model).executable, "profile", None)
+    def profile(self, work: _Work, inputs: list[np.ndarray]) -> list[Any]:
+        profile = getattr(self._load(work).contexts.executable, "profile", None)
         if profile is None:
-            raise UnsupportedError(f"{device} cannot time its kernels one by one")
-        return list(profile(inputs))
+            raise UnsupportedError(f"{work.request.device} cannot time its kernels one by one")
+        _acquire(self._whole_device, work)
+        try:
+            return list(profile(inputs))
+        finally:
+            self._whole_device.release()
 
-    def sources(self, device: DeviceId, model: ModelSource) -> dict[str, str]:
-        return self._get(device, model).executable.sources()
+    def sources(self, work: _Work) -> dict[str, str]:
+        return self._load(work).contexts.executable.sources()
 
-    def unload(self, model: ModelSource, thorough: bool) -> None:
-        self._loaded = {key: loaded for key, loaded in self._loaded.items() if key[1] != model}
+    def precision(self, work: _Work) -> str | None:
+        return self._load(work).contexts.executable.precision
+
+    def unload(self, work: _Work, thorough: bool) -> None:
+        for key in list(self._loaded):
+            if key[1] == work.request.model:
+                self._loaded.pop(key, None)
+                self._sequences.end_all(key)
         if thorough:
             heap.return_freed_memory()
 
-    def _get(self, device: DeviceId, model: ModelSource) -> _Loaded:
-        if (loaded := self._loaded.pop((device, model), None)) is None:
-            loaded = _Loaded(catalog.find(device).compile(model.read(), device.precision, self._report))
-            self._next_weighing = 0.0
-        self._loaded[device, model] = loaded
-        return loaded
+    def _run_call(self, work: _Work, call: Call) -> Run:
+        check_deadline(work.deadline)
+        loaded = self._load(work)
+        loaded.running.add(thread := threading.get_ident())
+        try:
+            run = self._run_step(work, call, call.step, loaded) if call.step else self._execute(work, call, loaded)
+        finally:
+            loaded.last_used = time.monotonic()
+            loaded.running.discard(thread)
+        self._keep_to_budget(loaded)
+        return run
 
-    def _keep_to_budget(self) -> None:
-        if self._memory_budget is None or time.monotonic() < self._next_weighing:
+    def _run_step(self, work: _Work, call: Call, step: SequenceStep, loaded: _LoadedModel) -> Run:
+        while not self._sequences.acquire(loaded.key, step, _LOCK_POLL_SECONDS):
+            check_deadline(work.deadline)
+        try:
+            state = self._sequences.begin_step(loaded.key, step)
+            run = self._execute(work, call, loaded, state)
+            self._sequences.commit_step(loaded.key, step, state)
+            return run
+        finally:
+            self._sequences.release(loaded.key, step)
+
+    def _execute(self, work: _Work, call: Call, loaded: _LoadedModel, state: State | None = None) -> Run:
+        pool = loaded.contexts
+        streams = work.request.streams
+        context = pool.executable
+        if streams > 1 or not self._whole_device.acquire(blocking=False):
+            streams = max(streams, 2)
+            if (context := pool.take(streams)) is pool.executable:
+                _acquire(self._whole_device, work)
+        started = time.perf_counter()
+        try:
+            outcome = context.run(call.inputs, state, work.deadline)
+        except NoRoomError:  # a card's memory is not in the budget, so this is how its idle executables go
+            if not self._make_room(loaded):
+                raise
+            outcome = context.run(call.inputs, state, work.deadline)
+        finally:
+            if context is pool.executable:
+                self._whole_device.release()
+            else:
+                pool.give_back(context, streams)
+        seconds = time.perf_counter() - started
+        _require_sendable(outcome.outputs)
+        return Run(loaded.answers_as, outcome.outputs, outcome.fallback_layers, seconds)
+
+    def _load(self, work: _Work) -> _LoadedModel:
+        device, model = work.request.device, work.request.model
+        assert device and model
+        if loaded := self._loaded.get(key := (device, model)):
+            return loaded
+        _acquire(lock := self._compiling, work)
+        try:
+            if not (loaded := self._loaded.get(key)):
+                found = catalog.find(device)
+                pool = ContextPool(found.info, found.compile(model.read(), device.precision, _report_progress))
+                loaded = self._loaded[key] = _LoadedModel(key, found.info.id + device.suffix, pool)
+                self._next_budget_check = 0.0
+                if pool.has_contexts and self._compiling is self._whole_device:
+                    self._compiling = threading.Lock()
+            return loaded
+        finally:
+            lock.release()
+
+    def _keep_to_budget(self, latest: _LoadedModel) -> None:
+        if self._memory_budget is None or time.monotonic() < self._next_budget_check:
             return
-        self._next_weighing = time.monotonic() + _WEIGHING_SECONDS
-        for key in self._idle():
+        self._next_budget_check = time.monotonic() + _BUDGET_CHECK_SECONDS
+        for key in self._find_idle(latest):
             if psutil.Process().memory_info().rss <= self._memory_budget:
                 return
-            self._drop([key], "to keep to the memory budget")
+            self._evict([key], "to keep to the memory budget")
 
-    def _idle(self) -> list[tuple[DeviceId, ModelSource]]:
-        """All but the executable that ran last, and any whose sequences would be lost with it."""
-        return [key for key in list(self._loaded)[:-1] if not self._loaded[key].has_live_sequence()]
+    def _make_room(self, spared: _LoadedModel) -> bool:
+        """Drop every idle executable and context, and tell whether there were any."""
+        trimmed = sum(loaded.contexts.trim(0) for loaded in list(self._loaded.values()))
+        idle = self._find_idle(spared)
+        self._evict(idle, "to make room for a call")
+        return bool(trimmed or idle)
 
-    def _drop(self, keys: Sequence[tuple[DeviceId, ModelSource]], why: str) -> None:
+    def _find_idle(self, spared: _LoadedModel) -> list[_ModelKey]:
+        """Return, in LRU order, the models that are not running and have no sequence to lose."""
+        by_age = sorted(self._loaded.copy().values(), key=lambda loaded: loaded.last_used)
+        return [x.key for x in by_age if x is not spared and not x.running and not self._sequences.has_any(x.key)]
+
+    def _evict(self, keys: Sequence[_ModelKey], why: str) -> None:
         for key in keys:
-            del self._loaded[key]
+            self._loaded.pop(key, None)
+            self._sequences.end_all(key)
             logger.info("dropped an idle executable on %s, %s", key[0], why)
         heap.return_freed_memory()
 
-    def _report(self, what: str, done: int, total: int) -> None:
-        if time.monotonic() > self._deadline:
-            raise DeadlineError(f"the deadline passed while compiling (step {done} of {total})")
-        if self._progress:
-            self._progress(what, done, total)
+
+def _acquire(lock: threading.Lock, work: _Work) -> None:
+    while not lock.acquire(timeout=_LOCK_POLL_SECONDS):
+        check_deadline(work.deadline)
+
+
+def _report_progress(what: str, done: int, total: int) -> None:
+    """Tell the request that this thread is on. An executable keeps this function for its later compiles."""
+    if (work := _current_work.get()) is None:
+        return
+    if time.monotonic() > work.deadline:
+        raise DeadlineError(f"the deadline passed while compiling (step {done} of {total})")
+    check_deadline(work.deadline)
+    if work.request.progress:
+        work.request.progress(what, done, total)
 
 
 def _blame_device(error: Exception) -> DeviceError:
@@ -243,7 +291,7 @@ def _blame_device(error: Exception) -> DeviceError:
 
 
 def _require_sendable(outputs: Sequence[np.ndarray]) -> None:
-    """On their way to a client they are held four times: here, in shared memory, in the server, and encoded."""
+    """Refuse outputs that cannot be held four times: here, in shared memory, in the server, and encoded."""
     size = sum(output.nbytes for output in outputs)
     if size > _ALWAYS_SENDABLE and size > (allowed := limits.tensor_bytes() // 4):
         raise LimitError(

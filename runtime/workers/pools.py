@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -15,9 +15,10 @@ from twinfer.runtime.devices import catalog
 from twinfer.runtime.devices.base import DeviceInfo, Progress
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.errors import DeviceError, InputError, TwinferError
-from twinfer.runtime.workers.host import Calls, ModelSource, Run, SequenceStep
+from twinfer.runtime.workers.messages import Request, Run, SequenceStep
 from twinfer.runtime.workers.process import ProcessTransport
-from twinfer.runtime.workers.transport import Connect
+from twinfer.runtime.workers.sources import ModelSource
+from twinfer.runtime.workers.transport import Connect, wait_in_thread
 from twinfer.runtime.workers.worker import DEFAULT_TIMEOUT, Worker
 
 
@@ -25,12 +26,13 @@ from twinfer.runtime.workers.worker import DEFAULT_TIMEOUT, Worker
 class Listing:
     devices: tuple[DeviceInfo, ...]
     unavailable: dict[str, str]
-    """By family ("GPU", "OV"): why it has no devices, and what to install."""
+    """It says why a family ("GPU", "OV") has no devices, and what to install."""
 
 
 def list_devices(connect: Connect = ProcessTransport) -> Listing:
-    """Asks a short-lived worker, so that no driver is loaded here and a broken one hides no other."""
-    devices, unavailable = [], {}
+    """Ask a short-lived worker, so that no driver is loaded here and a broken one hides no other."""
+    devices = []
+    unavailable = {}
     with contextlib.closing(Worker(connect, longest_pause=0)) as worker:
         for family in catalog.families():
             try:
@@ -55,7 +57,8 @@ class _Pool:
 
     def close(self) -> None:
         with self._lock:
-            self._closed, workers = True, list(self._all)
+            self._closed = True
+            workers = list(self._all)
         for worker in workers:
             worker.close()
 
@@ -63,20 +66,20 @@ class _Pool:
         return self._connect
 
     def _adopt(self, worker: Worker) -> Worker:
-        """The caller holds the lock."""
+        """Count a worker among those that `close` ends. The caller holds the lock."""
         if self._closed:
             raise DeviceError("the workers have been stopped")
         self._all.add(worker)
         return worker
 
-    def _dismiss(self, worker: Worker) -> None:
+    def _discard(self, worker: Worker) -> None:
         with self._lock:
             self._all.discard(worker)
         worker.close()
 
 
 class ServingWorkers(_Pool):
-    """One long-lived worker for each device. Every method blocks, and may be called from any thread."""
+    """This pool has one long-lived worker for each device. Any thread may use it."""
 
     def __init__(self, connect: Connect = ProcessTransport) -> None:
         super().__init__(connect)
@@ -90,11 +93,11 @@ class ServingWorkers(_Pool):
             self._listing = self._listing or list_devices(self._connect)
             return self._listing
 
-    def load(
-        self, device: str, model: ModelSource, timeout: float = DEFAULT_TIMEOUT, progress: Progress | None = None
-    ) -> None:
-        wanted = DeviceId.parse(device)
-        self._worker(wanted).load(wanted, model, timeout, progress)
+    async def ask_async(self, request: Request) -> Any:
+        """Ask the worker of the request's device, as `Worker.ask_async` does."""
+        assert request.device
+        worker = self.by_device.get(request.device.name) or await wait_in_thread(self._open_worker, request.device)
+        return await worker.ask_async(request)
 
     def run(
         self,
@@ -105,25 +108,20 @@ class ServingWorkers(_Pool):
         progress: Progress | None = None,
         sequence: SequenceStep | None = None,
     ) -> Run:
-        """See `Worker.run`. A device that is not here is an InputError."""
+        """Run one call as `Worker.run` does. A device that is not here is an InputError."""
         wanted = DeviceId.parse(device)
-        return self._worker(wanted).run(wanted, model, inputs, timeout, progress, sequence)
+        return self._open_worker(wanted).run(wanted, model, inputs, timeout, progress, sequence)
 
-    def run_each(self, device: DeviceId, model: ModelSource, calls: Calls, timeout: float) -> list[Run | TwinferError]:
-        """See `Worker.run_each`."""
-        return self._worker(device).run_each(device, model, calls, timeout)
-
-    def interrupt(self, device: DeviceId) -> None:
-        """See `Worker.interrupt`. This one does not block."""
+    def end_sequence(self, device: DeviceId, model: ModelSource, step: SequenceStep) -> None:
         if worker := self.by_device.get(device.name):
-            worker.interrupt()
+            worker.end_sequence(device, model, step)
 
     def unload(self, model: ModelSource) -> None:
-        """From every device, at every precision."""
+        """Unload it from every device, at every precision."""
         for worker in list(self.by_device.values()):
             worker.unload(model)
 
-    def _worker(self, device: DeviceId) -> Worker:
+    def _open_worker(self, device: DeviceId) -> Worker:
         if worker := self.by_device.get(device.name):
             return worker
         with self._lock:
@@ -133,7 +131,7 @@ class ServingWorkers(_Pool):
             worker.describe(device)
         except InputError:  # no process is kept for a device that does not exist
             self._opening.pop(device.name, None)
-            self._dismiss(worker)
+            self._discard(worker)
             raise
         self.by_device[device.name] = worker
         return worker
@@ -148,24 +146,24 @@ class DisposableWorkers(_Pool):
         self._idle: dict[str, tuple[Worker, threading.Timer]] = {}
 
     def like(self, device: DeviceId) -> list[DeviceId]:
-        """The devices that this id stands for, which on a cluster may be several."""
+        """Return the devices that this id stands for, which on a cluster may be several."""
         return [device]
 
     @contextlib.contextmanager
     def lease(self, device: DeviceId) -> Iterator[Worker]:
-        """The borrower unloads what it loads, or closes the worker."""
+        """Lend a worker. The borrower unloads what it loads, or closes the worker."""
         with self._lock:
-            shelved = self._idle.pop(device.name, None)
-            worker, timer = shelved or (self._adopt(Worker(self._connection(device), 0)), None)
+            idle = self._idle.pop(device.name, None)
+            worker, timer = idle or (self._adopt(Worker(self._connection(device), 0)), None)
         if timer:
             timer.cancel()
         try:
             yield worker
         except BaseException:
-            self._dismiss(worker)
+            self._discard(worker)
             raise
-        if worker.closed or not self._shelve(device.name, worker):
-            self._dismiss(worker)
+        if worker.closed or not self._keep_idle(device.name, worker):
+            self._discard(worker)
 
     def close(self) -> None:
         super().close()
@@ -173,7 +171,7 @@ class DisposableWorkers(_Pool):
             while self._idle:
                 self._idle.popitem()[1][1].cancel()
 
-    def _shelve(self, name: str, worker: Worker) -> bool:
+    def _keep_idle(self, name: str, worker: Worker) -> bool:
         timer = threading.Timer(self._idle_seconds, self._expire, [name, worker])
         timer.daemon = True
         with self._lock:
@@ -188,4 +186,4 @@ class DisposableWorkers(_Pool):
             if name not in self._idle or self._idle[name][0] is not worker:
                 return
             del self._idle[name]
-        self._dismiss(worker)
+        self._discard(worker)

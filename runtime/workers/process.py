@@ -1,9 +1,11 @@
-"""A Host in a child process."""
+"""A Host in a child process. Each request in flight has a channel to itself, and a thread at the other end."""
 
 from __future__ import annotations
 
+import asyncio
 import collections
 import contextlib
+import itertools
 import logging
 import os
 import signal
@@ -12,44 +14,46 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from functools import partial
 from typing import IO, Any
 
-from twinfer.runtime.devices.base import Progress
-from twinfer.runtime.errors import DeadlineError
-from twinfer.runtime.workers import parcels
-from twinfer.runtime.workers.channel import Channel, shared_memory
-from twinfer.runtime.workers.transport import CrashError
+from twinfer.runtime.errors import DeadlineError, DeviceError
+from twinfer.runtime.workers import serialisation
+from twinfer.runtime.workers.channel import Channel
+from twinfer.runtime.workers.messages import Request
+from twinfer.runtime.workers.transport import INLINE_COPY_BYTES, CrashError, PendingCall, wait_in_thread
 
 logger = logging.getLogger(__name__)
+
+_serials = itertools.count(1)
 
 
 class ProcessTransport:
     def __init__(self, grace: float = 5.0, memory_budget: int | None = None, python: str | None = None) -> None:
-        """`grace` is how many seconds past its timeout a call gets to stop by itself before the process is killed.
+        """`grace` is how many seconds past its deadline a request gets to stop by itself before the process is killed.
 
         `python` is the interpreter of another environment, which keeps to its own packages.
         """
-        self._grace, self._timeout, self._is_parcel = grace, 0.0, False
-        self._progress: Progress | None = None
-        self.due = 0.0
-        """The `time.monotonic()` at which the call in flight is given up."""
+        self.grace = grace
+        self._lock = threading.Lock()
+        self._is_idle: dict[Channel, bool] = {}
+        """It lists every channel, the oldest first."""
+        self._is_closed = False
         program = [python or sys.executable, "-P", "-m", "twinfer.runtime.workers.child"]
         path = {} if python else {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         ours, theirs = socket.socketpair()
         with ours, theirs:
-            self._channel = Channel(ours.detach(), memory := shared_memory())
-            shared = theirs.fileno(), memory
             # A fresh interpreter: drivers do not survive a fork, and multiprocessing would import the caller's script.
             self._process = subprocess.Popen(
-                [*program, *map(str, (*shared, memory_budget or 0))],
+                [*program, str(theirs.fileno()), str(memory_budget or 0)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                pass_fds=shared,
+                pass_fds=[theirs.fileno()],
                 process_group=0,  # Ctrl-C is for the parent, which may want to finish its calls
                 env={**os.environ, **path},
             )
+            self._control = socket.socket(fileno=ours.detach())
         self.pid = self._process.pid
         self._output: collections.deque[str] = collections.deque(maxlen=8)
         self._relay = threading.Thread(target=self._relay_output, args=[self._process.stdout], daemon=True)
@@ -59,80 +63,40 @@ class ProcessTransport:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def call(self, method: str, arguments: Sequence[Any], timeout: float, progress: Progress | None) -> Any:
-        self.post(method, arguments, timeout, progress)
-        return self.collect()
-
-    def post(self, method: str, arguments: Sequence[Any], timeout: float, progress: Progress | None = None) -> None:
-        """The first half of `call`. It never waits for the process."""
+    def submit(self, request: Request) -> PendingCall:
         self._output.clear()
-        self._timeout, self._progress, self.due = timeout, progress, time.monotonic() + timeout + self._grace
-        self._channel.flag[0] = False
-        self._is_parcel = method == parcels.METHOD
-        try:
-            given = parcels.pack_calls(*arguments) if self._is_parcel else arguments
-            self._channel.send((method, given, timeout, progress is not None), lend=self._is_parcel)
-        except ConnectionError:
-            pass  # `collect` finds that it has died
-        except BaseException:
-            self._end()
-            raise
-
-    def fileno(self) -> int:
-        """Readable once there is something to collect."""
-        return self._channel.fileno()
-
-    def has_answered(self, most_bytes: int) -> bool:
-        """Whether `collect` would neither wait nor copy more than this, for a call without progress."""
-        try:
-            return self._channel.wait(0) and self._channel.next_size() <= most_bytes
-        except (EOFError, ConnectionError):
-            return False
-
-    def collect(self) -> Any:
-        try:
-            failed, answer = self._await_answer()
-        except (EOFError, ConnectionError):
-            raise self._crash() from None
-        except BaseException:
-            self._end()  # or its late answer would be taken for the next call's
-            raise
-        if failed:
-            raise answer
-        return parcels.unpack_outcomes(answer) if self._is_parcel else answer
-
-    def interrupt(self) -> None:
-        """From any thread: the call in flight, if any, fails when it next checks its deadline."""
-        self._channel.flag[0] = True
+        return _ProcessCall(self, self._take_channel(), request)
 
     def kill(self) -> None:
         self._process.kill()
 
     def close(self) -> None:
-        self._end()
-        self._channel.close()
+        self.kill_and_reap()
+        with self._lock:
+            self._is_closed = True
+            self._control.close()
+            for channel, is_idle in self._is_idle.items():
+                if is_idle:  # the others are closed as they are released
+                    channel.close()
         if self._process.stdin:
             self._process.stdin.close()
 
-    def _await_answer(self) -> tuple[bool, Any]:
-        progress, self._progress = self._progress, None
-        while self._channel.wait(self.due - time.monotonic()):
-            kind, content = self._channel.receive()
-            if kind != "progress":
-                return kind == "error", content
-            if progress:
-                progress(*content)
-        raise DeadlineError(f"the device gave no answer in {self._timeout:.3g} s, so its worker was killed")
+    def release_channel(self, channel: Channel, is_reusable: bool) -> None:
+        with self._lock:
+            if is_reusable and not self._is_closed:
+                self._is_idle[channel] = True
+            else:
+                channel.close()
 
-    def _end(self) -> None:
+    def kill_and_reap(self) -> None:
         self.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):  # a process inside a stuck driver may linger
             self._process.wait(10)
 
-    def _crash(self) -> CrashError:
+    def explain_death(self) -> CrashError:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(2)
-        self._end()
+        self.kill_and_reap()
         self._relay.join(1)
         code = self._process.returncode
         name = next((known.name for known in signal.Signals if -known == code), None)
@@ -140,8 +104,123 @@ class ProcessTransport:
         last_words = "; it last printed:\n" + "\n".join(self._output) if self._output else ""
         return CrashError(f"the device's worker {cause}{last_words}", name)
 
+    def _take_channel(self) -> Channel:
+        with self._lock:
+            if self._is_closed:
+                raise DeviceError("the device's worker has been stopped")
+            for channel, is_idle in self._is_idle.items():
+                if is_idle:
+                    self._is_idle[channel] = False
+                    return channel
+            channel = Channel.connect(self._control)
+            self._is_idle[channel] = False
+            return channel
+
     def _relay_output(self, stream: IO[bytes]) -> None:
         with stream:
             for line in stream:
                 self._output.append(text := line.decode(errors="replace").rstrip()[:500])
                 logger.info("worker %d: %s", self.pid, text)
+
+
+class _ProcessCall(PendingCall):
+    def __init__(self, transport: ProcessTransport, channel: Channel, request: Request) -> None:
+        self._transport = transport
+        self._channel = channel
+        self._request = request
+        self._submitted = time.monotonic()
+        wanted_by = max([call.deadline for call in request.calls], default=request.deadline)
+        self._overdue_at = max(wanted_by, self._submitted) + transport.grace
+        self._is_sent = False
+        if request.count_bytes() <= INLINE_COPY_BYTES:
+            try:
+                self._send()
+            except BaseException:
+                self._abandon()
+                raise
+
+    def wait(self) -> Any:
+        try:
+            if not self._is_sent:
+                self._send()
+            kind, content = self._receive_answer()
+        except (EOFError, ConnectionError):
+            self._transport.release_channel(self._channel, is_reusable=False)
+            raise self._transport.explain_death() from None
+        except BaseException:
+            self._abandon()
+            self._transport.kill_and_reap()
+            raise
+        self._transport.release_channel(self._channel, is_reusable=True)
+        if kind == "error":
+            raise content
+        return serialisation.unpack_result(self._request, content)
+
+    async def wait_async(self) -> Any:
+        if self._is_sent and not self._request.progress:
+            try:
+                await self._wait_until_readable()
+            except asyncio.CancelledError:
+                self._abandon()
+                raise
+            if self._channel.has_message(INLINE_COPY_BYTES):
+                return self.wait()
+        return await wait_in_thread(self.wait)
+
+    def _send(self) -> None:
+        serial = next(_serials)
+        for position, call in enumerate(self._request.calls):
+            call.forward_cancel(partial(self._channel.cancel, serial, position))
+        with contextlib.suppress(ConnectionError):  # the wait finds that the process has died
+            self._channel.send((serial, serialisation.pack_request(self._request)), lend=bool(self._request.calls))
+        self._is_sent = True
+
+    async def _wait_until_readable(self) -> None:
+        """Wait until the process answers, dies or is overdue."""
+        loop = asyncio.get_running_loop()
+        woken = asyncio.Event()
+        descriptor = self._channel.fileno()
+        loop.add_reader(descriptor, woken.set)
+        timer = loop.call_later(self._overdue_at - time.monotonic(), woken.set)
+        try:
+            await woken.wait()
+        finally:
+            timer.cancel()
+            loop.remove_reader(descriptor)
+            os.set_blocking(descriptor, True)  # uvloop has unset that
+
+    def _receive_answer(self) -> tuple[str, Any]:
+        while self._wait_for_message():
+            kind, content = self._channel.receive()
+            if kind != "progress":
+                return kind, content
+            if self._request.progress:
+                self._request.progress(*content)
+        waited = time.monotonic() - self._submitted
+        raise DeadlineError(f"the device gave no answer in {waited:.3g} s, so its worker was killed")
+
+    def _wait_for_message(self) -> bool:
+        """Wait until the request's deadline and grace are over, and tell whether a message came.
+
+        A call that overruns its own, earlier deadline may only be in a long kernel, and killing the process would cost
+        other callers their sequences. So it is spared for as long as the process answers a ping.
+        """
+        while not self._channel.wait(self._overdue_at - time.monotonic()):
+            kill_at = self._request.deadline + self._transport.grace
+            if time.monotonic() >= kill_at or not self._answers_ping():
+                return False
+            self._overdue_at = min(time.monotonic() + self._transport.grace, kill_at)
+        return True
+
+    def _answers_ping(self) -> bool:
+        try:
+            with contextlib.suppress(OSError, DeviceError):  # no descriptor to ask with, or a death that the wait finds
+                self._transport.submit(Request("ping", time.monotonic())).wait()
+        except DeadlineError:
+            return False
+        return True
+
+    def _abandon(self) -> None:
+        """Kill the process, as nobody is left to notice if this request never ends."""
+        self._transport.kill()
+        self._transport.release_channel(self._channel, is_reusable=False)

@@ -1,13 +1,28 @@
-"""How calls reach a Host: in this process, in a child process, or on another machine."""
+"""How requests reach a Host: in this process, in a child process, or on another machine."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Protocol, TypeVar
 
-from twinfer.runtime.devices.base import Progress
 from twinfer.runtime.errors import DeviceError
 from twinfer.runtime.workers.host import Host
+from twinfer.runtime.workers.messages import Request
+
+INLINE_COPY_BYTES = 4 << 20
+"""An event loop copies tensors up to this size itself, in about a millisecond."""
+
+Result = TypeVar("Result")
+
+_WAITERS = ThreadPoolExecutor(256, "worker-wait")
+"""These threads start as they are needed. They are apart from asyncio's own, which slow uploads could use up."""
+
+
+def wait_in_thread(blocking: Callable[..., Result], *arguments: Any) -> asyncio.Future[Result]:
+    return asyncio.get_running_loop().run_in_executor(_WAITERS, blocking, *arguments)
 
 
 class CrashError(DeviceError):
@@ -16,40 +31,69 @@ class CrashError(DeviceError):
     def __init__(self, message: str, signal: str | None = None) -> None:
         super().__init__(message)
         self.signal = signal
-        """Its name, such as "SIGFPE", if a signal was the cause."""
+        """This is the signal's name, such as "SIGFPE", if one was the cause."""
+
+    @property
+    def was_killed(self) -> bool:
+        """Tell whether it was ended from outside, which says nothing against its calls."""
+        return self.signal in ("SIGKILL", "SIGTERM")
+
+
+class PendingCall(ABC):
+    """This is a submitted request. Its submitter waits for it exactly once, from a thread or from an event loop."""
+
+    @abstractmethod
+    def wait(self) -> Any:
+        """Return or raise what `Host.handle` did.
+
+        If the Host dies, this raises CrashError. A Host that overruns the deadline is ended, with a DeadlineError.
+        """
+
+    async def wait_async(self) -> Any:
+        """Do the same without blocking the event loop. Transports override this to spare small calls the thread."""
+        return await wait_in_thread(self.wait)
 
 
 class Transport(Protocol):
-    """One life of one Host. Making it starts the Host; once it is not `alive`, it is only closed."""
+    """A transport is one life of one Host. Making it starts the Host; once it is not `alive`, it is only closed."""
 
     @property
     def alive(self) -> bool: ...
 
-    def call(self, method: str, arguments: Sequence[Any], timeout: float, progress: Progress | None) -> Any:
-        """`Host.handle`, one call at a time.
+    def submit(self, request: Request) -> PendingCall:
+        """Start a request, beside any others in flight, and pass on its calls' cancellations.
 
-        Raises CrashError if the Host dies. One that overruns its timeout is ended, with a DeadlineError.
+        This never blocks: whatever would, such as copying large tensors, is left to the wait.
         """
 
     def kill(self) -> None:
-        """End the Host, from any thread. A call in flight fails."""
+        """End the Host, from any thread. The requests in flight fail."""
 
     def close(self) -> None:
-        """End the Host and free what was held for it. No call is in flight."""
+        """End the Host, and free what was held for it."""
 
 
 Connect = Callable[[], Transport]
 
 
+class _LocalCall(PendingCall):
+    def __init__(self, host: Host, request: Request) -> None:
+        self._host = host
+        self._request = request
+
+    def wait(self) -> Any:
+        return self._host.handle(self._request, lambda position: self._request.calls[position].is_cancelled)
+
+
 class LocalTransport:
-    """A Host in the caller's own process. Nothing is isolated, and deadlines are only cooperative."""
+    """The Host runs in whichever thread waits for it. Nothing is isolated, and deadlines are only cooperative."""
 
     def __init__(self) -> None:
         self._host = Host()
         self.alive = True
 
-    def call(self, method: str, arguments: Sequence[Any], timeout: float, progress: Progress | None) -> Any:
-        return self._host.handle(method, arguments, timeout, progress)
+    def submit(self, request: Request) -> PendingCall:
+        return _LocalCall(self._host, request)
 
     def kill(self) -> None:
         self.alive = False

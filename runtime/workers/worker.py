@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,68 +12,71 @@ import numpy as np
 from twinfer.runtime.devices.base import DeviceInfo, Progress
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.errors import DeadlineError, DeviceError, TwinferError
-from twinfer.runtime.workers.host import Calls, ModelSource, Run, SequenceStep
+from twinfer.runtime.workers.messages import Call, Request, Run, SequenceStep
 from twinfer.runtime.workers.process import ProcessTransport
-from twinfer.runtime.workers.transport import Connect, Transport
+from twinfer.runtime.workers.sources import ModelSource
+from twinfer.runtime.workers.transport import Connect, PendingCall, Transport, wait_in_thread
 
 DEFAULT_TIMEOUT = 600.0
 _START_TIMEOUT = 120.0
 _FIRST_PAUSE = 0.1
 
 
-class Trip:
-    """Calls that a worker's process has been sent. The worker takes no others until this is finished."""
-
-    def __init__(self, transport: ProcessTransport, end_turn: Callable[[bool], None]) -> None:
-        self.transport, self._end_turn, self._finishing = transport, end_turn, threading.Lock()
-
-    def finish(self) -> list[Run | TwinferError]:
-        """From any thread. Waits, answers and raises as `Worker.run_each` does."""
-        if not self._finishing.acquire(blocking=False):
-            raise DeviceError("the device's worker has been stopped")
-        failed = True
-        try:
-            outcomes: list[Run | TwinferError] = self.transport.collect()
-            failed = False
-            return outcomes
-        finally:
-            self._end_turn(failed)
-
-
 class Worker:
-    """Safe to share between threads: calls take turns, and the wait counts against each one's timeout."""
+    """Threads and event loops may share a worker. Every method blocks, except `ask_async`."""
 
     def __init__(self, connect: Connect = ProcessTransport, longest_pause: float = 5.0) -> None:
         """After each death in a row it waits twice as long to restart, up to `longest_pause` seconds."""
-        self._connect, self._longest_pause = connect, longest_pause
-        self._turn = threading.Lock()
+        self._connect = connect
+        self._longest_pause = longest_pause
+        self._lifecycle = threading.Lock()
+        """It is held while the Host starts, opens a device or is disposed of, and never during other requests."""
         self._transport: Transport | None = None
-        self._trip: Trip | None = None
         self._opened: set[str] = set()
         self._models: set[ModelSource] = set()
-        self._pause = self._restart_at = 0.0
+        self._pause = 0.0
+        self._restart_at = 0.0
         self._closed = False
         self.deaths = 0
 
     @property
     def pid(self) -> int | None:
-        """Of its process, while it has one."""
+        """Return the id of its process, while it has one."""
         return getattr(self._transport, "pid", None)
 
     @property
     def closed(self) -> bool:
         return self._closed
 
+    def ask(self, request: Request) -> Any:
+        """Submit a request, and return or raise what the Host does."""
+        return self._wait(self._start(request.device, request.deadline), request)
+
+    async def ask_async(self, request: Request) -> Any:
+        """Do as `ask` does, from an event loop. To give up, cancel the request's calls: cancelling this may kill."""
+        transport = self._find_running(request.device)
+        transport = transport or await wait_in_thread(self._start, request.device, request.deadline)
+        try:
+            result = await self._submit(transport, request).wait_async()
+        except Exception:
+            if not transport.alive:
+                await wait_in_thread(self._check_for_death)
+            raise
+        finally:
+            _stop_forwarding(request)
+        self._pause = 0.0
+        return result
+
     def survey(self, family: str) -> list[DeviceInfo]:
-        return self._call("survey", [family], _START_TIMEOUT)
+        return self._ask_within(_START_TIMEOUT, "survey", arguments=(family,))
 
     def describe(self, device: DeviceId) -> DeviceInfo:
-        return self._call("describe", [device], _START_TIMEOUT)
+        return self._ask_within(_START_TIMEOUT, "describe", device)
 
     def load(
         self, device: DeviceId, model: ModelSource, timeout: float = DEFAULT_TIMEOUT, progress: Progress | None = None
     ) -> None:
-        self._call("load", [], timeout, progress, (device, model))
+        self._ask_within(timeout, "load", device, model=model, progress=progress)
 
     def run(
         self,
@@ -85,133 +87,124 @@ class Worker:
         progress: Progress | None = None,
         sequence: SequenceStep | None = None,
     ) -> Run:
-        """Loads the model if need be. The inputs are in the model's order, and already checked."""
-        return self._call("run", [list(inputs), sequence], timeout, progress, (device, model))
-
-    def run_each(self, device: DeviceId, model: ModelSource, calls: Calls, timeout: float) -> list[Run | TwinferError]:
-        """Several quick calls in one trip, each with its own outcome.
-
-        If they turn out to be slow, only the first ones are run and answered, so that no answer is held back.
-        """
-        return self._call("run_each", [calls], timeout, None, (device, model))
-
-    def send_each(self, device: DeviceId, model: ModelSource, calls: Calls, timeout: float) -> Trip | None:
-        """Starts `run_each` without waiting for anything, or gives None if that cannot be done."""
-        if timeout <= 0 or not self._turn.acquire(blocking=False):
-            return None
-        transport = self._transport
-        if not isinstance(transport, ProcessTransport) or device.name not in self._opened or not transport.alive:
-            self._turn.release()
-            return None
-        self._models.add(model)
-        try:
-            transport.post("run_each", [device, model, calls], timeout)
-        except BaseException:
-            self._end_turn(failed=True)
-            raise
-        self._trip = Trip(transport, self._end_turn)
-        return self._trip
-
-    def interrupt(self) -> None:
-        """See `ProcessTransport.interrupt`. A call on another kind of transport runs on."""
-        if isinstance(transport := self._transport, ProcessTransport):
-            transport.interrupt()
+        """Run one call, and load the model if need be. The inputs are in the model's order, and already checked."""
+        transport = self._start(device, time.monotonic() + timeout)
+        call = Call(list(inputs), time.monotonic() + timeout, sequence)
+        (outcome,) = self._wait(
+            transport, Request("run", call.deadline, device, model, calls=[call], progress=progress)
+        )
+        if isinstance(outcome, TwinferError):
+            raise outcome
+        return outcome
 
     def profile(
         self, device: DeviceId, model: ModelSource, inputs: Sequence[np.ndarray], timeout: float = DEFAULT_TIMEOUT
     ) -> list[Any]:
-        """Each kernel's `layers` and `seconds`, in the order in which they ran."""
-        return self._call("profile", [list(inputs)], timeout, None, (device, model))
+        """Return each kernel's `layers` and `seconds`, in the order in which they ran."""
+        return self._ask_within(timeout, "profile", device, model=model, arguments=(list(inputs),))
 
     def sources(self, device: DeviceId, model: ModelSource) -> dict[str, str]:
-        return self._call("sources", [], DEFAULT_TIMEOUT, None, (device, model))
+        return self._ask_within(DEFAULT_TIMEOUT, "sources", device, model=model)
+
+    def precision(self, device: DeviceId, model: ModelSource) -> str | None:
+        """Return the precision that the device really took for this model, if it says."""
+        return self._ask_within(DEFAULT_TIMEOUT, "precision", device, model=model)
 
     def unload(self, model: ModelSource, thorough: bool = True) -> None:
         """Free its executables and sequences. `thorough` also hands the pages back to the system, which is slower."""
-        if model not in self._models:
+        if model not in self._models or not (transport := self._find_running(None)):
             return
-        with self._turn:
-            self._models.discard(model)
-            if self._transport and self._transport.alive:
-                try:
-                    self._transport.call("unload", [model, thorough], _START_TIMEOUT, None)
-                except (DeviceError, DeadlineError):
-                    self._bury()  # which frees it as well
+        try:
+            self._wait(transport, Request("unload", time.monotonic() + _START_TIMEOUT, None, model, (thorough,)))
+        except (DeviceError, DeadlineError):
+            transport.kill()  # which frees it as well
+        self._models.discard(model)
+
+    def end_sequence(self, device: DeviceId, model: ModelSource, step: SequenceStep) -> None:
+        """Free a sequence's state. A Host that is not running holds none, and is not started for this."""
+        if transport := self._find_running(device):
+            self._wait(transport, Request("end_sequence", time.monotonic() + _START_TIMEOUT, device, model, (step,)))
 
     def close(self) -> None:
-        """For good, from any thread. A call in flight fails."""
+        """Stop it for good, from any thread. The requests in flight fail."""
         self._closed = True
         if transport := self._transport:
             transport.kill()
-        if trip := self._trip:  # whoever would finish it may be the caller
-            with contextlib.suppress(TwinferError):
-                trip.finish()
-        with self._turn:
-            self._bury()
+        with self._lifecycle:
+            self._dispose()
 
-    def _call(
-        self,
-        method: str,
-        arguments: list[Any],
-        timeout: float,
-        progress: Progress | None = None,
-        target: tuple[DeviceId, ModelSource] | None = None,
-    ) -> Any:
-        deadline = time.monotonic() + timeout
-        if not self._turn.acquire(timeout=min(max(timeout, 0), threading.TIMEOUT_MAX)):
-            raise DeadlineError(f"the device was busy with other calls for all of {timeout:.3g} s")
-        failed = True
+    def _ask_within(self, timeout: float, method: str, device: DeviceId | None = None, **rest: Any) -> Any:
+        """Ask with a timeout that does not count the time that the Host takes to start."""
+        transport = self._start(device, time.monotonic() + timeout)
+        return self._wait(transport, Request(method, time.monotonic() + timeout, device, **rest))
+
+    def _wait(self, transport: Transport, request: Request) -> Any:
         try:
-            transport = self._living(deadline)
-            remaining = deadline - time.monotonic()
-            if remaining <= 0:
-                raise DeadlineError("the deadline passed before the call reached the device")
-            if target:
-                self._models.add(target[1])
-                self._open(transport, target[0])
-            answer = transport.call(method, [*(target or ()), *arguments], remaining, progress)
-            failed = False
-            return answer
+            result = self._submit(transport, request).wait()
+        except BaseException:
+            if not transport.alive:
+                self._check_for_death()
+            raise
         finally:
-            self._end_turn(failed)
+            _stop_forwarding(request)
+        self._pause = 0.0
+        return result
 
-    def _end_turn(self, failed: bool) -> None:
-        try:
-            if not failed:
-                self._pause = 0.0
-            elif self._transport and not self._transport.alive:
-                self._note_death()
-        finally:
-            self._trip = None
-            self._turn.release()
+    def _submit(self, transport: Transport, request: Request) -> PendingCall:
+        if request.deadline <= time.monotonic():
+            raise DeadlineError("the deadline passed before the call reached the device")
+        if request.model:
+            self._models.add(request.model)
+        return transport.submit(request)
 
-    def _open(self, transport: Transport, device: DeviceId) -> None:
-        """Starting up has its own timeout, or callers with short ones would kill each new process in turn."""
-        if device.name not in self._opened:
-            transport.call("describe", [device], _START_TIMEOUT, None)
-            self._opened.add(device.name)
+    def _find_running(self, device: DeviceId | None) -> Transport | None:
+        transport = self._transport
+        is_open = device is None or device.name in self._opened
+        return transport if transport and is_open and transport.alive else None
 
-    def _living(self, deadline: float) -> Transport:
-        if self._transport and not self._transport.alive:
+    def _start(self, device: DeviceId | None, deadline: float) -> Transport:
+        """Return a living transport on which the device is open."""
+        if transport := self._find_running(device):
+            return transport
+        with self._lifecycle:
             self._note_death()
-        if self._transport is None and not self._closed:
-            if self._restart_at > deadline:
-                raise DeadlineError("the device's worker keeps dying, and will not restart before the deadline")
-            time.sleep(max(self._restart_at - time.monotonic(), 0))
-            self._transport = self._connect()
-        if self._closed or self._transport is None:
-            raise DeviceError("the device's worker has been stopped")
-        return self._transport
+            if self._transport is None and not self._closed:
+                if self._restart_at > deadline:
+                    raise DeadlineError("the device's worker keeps dying, and will not restart before the deadline")
+                time.sleep(max(self._restart_at - time.monotonic(), 0))
+                self._transport = self._connect()
+            if self._closed or (transport := self._transport) is None:
+                raise DeviceError("the device's worker has been stopped")
+            if device and device.name not in self._opened:
+                # Starting up has its own timeout, or callers with short ones would kill each new process in turn.
+                try:
+                    transport.submit(Request("describe", time.monotonic() + _START_TIMEOUT, device)).wait()
+                except BaseException:
+                    self._note_death()
+                    raise
+                self._opened.add(device.name)
+            return transport
+
+    def _check_for_death(self) -> None:
+        with self._lifecycle:
+            self._note_death()
 
     def _note_death(self) -> None:
-        self._bury()
-        self.deaths += 1
-        self._restart_at = time.monotonic() + self._pause
-        self._pause = min(max(2 * self._pause, _FIRST_PAUSE), self._longest_pause)
+        """If the Host has died, dispose of it and set the time of the restart. The caller holds the lock."""
+        if self._transport and not self._transport.alive:
+            self._dispose()
+            self.deaths += 1
+            self._restart_at = time.monotonic() + self._pause
+            self._pause = min(max(2 * self._pause, _FIRST_PAUSE), self._longest_pause)
 
-    def _bury(self) -> None:
+    def _dispose(self) -> None:
         if self._transport:
             self._transport.close()
         self._transport = None
         self._opened.clear()
         self._models.clear()
+
+
+def _stop_forwarding(request: Request) -> None:
+    for call in request.calls:
+        call.forward_cancel(None)

@@ -5,17 +5,15 @@ from collections.abc import Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
-from cachetools import LRUCache
 
 from twinfer.runtime.errors import DeadlineError, InputError
 from twinfer.runtime.workers import Run, SequenceStep
+from twinfer.service.dataplane.sequences import SequenceDirectory, Sequences
 from twinfer.service.errors import CallerTimeoutError
 from twinfer.service.models.model import Model
 from twinfer.service.models.repository import Repository
-from twinfer.service.scheduling.lane import Call
+from twinfer.service.scheduling.model_queue import QueuedCall
 from twinfer.service.scheduling.scheduler import Scheduler
-
-_REMEMBERED_SEQUENCES = 100_000
 
 Reply = TypeVar("Reply", covariant=True)
 NamedArrays = Sequence[tuple[str, np.ndarray]]
@@ -44,25 +42,33 @@ class Codec(Protocol[Reply]):
 
 
 class DataPlane:
-    def __init__(self, repository: Repository, scheduler: Scheduler, timeout: float) -> None:
+    def __init__(
+        self, repository: Repository, scheduler: Scheduler, directory: SequenceDirectory, timeout: float
+    ) -> None:
         self._repository = repository
         self._scheduler = scheduler
+        self._sequences = Sequences(repository, scheduler, directory)
         self._timeout = timeout
-        self._sequence_versions: LRUCache[tuple[str, int | str], int] = LRUCache(_REMEMBERED_SEQUENCES)
 
     async def infer(self, name: str, version: str | None, codec: Codec[Reply]) -> Reply:
         """Answer one request. Cancelling the awaiting task takes the call from its queue, or stops it on the device."""
         started = time.monotonic()
         model = await self._repository.get(name, version)
+        step = owner = call = None
         try:
             options = await codec.read_options()
-            if options.step and version is None:
-                model = await self._find_owner(options.step, model)
+            if (step := options.step) and not step.start:
+                model, owner = await self._sequences.resume(step, model, version is not None, options.device)
             inputs = _arrange_inputs(model, await codec.read_inputs(model))
+            device = owner.device if owner else self._scheduler.device_for(model, options.device)
+            if step:
+                owner = owner or await self._sequences.start(step, model, device)
+                step = step._replace(generation=owner.generation)
+                device = owner.device
             timeout = min(options.timeout_microseconds / 1e6 or self._timeout, self._timeout)
-            call = Call(inputs, started + timeout, options.step, options.priority)
+            call = QueuedCall(inputs, started + timeout, step, options.priority)
             try:
-                run = await self._scheduler.run(model, self._scheduler.device_for(model, options.device), call)
+                run = await self._scheduler.run(model, device, call)
             except DeadlineError:
                 if timeout < self._timeout:  # the caller's choice, which is no fault of the server's
                     message = f"the call's own timeout of {options.timeout_microseconds} µs has passed"
@@ -70,24 +76,18 @@ class DataPlane:
                 raise
             computed = time.monotonic()
             reply = await codec.write_reply(model, run)
-        except BaseException:
+            if step and owner and step.end:
+                await self._sequences.forget(step, model, owner)
+        except BaseException as error:
             model.statistics.stages.fail.add(time.monotonic() - started)
+            if step and owner:
+                await self._sequences.settle_failure(step, model, owner, error, call is not None and call.may_have_run)
             raise
         finished = time.monotonic()
         model.statistics.stages.compute_input.add(call.arrived - started)
         model.statistics.stages.compute_output.add(finished - computed)
         model.statistics.record_success(finished - started)
         return reply
-
-    async def _find_owner(self, step: SequenceStep, newest: Model) -> Model:
-        """Return the version that the sequence started on, as its state is there."""
-        key = newest.name, step.id
-        started_on = self._sequence_versions.get(key, newest.version)
-        model = newest
-        if not step.start and str(started_on) in self._repository.versions(newest.name):
-            model = await self._repository.get(newest.name, str(started_on))
-        self._sequence_versions[key] = model.version
-        return model
 
 
 def _arrange_inputs(model: Model, named: NamedArrays) -> list[np.ndarray]:

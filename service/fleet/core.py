@@ -8,14 +8,16 @@ from twinfer.runtime.fleet.cluster import Cluster, joined
 from twinfer.runtime.fleet.pools import ClusterDisposableWorkers, ClusterServingWorkers
 from twinfer.service.core import SERVING_GRACE, Core
 from twinfer.service.fleet.scheduler import SpreadingScheduler
+from twinfer.service.fleet.sequences import SharedDirectory
 from twinfer.service.settings import Settings
 
 
 def core_on(cluster: Cluster, settings: Settings) -> Core:
-    """Blocks until the nodes that are there have listed their devices."""
+    """Return the parts, once the nodes that are there have listed their devices."""
     cluster.wait_for_surveys()
     serving = ClusterServingWorkers(cluster, SERVING_GRACE, settings.memory_budget and int(settings.memory_budget))
-    return Core(settings, serving, ClusterDisposableWorkers(cluster), partial(SpreadingScheduler, cluster))
+    sequences = SharedDirectory(cluster.scope) if settings.replicas else None
+    return Core(settings, serving, ClusterDisposableWorkers(cluster), partial(SpreadingScheduler, cluster), sequences)
 
 
 @contextlib.contextmanager

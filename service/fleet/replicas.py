@@ -50,7 +50,7 @@ def application(settings: Settings) -> Any:
 
 
 def run(address: str, settings: Settings) -> None:
-    """Until SIGTERM or SIGINT, which take the application down."""
+    """Serve until SIGTERM or SIGINT, which take the application down."""
     http = {
         "host": settings.host,
         "port": settings.port,

@@ -221,13 +221,7 @@ class Options(Section):
 
     def warnings(self) -> list[str]:
         """Name the options that are not honoured."""
-        tuned = {
-            "nireq": self.nireq,
-            "plugin_config.NUM_STREAMS": self.plugin_config.num_streams,
-            "plugin_config.PERFORMANCE_HINT": self.plugin_config.performance_hint,
-        }
-        keys = [*self.unknown_keys(), *(key for key, value in tuned.items() if value)]
-        found = [f"option {key!r} is not honoured" for key in keys]
+        found = [f"option {key!r} is not honoured" for key in self.unknown_keys()]
         if self.target_device and not self._target():
             found.append(f"option 'target_device' is not honoured: there is no device {self.target_device!r}")
         if self.shape and self.batch_size is not None:

@@ -1,88 +1,92 @@
-"""Gives each device's waiting calls their turns. All of its state belongs to the event loop."""
+"""Queues calls for each model and device, and dispatches them. All of its state belongs to the event loop."""
 
 import asyncio
+import contextlib
 import contextvars
 import logging
 import math
 import time
-from collections.abc import Callable, Coroutine, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import Coroutine, Iterator
 from functools import lru_cache
-from typing import Any, TypeVar
+from typing import Any
 
-import numpy as np
-
-from twinfer.runtime.devices.catalog import DeviceId
+from twinfer.runtime.devices.catalog import DeviceId, family_of
 from twinfer.runtime.diff.generate import generate
 from twinfer.runtime.errors import DeadlineError, InputError, TwinferError
-from twinfer.runtime.workers import CrashError, DisposableWorkers, Run, ServingWorkers
+from twinfer.runtime.workers import DisposableWorkers, Run, SequenceStep, ServingWorkers, wait_in_thread
 from twinfer.service.errors import BusyError
 from twinfer.service.models.model import Model
-from twinfer.service.scheduling.lane import Call, Lane
-from twinfer.service.scheduling.turn import Turn, take_turn
+from twinfer.service.scheduling.device_queues import DeviceQueues
+from twinfer.service.scheduling.dispatch import Dispatch
+from twinfer.service.scheduling.model_queue import ModelQueue, QueuedCall
+from twinfer.service.scheduling.precompile import Precompiler
 from twinfer.service.settings import Settings
 
 _IN_USE_SECONDS = 5.0
-_CACHING_FAMILIES = ("CPU", "GPU")
 _RELEASE_PATIENCE = 5.0
-_THREADS = 256
-"""They only wait for workers, and are started as needed."""
-
-Result = TypeVar("Result")
+_VERDICT_SECONDS = 0.5
+"""A sequence's step that is running at its deadline gets this long to say whether it changed the state."""
 
 logger = logging.getLogger(__name__)
 parse_device = lru_cache(maxsize=256)(DeviceId.parse)
 
 
-@dataclass
-class _Device:
-    lanes: dict[tuple[Model, DeviceId], Lane] = field(default_factory=dict)
-    changed: asyncio.Event = field(default_factory=asyncio.Event)
-
-
 class Scheduler:
     def __init__(self, settings: Settings, serving: ServingWorkers, disposable: DisposableWorkers) -> None:
-        self._settings, self._serving, self._disposable = settings, serving, disposable
-        self._devices: dict[str, _Device] = {}
-        self._threads = ThreadPoolExecutor(_THREADS, "device")
+        self._settings = settings
+        self._serving = serving
+        self._precompiler = Precompiler(disposable, settings.timeout)
+        self._devices: dict[str, DeviceQueues] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    def lanes(self) -> Iterator[Lane]:
-        return (lane for device in self._devices.values() for lane in device.lanes.values())
+    def queues(self) -> Iterator[ModelQueue]:
+        return (queue for device in self._devices.values() for queue in device.queues.values())
 
     def device_for(self, model: Model, asked: str | None) -> DeviceId:
         return parse_device(asked or model.options.default_device(self._settings.device))
 
-    async def run(self, model: Model, target: DeviceId, call: Call) -> Run:
-        """Cancelling it takes the call out of the queue, or interrupts its turn if no other call there is wanted."""
-        device, lane = self._lane(model, target)
-        if len(lane.waiting) >= self._settings.max_queue:
-            raise BusyError(f"{len(lane.waiting)} calls already wait for model {model.name!r} on {target}")
-        if not lane.warm and not lane.rehearsal and self._would_stall(device, lane):
-            lane.rehearsal = self._spawn(self._rehearse(device, lane, call.inputs))
-        lane.callers += 1
-        lane.add(call)
-        device.changed.set()
-        timer = asyncio.get_running_loop().call_later(call.deadline - call.arrived, _expire, call)
+    def place_sequence(self, target: DeviceId) -> DeviceId:
+        """Return the one device that a new sequence gets, if the id stands for several."""
+        return target
+
+    async def run(self, model: Model, target: DeviceId, call: QueuedCall) -> Run:
+        """Queue a call and await its answer. Cancelling this takes it out of the queue, or stops it on the device."""
+        device, queue = self._find_queue(model, target)
+        if len(queue.waiting) >= self._settings.max_queue:
+            raise BusyError(f"{len(queue.waiting)} calls already wait for model {model.name!r} on {target}")
+        queue.callers += 1
+        queue.add(call)
+        if not queue.warm and not queue.precompile and self._would_disturb(device, queue):
+            queue.precompile = self._spawn(self._precompiler.compile(queue))
+            queue.precompile.add_done_callback(lambda _: self._wake(device))
+        self._wake_if_due(device)
+        timer = asyncio.get_running_loop().call_later(call.deadline - time.monotonic(), _expire, call)
         try:
             return await call.answer
         finally:
             timer.cancel()
-            lane.callers -= 1
-            if call in lane.waiting:
-                lane.waiting.remove(call)
-            elif call in lane.running and all(other.answer.done() for other in lane.running):
-                self._serving.interrupt(target)
-            if not lane.callers and model.retired:
+            call.cancel()
+            queue.callers -= 1
+            if call in queue.waiting:
+                queue.waiting.remove(call)
+            if not queue.callers and model.retired:
                 self._spawn(self._unload(model))
-            elif not lane.callers and not lane.warm:
-                device.changed.set()
+            elif not queue.callers and not queue.warm:
+                self._wake(device)
+
+    def free_sequence(self, model: Model, target: DeviceId, step: SequenceStep) -> None:
+        """Have the worker drop a sequence's state, without waiting for it. If that fails, the state expires."""
+
+        async def free() -> None:
+            with contextlib.suppress(TwinferError, OSError):
+                await wait_in_thread(self._serving.end_sequence, target, model.source, step)
+
+        self._spawn(free())
 
     async def warm(self, model: Model, predecessor: Model | None) -> None:
-        """Compile it wherever its predecessor is in use. Raises if its own default device cannot run it."""
+        """Compile it wherever its predecessor is in use. Raise if its own default device cannot run it."""
         own = self.device_for(model, None)
-        targets = {lane.device for lane in self.lanes() if lane.model is predecessor and lane.warm}
+        targets = {queue.device for queue in self.queues() if queue.model is predecessor and queue.warm}
         if model.options.warm_up or self._settings.warm_up:
             targets.add(own)
         try:
@@ -92,7 +96,7 @@ class Scheduler:
             return
         for target in targets:
             try:
-                await self.run(model, target, Call(inputs, time.monotonic() + self._settings.timeout))
+                await self.run(model, target, QueuedCall(inputs, time.monotonic() + self._settings.timeout))
             except TwinferError as error:
                 if target == own and not isinstance(error, InputError | BusyError):  # the inputs are only a guess
                     model.retired = True
@@ -101,115 +105,86 @@ class Scheduler:
                 logger.warning("model %r is not warmed up on %s: %s", model.name, target, error)
 
     async def release(self, model: Model) -> None:
-        """Free a retired model's executables: now if its devices are free, or else once its last call is over."""
+        """Free a retired model's executables: now if it has no calls, or else once its last call is over."""
         await asyncio.wait([self._spawn(self._unload(model))], timeout=_RELEASE_PATIENCE)
 
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        self._threads.shutdown(wait=False, cancel_futures=True)
+        for device in self._devices.values():
+            device.is_waking = True  # for good, so that nothing more is dispatched
 
-    def _lane(self, model: Model, target: DeviceId) -> tuple[_Device, Lane]:
+    def _find_queue(self, model: Model, target: DeviceId) -> tuple[DeviceQueues, ModelQueue]:
         if (device := self._devices.get(target.name)) is None:
-            device = self._devices[target.name] = _Device()
-            self._spawn(self._serve(target.name, device))
-        if (lane := device.lanes.get((model, target))) is None:
-            lane = device.lanes[model, target] = Lane(model, target)
-        return device, lane
+            device = self._devices[target.name] = DeviceQueues(target.name)
+        if (queue := device.queues.get((model, target))) is None:
+            queue = device.queues[model, target] = ModelQueue(model, target)
+        return device, queue
 
-    async def _serve(self, name: str, device: _Device) -> None:
-        """Lanes that are due take turns, the one that has gone longest without first."""
-        while device.lanes:
-            now, soonest, chosen = time.monotonic(), math.inf, None
-            for key, lane in list(device.lanes.items()):
-                if not lane.callers and (lane.model.retired or not lane.warm):
-                    del device.lanes[key]
-                elif (due := lane.due) > now:
-                    soonest = min(soonest, due)
-                elif chosen is None or lane.last_turn < chosen.last_turn:
-                    chosen = lane
-            if chosen:
-                await self._give_turn(chosen)
-            elif device.lanes:
-                device.changed.clear()
-                timer = soonest < math.inf and asyncio.get_running_loop().call_later(soonest - now, device.changed.set)
-                await device.changed.wait()
-                if timer:
-                    timer.cancel()
-        del self._devices[name]
+    def _wake(self, device: DeviceQueues) -> None:
+        """Start a task that serves the queues. The calls that arrive before it runs can share its dispatch."""
+        if not device.is_waking:
+            device.is_waking = True
+            self._spawn(self._serve(device))
 
-    async def _give_turn(self, lane: Lane) -> None:
-        calls, started = lane.take(), time.monotonic()
-        lane.running = calls
-        turn = await take_turn(self._serving, lane, calls, self._settings.timeout, self._in_thread)
-        lane.running = []
-        lane.last_turn = time.monotonic()
-        calls, unserved = calls[: len(turn.outcomes)], calls[len(turn.outcomes) :]
-        lane.put_back(unserved)
-        for call, outcome in zip(calls, turn.outcomes, strict=True):
-            call.settle(outcome)
-        _record(lane, calls, turn, started)
-        if lane.model.retired and not lane.callers:
-            self._spawn(self._unload(lane.model))
+    def _wake_if_due(self, device: DeviceQueues) -> None:
+        if not device.is_waking and self._find_due(device):
+            self._wake(device)
 
-    def _would_stall(self, device: _Device, lane: Lane) -> bool:
-        """Whether compiling this lane in the serving worker would hold up a model that is in use."""
+    def _find_due(self, device: DeviceQueues) -> ModelQueue | None:
+        """Return the queue to dispatch now. If one will be due later, see that the device is woken then."""
+        queue, soonest = device.find_next()
+        if queue is None and soonest < device.timer_due:
+            if device.timer:
+                device.timer.cancel()
+            device.timer_due = soonest
+            device.timer = asyncio.get_running_loop().call_later(soonest - time.monotonic(), self._ring, device)
+        return queue
+
+    def _ring(self, device: DeviceQueues) -> None:
+        device.timer_due = math.inf
+        self._wake_if_due(device)
+
+    async def _serve(self, device: DeviceQueues) -> None:
+        """Run one dispatch after another while any is due. Each stream that is busy has one such task."""
+        device.is_waking = False
+        while queue := self._find_due(device):
+            dispatch = Dispatch(self._serving, device, queue, self._settings.timeout)
+            self._wake_if_due(device)
+            await dispatch.run()
+            if queue.model.retired and not queue.callers:
+                self._spawn(self._unload(queue.model))
+        device.drop_unused()
+        if not device.queues and self._devices.get(device.name) is device:
+            del self._devices[device.name]
+
+    def _would_disturb(self, device: DeviceQueues, queue: ModelQueue) -> bool:
+        """Tell whether compiling in the serving worker would slow a model that is in use, and can be done elsewhere."""
         recently = time.monotonic() - _IN_USE_SECONDS
-        return lane.device.family in _CACHING_FAMILIES and any(
-            other.warm and not other.model.retired and (other.callers or other.last_turn > recently)
-            for other in device.lanes.values()
+        return family_of(queue.device).caches_kernels and any(
+            other.warm and not other.model.retired and (other.callers or other.last_dispatch > recently)
+            for other in device.queues.values()
         )
 
-    async def _rehearse(self, device: _Device, lane: Lane, inputs: list[np.ndarray]) -> None:
-        """Fill the disk cache from another process. A crash there is the answer, and spares the serving worker."""
-
-        def compile_aside() -> None:
-            with self._disposable.lease(lane.device) as worker:
-                worker.run(lane.device, lane.model.source, inputs, self._settings.timeout)
-                worker.unload(lane.model.source)
-
-        try:
-            await self._in_thread(compile_aside)
-        except (CrashError, DeadlineError) as error:
-            for call in lane.waiting:
-                call.settle(error)
-            lane.waiting, lane.rehearsal = [], None
-        except TwinferError:
-            pass  # each call will meet its own error
-        finally:
-            device.changed.set()
-
     async def _unload(self, model: Model) -> None:
+        sharing = [queue for queue in self.queues() if queue.model.source == model.source]
         for device in self._devices.values():
-            device.changed.set()
-        sharing = [lane for lane in self.lanes() if lane.model.source == model.source]
-        if any(lane.callers or not lane.model.retired for lane in sharing):
-            return  # its last caller comes back here, and a successor with the same graph keeps the executables
-        await self._in_thread(self._serving.unload, model.source)
-
-    def _in_thread(self, work: Callable[..., Result], *arguments: Any) -> asyncio.Future[Result]:
-        return asyncio.get_running_loop().run_in_executor(self._threads, work, *arguments)
+            self._wake(device)
+        if any(queue.callers or queue.dispatches or not queue.model.retired for queue in sharing):
+            return  # its last call comes back here, and a successor with the same graph keeps the executables
+        await wait_in_thread(self._serving.unload, model.source)
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        """In a context of its own, as it outlives the request that happened to start it."""
+        """Start a task in a context of its own, as it outlives the request that happened to start it."""
         task = asyncio.create_task(work, context=contextvars.Context())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
 
-def _expire(call: Call) -> None:
-    call.settle(DeadlineError("the call's deadline has passed (--timeout)"))
-
-
-def _record(lane: Lane, calls: list[Call], turn: Turn, started: float) -> None:
-    statistics = lane.model.statistics
-    served = [(call, run) for call, run in zip(calls, turn.outcomes, strict=True) if isinstance(run, Run)]
-    for call, run in served:
-        lane.warm, lane.seconds = True, run.seconds
-        statistics.stages.queue.add(started - call.arrived)
-        statistics.stages.compute_infer.add(run.seconds)
-        if not turn.batched:
-            statistics.record_execution(call.rows if lane.model.options.max_batch_size else 1, run.seconds)
-    if turn.batched:
-        statistics.record_execution(sum(call.rows for call in calls), lane.seconds)
+def _expire(call: QueuedCall) -> None:
+    error = DeadlineError("the call's deadline has passed (--timeout)")
+    if call.step and call.may_have_run:
+        asyncio.get_running_loop().call_later(_VERDICT_SECONDS, call.settle, error)
+    else:
+        call.settle(error)

@@ -9,8 +9,8 @@ import pytest
 from hand_kernels import OUT, SIZE, WEIGHTS, A, B, at, counters, dot, launch, normal
 
 from twinfer.kernels.backend import BackendError, Launch, StoppedError
+from twinfer.kernels.container import count_usable_cores
 from twinfer.kernels.cpu.backend import CpuBackend
-from twinfer.kernels.cpu.cores import count_usable_cores
 from twinfer.kernels.cpu.thread_pool import share_threads
 from twinfer.kernels.ir import formats
 from twinfer.kernels.ir import functions as fn

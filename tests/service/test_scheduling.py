@@ -65,7 +65,7 @@ def client(models, device):
 
 
 def waiting(client):
-    return sum(len(lane.waiting) for lane in list(client.core.scheduler.lanes()))
+    return sum(len(queue.waiting) for queue in list(client.core.scheduler.queues()))
 
 
 def block(client, device):
@@ -186,13 +186,13 @@ def test_calls_in_flight_finish_when_their_model_is_deleted(client, device):
     ok(client.delete("/v2/models/m"))
     device.go.set()
     assert [data_of(call.result()) for call in calls] == [[1], [2]]
-    until(lambda: not list(client.core.scheduler.lanes()))
+    until(lambda: not list(client.core.scheduler.queues()))
 
 
-@pytest.mark.parametrize("trip_seconds", [0, 60])
-def test_calls_that_share_a_trip_keep_their_order_and_their_own_outcomes(client, device, monkeypatch, trip_seconds):
-    monkeypatch.setattr("twinfer.service.scheduling.lane._TURN_SECONDS", 1e6)
-    monkeypatch.setattr("twinfer.runtime.workers.host._TRIP_SECONDS", trip_seconds)
+@pytest.mark.parametrize("hold_back", [0, 60])
+def test_calls_that_share_a_dispatch_keep_their_order_and_their_own_outcomes(client, device, monkeypatch, hold_back):
+    monkeypatch.setattr("twinfer.service.scheduling.model_queue._DISPATCH_SECONDS", 1e6)
+    monkeypatch.setattr("twinfer.runtime.workers.host._HOLD_BACK_SECONDS", hold_back)
     upload(client, "m", adder())
     calls = [block(client, device), *(enqueue(client, [n]) for n in (1, 13, 2))]
     device.go.set()

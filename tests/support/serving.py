@@ -11,8 +11,10 @@ from server_process import until
 
 from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.graph import Extent
+from twinfer.runtime.graph import Extent, Node, Value
 from twinfer.runtime.ir.writer import write_model
+from twinfer.runtime.ops.control.bodies import body_of
+from twinfer.runtime.ops.control.loops import BodyInput, BodyOutput, Loop
 from twinfer.runtime.workers import DisposableWorkers, LocalTransport, ServingWorkers
 from twinfer.service.core import Core
 from twinfer.service.http.app import create_app
@@ -36,6 +38,15 @@ def adder(amount=1, shape=(ANY,), dtype=DType.i64):
     """y0 = x + amount."""
     x = parameter("x", dtype, shape)
     return model([x], layer("Add", x, constant("amount", amount, dtype)))
+
+
+def counter():
+    """Counts to its input, or for ever."""
+    limit, count = parameter("x", DType.i64, (1,)), parameter("count", DType.i64, (1,))
+    body = body_of([count], [layer("Add", count, 1), constant("go on", True, DType.boolean)])
+    loop = Loop(body=body, inputs=(BodyInput(2, carried=0),), outputs=(BodyOutput(0),), condition=1)
+    operands = limit, constant("begin", True, DType.boolean), constant("zero", [0])
+    return model([limit], Value(Node("loop", loop, operands)))
 
 
 def echo(dtype, shape=None):

@@ -1,8 +1,10 @@
+import asyncio
 import contextlib
 import os
 import signal
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
@@ -21,10 +23,12 @@ from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import DeadlineError, DeviceError, InputError
 from twinfer.runtime.graph import Extent
 from twinfer.runtime.workers import (
+    Call,
     CrashError,
     DisposableWorkers,
     LocalTransport,
     ProcessTransport,
+    Request,
     SequenceStep,
     ServingWorkers,
     Worker,
@@ -42,6 +46,12 @@ def workers():
         yield workers
 
 
+def run_together(workers, files, *inputs):
+    deadline = time.monotonic() + 120
+    calls = [Call(arrays, deadline) for arrays in inputs]
+    return asyncio.run(workers.ask_async(Request("run", deadline, REF, files, calls=calls)))
+
+
 @pytest.mark.parametrize("dtype", [DType.u64, DType.bf16, DType.string])
 @pytest.mark.parametrize("size", [0, 3, 50_000])
 def test_tensors_cross_intact(workers, tmp_path, dtype, size):
@@ -49,7 +59,7 @@ def test_tensors_cross_intact(workers, tmp_path, dtype, size):
     numbers = np.arange(size, dtype=np.uint64) + 2**63
     sent = np.array([b"%d\0" % n for n in numbers], object) if dtype is DType.string else dtype.cast(numbers)
     files = stored(model([x], x), tmp_path)
-    for run in (workers.run("ref", files, [sent]), *workers.run_each(REF, files, [([sent], None)] * 2, 60)):
+    for run in (workers.run("ref", files, [sent]), *run_together(workers, files, [sent], [sent])):
         (got,) = run.outputs
         assert (got.dtype, got.tolist(), got.flags.writeable) == (sent.dtype, sent.tolist(), True)
 
@@ -57,7 +67,7 @@ def test_tensors_cross_intact(workers, tmp_path, dtype, size):
 @pytest.mark.parametrize("sent", [np.array(True), np.eye(3, 2, 1, np.float16).T, np.arange(6, dtype=np.uint64)[::2]])
 def test_scalars_and_views_cross_intact(workers, tmp_path, sent):
     x = parameter("x", DType.of(sent), sent.shape)
-    (run,) = workers.run_each(REF, stored(model([x], x), tmp_path), [([sent], None)], 60)
+    (run,) = run_together(workers, stored(model([x], x), tmp_path), [sent])
     np.testing.assert_array_equal(run.outputs[0], sent, strict=True)
 
 
@@ -99,7 +109,7 @@ def test_a_crash_and_a_hang_are_reported_and_survived(plant, tmp_path):
             workers.run("planted", files, X, progress=lambda *step: steps.append(step))
         assert (crash.value.signal, steps) == ("SIGFPE", [("planting", 1, 1)])
         plant(("tanh0", "hang"))
-        workers.load("planted", files)
+        workers.by_device["PLANTED"].load(DeviceId.parse("planted"), files)
         with pytest.raises(DeadlineError, match="killed"):
             workers.run("planted", files, X, timeout=0.5)
         plant()
@@ -128,7 +138,7 @@ ServingWorkers().run("PLANTED", ModelFiles(sys.argv[1]), inputs, progress=lambda
 
 def test_restarts_back_off(monkeypatch):
     class Dying(LocalTransport):
-        def call(self, *arguments):
+        def submit(self, request):
             self.kill()
             raise CrashError("gone")
 
@@ -160,7 +170,7 @@ def test_device_ids():
         with pytest.raises(InputError, match=words):
             DeviceId.parse(text)
     with ServingWorkers(LocalTransport) as workers, pytest.raises(InputError, match=r"no device REF\.3"):
-        workers.load("REF.3", None)
+        workers.run("REF.3", None, [])
     assert not workers.by_device
 
 
@@ -180,6 +190,5 @@ def test_a_sequence_keeps_its_own_copy_of_a_lent_input(workers, tmp_path, device
     graph = replace(model([x], before), sinks=(layer("Assign", x, variable_id="v").node,))
     files = stored(graph, tmp_path)
     for n in range(3):
-        call = [np.full(9000, n + 1)], SequenceStep(1, start=n == 0)
-        (run,) = workers.run_each(DeviceId.parse(device), files, [call], 60)
+        run = workers.run(device, files, [np.full(9000, n + 1)], sequence=SequenceStep(1, start=n == 0))
         assert set(run.outputs[0]) == {max(n, 1)}

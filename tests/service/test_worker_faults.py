@@ -7,27 +7,13 @@ import httpx
 import numpy as np
 import psutil
 import pytest
-from building import layer, model
 from server_process import Server, until
-from serving import ANY, adder, data_of, echo, infer, local_server, refusal, tensor, upload
+from serving import ANY, adder, counter, data_of, echo, infer, local_server, refusal, tensor, upload
 
-from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.graph import Node, Value
-from twinfer.runtime.ops.control.bodies import body_of
-from twinfer.runtime.ops.control.loops import BodyInput, BodyOutput, Loop
 from twinfer.runtime.workers import ProcessTransport
 
 ENDLESS = tensor([-1])
-
-
-def counter():
-    """Counts to its input, or for ever."""
-    trips, count = parameter("x", DType.i64, (1,)), parameter("count", DType.i64, (1,))
-    body = body_of([count], [layer("Add", count, 1), constant("go on", True, DType.boolean)])
-    loop = Loop(body=body, inputs=(BodyInput(2, carried=0),), outputs=(BodyOutput(0),), condition=1)
-    operands = trips, constant("begin", True, DType.boolean), constant("zero", [0])
-    return model([trips], Value(Node("loop", loop, operands)))
 
 
 def warmed(client):
@@ -77,7 +63,7 @@ def test_a_hung_worker_is_replaced_and_does_not_hold_up_the_end(models):
         assert (data_of(infer(client, "m", ones)), worker.deaths) == (right, 1)
         last = worker.pid
         psutil.Process(last).suspend()
-        worker._transport._grace = 600
+        worker._transport.grace = 600
         assert "timeout" in refusal(infer(client, "m", ones, timeout=100_000), 408)
     assert not psutil.pid_exists(last)
 
