@@ -59,7 +59,8 @@ def finish_function(
 
     direct = [buffer for buffer in buffers if buffer.id in writer.buffer_ids]
     symbols = tuple(sorted(writer.symbol_ids))
-    lines, block = writer.lines, None
+    lines = writer.lines
+    block = None
     last_parameters = [f"const idx {size_name(number)}" for number in symbols]
 
     most = writer.hardware.parameter_bytes // _ARGUMENT_BYTES
@@ -68,12 +69,15 @@ def finish_function(
         direct, copied = direct[: most - 1], direct[most - 1 :]
         copied_ids = tuple(buffer.id for buffer in copied)
         block = ArgumentBlock(copied_ids, frozenset(stored).intersection(copied_ids), symbols)
+        # As variables, hundreds of pointers would all be held in registers from the start.
         unpacking = [
-            f"    {pointer_type(b)}{buffer_name(b.id)} = ({pointer_type(b)})((__global uchar *)block + block[{n}]);"
+            f"#define {buffer_name(b.id)} (({pointer_type(b)})((__global uchar *)block + block[{n}]))"
             for n, b in enumerate(copied)
         ]
         unpacking += [f"    const idx {size_name(s)} = block[{n}];" for n, s in enumerate(symbols, len(copied))]
-        lines, last_parameters, symbols = unpacking + lines, ["__global long *block"], ()
+        lines = [*unpacking, *lines, *(f"#undef {buffer_name(number)}" for number in copied_ids)]
+        last_parameters = ["__global long *block"]
+        symbols = ()
 
     parameters = [f"{pointer_type(buffer)}restrict {buffer_name(buffer.id)}" for buffer in direct] + last_parameters
     rest = "(\n    " + ",\n    ".join(parameters) + ")\n{\n" + "\n".join(lines) + "\n}\n"

@@ -126,9 +126,14 @@ class _NativeMachine:
 
     def _run_on_host(self, node: Node, inputs: Sequence[Held]) -> list[Held]:
         with blame_layer(node):
+            results = None
             if node.op.drive is not None:
-                results = as_list(node.op.drive(self, *inputs))
-            else:
+                try:
+                    results = as_list(node.op.drive(self, *inputs))
+                except MissingFeatureError:  # one of its parts has f64 tensors, and no reference of its own
+                    if node.op.reference is None:
+                        raise
+            if results is None:
                 self.fallbacks.add(node)
                 results = [self.hold(x.array(), x.dtype) for x in run_reference(node.op, inputs)]
         self.fresh = set()

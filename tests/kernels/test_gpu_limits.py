@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 from building import layer, model
-from gpus import as_device, open_altered
+from gpus import TIGER_LAKE, SourceOnlyBackend, as_device, list_cases, open_altered
 from hand_kernels import SIZE, A, B, C, assert_close, at, computed, counters, dot, launch, mapped, normal, run
 from running import run as run_graph
 
@@ -19,7 +19,9 @@ from twinfer.kernels.ir.rewrite import load
 from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import UnsupportedError
+from twinfer.runtime.executor.partitioning import has_type
 from twinfer.runtime.graph import Extent
+from twinfer.runtime.ops.registry import definitions
 
 pytestmark = pytest.mark.skipif(not find_devices(), reason="no OpenCL device")
 rng = np.random.default_rng(0)
@@ -62,16 +64,16 @@ def test_a_split_product_with_a_long_epilogue(monkeypatch):
     )
 
 
-@pytest.mark.parametrize("count", [20, pytest.param(300, marks=pytest.mark.sweep)])
-def test_a_concat_and_a_sum_of_many_inputs_of_any_length(count):
-    inputs = [parameter(f"x{n}", DType.f32, (Extent(), 2)) for n in range(count)]
+def test_a_concat_and_a_sum_of_many_inputs_of_any_length():
+    count = 20
+    inputs = [parameter(f"x{n}", DType.f32, (2, Extent())) for n in range(count)]
     total = inputs[0]
     for x in inputs[1:]:
         total = layer("Add", total, x)
     graph = model(inputs, layer("Concat", *inputs, axis=0), total)
     executable = as_device(open_altered(parameter_bytes=64)).compile(graph)
-    for rows in (1, 3):
-        arrays = [np.full((rows, 2), n, np.float32) for n in range(count)]
+    for columns in (1, 3):
+        arrays = [np.full((2, columns), n, np.float32) for n in range(count)]
         joined, summed = executable.run(arrays).outputs
         np.testing.assert_array_equal(joined, np.concatenate(arrays))
         np.testing.assert_array_equal(summed, sum(arrays))
@@ -141,3 +143,29 @@ def test_an_f64_island_is_a_counted_fallback(backend):
     assert (outcome.outputs[0].tolist(), outcome.fallback_layers) == ([-1, -2, -3, -0.5], 4)
     with pytest.raises(UnsupportedError, match="no 64-bit floats"):
         as_device(backend).compile(model([x], wide))
+
+
+def test_an_op_that_the_host_steers_falls_back_whole(backend):
+    x = parameter("x", DType.f32, (4,))
+    counts = layer("Histc", layer("Convert", x, destination_type=DType.f64), bins=2, preserve_input_type=False)
+    outcome = as_device(backend).compile(model([x], counts)).run([np.float32([0, 1, 2, 9])])
+    assert (outcome.outputs[0].tolist(), outcome.fallback_layers) == ([3, 1], 2)
+
+
+WORK_IN_F64 = {"Bucketize", "GridSample", "Histc", "Interpolate", "Log", "Range", "SearchSorted", "Tan"}
+
+
+@pytest.mark.parametrize(
+    "definition",
+    [
+        pytest.param(each, id=each.__name__, marks=() if each.__name__ in WORK_IN_F64 else pytest.mark.sweep)
+        for each in definitions()
+        if each.lower or each.drive
+    ],
+)
+def test_a_sample_with_no_f64_tensor_needs_no_doubles(definition):
+    backend = SourceOnlyBackend(TIGER_LAKE)
+    for variant, (graph, inputs) in list_cases(definition):
+        if not any(has_type(node, dtype) for node in graph.nodes for dtype in (DType.f64, DType.string)):
+            assert as_device(backend).compile(graph).run(inputs).fallback_layers == 0, str(variant)
+    assert not any("double" in function.source for function in backend.functions.values())

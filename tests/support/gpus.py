@@ -10,6 +10,7 @@ from twinfer.kernels.gpu.hardware import Hardware
 from twinfer.kernels.gpu.opencl.discovery import find_devices
 from twinfer.runtime.devices.base import DeviceInfo
 from twinfer.runtime.devices.native import NativeDevice
+from twinfer.runtime.ops.samples import variants
 
 TIGER_LAKE = Hardware(
     emulated=False,
@@ -31,6 +32,17 @@ def open_altered(**changes):
     """Open the first OpenCL device as if its hardware differed in these fields."""
     found = find_devices()[0]
     return replace(found, hardware=replace(found.hardware, **changes)).open()
+
+
+def list_cases(definition):
+    """Return each of an op's samples in its first type, and each further type in the first sample that has it."""
+    chosen, numbers, dtypes = [], set(), set()
+    for variant in variants(definition):
+        if variant.number not in numbers or variant.dtype not in dtypes:
+            chosen.append((variant, variant.case(dynamic=len(chosen) % 2 == 0)))
+        numbers.add(variant.number)
+        dtypes.add(variant.dtype)
+    return chosen
 
 
 class SourceOnlyBackend(Backend):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from twinfer.kernels.ir import functions as fn
-from twinfer.kernels.ir.expr import INDEX, Expr
+from twinfer.kernels.ir.expr import F32, F64, INDEX, Expr
 from twinfer.runtime.dtypes import FLOATS, NUMBERS, DType
 from twinfer.runtime.lowering.builder import Builder, placed
 from twinfer.runtime.lowering.tensors import Index, Tensor, Write
@@ -109,7 +109,9 @@ class Histc(Op):
         """Count in kernels, after the host has checked the range: a bad one is an error."""
         takes_data = self.min == self.max and 0 not in x.shape
         found = machine.apply(_Extremes(), x)[0].array() if takes_data else [self.min, self.max]
-        limits = machine.hold(self._widen_range(found, x.dtype), _binning_type(x.dtype))
+        # They go as bits, since a device without doubles takes no f64 tensor.
+        bits = DType.u64 if _binning_type(x.dtype) is DType.f64 else DType.u32
+        limits = machine.hold(self._widen_range(found, x.dtype).view(bits.numpy), bits)
         return machine.apply(_Counts(bins=self.bins, output_type=self.dtypes(x.dtype)), x, limits, fixed=[1])[0]
 
     def _widen_range(self, found: ArrayLike, dtype: DType) -> np.ndarray:
@@ -155,7 +157,8 @@ class _Counts(Op):
 
     def lower(self, k: Builder, x: Tensor, limits: Tensor) -> Tensor:
         def bin_of(value: Expr) -> Expr:
-            v, low, high = value.to(limits.scalar), limits.at(0), limits.at(1)
+            v = value.to(F64 if limits.dtype is DType.u64 else F32)
+            low, high = (fn.bitcast(limits.at(end), v.type) for end in (0, 1))
             number = fn.clamp(((v - low) * self.bins / (high - low)).to(INDEX), 0, self.bins - 1)
             return fn.where((v >= low) & (v <= high), number, -1)
 
