@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ENV := .venv/.installed
 
-.PHONY: docs proto serve env test test-all test-browser fuzz-ir fuzz-tensors test-clients test-fleet bench bench-gpu bench-fleet bench-serve bench-triage soak record-release lint format constraints clean
+.PHONY: docs proto serve env test test-all test-browser fuzz-ir fuzz-tensors test-clients test-fleet test-intel bench bench-gpu bench-fleet bench-serve bench-triage soak record-release lint format constraints clean
 
 serve: $(ENV)
 	$(BIN)/twinfer serve --examples $(ARGS)
@@ -69,6 +69,21 @@ bench-gpu:
 
 test-fleet: .venv-fleet/.installed .venv-ov2024/.installed
 	tests/fleet/isolated.sh .venv-fleet/bin/pytest tests/fleet $(ARGS)
+
+# Intel's CPU runtime names a library that is not where pip puts it, so it is announced afresh.
+.venv-intel/.installed: tests/intel/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	mkdir -p $(@D)/vendors
+	echo $(CURDIR)/$(@D)/lib/libintelocl.so > $(@D)/vendors/intel-cpu.icd
+	touch $@
+
+build/bench/%/model.flops: | .venv-bench/.installed
+	.venv-bench/bin/python bench/export_openvino.py build/bench $*
+
+# Needs ocloc on PATH, from Debian 12's or Ubuntu's intel-opencl-icd. It needs no GPU.
+test-intel: $(ENV) .venv-intel/.installed build/bench/resnet50/model.flops build/bench/minilm/model.flops
+	OCL_ICD_VENDORS=$(CURDIR)/.venv-intel/vendors $(BIN)/pytest -n auto tests/intel $(ARGS)
 
 bench-fleet: .venv-fleet/.installed
 	PYTHONPATH=tests/support tests/fleet/isolated.sh .venv-fleet/bin/python bench/fleet.py $(ARGS)
