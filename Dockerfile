@@ -1,4 +1,5 @@
-FROM python:3.11-slim AS build
+# Debian 12, because 13 has no OpenCL driver for Intel's GPUs.
+FROM python:3.11-slim-bookworm AS build
 WORKDIR /source
 COPY pyproject.toml constraints.txt README.md ./
 COPY src src
@@ -10,7 +11,12 @@ ARG EXTRAS=""
 RUN python -m venv /opt/twinfer \
     && /opt/twinfer/bin/pip install --no-cache-dir --constraint constraints.txt ".${EXTRAS}"
 
-FROM python:3.11-slim
+FROM python:3.11-slim-bookworm
+# PoCL links each kernel with `ld -lgcc -lc`. Intel's driver is for x86-64 alone.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends binutils libc6-dev libgcc-12-dev \
+        $([ "$(dpkg --print-architecture)" = amd64 ] && echo intel-opencl-icd) \
+    && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/twinfer /opt/twinfer
 # NVIDIA's container toolkit mounts its OpenCL driver, but not the file that announces it.
 RUN mkdir -p /etc/OpenCL/vendors \

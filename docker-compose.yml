@@ -1,5 +1,7 @@
 # TWINFER_API_KEY=... docker compose up                 the CPU, and the GPU kernels emulated
 # TWINFER_API_KEY=... docker compose up twinfer-gpu     an NVIDIA GPU (the `gpu` profile), on port 8001
+# TWINFER_API_KEY=... RENDER_GID=$(stat -c %g /dev/dri/renderD128) docker compose up twinfer-intel
+#                                                       an Intel GPU (the `intel` profile), on port 8003
 # TWINFER_API_KEY=... RAY_AUTH_TOKEN=... docker compose up head node
 #                                                       three Ray nodes (the `cluster` profile), on port 8002
 
@@ -46,6 +48,14 @@ services:
             - driver: nvidia
               count: all
               capabilities: [gpu]
+
+  twinfer-intel:
+    <<: *server
+    profiles: [intel]
+    ports: ["127.0.0.1:8003:8000"]
+    devices: ["/dev/dri:/dev/dri"]
+    # The image's user may open the GPU only as a member of the host's group that owns it. 65534 grants nothing.
+    group_add: ["${RENDER_GID:-65534}"]
 
   # Ray's ports are open on the network `cluster` alone. Only HTTP is published.
   head:

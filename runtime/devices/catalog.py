@@ -38,10 +38,11 @@ def _cpu() -> Sequence[Device]:
 
 
 def _gpus() -> Sequence[Device]:
-    from twinfer.runtime.devices.native import GPU_ADVICE, gpu_devices
+    from twinfer.kernels.gpu.opencl.discovery import explain_absence
+    from twinfer.runtime.devices.native import gpu_devices
 
     if not (found := gpu_devices()):
-        raise InputError(GPU_ADVICE)
+        raise InputError(explain_absence())
     return found
 
 

@@ -18,8 +18,6 @@ from twinfer.runtime.executor.program import KernelTime
 from twinfer.runtime.graph import Graph
 from twinfer.runtime.passes.pipeline import FUSE, INT8, Capabilities, read_skipped_passes, run_passes
 
-GPU_ADVICE = discovery.ADVICE
-
 
 class NativeExecutable(Executable):
     """An execution context over a compiled model.

@@ -13,7 +13,8 @@ from hand_kernels import OUT, SIZE, A, assert_close, at, computed, counters, lau
 
 from twinfer.kernels import cache
 from twinfer.kernels.backend import BackendError, Launch
-from twinfer.kernels.gpu.opencl.discovery import find_devices
+from twinfer.kernels.gpu.opencl import pocl
+from twinfer.kernels.gpu.opencl.discovery import explain_absence, find_devices
 from twinfer.kernels.ir import formats
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.arithmetic import apply
@@ -213,6 +214,17 @@ def test_too_much_memory_is_refused(backend):
 def test_without_pyopencl_there_are_no_devices(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyopencl", None)
     assert find_devices() == []
+    assert "intel-opencl-icd" in explain_absence()
+
+
+@pytest.mark.skipif(not DEVICES or DEVICES[0].platform != pocl.PLATFORM, reason="PoCL is not the device here")
+def test_pocl_is_offered_only_if_it_can_link(monkeypatch):
+    monkeypatch.setattr(pocl, "can_link", pocl.can_link.__wrapped__)
+    monkeypatch.setattr(pocl, "_USUAL_PLACES", [["/nowhere/ld"]])
+    assert find_devices()[0].platform == pocl.PLATFORM
+    monkeypatch.setattr(pocl, "_TRIAL", "raise SystemExit(134)")
+    assert pocl.PLATFORM not in [each.platform for each in find_devices()]
+    assert "libc6-dev" in explain_absence()
 
 
 SIMULATED = "softmax or long_rows or empty or wild or serial or ragged or no_depth or convolution"

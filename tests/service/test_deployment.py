@@ -63,6 +63,15 @@ def test_compose_has_a_gpu_profile():
     assert service["deploy"]["resources"]["reservations"]["devices"][0]["capabilities"] == ["gpu"]
 
 
+def test_the_image_and_compose_reach_an_intel_gpu():
+    installed = {word for kind, text in INSTRUCTIONS if kind == "RUN" for word in re.findall(r"[\w-]+", text)}
+    assert installed >= {"intel-opencl-icd", "binutils", "libc6-dev", "libgcc-12-dev"}
+    assert FINAL["FROM"].endswith("bookworm")  # which those packages are in
+    service = COMPOSE["services"]["twinfer-intel"]
+    assert service["devices"] == ["/dev/dri:/dev/dri"]
+    assert "RENDER_GID" in service["group_add"][0]
+
+
 def test_compose_has_a_cluster_profile_that_publishes_none_of_rays_ports():
     head, node = COMPOSE["services"]["head"], COMPOSE["services"]["node"]
     assert head["profiles"] == node["profiles"] == ["cluster"]

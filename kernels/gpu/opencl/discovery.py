@@ -8,13 +8,14 @@ from typing import Any
 
 from twinfer.kernels.backend import Backend
 from twinfer.kernels.gpu.hardware import Hardware
+from twinfer.kernels.gpu.opencl import pocl
 
-ADVICE = (
+_DRIVER_ADVICE = (
     "No OpenCL device was found. Install your GPU's OpenCL driver (NVIDIA's comes with its display driver; "
-    "Intel: intel-opencl-icd; AMD: rocm-opencl-runtime). To run the GPU kernels on the CPU instead, install "
-    "PoCL: pip install 'pyopencl[pocl]', or your system's pocl-opencl-icd package."
+    "Intel: intel-opencl-icd, with access to /dev/dri; AMD: rocm-opencl-runtime). To run the GPU kernels on the CPU "
+    "instead, install PoCL: your system's pocl-opencl-icd package, or gcc and pip install 'pyopencl[pocl]'."
 )
-_POCL, _SIMULATOR = "Portable Computing Language", "Oclgrind"
+_SIMULATOR = "Oclgrind"
 _FIRST_WITH_MMA = 8  # NVIDIA's compute capability
 _INTEL = 0x8086
 _EUS_IN_A_SUBSLICE = 16
@@ -33,6 +34,10 @@ class OpenCLDevice:
     def emulated(self) -> bool:
         return self.hardware.emulated
 
+    @property
+    def platform(self) -> str:
+        return self.details["platform"]
+
     def open(self) -> Backend:
         from twinfer.kernels.gpu.opencl.backend import OpenCLBackend
 
@@ -40,39 +45,48 @@ class OpenCLDevice:
 
 
 def find_devices() -> list[OpenCLDevice]:
-    """Every real GPU, the largest first. Failing that one emulated device, and failing that none."""
-    # Otherwise PoCL compiles each kernel twice: once for the binary that is cached, and again to launch it.
-    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
-    found = [_describe(device) for device in _devices()]
+    """Return every real GPU, the largest first. Failing that return one emulated device, and failing that none."""
+    found = list_devices()
     real = [each for each in found if not each.emulated]
     # A driver that is registered twice lists the same handles twice, and PoCL can wrap another driver's card.
-    native = [each for each in real if each.details["platform"] != _POCL] or real
+    native = [each for each in real if each.platform != pocl.PLATFORM] or real
     if native:
         distinct = {each.device.int_ptr: each for each in native}.values()
         return sorted(distinct, key=lambda each: -each.hardware.compute_units)
-    return sorted(found, key=lambda each: [each.details["platform"] != name for name in (_SIMULATOR, _POCL)])[:1]
+    usable = [each for each in found if each.platform != pocl.PLATFORM or pocl.can_link()]
+    return sorted(usable, key=lambda each: [each.platform != name for name in (_SIMULATOR, pocl.PLATFORM)])[:1]
 
 
-def _devices() -> list[Any]:
+def explain_absence() -> str:
+    """Return what to install, for when `find_devices` gives none."""
+    has_pocl = any(each.platform == pocl.PLATFORM for each in list_devices())
+    return pocl.LINKER_ADVICE if has_pocl else _DRIVER_ADVICE
+
+
+def list_devices() -> list[OpenCLDevice]:
+    """Return every device of every platform that has a compiler."""
+    # Otherwise PoCL compiles each kernel twice: once for the binary that is cached, and again to launch it.
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
     try:
         import pyopencl as cl
     except (ImportError, OSError):
         return []
 
-    def listed(getter: Any) -> list[Any]:
+    def list_or_empty(getter: Any) -> list[Any]:
         try:
             return list(getter())
         except cl.Error:  # how both the loader and a driver say that they have none
             return []
 
-    devices = [device for platform in listed(cl.get_platforms) for device in listed(platform.get_devices)]
-    return [device for device in devices if device.available and device.compiler_available and device.endian_little]
+    devices = [device for platform in list_or_empty(cl.get_platforms) for device in list_or_empty(platform.get_devices)]
+    return [_describe(d) for d in devices if d.available and d.compiler_available and d.endian_little]
 
 
 def _describe(device: Any) -> OpenCLDevice:
     import pyopencl as cl
 
-    platform, extensions = device.platform.name.strip(), device.extensions.split()
+    platform = device.platform.name.strip()
+    extensions = device.extensions.split()
     is_nvidia = "cl_nv_device_attribute_query" in extensions and platform.startswith("NVIDIA")
     is_gpu = bool(device.type & cl.device_type.GPU) and platform != _SIMULATOR
     is_intel_gpu = is_gpu and device.vendor_id == _INTEL
