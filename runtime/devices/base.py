@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from twinfer.runtime.errors import InputError
 from twinfer.runtime.graph import Graph
 from twinfer.runtime.machine import State as State
 from twinfer.runtime.passes.pipeline import Capabilities
@@ -37,6 +38,9 @@ class Outcome:
 class Executable(ABC):
     """A model on a device. It takes one call at a time, and dropping it frees what it holds."""
 
+    precision: str | None = None
+    """A device that may not take the precision asked of it names the one that it took, such as "bf16"."""
+
     @abstractmethod
     def run(self, inputs: Sequence[np.ndarray], state: State | None = None, deadline: float | None = None) -> Outcome:
         """Run on arrays in the model's order, each already checked against its input's type and shape.
@@ -65,6 +69,10 @@ class Device(ABC):
     def capabilities(self) -> Capabilities | None:
         """Return what chooses this device's passes, or None if it runs none of twinfer's."""
         return None
+
+    def with_options(self, options: Mapping[str, str]) -> Device:
+        """Return this device with these plugin options set."""
+        raise InputError(f"{self.info.id} takes no options")
 
     @abstractmethod
     def compile(self, graph: Graph, precision: str | None = None, progress: Progress | None = None) -> Executable:

@@ -9,7 +9,7 @@ import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from twinfer.runtime.devices import openvino_options
@@ -207,5 +207,14 @@ def _find_named(family: str, name: str) -> Device:
     raise InputError(f"there is no device {name}; the {family} devices here are {others}")
 
 
+@lru_cache(maxsize=64)
+def _configure(family: str, name: str, options: tuple[tuple[str, str], ...]) -> Device:
+    return _find_named(family, name).with_options(dict(options))
+
+
 def find(device: DeviceId) -> Device:
-    return _find_named(device.family, device.name)
+    return (
+        _configure(device.family, device.name, device.options)
+        if device.options
+        else _find_named(device.family, device.name)
+    )

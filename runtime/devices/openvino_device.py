@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,9 @@ import numpy as np
 
 from twinfer.runtime import packing
 from twinfer.runtime.devices.base import Device, DeviceInfo, Executable, Outcome, Progress, State
-from twinfer.runtime.devices.openvino_options import configuration
+from twinfer.runtime.devices.openvino_options import PRECISION, configuration
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.errors import DeviceError, UnsupportedError
+from twinfer.runtime.errors import DeviceError, InputError, UnsupportedError
 from twinfer.runtime.graph import Graph
 from twinfer.runtime.ir.writer import write_model
 
@@ -40,6 +41,7 @@ def openvino_devices() -> list[Device]:
 class OpenVinoDevice(Device):
     def __init__(self, core: Any, plugin: str) -> None:
         self._core, self._plugin = core, plugin
+        self._options: Mapping[str, str] = {}
         offered = core.get_property(plugin, "SUPPORTED_PROPERTIES")
         self.info = DeviceInfo(
             "OV:GPU.0" if plugin == "GPU" else f"OV:{plugin}",
@@ -48,6 +50,19 @@ class OpenVinoDevice(Device):
             details={key.lower(): str(core.get_property(plugin, key)) for key in _DETAILS if key in offered},
         )
 
+    def with_options(self, options: Mapping[str, str]) -> Device:
+        """Try the options on a trivial model, so that a misspelt one is not taken for a fault in the user's."""
+        ov = _openvino()
+        x = ov.opset13.parameter([1], np.float32)
+        try:
+            self._core.compile_model(ov.Model([ov.opset13.relu(x)], [x]), self._plugin, dict(options))
+        except RuntimeError as error:
+            reason = str(error).strip().splitlines()[-1]
+            raise InputError(f"{self.info.id} refuses the options {dict(options)}: {reason}") from None
+        configured = copy.copy(self)
+        configured._options = options
+        return configured
+
     def compile(self, graph: Graph, precision: str | None = None, progress: Progress | None = None) -> Executable:
         if progress:
             progress("compiling with OpenVINO", 0, 1)
@@ -55,7 +70,9 @@ class OpenVinoDevice(Device):
             with tempfile.TemporaryDirectory(prefix="twinfer-") as folder:
                 write_model(graph, xml := Path(folder, "model.xml"))
                 model = self._core.read_model(xml)
-            compiled = self._core.compile_model(model, self._plugin, configuration(self._plugin, precision, {}))
+            compiled = self._core.compile_model(
+                model, self._plugin, configuration(self._plugin, precision, self._options)
+            )
             return OpenVinoExecutable(compiled, graph)
         except RuntimeError as error:
             raise UnsupportedError(f"OpenVINO does not compile the model: {str(error).strip()}") from None
@@ -65,6 +82,9 @@ class OpenVinoExecutable(Executable):
     def __init__(self, compiled: Any, graph: Graph) -> None:
         self._compiled, self._request = compiled, compiled.create_infer_request()
         self._input_types = [port.value.dtype for port in graph.inputs]
+        if PRECISION in compiled.get_property("SUPPORTED_PROPERTIES"):
+            taken = compiled.get_property(PRECISION).to_string()
+            self.precision = taken if taken in ("f16", "bf16") else "f32"
 
     def run(self, inputs: Sequence[np.ndarray], state: State | None = None, deadline: float | None = None) -> Outcome:
         try:

@@ -1,8 +1,10 @@
 """Runs one model on several devices, and says where their outputs disagree."""
 
-from twinfer.runtime.diff.compare import Comparison, Element, Noise, Tolerance, compare
+from twinfer.runtime.diff.bounds import Noise, Tolerance
+from twinfer.runtime.diff.compare import Comparison, Element, compare
 from twinfer.runtime.diff.report import EXPECTED, DeviceResult, DiffReport
-from twinfer.runtime.diff.run import DiffRequest, diff
+from twinfer.runtime.diff.request import DiffRequest
+from twinfer.runtime.diff.run import diff
 
 __all__ = [
     "EXPECTED",

@@ -1,4 +1,4 @@
-"""How much rounding error to expect of a healthy device, from the types that a value was computed through."""
+"""Fixed levels of rounding error, from the types that a value was computed through."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ from collections.abc import Container, Iterable, Sequence
 import numpy as np
 
 from twinfer.runtime.boundary import Parameter
-from twinfer.runtime.diff.compare import Noise, rms
+from twinfer.runtime.diff.bounds import Noise
+from twinfer.runtime.diff.deviation import rms
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Graph, Node, Value
 from twinfer.runtime.ops.elementwise.conversion import Convert
@@ -15,6 +16,8 @@ from twinfer.runtime.traits import Trait
 
 QUANTISED = 0.1
 """One value that lands on the other side of a step moves everything after it, by a few percent in all."""
+
+HALVES = (DType.f16, DType.bf16)
 
 _LEVELS = {DType.f64: 1e-9, DType.f32: 1e-4, DType.f16: 1e-2, DType.bf16: 5e-2}
 _PRECISIONS = {"f16": DType.f16, "bf16": DType.bf16, "default": DType.bf16}
@@ -29,6 +32,16 @@ def level_of(dtype: DType) -> float:
 def precision_level(precision: str | None) -> float:
     """Return the level of a device id's suffix."""
     return level_of(_PRECISIONS[precision]) if precision in _PRECISIONS else 0.0
+
+
+def narrow_precision(precision: str | None) -> str | None:
+    """Return "f16" or "bf16" for a precision that is below f32, and None for any other."""
+    return _PRECISIONS[precision].name if precision in _PRECISIONS else None
+
+
+def narrow_type(level: float) -> DType | None:
+    """Return f16 or bf16 if this is its level. There the noise depends so much on the model that it is measured."""
+    return next((dtype for dtype in HALVES if level == _LEVELS[dtype]), None)
 
 
 def varying(graph: Graph) -> set[Node]:

@@ -8,7 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from twinfer.runtime.diff.compare import Comparison, Noise, Tolerance
+from twinfer.runtime.diff.bounds import Bound
+from twinfer.runtime.diff.compare import Comparison
 from twinfer.runtime.errors import DeadlineError, TwinferError, UnsupportedError
 from twinfer.runtime.workers import CrashError
 
@@ -16,7 +17,7 @@ Status = Literal["ok", "unsupported", "failed", "crashed", "timeout"]
 Verdict = Literal["match", "mismatch", "error"]
 
 EXPECTED = "expected"
-"""Stands for a device's id where the baseline is the caller's own tensors."""
+"""This stands for a device's id where the baseline is the caller's own tensors."""
 
 _STATUSES: dict[type[TwinferError], Status] = {
     CrashError: "crashed",
@@ -32,19 +33,25 @@ def status_of(error: TwinferError) -> Status:
 @dataclass(frozen=True)
 class DeviceResult:
     device: str
-    """As the request spelled it."""
+    """The id is spelled as in the request."""
     status: Status
     error: str | None = None
     signal: str | None = None
     emulated: bool = False
     fallback_layers: int = 0
     seconds: float | None = None
-    """One inference, after compiling."""
+    """One inference took this long, after compiling."""
     outputs: dict[str, np.ndarray] = field(default_factory=dict)
-    """By the model's own names for them, in the order asked for."""
+    """The outputs go by the model's own names, in the order asked for."""
     comparisons: tuple[Comparison, ...] = ()
-    bounds: dict[str, Tolerance | Noise] = field(default_factory=dict)
-    """What each output was held to."""
+    bounds: dict[str, Bound] = field(default_factory=dict)
+    """Each output was held to its bound here."""
+    precision: str | None = None
+    """The device really computed in this precision. "f32" stands for the model's declared types."""
+    options: dict[str, str] = field(default_factory=dict)
+    """The request set these plugin options."""
+    varies: bool = False
+    """A second run on the same inputs gave other outputs."""
 
 
 @dataclass(frozen=True)
@@ -53,17 +60,19 @@ class DiffReport:
     results: tuple[DeviceResult, ...]
     inputs: dict[str, np.ndarray]
     generated: tuple[str, ...] = ()
-    """The names of the inputs that were made up."""
+    """The inputs of these names were made up."""
     warnings: tuple[str, ...] = ()
+    compared_nothing: bool = False
+    """Every device ran, but there was no value to compare. A warning says why."""
 
     @property
     def verdict(self) -> Verdict:
         if any(not comparison.match for result in self.results for comparison in result.comparisons):
             return "mismatch"
-        return "match" if all(result.status == "ok" for result in self.results) else "error"
+        return "error" if self.compared_nothing or any(result.status != "ok" for result in self.results) else "match"
 
     def summary(self) -> dict[str, Any]:
-        """Everything but the tensors, in types that strict JSON can hold."""
+        """Return everything but the tensors, in types that strict JSON can hold."""
         results = [
             {key: value for key, value in vars(result).items() if key not in ("outputs", "bounds")}
             | {"comparisons": [asdict(comparison) for comparison in result.comparisons]}
@@ -81,7 +90,7 @@ class DiffReport:
 
 
 def json_safe(value: Any) -> Any:
-    """Spells out the floats that JSON has no numbers for."""
+    """Spell out the floats that JSON has no numbers for."""
     if isinstance(value, dict):
         return {key: json_safe(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

@@ -1,56 +1,28 @@
-"""Runs a diff: settles the inputs, runs each device in a worker of its own, and compares."""
+"""Runs a diff: settles the inputs, runs each device, has its outputs judged, and says what the verdict is worth."""
 
 from __future__ import annotations
 
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from twinfer.runtime.analysis.signature import Signature
 from twinfer.runtime.devices.base import Progress
 from twinfer.runtime.devices.catalog import DeviceId
-from twinfer.runtime.diff import noise
-from twinfer.runtime.diff.compare import Tolerance, compare
+from twinfer.runtime.diff import caveats
+from twinfer.runtime.diff.execution import DeviceRunner
 from twinfer.runtime.diff.generate import generate
-from twinfer.runtime.diff.report import EXPECTED, DeviceResult, DiffReport, status_of
-from twinfer.runtime.dtypes import DType
-from twinfer.runtime.errors import InputError, TwinferError
+from twinfer.runtime.diff.judge import Judge
+from twinfer.runtime.diff.report import EXPECTED, DeviceResult, DiffReport
+from twinfer.runtime.diff.request import REFERENCE, DiffRequest
+from twinfer.runtime.diff.simulation import RoundedModel, Rounding
+from twinfer.runtime.errors import InputError
 from twinfer.runtime.graph import Graph
-from twinfer.runtime.workers import DEFAULT_TIMEOUT, DisposableWorkers, ModelSource
+from twinfer.runtime.workers import DisposableWorkers, ModelSource
 
-REFERENCE = "REF"
-_RETIMED_BELOW = 60.0
-
-Tensors = Sequence[tuple[str, np.ndarray]]
-
-
-@dataclass(frozen=True)
-class DiffRequest:
-    inputs: Tensors = ()
-    """Those left out are generated."""
-    outputs: Sequence[str] = ()
-    """Empty for all."""
-    devices: Sequence[str] = ("CPU", "GPU")
-    baseline: str = REFERENCE
-    expected: Tensors = ()
-    """If there are any, they are the baseline."""
-    tolerance: Tolerance | None = None
-    seed: int = 0
-    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
-    """For inputs that are generated."""
-    timeout: float = DEFAULT_TIMEOUT
-    """Seconds for each device, compiling included."""
-
-    def given(self, signature: Signature) -> tuple[dict[int, np.ndarray], dict[int, tuple[int, ...]]]:
-        """Its inputs and shapes by position, checked."""
-        shapes = {signature.input_index(name): tuple(shape) for name, shape in self.shapes.items()}
-        for index, shape in shapes.items():
-            if min(shape, default=0) < 0 or len(shape) > 32:
-                raise InputError(f"no tensor has the shape {list(shape)}, given for {signature.inputs[index].name!r}")
-            signature.inputs[index].check_shape(shape)
-        return signature.given(self.inputs), shapes
+_REFERENCE_ID = DeviceId.parse(REFERENCE)
 
 
 def diff(
@@ -60,129 +32,118 @@ def diff(
     progress: Progress | None = None,
     signature: Signature | None = None,
 ) -> DiffReport:
-    """Blocks. Raises InputError for a bad request; whatever the devices do is in the report."""
+    """Compare the devices, and raise InputError for a bad request. Whatever the devices do is in the report."""
     graph = model.read()
-    return _Diff(model, graph, signature or Signature.of(graph), request, workers, progress).report()
+    signature = signature or Signature.of(graph)
+    runner = DeviceRunner(workers, [spec.name for spec in signature.outputs], request.timeout, progress)
+    return _Diff(model, graph, signature, request, runner).report()
 
 
 class _Diff:
     def __init__(
-        self,
-        model: ModelSource,
-        graph: Graph,
-        signature: Signature,
-        request: DiffRequest,
-        workers: DisposableWorkers,
-        progress: Progress | None,
+        self, model: ModelSource, graph: Graph, signature: Signature, request: DiffRequest, runner: DeviceRunner
     ) -> None:
-        self._model, self._graph, self._signature, self._request = model, graph, signature, request
-        self._workers, self._progress = workers, progress
-        self._expected = {self._output_name(name): array for name, array in request.expected}
+        self._model = model
+        self._graph = graph
+        self._signature = signature
+        self._request = request
+        self._runner = runner
+        self._expected = {self._name_output(name): array for name, array in request.expected}
         if len(self._expected) < len(request.expected):
             raise InputError("an output is given twice in `expected`")
-        self._asked = [*map(self._output_name, request.outputs)] or [spec.name for spec in signature.outputs]
+        self._asked = [*map(self._name_output, request.outputs)] or [spec.name for spec in signature.outputs]
         if self._expected and not self._expected.keys() & set(self._asked):
             raise InputError("`expected` holds none of the outputs that were asked for")
-        names = [*request.devices, *([] if self._expected else [request.baseline])]
-        self._ids = {name: DeviceId.parse(name) for name in names}
-        levels = noise.levels(graph)
-        self._levels = {port.name: levels[port.value] for port in graph.outputs}
-        self._tried: tuple[list[np.ndarray], DeviceResult] | None = None
-        self._warnings: list[str] = []
+        self._tested, self._baseline_id = request.resolve_devices()
+        self._last_reference: tuple[list[np.ndarray], DeviceResult] | None = None
 
     def report(self) -> DiffReport:
         given, shapes = self._request.given(self._signature)
-        if self._expected and len(given) < len(self._signature.inputs):
-            self._warnings.append("`expected` is compared with the outputs for generated inputs")
-        inputs = generate(self._graph, given, shapes, self._request.seed, self._trial)
-        baseline = self._baseline(inputs)
-        results = [self._result(name, inputs, baseline) for name in dict.fromkeys(self._request.devices)]
-        if self._expected or not any(self._is_baseline(result.device) for result in results):
-            results.append(baseline)
+        inputs = generate(
+            self._graph, given, shapes, self._request.seed, lambda x: list(self._run_reference(x).outputs.values())
+        )
+        judge = Judge(self._graph, inputs, self._request.tolerance, lambda way: self._run_reference(inputs, way))
+        baseline = self._run_baseline(inputs)
+        results = [self._test(name, inputs, baseline, judge) for name in self._tested]
         named = {spec.name: array for spec, array in zip(self._signature.inputs, inputs, strict=True)}
         generated = tuple(name for index, name in enumerate(named) if index not in given)
-        warnings = (*self._warnings, *self._doubts(baseline, results))
-        return DiffReport(baseline.device, tuple(results), named, generated, warnings)
+        void = self._explain_void(inputs, baseline, results, bool(generated))
+        warnings = [
+            *caveats.doubt_baseline(baseline, {} if self._request.tolerance else judge.levels),
+            *self._doubt_request(bool(generated)),
+            *([f"nothing was compared: {void}"] if void else []),
+            *self._arbitrate(inputs, baseline, results, judge),
+        ]
+        if self._baseline_id not in self._tested.values():
+            results.append(baseline)
+        devices = results[:-1] if self._expected else results
+        warnings += [doubt for result in devices for doubt in caveats.doubt_device(result)]
+        return DiffReport(baseline.device, tuple(results), named, generated, tuple(warnings), bool(void))
 
-    def _output_name(self, name: str) -> str:
+    def _name_output(self, name: str) -> str:
         return self._signature.outputs[self._signature.output_index(name)].name
 
-    def _is_baseline(self, name: str) -> bool:
-        return not self._expected and self._ids[name] == self._ids[self._request.baseline]
+    def _run_reference(self, inputs: list[np.ndarray], rounding: Rounding | None = None) -> DeviceResult:
+        """Return all of the reference's outputs. Its last exact run is remembered."""
+        if rounding:
+            return self._runner.run("measuring rounding", _REFERENCE_ID, RoundedModel(self._model, rounding), inputs)
+        if not self._last_reference or self._last_reference[0] is not inputs:
+            self._last_reference = inputs, self._runner.run(REFERENCE, _REFERENCE_ID, self._model, inputs)
+        return self._last_reference[1]
 
-    def _trial(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
-        self._tried = inputs, self._run(REFERENCE, inputs)
-        return list(self._tried[1].outputs.values())
+    def _run(self, name: str, device: DeviceId, inputs: list[np.ndarray]) -> DeviceResult:
+        is_reference = device == _REFERENCE_ID
+        result = self._run_reference(inputs) if is_reference else self._runner.run(name, device, self._model, inputs)
+        return replace(result, device=name, outputs={y: result.outputs[y] for y in self._asked if result.outputs})
 
-    def _baseline(self, inputs: list[np.ndarray]) -> DeviceResult:
-        if self._expected:
-            outputs = {name: self._expected[name] for name in self._asked if name in self._expected}
-            return DeviceResult(EXPECTED, "ok", outputs=outputs)
-        return self._run(self._request.baseline, inputs)
+    def _run_baseline(self, inputs: list[np.ndarray]) -> DeviceResult:
+        if self._baseline_id:
+            return self._run(self._request.baseline, self._baseline_id, inputs)
+        return DeviceResult(EXPECTED, "ok", outputs={y: self._expected[y] for y in self._asked if y in self._expected})
 
-    def _result(self, name: str, inputs: list[np.ndarray], baseline: DeviceResult) -> DeviceResult:
-        if self._is_baseline(name):
+    def _test(self, name: str, inputs: list[np.ndarray], baseline: DeviceResult, judge: Judge) -> DeviceResult:
+        if self._tested[name] == self._baseline_id:
             return replace(baseline, device=name)
-        result = self._run(name, inputs)
-        if result.status != "ok":
-            return result
-        sides = [name] if self._expected else [name, baseline.device]
-        coarseness = max(noise.precision_level(self._ids[side].precision) for side in sides)
+        result = self._run(name, self._tested[name], inputs)
+        return judge.judge(result, baseline) if result.status == "ok" else result
 
-        bounds = {
-            output: self._request.tolerance or noise.noise_for(expected, max(self._levels[output], coarseness), inputs)
-            for output, expected in baseline.outputs.items()
-        }
-        comparisons = (compare(y, result.outputs[y], baseline.outputs[y], bound) for y, bound in bounds.items())
-        return replace(result, comparisons=tuple(comparisons), bounds=bounds)
+    def _explain_void(
+        self, inputs: list[np.ndarray], baseline: DeviceResult, results: Sequence[DeviceResult], is_generated: bool
+    ) -> str | None:
+        """Return why there is no evidence for a match although every device ran, or None if there is some."""
+        if any(result.status != "ok" for result in (baseline, *results)):
+            return None
+        if not baseline.outputs:
+            return "the model has no outputs"
+        if set(self._tested.values()) == {self._baseline_id}:
+            return None if self._baseline_id == _REFERENCE_ID else "the only device is the baseline itself"
+        if is_generated and caveats.holds_nothing(self._graph, inputs, baseline.outputs):
+            return "the generated inputs leave every output empty or NaN; give inputs of your own"
+        return None
 
-    def _run(self, name: str, inputs: list[np.ndarray]) -> DeviceResult:
-        device = DeviceId.parse(name)
-        if str(device) == REFERENCE and self._tried and self._tried[0] is inputs:
-            return replace(self._tried[1], device=name)
-        try:
-            return self._attempt(name, device, inputs)
-        except TwinferError as error:
-            if isinstance(error, InputError) and device.name == REFERENCE:
-                raise  # the reference is the judge of what the model accepts
-            return DeviceResult(name, status_of(error), str(error), getattr(error, "signal", None))
-
-    def _attempt(self, name: str, device: DeviceId, inputs: list[np.ndarray]) -> DeviceResult:
-        def progress(what: str, done: int, total: int) -> None:
-            if self._progress:
-                self._progress(f"{name}: {what}", done, total)
-
-        progress("starting", 0, 0)
-        with self._workers.lease(device) as worker:
-            info, started = worker.describe(device), time.monotonic()
-            run = worker.run(device, self._model, inputs, self._request.timeout, progress)
-            seconds, spent = run.seconds, time.monotonic() - started
-            # The first call's time includes compiling kernels.
-            if device.name != REFERENCE and spent < min(_RETIMED_BELOW, self._request.timeout / 2):
-                again = worker.run(device, self._model, inputs, self._request.timeout - spent)
-                seconds = again.seconds
-                if not all(
-                    compare("", *pair, Tolerance()).match for pair in zip(again.outputs, run.outputs, strict=True)
-                ):
-                    self._warnings.append(f"{name} gave different outputs on two runs of the same inputs")
-            worker.unload(self._model, thorough=spent > 1)
-        outputs = dict(zip((spec.name for spec in self._signature.outputs), run.outputs, strict=True))
-        asked = {output: outputs[output] for output in self._asked}
-        return DeviceResult(name, "ok", None, None, info.emulated, run.fallback_layers, seconds, asked)
-
-    def _doubts(self, baseline: DeviceResult, results: Sequence[DeviceResult]) -> Iterator[str]:
-        for name, array in baseline.outputs.items():
-            is_float = DType.of(array).is_float
-            if array.size == 0:
-                yield f"the baseline's {name!r} is empty, so a match proves little"
-            elif is_float and not np.isfinite(array).any():
-                yield f"the baseline's {name!r} is all NaN or infinite, so a match proves little"
-            elif is_float and array.size > 1 and not array.any():
-                yield f"the baseline's {name!r} is all zeros, so a match proves little"
-            elif is_float and self._levels[name] >= noise.QUANTISED and not self._request.tolerance:
-                yield f"{name!r} comes through quantised layers, whose noise can hide a fault; triage looks closer"
+    def _doubt_request(self, is_generated: bool) -> Iterator[str]:
+        if set(self._tested.values()) == {self._baseline_id} == {_REFERENCE_ID}:
+            yield "only the reference ran, which is right by definition; no other device was compared"
+        if self._expected and is_generated:
+            yield "`expected` is compared with the outputs for generated inputs"
         if self._expected and (unchecked := [name for name in self._asked if name not in self._expected]):
             yield f"`expected` has no {', '.join(map(repr, unchecked))}, so nothing was compared there"
-        for result in results:
-            if result.fallback_layers:
-                yield f"the reference computed {result.fallback_layers} layers in place of {result.device}"
+
+    def _arbitrate(
+        self, inputs: list[np.ndarray], baseline: DeviceResult, results: Sequence[DeviceResult], judge: Judge
+    ) -> Iterator[str]:
+        """Where a device differs from a baseline other than the reference, say if the reference differs from it too."""
+        disputes = [(r, names) for r in results if (names := [c.output for c in r.comparisons if not c.match])]
+        if not disputes or self._baseline_id == _REFERENCE_ID:
+            return
+        with contextlib.suppress(InputError):
+            if (reference := self._run_reference(inputs)).status != "ok":
+                return
+            label = "`expected`" if self._expected else f"the baseline {baseline.device}"
+            for result, names in disputes:
+                if judge.agrees(baseline, reference, names):
+                    continue
+                if judge.agrees(result, reference, names):
+                    yield f"{label} is the wrong side: it differs from the reference, and {result.device} does not"
+                else:
+                    yield f"both {label} and {result.device} differ from the reference"

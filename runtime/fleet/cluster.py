@@ -9,7 +9,7 @@ import socket
 import threading
 import uuid
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -122,7 +122,7 @@ class Cluster:
         if wanted.site:
             return [wanted]
         found = [
-            (replace(device, precision=wanted.precision), emulated)
+            (device.configured_like(wanted), emulated)
             for member in self._members.values()
             if not member.node.lost
             for device, emulated in member.spread

@@ -72,7 +72,7 @@ class _Prober:
         if failure and failure.status == "crashed":  # an earlier case may have damaged that process; this one is new
             failure = runner.test(sample)
         result = CaseResult(case.name, case.op, case.type, "pass")
-        if failure is None or is_rounding(failure, runner.device.precision):
+        if failure is None or is_rounding(failure):
             result.outcome = "fallback" if runner.fallback_layers else "pass"
         else:
             result.detail = describe(sample.layers, failure).explanation

@@ -28,7 +28,7 @@ def anonymise(runner: TrialRunner, failure: Failure) -> Failure | None:
         return None  # their attributes hold names or weights of their own
     for seed in range(_ATTEMPTS):
         with contextlib.suppress(InputError, ModelError):
-            if fails_alike(runner, found := runner.test(_synthesise(case, np.random.default_rng(seed))), failure):
+            if fails_alike(found := runner.test(_synthesise(case, np.random.default_rng(seed))), failure):
                 return found
     return None
 

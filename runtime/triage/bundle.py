@@ -13,7 +13,8 @@ import numpy as np
 
 from twinfer.runtime import npz, packing
 from twinfer.runtime.devices import catalog
-from twinfer.runtime.diff.compare import Noise, Tolerance, compare, typical_size
+from twinfer.runtime.diff.bounds import MeasuredNoise, Tolerance, typical_size
+from twinfer.runtime.diff.compare import agree
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.ir.writer import write_model
 from twinfer.runtime.triage.report import report
@@ -84,13 +85,16 @@ def _tolerance(failure: Failure, runner: TrialRunner, number: int, output: int) 
     """Return a plain rtol and atol for the script: the loosest that still shows what the trial saw."""
     call = failure.case.calls[number]
     expected = call.expected[output]
-    bound = runner.tolerance or failure.case.noise(call, output, runner.device.precision)
-    if not isinstance(bound, Noise):
-        return bound
-    typical = typical_size(expected)
-    levels = [min(10 * bound.level, 0.5), bound.level, bound.level / 2]
-    choices = [Tolerance(level, max(level * typical, bound.floor)) for level in levels]
-    if not any((mismatch.call, mismatch.output) == (number, output) for mismatch in failure.mismatches):
+    if runner.tolerance:
+        return runner.tolerance
+    typical, noise = typical_size(expected), failure.case.noise(call, output, failure.precision)
+    mismatch = next((m for m in failure.mismatches if (m.call, m.output) == (number, output)), None)
+    level = noise.level
+    if mismatch and isinstance(mismatch.bound, MeasuredNoise) and typical:
+        level = mismatch.bound.allowed / typical
+    levels = [min(10 * level, 0.5), min(3 * level, 0.5), level, level / 2]
+    choices = [Tolerance(level, max(level * typical, noise.floor)) for level in levels]
+    if not mismatch:
         return choices[0]
     actual = failure.outputs[number][output]
-    return next((c for c in choices if not compare("", actual, expected, c).match), Tolerance(0, choices[-1].atol))
+    return next((choice for choice in choices if not agree(actual, expected, choice)), Tolerance(0, choices[-1].atol))

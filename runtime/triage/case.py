@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,9 +15,16 @@ from twinfer.runtime.analysis.signature import input_shape
 from twinfer.runtime.boundary import Constant, Parameter, constant, parameter
 from twinfer.runtime.devices.reference import ReferenceDevice
 from twinfer.runtime.diff import noise
-from twinfer.runtime.diff.compare import Noise
+from twinfer.runtime.diff.bounds import Bound, Noise
+from twinfer.runtime.diff.calibration import Calibration
+from twinfer.runtime.diff.simulation import Rounding
+from twinfer.runtime.errors import TwinferError
 from twinfer.runtime.graph import Extent, Graph, Node, Port, Value, ancestry
 from twinfer.runtime.ops.elementwise.quantization import FakeQuantize
+from twinfer.runtime.traits import Trait
+
+_SIMULATION_TIMEOUT = 600.0
+"""Rounding may keep a loop from ending."""
 
 
 class ReferenceCall(NamedTuple):
@@ -27,6 +36,14 @@ def is_layer(node: Node) -> bool:
     return not isinstance(node.op, Constant | Parameter)
 
 
+def simulate(graph: Graph, inputs: Sequence[np.ndarray], rounding: Rounding | None = None) -> list[np.ndarray] | None:
+    """Run a changed graph on the reference. Return None if the change has made its values invalid."""
+    with contextlib.suppress(TwinferError):
+        executable = ReferenceDevice().compile(rounding.apply(graph) if rounding else graph)
+        return executable.run(inputs, None, time.monotonic() + _SIMULATION_TIMEOUT).outputs
+    return None
+
+
 @dataclass(frozen=True, eq=False)
 class ReferenceCase:
     graph: Graph
@@ -34,6 +51,8 @@ class ReferenceCase:
     """The calls are made in order on one executable, as some faults need an earlier call."""
     settled: frozenset[str] = frozenset()
     """The quantisers of these names are fed values already on their steps, and so add no noise."""
+    is_model: bool = False
+    """The outputs are the user's own, so one that is ruined fails even if honest rounding ruined it."""
 
     @staticmethod
     def of(graph: Graph, *calls: Sequence[np.ndarray], settled: frozenset[str] = frozenset()) -> ReferenceCase:
@@ -74,6 +93,28 @@ class ReferenceCase:
 
         inputs = [leaves[port.value.node] for port in self.graph.inputs]
         return ReferenceCase.of(self.graph.rewritten(rule), inputs, settled=self.settled)
+
+    def bound(
+        self,
+        call: int,
+        output: int,
+        actual: np.ndarray,
+        precision: str | None,
+        expected: np.ndarray | None = None,
+        generous: bool = False,
+    ) -> Bound:
+        """Return the bound on a device's output, against the reference's unless `expected` is given."""
+        fixed = self.noise(self.calls[call], output, precision)
+        if Trait.QUANTISES in self.graph.outputs[output].value.node.op.traits:
+            return fixed
+        right = self.calls[call].expected[output] if expected is None else expected
+        capped = self.is_model and not generous
+        return self.calibrations[call].bound(output, actual, right, fixed, precision, capped=capped, generous=generous)
+
+    @cached_property
+    def calibrations(self) -> list[Calibration]:
+        """Return each call's healthy errors, which are measured when first needed."""
+        return [Calibration(partial(simulate, self.graph, call.inputs), call.expected.copy) for call in self.calls]
 
     def noise(self, call: ReferenceCall, output: int, precision: str | None) -> Noise:
         """Return the fixed bound on an output's rounding. A quantiser's output may move by one step."""

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from twinfer.runtime.diff.compare import Tolerance, compare
+from twinfer.runtime.diff.bounds import Tolerance
+from twinfer.runtime.diff.compare import compare
 from twinfer.runtime.graph import Node, Port, Value
 from twinfer.runtime.triage.case import ReferenceCall, ReferenceCase
 from twinfer.runtime.triage.result import DepthPoint, Fault
@@ -38,8 +39,8 @@ def measure(runner: TrialRunner, extractor: SubgraphExtractor, faults: Sequence[
     last, points = calls[-1], []
     positions = {node: number for number, node in enumerate(layers)}
     for n, (value, actual) in enumerate(zip(watched, failure.outputs[-1] if failure else last.expected, strict=True)):
-        found = compare("", actual, last.expected[n], asked or case.noise(last, n, runner.device.precision))
-        error = found.relative_l2 if found.match or (found.relative_l2 and not found.nan_mismatched) else None
+        found = compare("", actual, last.expected[n], asked or case.bound(len(calls) - 1, n, actual, runner.precision))
+        error = (found.relative_l2 or 0.0) if found.match else found.relative_l2
         points.append(DepthPoint(value.node.name, value.node.op.type_name, positions[value.node], error, found.match))
     return points
 

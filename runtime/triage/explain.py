@@ -10,8 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from twinfer.runtime.boundary import constant, parameter
-from twinfer.runtime.diff.compare import Noise, compare, mismatches
+from twinfer.runtime.diff.bounds import Noise
+from twinfer.runtime.diff.compare import agree, mismatches
 from twinfer.runtime.diff.noise import level_of
+from twinfer.runtime.diff.pattern import locate_errors, recover_permutation
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import TwinferError
 from twinfer.runtime.graph import Graph, Node, Port
@@ -33,10 +35,10 @@ SENTENCES = {
     "infinity_lost": "An infinity is lost: the device gives a finite number in its place",
     "saturated": "The output is saturated: it stops at a limit that the right values pass",
     "sign": "Values have the wrong sign",
-    "layout": "The output holds the right values in the wrong places, as if in another layout",
+    "layout": "The output holds the right values in the wrong places",
     "off_by_one": "Integers are off by one, as if rounded another way",
     "unwritten": "Part of the output is left at zero, as if never written",
-    "values": "The values are wrong, in no pattern that is recognised",
+    "values": "The values are wrong",
     "crashed": "The device kills its process",
     "timeout": "The device hangs",
     "unsupported": "The device refuses it",
@@ -48,20 +50,37 @@ class Explanation(NamedTuple):
     cause: str
     """The cause is a key of SENTENCES."""
     sentence: str
+    where: str | None = None
+
+
+def find_cause(failure: Failure) -> str:
+    """Return the key of SENTENCES that the failure's numbers prove."""
+    if not failure.is_wrong:
+        return failure.status
+    if failure.mismatches[0].comparison.disagreement:
+        return "shape"
+    with np.errstate(all="ignore"):
+        return next(name for name, holds in _Evidence.of(failure).patterns() if holds())
 
 
 def explain(failure: Failure) -> Explanation:
+    cause = find_cause(failure)
     if not failure.is_wrong:
         detail = failure.signal or (failure.error.strip().splitlines() or [""])[-1][:300]
-        return Explanation(failure.status, f"{SENTENCES[failure.status]} ({detail}).")
-    comparison = failure.mismatches[0].comparison
-    if comparison.disagreement:
-        return Explanation("shape", f"{SENTENCES['shape']}: {comparison.disagreement}.")
-    with np.errstate(all="ignore"):
-        cause = next(name for name, holds in _Evidence.of(failure).patterns() if holds())
-    worst = comparison.worst[0]
-    example = f"{list(worst.index)} is {worst.actual}, expected {worst.expected}"
-    return Explanation(cause, f"{SENTENCES[cause]} ({comparison.mismatched} of {comparison.total} wrong; {example}).")
+        return Explanation(cause, f"{SENTENCES[cause]} ({detail}).")
+    first = failure.mismatches[0]
+    comparison, worst = first.comparison, first.comparison.worst[:1]
+    if not worst:
+        return Explanation(cause, f"{SENTENCES[cause]}: {comparison.disagreement}.")
+    where = (recover_permutation if cause == "layout" else locate_errors)(*failure.sides(first), first.bound)
+    details = [
+        f"{comparison.mismatched} of {comparison.total} wrong",
+        f"{list(worst[0].index)} is {worst[0].actual}, expected {worst[0].expected}",
+    ]
+    if comparison.relative_error and comparison.healthy_error:
+        details.append(f"{comparison.relative_error:.1%} off, where honest rounding is {comparison.healthy_error:.1%}")
+    claim = f"{SENTENCES[cause]}: {where}" if where else SENTENCES[cause]
+    return Explanation(cause, f"{claim} ({'; '.join(details)}).", where)
 
 
 @dataclass
@@ -98,7 +117,7 @@ class _Evidence:
         yield "values", lambda: True
 
     def _agrees(self, actual: np.ndarray, other: np.ndarray) -> bool:
-        return compare("", actual, other, self.failure.mismatches[0].bound).match
+        return agree(actual, other, self.failure.mismatches[0].bound)
 
     def _is_stale(self) -> bool:
         first = self.failure.mismatches[0]
@@ -135,21 +154,17 @@ class _Evidence:
         """Return whether the error is of the size that computing in f32 would make."""
         if DType.of(self.expected).is_integer:
             largest = max(float(np.abs(a.astype(np.float64)).max(initial=0)) for a in self._integer_tensors())
-            error = self.failure.mismatches[0].comparison.max_abs_error
+            error = self.failure.mismatches[0].comparison.max_abs_error or 0
             return 2**24 < largest < 2**32 and error <= largest / 2**22
         if self.expected.dtype != np.float64:
             return False
         finite = np.isfinite(self.expected)
-        return compare("", self.actual[finite], self.expected[finite], Noise(level_of(DType.f32))).match and (
+        return agree(self.actual[finite], self.expected[finite], Noise(level_of(DType.f32))) and (
             _through_f32(self.actual) is self.actual or bool(finite.all())
         )
 
     def _is_permuted(self) -> bool:
-        def ordered(array: np.ndarray) -> np.ndarray:
-            flat = array.reshape(-1)
-            return flat[np.argsort(flat.astype(np.float64), kind="stable")]
-
-        return self._agrees(ordered(self.actual), ordered(self.expected))
+        return recover_permutation(self.actual, self.expected, self.failure.mismatches[0].bound) is not None
 
     def _is_saturated(self, got: np.ndarray, want: np.ndarray) -> bool:
         dtype, everything = DType.of(self.expected), self.actual.astype(np.float64)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from twinfer.runtime.graph import Node
@@ -22,7 +23,7 @@ def finding_of(failure: Failure, layers: int) -> Finding:
 
 def describe(layers: Sequence[Node], failure: Failure) -> Fault:
     """Describe a fault from what is already known, without the device."""
-    cause, sentence = explain(failure)
+    cause, sentence, where = explain(failure)
     return Fault(
         finding_of(failure, len(layers)),
         [node.name for node in layers],
@@ -32,6 +33,7 @@ def describe(layers: Sequence[Node], failure: Failure) -> Fault:
         basis(failure.case),
         signal=failure.signal,
         error=failure.error or None,
+        where=where,
     )
 
 
@@ -39,7 +41,8 @@ def examine(runner: TrialRunner, fault: Fault, failure: Failure) -> None:
     """Add to the fault what the control experiments show."""
     if control_fails(runner, failure):
         fault.explanation += CONTROL_NOTE
-    if runner.device.precision and not runner.test(failure.case, full_precision=True):
+    full = replace(runner.device, precision=None)
+    if failure.precision and runner.device.precision and not runner.test(failure.case, full):
         fault.needs.append("reduced precision")
 
 
@@ -53,6 +56,7 @@ def reproduce(runner: TrialRunner, fault: Fault, small: Failure, folder: Path) -
     fault.reproducer_layers = len(case.layers)
     own = describe(case.layers, small)
     own.needs = fault.needs
+    own.workaround = fault.workaround
     if fault.explanation.endswith(CONTROL_NOTE):
         own.explanation += CONTROL_NOTE
     write_bundle(folder, own, small, runner, runner.sources(case) if small.is_wrong else {})

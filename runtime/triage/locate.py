@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from twinfer.runtime.graph import Node, Value
+from twinfer.runtime.triage.ddmin import ddmin
 from twinfer.runtime.triage.explain import control_fails, is_wide
 from twinfer.runtime.triage.rounding import is_rounding
 from twinfer.runtime.triage.subgraphs import SubgraphExtractor
@@ -98,17 +99,21 @@ class Locator:
         """Return the fewest layers that still fail, and whether that is a fault and not rounding."""
         self.narrowest = suspects
         while len(layers := self.narrowest.layers) > 1:
-            fine = _split(layers, _FINE_SPLIT) if self.narrowest.failure.is_costly else []
-            if not any(map(self._keeps, [*fine, *_split(layers, 2)])):
+            failure, parts = self.narrowest.failure, _split(layers, 2)
+            if failure.is_costly:
+                parts = [*_split(layers, _FINE_SPLIT), *parts]
+            elif failure.is_wrong and failure.precision:  # a fault that a half's noise hides may show in a short cut
+                parts += _split(layers, _FINE_SPLIT)
+            if not any(map(self._keeps, parts)):
                 break
         if self._is_rounding(self.narrowest):
             return self.narrowest, False
         if len(self.narrowest.layers) > 1:
             self._trim()
-            self._ddmin(weights=True)
+            self._minimise(weights=True)
         with_weights = self._extractor.with_weights(self.narrowest.layers)
         self.narrowest = Suspects(with_weights, self.narrowest.failure, self.narrowest.exposed)
-        self._ddmin(weights=False)
+        self._minimise(weights=False)
         return self.narrowest, not self._is_rounding(self.narrowest)
 
     def _trim(self) -> None:
@@ -127,16 +132,9 @@ class Locator:
             count = (too_few + enough) // 2
             too_few, enough = (too_few, count) if self._keeps(part(layers, count), strictly=True) else (count, enough)
 
-    def _ddmin(self, weights: bool) -> None:
-        """Drop ever shorter runs of layers until no single layer can go: ddmin, on complements."""
+    def _minimise(self, weights: bool) -> None:
         assert self.narrowest
-        run = max(len(self.narrowest.layers) // 2, 1)
-        while run:
-            start, before = 0, len(self.narrowest.layers)
-            while start < len(layers := self.narrowest.layers):
-                if not self._keeps(layers[:start] + layers[start + run :], weights, strictly=True):
-                    start += run
-            run = 1 if run == 1 and len(self.narrowest.layers) < before else run // 2
+        ddmin(self.narrowest.layers, lambda layers: self._keeps(layers, weights, strictly=True))
 
     def _keeps(self, layers: list[Node], weights: bool = True, strictly: bool = False) -> bool:
         """Move on to these layers if they fail as the suspects do. Wrong values may also be a crash's cause."""
@@ -153,7 +151,7 @@ class Locator:
 
     def _is_rounding(self, suspects: Suspects) -> bool:
         self._runner.check()
-        return is_rounding(suspects.failure, self._runner.device.precision)
+        return is_rounding(suspects.failure)
 
     def _test(self, layers: list[Node], weights: bool = True, sealed: bool = False) -> Suspects | None:
         inside = frozenset(self._extractor.with_weights(layers) if weights else layers)

@@ -35,6 +35,7 @@ def report(
         f"# {ops or 'A model without layers'} on {settings['device']}: {SENTENCES[fault.cause]}",
         _fence(fault.explanation),
         *([f"It shows only with {' and '.join(fault.needs)}."] if fault.needs else []),
+        *([f"The model is right with `{spell_options(fault.workaround)}`."] if fault.workaround else []),
         fault.basis,
         "## To reproduce",
         f"Run `python repro.py`, which needs only {requirements}. It prints `MISMATCH` and exits 1, or dies of the "
@@ -43,13 +44,17 @@ def report(
         "## Expected and actual",
         _fence("\n".join(_tensors(failure))),
         "## Environment",
-        _fence("\n".join(f"{name}: {value}" for name, value in _environment(info, settings).items())),
+        _fence("\n".join(f"{name}: {value}" for name, value in _environment(info, settings, failure).items())),
     ]
     if listings := [text for name, text in sources.items() if name.endswith(".txt")]:
         sections += ["## The kernels that the device chose", *map(_fence, listings)]
     elif sources:
         sections += ["## Kernels", "The generated source is in `kernels/`."]
     return "\n\n".join(sections) + "\n"
+
+
+def spell_options(options: Mapping[str, str]) -> str:
+    return " ".join(f"{key}={value}" for key, value in options.items())
 
 
 def _fence(text: str) -> str:
@@ -88,11 +93,12 @@ def _values(label: str, array: np.ndarray) -> str:
     return f"{label} {list(array.shape)}: {np.array2string(array.reshape(-1), threshold=24, max_line_width=200)}"
 
 
-def _environment(info: DeviceInfo, settings: Mapping[str, Any]) -> dict[str, object]:
+def _environment(info: DeviceInfo, settings: Mapping[str, Any], failure: Failure) -> dict[str, object]:
     return {
         "device": f"{info.id}, {info.name}" + (" (emulated)" if info.emulated else ""),
         "driver": info.driver,
-        "precision": settings["config"] or settings["device"].partition("@")[2] or "as declared",
+        "precision": failure.precision or "as declared",
+        **({"options": spell_options(settings["config"])} if settings["config"] else {}),
         **machine_facts(),
         **info.details,  # last, as a device on another node brings that machine's facts
     }

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-Finding = Literal["none", "rounding", "op", "interaction", "crash", "unsupported"]
+Finding = Literal["none", "rounding", "precision", "op", "interaction", "crash", "unsupported"]
+Outlier = Literal["device", "baseline", "expected", "reference"]
 
 
 @dataclass
@@ -28,6 +29,10 @@ class Fault:
     reproducer: str | None = None
     """The reproducer is in this folder of the bundle; the first is in "."."""
     reproducer_layers: int | None = None
+    where: str | None = None
+    """This says where the errors lie and by what factor, or how the values were reordered, if that was proved."""
+    workaround: dict[str, str] | None = None
+    """The whole model was seen to be right with these options."""
 
 
 @dataclass
@@ -74,3 +79,11 @@ class TriageResult:
     notes: list[str] = field(default_factory=list)
     depth: list[DepthPoint] = field(default_factory=list)
     """The error is given at a sample of the layers, if it was asked for and the device runs the model."""
+    computed_in: str | None = None
+    """The device really ran the model in this precision. "f32" stands for the model's declared types."""
+    options: dict[str, str] = field(default_factory=dict)
+    """The request set these plugin options."""
+    workaround: dict[str, str] | None = None
+    """These options were seen to mend the fault."""
+    outlier: Outlier | None = None
+    """This side disagrees with the others: the device, the user's baseline or outputs, or the reference."""

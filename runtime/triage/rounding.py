@@ -8,45 +8,67 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 import numpy as np
 
 from twinfer.runtime.boundary import Parameter
 from twinfer.runtime.devices.reference import ReferenceMachine
 from twinfer.runtime.diff import noise
-from twinfer.runtime.diff.compare import Noise, Tolerance, mismatches, rms
+from twinfer.runtime.diff.bounds import MeasuredNoise
+from twinfer.runtime.diff.compare import mismatches
+from twinfer.runtime.diff.deviation import rms
+from twinfer.runtime.diff.simulation import Rounding, round_to
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import OperandError, TwinferError
 from twinfer.runtime.graph import Node, Value
 from twinfer.runtime.op import Held
 from twinfer.runtime.traits import Trait
 from twinfer.runtime.triage.case import ReferenceCase
-from twinfer.runtime.triage.trials import Failure
+from twinfer.runtime.triage.trials import Failure, Mismatch
 
+_RARE = 0.05
+"""Values that cross a threshold are at most this share of a tensor."""
 _NUDGE = 0.1
 """An operand is moved by this share of its type's noise level: about a hundred f32 ULPs, or one of f16."""
 
 
-def is_rounding(failure: Failure, precision: str | None) -> bool:
+def is_rounding(failure: Failure) -> bool:
+    """Tell whether a healthy device could have given these outputs."""
     if not failure.is_wrong or any(mismatch.comparison.disagreement for mismatch in failure.mismatches):
         return False
-    case = failure.case
-    for call in {mismatch.call for mismatch in failure.mismatches}:
-        nudged = list(_nudged_runs(case, case.calls[call].inputs, precision))
-        for mismatch in (mismatch for mismatch in failure.mismatches if mismatch.call == call):
-            actual, expected = failure.sides(mismatch)
-            others = [run[mismatch.output] for run in nudged if run[mismatch.output].shape == expected.shape]
-            # A caller's tolerance may be tighter than any device can meet.
-            bound = case.noise(case.calls[call], mismatch.output, precision)
-            if not _within(actual, expected, others, bound):
+    case, precision = failure.case, failure.precision
+    nudged = cache(lambda call: list(_nudged_runs(case, case.calls[call].inputs, precision)))
+    for mismatch in failure.mismatches:
+        actual, expected = _undo_overflow(failure, mismatch), case.calls[mismatch.call].expected[mismatch.output]
+        # This is not the mismatch's own bound, as a caller's tolerance may be tighter than any device can meet.
+        bound = case.bound(mismatch.call, mismatch.output, actual, precision, generous=True)
+        if (wrong := mismatches(actual, expected, bound)).any():
+            others = [run[mismatch.output] for run in nudged(mismatch.call)]
+            others = [other for other in others if other.shape == expected.shape]
+            if not _is_within_reach(actual, expected, wrong, others, is_measured=isinstance(bound, MeasuredNoise)):
                 return False
     return True
 
 
-def _within(actual: np.ndarray, expected: np.ndarray, others: Sequence[np.ndarray], bound: Noise | Tolerance) -> bool:
-    wrong = mismatches(actual, expected, bound)
-    if not wrong.any():
-        return True
+def _undo_overflow(failure: Failure, mismatch: Mismatch) -> np.ndarray:
+    """Return the device's output with the right values wherever honest rounding gives a NaN or an infinity too."""
+    actual, expected = failure.sides(mismatch)
+    if not failure.precision or not DType.of(actual).is_float or np.isfinite(actual).all():
+        return actual
+    run = failure.case.calibrations[mismatch.call].simulate(
+        Rounding(failure.precision, everywhere=True, overflows=True)
+    )
+    if run is None or run[mismatch.output].shape != expected.shape:
+        return actual
+    honest = round_to(run[mismatch.output], DType[failure.precision], overflows=True)
+    return np.where(~np.isfinite(actual) & ~np.isfinite(honest) & np.isfinite(expected), expected, actual)
+
+
+def _is_within_reach(
+    actual: np.ndarray, expected: np.ndarray, wrong: np.ndarray, others: Sequence[np.ndarray], is_measured: bool
+) -> bool:
+    """Tell whether the nudged runs move the wrong elements as far. A measured bound has judged their overall size."""
     if not others or DType.of(expected) is DType.string:
         return False
     with np.errstate(all="ignore"):
@@ -55,6 +77,8 @@ def _within(actual: np.ndarray, expected: np.ndarray, others: Sequence[np.ndarra
     reach = moves.max(axis=0)
     if (reach[wrong] > 0).all() and (error[wrong] <= 2 * reach[wrong]).all():
         return True
+    if is_measured and np.count_nonzero(wrong) > _RARE * wrong.size:
+        return False
     # Or other elements flipped than in these runs, but no more of them, and no further.
     moves = np.where(np.isfinite(moves), moves, 0)
     overall = max(map(rms, moves))

@@ -7,31 +7,39 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from twinfer.runtime.analysis.signature import Signature, admits
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.devices.reference import ReferenceDevice
-from twinfer.runtime.diff import DiffRequest, compare
 from twinfer.runtime.diff.generate import generate
+from twinfer.runtime.diff.noise import narrow_precision
+from twinfer.runtime.diff.request import REFERENCE, DiffRequest
 from twinfer.runtime.errors import DeadlineError, InputError
-from twinfer.runtime.graph import Extent, Graph, Node, Value
+from twinfer.runtime.graph import Extent, Graph
 from twinfer.runtime.triage.anonymise import anonymise
 from twinfer.runtime.triage.case import ReferenceCase
 from twinfer.runtime.triage.depth import measure
 from twinfer.runtime.triage.faults import describe, examine, reproduce
 from twinfer.runtime.triage.locate import Locator, Suspects
+from twinfer.runtime.triage.outlier import Dissent, check_baseline, check_expected
+from twinfer.runtime.triage.precision import Ruin, find_first_overflow, mark_precise
+from twinfer.runtime.triage.ranking import NO_HARM, RUINOUS, Harm, measure_harm
 from twinfer.runtime.triage.result import DepthPoint, Fault, PrecisionAdvice, TriageResult
+from twinfer.runtime.triage.rounding import is_rounding
 from twinfer.runtime.triage.shrink import shrink
 from twinfer.runtime.triage.subgraphs import SubgraphExtractor
 from twinfer.runtime.triage.trials import BudgetError, Control, Failure, TrialRunner
+from twinfer.runtime.triage.workaround import find_workaround
 from twinfer.runtime.workers import DisposableWorkers
 
 DEFAULT_BUDGET = 900.0
 DEFAULT_TIMEOUT = 180.0
 
 _MOST_REPRODUCERS = 5
+_MOST_RANKED = 12
 _SEARCH_SHARE = 0.8
 """The search may take this share of the budget. The rest is kept for shrinking."""
 _CLEAN = {
@@ -41,11 +49,10 @@ _CLEAN = {
 
 
 def device_of(request: DiffRequest) -> DeviceId:
+    """Return the one device under test, with its options."""
     if len(request.devices) != 1:
         raise InputError(f"triage takes one device, not {len(request.devices)}")
-    if str(DeviceId.parse(request.baseline)) != "REF":
-        raise InputError("triage needs every layer's values, so its baseline is always REF")
-    return DeviceId.parse(request.devices[0])
+    return request.resolve_devices()[0][request.devices[0]]
 
 
 def triage(
@@ -68,6 +75,8 @@ def triage(
         work = _Triage(runner, graph, request)
         work.search()
         runner.deadline += budget * (1 - _SEARCH_SHARE)
+        work.blame_precision()
+        work.rank()
         work.advise()
         if bundle:
             work.write_reproducers(bundle, synthetic)
@@ -75,43 +84,52 @@ def triage(
         return replace(work.result(), depth=points, seconds=time.monotonic() - started)
 
 
+class _Finding(NamedTuple):
+    fault: Fault
+    suspects: Suspects | None
+    """These layers fail on the device. A finding of precision has none, as the device is not at fault."""
+
+
 class _Triage:
     def __init__(self, runner: TrialRunner, graph: Graph, request: DiffRequest) -> None:
-        self._runner, self._request, self._signature = runner, request, Signature.of(graph)
+        self._runner = runner
+        self._request = request
+        self._signature = Signature.of(graph)
         asked = dict.fromkeys(map(self._signature.output_index, request.outputs))
         self._graph = replace(graph, outputs=tuple(graph.outputs[n] for n in asked)) if asked else graph
-        self._found: list[tuple[Fault, Failure]] = []
+        self._result = TriageResult("none", [], "", runner.info.id + runner.device.suffix)
+        self._found: list[_Finding] = []
         self._whole: Failure | None = None
         self._extractor: SubgraphExtractor | None = None
-        self._notes: list[str] = []
-        self._advice: PrecisionAdvice | None = None
-        self._complete, self._rounds = True, False
+        self._dissent: Dissent | None = None
+        self._saw_rounding = False
 
     def search(self) -> None:
+        """Run the whole model, and locate the faults that the device makes."""
         runner, locator = self._runner, None
         try:
-            extractor = self._extractor = self._first_look()
+            extractor = self._extractor = self._run_whole()
+            if self._dissent and self._dissent.outlier == "reference":
+                self._whole = None
+                return
             locator = Locator(runner, extractor)
             runner.announce("locating")
             for suspects in locator.faults(self._whole):
-                self._record(suspects)
-                examine(runner, *self._found[-1])
-            self._rounds = locator.saw_rounding
-            if (
-                self._whole and not self._found and not self._rounds
-            ):  # no layer is needed: a result passed straight through
+                examine(runner, self._record(suspects), suspects.failure)
+            self._saw_rounding = locator.saw_rounding
+            if self._whole and not self._found and not self._saw_rounding:  # a result passed straight through
                 self._record(Suspects(extractor.layers(), self._whole, []))
         except (BudgetError, DeadlineError):
             if not runner.trials or (locator is None and not self._whole):
                 raise DeadlineError("the budget was spent before the device had run the model once") from None
-            self._complete = False
-            self._notes.append("The budget ended the search, so there may be fewer layers at fault, or more faults.")
+            self._result.complete = False
+            self._note("The budget ended the search, so there may be fewer layers at fault, or more faults.")
             if locator and locator.narrowest:
                 self._record(locator.narrowest)
             elif self._whole and not self._found:
                 self._record(Suspects(self._whole.case.layers, self._whole, []))
 
-    def _first_look(self) -> SubgraphExtractor:
+    def _run_whole(self) -> SubgraphExtractor:
         """Run the whole model. If it is right, try it once more after a call of other shapes and values."""
         runner, graph = self._runner, self._graph
         runner.announce("running the reference")
@@ -121,18 +139,33 @@ class _Triage:
             graph, given, shapes, self._request.seed, lambda x: reference.run(x, None, runner.deadline).outputs
         )
         extractor = SubgraphExtractor(graph, [inputs], runner.deadline)
-        self._check_expected(whole := extractor.whole())
         runner.announce("running the model")
-        self._whole = runner.test(whole)
+        self._whole = runner.test(whole := extractor.whole(is_model=True))
+        self._result.computed_in = runner.precision
+        if runner.precision and (runner.device.precision or "f32") not in (runner.precision, "default"):
+            self._note(f"The device really computed in {runner.precision}, and was judged as that.")
         if runner.fallback_layers:
-            self._notes.append(f"The reference computed {runner.fallback_layers} layers in the device's place.")
+            self._note(f"The reference computed {runner.fallback_layers} layers in the device's place.")
+        self._dissent = self._check_other_side(whole)
         if self._whole is None and not extractor.segments() and (earlier := self._other_inputs(inputs)):
             with contextlib.suppress(InputError, BudgetError, DeadlineError):
                 self._whole = runner.test(ReferenceCase(graph, [*ReferenceCase.of(graph, earlier).calls, *whole.calls]))
+            if self._whole and is_rounding(self._whole):  # on inputs that the user did not ask about
+                self._whole = None
             if self._whole:
-                self._notes.append("These inputs alone are right. The fault showed once another call was made first.")
+                self._note("These inputs alone are right. The fault showed once another call was made first.")
                 return SubgraphExtractor(graph, [earlier, inputs], runner.deadline)
         return extractor
+
+    def _check_other_side(self, whole: ReferenceCase) -> Dissent | None:
+        """Check what the user compared the device with, straight after the device's own run."""
+        if baseline := self._request.resolve_devices()[1]:
+            is_other = str(baseline) != REFERENCE and baseline != self._runner.device
+            return check_baseline(self._runner, baseline, whole, self._whole is None) if is_other else None
+        specs = self._signature.outputs
+        named = {specs[self._signature.output_index(name)].name: array for name, array in self._request.expected}
+        expected = {n: named[port.name] for n, port in enumerate(self._graph.outputs) if port.name in named}
+        return check_expected(self._runner, whole, expected, self._whole)
 
     def _other_inputs(self, inputs: Sequence[np.ndarray]) -> list[np.ndarray] | None:
         """Return inputs with one more in each dynamic batch. Integers are repeated, so as to stay the caller's own."""
@@ -145,46 +178,60 @@ class _Triage:
             others.append(np.flip(other).copy() if flipped else other)
         return others if any(a is not b for a, b in zip(others, inputs, strict=True)) else None
 
-    def _check_expected(self, whole: ReferenceCase) -> None:
-        positions = {port.name: n for n, port in enumerate(self._graph.outputs)}
-        for name, array in self._request.expected:
-            n = positions.get(self._signature.outputs[self._signature.output_index(name)].name)
-            if n is not None:
-                bound = self._runner.tolerance or whole.noise(whole.calls[0], n, None)
-                if not compare(name, whole.calls[0].expected[n], array, bound).match:
-                    self._notes.append(
-                        f"The reference itself differs from `expected` at {name!r}; it was the baseline."
-                    )
+    def _note(self, sentence: str) -> None:
+        self._result.notes.append(sentence)
 
-    def _record(self, suspects: Suspects) -> None:
-        self._found.append((describe(suspects.layers, suspects.failure), suspects.failure))
+    def _record(self, suspects: Suspects) -> Fault:
+        self._found.append(_Finding(describe(suspects.layers, suspects.failure), suspects))
+        return self._found[-1].fault
+
+    def rank(self) -> None:
+        """Put first the faults that do most to the outputs that the user saw."""
+        if not (whole := self._whole) or len(self._found) < 2:
+            return
+        harms: dict[int, Harm] = {}
+        with contextlib.suppress(BudgetError):
+            for fault, suspects in self._found[:_MOST_RANKED]:
+                self._runner.check()
+                harms[id(fault)] = measure_harm(suspects, whole) if suspects else RUINOUS
+        self._found.sort(key=lambda finding: harms.get(id(finding.fault), NO_HARM), reverse=True)
+
+    def blame_precision(self) -> None:
+        """If the device leaves an output useless, find out whether honest rounding does that too, and where."""
+        if not self._whole or not (ruin := Ruin.of(self._whole)) or not self._result.complete:
+            return
+        self._runner.announce("finding the layers that need f32")
+        if fault := ruin.blame(self._runner.check, is_sole_suspect=not self._found):
+            self._found.append(_Finding(fault, None))
+        elif not self._found:
+            self._record(Suspects(self._whole.case.layers, self._whole, []))
+            self._note("The output is ruined, but neither a shorter cut nor honest rounding shows why.")
 
     def advise(self) -> None:
-        if not self._runner.device.precision:
-            return
-        order = {node.name: number for number, node in enumerate(self._graph.nodes)}
-        faults = [fault for fault, _ in self._found if "reduced precision" in fault.needs]
-        faults.sort(key=lambda fault: order[fault.layers[0]] if fault.layers else 0)
-        overflows = (fault.layers[0] for fault in faults if fault.layers and fault.cause in ("overflow", "nan_made"))
-        self._advice = advice = PrecisionAdvice(
-            next(overflows, None), [name for fault in faults for name in fault.layers]
-        )
-
-        def marked(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
-            return replace(node, inputs=inputs, precise=True).outputs if node.name in advice.keep_in_f32 else None
-
-        if advice.keep_in_f32 and self._whole:
-            with contextlib.suppress(BudgetError):
-                advice.mends = not self._runner.test(replace(self._whole.case, graph=self._graph.rewritten(marked)))
+        """Say what to keep in f32 and which option mends the model, and try both on the device."""
+        runner, whole = self._runner, self._whole
+        faults = [fault for fault, _ in self._found]
+        with contextlib.suppress(BudgetError):
+            if self._extractor and (precision := narrow_precision(self._result.computed_in or runner.device.precision)):
+                names = {name for fault in faults if "reduced precision" in fault.needs for name in fault.layers}
+                layers = [node for node in self._graph.nodes if node.name in names]
+                overflow = find_first_overflow(layers, self._extractor.values[-1], precision)
+                advice = self._result.precision = PrecisionAdvice(overflow, [node.name for node in layers])
+                if names and whole:
+                    advice.mends = not runner.test(replace(whole.case, graph=mark_precise(self._graph, names)))
+            if faults and whole:
+                self._result.workaround = find_workaround(runner, whole)
+        for fault in faults:
+            fault.workaround = self._result.workaround
 
     def write_reproducers(self, bundle: Path, synthetic: bool) -> None:
         """Write one reproducer for each kind of fault, however many layers have it."""
         runner, places = self._runner, dict[object, str]()
-        for fault, failure in self._found:
+        for fault, suspects in self._found:
             kind = (*fault.ops, fault.cause)
-            if kind not in places and len(places) < _MOST_REPRODUCERS:
+            if suspects and kind not in places and len(places) < _MOST_REPRODUCERS:
                 runner.announce("shrinking")
-                if source := self._shareable(failure) if synthetic else failure:
+                if source := self._shareable(suspects.failure) if synthetic else suspects.failure:
                     places[kind] = f"fault{len(places) + 1}" if places else "."
                     reproduce(runner, fault, shrink(runner, source), bundle / places[kind])
             fault.reproducer = places.get(kind)
@@ -193,7 +240,7 @@ class _Triage:
         with contextlib.suppress(BudgetError):
             if found := anonymise(self._runner, failure):
                 return found
-        self._notes.append("A fault could not be shown with synthetic weights and names, so it has no reproducer.")
+        self._note("A fault could not be shown with synthetic weights and names, so it has no reproducer.")
         return None
 
     def depth(self) -> list[DepthPoint]:
@@ -204,17 +251,20 @@ class _Triage:
         return []
 
     def result(self) -> TriageResult:
-        runner, faults = self._runner, [fault for fault, _ in self._found]
-        finding = faults[0].finding if faults else "rounding" if self._rounds else "none"
-        return TriageResult(
-            finding,
-            list(dict.fromkeys(name for fault in faults for name in fault.layers)),
-            faults[0].explanation if faults else _CLEAN[finding],
-            runner.info.id + runner.device.suffix,
-            faults,
-            self._advice,
-            runner.varies,
-            self._complete,
-            runner.trials,
-            notes=self._notes,
-        )
+        result, dissent = self._result, self._dissent
+        result.faults = [fault for fault, _ in self._found]
+        result.layers = list(dict.fromkeys(name for fault in result.faults for name in fault.layers))
+        if result.faults:
+            result.finding, result.explanation = result.faults[0].finding, result.faults[0].explanation
+            result.outlier = None if dissent else "device"
+        else:
+            result.finding = "rounding" if self._saw_rounding else "none"
+            result.explanation = _CLEAN[result.finding]
+        if dissent and dissent.outlier and not result.faults:
+            result.outlier, result.explanation = dissent
+        elif dissent:
+            self._note(dissent.sentence)
+        result.options = dict(self._runner.device.options)
+        result.varies = self._runner.varies
+        result.trials = self._runner.trials
+        return result

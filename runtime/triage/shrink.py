@@ -17,7 +17,7 @@ from twinfer.runtime.errors import TwinferError
 from twinfer.runtime.graph import Node
 from twinfer.runtime.traits import Trait
 from twinfer.runtime.triage.case import ReferenceCase
-from twinfer.runtime.triage.explain import explain
+from twinfer.runtime.triage.explain import find_cause
 from twinfer.runtime.triage.rounding import is_rounding
 from twinfer.runtime.triage.trials import BudgetError, Failure, TrialRunner
 
@@ -40,11 +40,11 @@ def shrink(runner: TrialRunner, failure: Failure, effort: int = _EFFORT) -> Fail
     return shrinker.best
 
 
-def fails_alike(runner: TrialRunner, found: Failure | None, original: Failure) -> bool:
+def fails_alike(found: Failure | None, original: Failure) -> bool:
     """Return whether both have one cause, since a smaller case can slide into another fault."""
-    if not found or (found.signal, explain(found).cause) != (original.signal, explain(original).cause):
+    if not found or (found.signal, find_cause(found)) != (original.signal, find_cause(original)):
         return False
-    return not is_rounding(found, runner.device.precision)
+    return not is_rounding(found)
 
 
 class _Shrinker:
@@ -81,7 +81,7 @@ class _Shrinker:
             return False
         found = self._runner.test(candidate)
         self._effort -= _COSTS.get(found.status, 1) if found else 1
-        if found and fails_alike(self._runner, found, self.best):
+        if found and fails_alike(found, self.best):
             self.best = found
             return True
         self._refused.add(key)

@@ -42,12 +42,12 @@ class SubgraphExtractor:
         self._inferred, self._varying = infer(graph), varying(graph)
         self._results = {port.value for port in graph.outputs}
 
-    def whole(self) -> ReferenceCase:
+    def whole(self, is_model: bool = False) -> ReferenceCase:
         graph = self.graph
         calls = [
             ReferenceCall([v[p.value] for p in graph.inputs], [v[p.value] for p in graph.outputs]) for v in self.values
         ]
-        return ReferenceCase(graph, calls)
+        return ReferenceCase(graph, calls, is_model=is_model)
 
     def layers(self) -> list[Node]:
         """Return the layers in order, without those that only prepare a constant for another layer."""

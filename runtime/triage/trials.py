@@ -6,16 +6,19 @@ import contextlib
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from twinfer.runtime.devices.catalog import DeviceId
-from twinfer.runtime.diff.compare import Comparison, Noise, Tolerance, compare
+from twinfer.runtime.diff.bounds import Bound, Tolerance
+from twinfer.runtime.diff.compare import Comparison, agree, compare
+from twinfer.runtime.diff.execution import find_precision
+from twinfer.runtime.diff.noise import narrow_precision
 from twinfer.runtime.diff.report import Status, status_of
-from twinfer.runtime.errors import NodeLostError, TwinferError
+from twinfer.runtime.errors import InputError, NodeLostError, TwinferError
 from twinfer.runtime.ir.writer import write_model
 from twinfer.runtime.triage.case import ReferenceCase
 from twinfer.runtime.workers import DisposableWorkers, ModelFiles, Worker
@@ -54,7 +57,7 @@ class Mismatch(NamedTuple):
     call: int
     output: int
     comparison: Comparison
-    bound: Tolerance | Noise
+    bound: Bound
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,8 @@ class Failure:
     case: ReferenceCase
     status: Status
     """With "ok", the device answered, but wrongly."""
+    precision: str | None = None
+    """This is "f16" or "bf16" if the device computed in one of those."""
     error: str = ""
     signal: str | None = None
     mismatches: tuple[Mismatch, ...] = ()
@@ -85,17 +90,36 @@ class Failure:
 
 
 class TrialRunner:
+    """Runs cases on one device. Each graph that the device compiles is one trial."""
+
     def __init__(
-        self, worker: Worker, device: DeviceId, folder: Path, control: Control, budget: float, timeout: float
+        self,
+        workers: DisposableWorkers,
+        worker: Worker,
+        device: DeviceId,
+        folder: Path,
+        control: Control,
+        budget: float,
+        timeout: float,
     ) -> None:
-        self._worker, self._folder, self._control = worker, folder, control
-        self.device, self.info = device, worker.describe(device)
-        self.deadline, self.timeout = time.monotonic() + budget, timeout
+        self._workers = workers
+        self._worker = worker
+        self._folder = folder
+        self._control = control
+        self.device = device
+        self.info = worker.describe(device)
+        self.deadline = time.monotonic() + budget
+        self.timeout = timeout
         self.tolerance: Tolerance | None = None
-        self.stage, self.trials = "starting", 0
+        self.stage = "starting"
+        self.trials = 0
         self.varies = False
         self.fallback_layers = 0
         """The reference computed this many layers in the device's place in the last trial."""
+        self.precision: str | None = None
+        """The device really computed in this precision in the last trial, if it gave a result."""
+        self.outputs: list[np.ndarray] = []
+        """The device gave these outputs for the last call of the last trial, if it gave a result."""
 
     @staticmethod
     @contextlib.contextmanager
@@ -103,11 +127,25 @@ class TrialRunner:
         workers: DisposableWorkers, device: DeviceId, control: Control, budget: float, timeout: float
     ) -> Iterator[TrialRunner]:
         with workers.lease(device) as worker, tempfile.TemporaryDirectory(prefix="twinfer-") as folder:
-            control.worker = worker
+            outer, control.worker = control.worker, worker
             try:
-                yield TrialRunner(worker, device, Path(folder), control, budget, timeout)
+                yield TrialRunner(workers, worker, device, Path(folder), control, budget, timeout)
             finally:
-                control.worker = None
+                control.worker = outer
+
+    @contextlib.contextmanager
+    def beside(self, device: DeviceId) -> Iterator[TrialRunner]:
+        """Open a runner on another device, with this one's deadline and tolerance."""
+        with self.open(self._workers, device, self._control, self.deadline - time.monotonic(), self.timeout) as other:
+            other.tolerance = self.tolerance
+            other.stage = f"running {device}"
+            yield other
+
+    def offers(self, device: DeviceId) -> bool:
+        """Tell whether the device takes the options of this variant of it."""
+        with contextlib.suppress(InputError):
+            return bool(self._worker.describe(device))
+        return False
 
     def announce(self, stage: str) -> None:
         self.stage = stage
@@ -119,33 +157,39 @@ class TrialRunner:
         if time.monotonic() >= self.deadline:
             raise BudgetError("the budget is spent")
 
-    def test(self, case: ReferenceCase, full_precision: bool = False) -> Failure | None:
-        """Compile the case, make its calls, and repeat the last, which shows results that vary or go stale."""
+    def test(self, case: ReferenceCase, variant: DeviceId | None = None) -> Failure | None:
+        """Compile the case, make its calls, and repeat the last, which shows results that vary or go stale.
+
+        A `variant` is the same device with another precision or other options.
+        """
         self.check()
-        self._worker.describe(self.device)  # a worker that cannot even start is no fault of this case's
+        device = variant or self.device
+        self._worker.describe(device)  # a worker that cannot even start is no fault of this case's
         self.trials += 1
         self.announce(self.stage)
-        device = replace(self.device, precision=None) if full_precision else self.device
-        repeats = _REPEATS_WHEN_VARYING if self.varies else 1
+        self.precision, self.outputs = None, []
+        calls = [*case.calls, *[case.calls[-1]] * (_REPEATS_WHEN_VARYING if self.varies else 1)]
         with self._store(case) as model:
             try:
-                runs = [
-                    self._worker.run(device, model, call.inputs, self._time_left())
-                    for call in [*case.calls, *[case.calls[-1]] * repeats]
-                ]
+                runs = [self._worker.run(device, model, call.inputs, self._time_left()) for call in calls]
+                self.precision = find_precision(self._worker, device, model)
             except TwinferError as error:
                 self.check()
                 if isinstance(error, NodeLostError):  # or a layer would be blamed for it
                     raise
-                return Failure(case, status_of(error), str(error), getattr(error, "signal", None))
+                signal = getattr(error, "signal", None)
+                return Failure(case, status_of(error), narrow_precision(device.precision), str(error), signal)
         self.fallback_layers = runs[0].fallback_layers
-        outputs = [run.outputs for run in runs]
-        earlier, lasts = outputs[: len(case.calls) - 1], outputs[len(case.calls) - 1 :]
-        differing = [other for other in lasts[1:] if not _identical(other, lasts[0])]
+        earlier = [run.outputs for run in runs[: len(case.calls) - 1]]
+        self.outputs, *repeated = (run.outputs for run in runs[len(earlier) :])
+        differing = [other for other in repeated if not all(map(agree, other, self.outputs))]
         self.varies |= bool(differing)
-        for last in (lasts[0], *differing):
-            if mismatches := tuple(self._mismatches(case, [*earlier, last], device.precision)):
-                return Failure(case, "ok", mismatches=mismatches, outputs=(*earlier, last), varies=bool(differing))
+        precision = narrow_precision(self.precision)
+        for last in (self.outputs, *differing):
+            if found := tuple(self._find_mismatches(case, [*earlier, last], precision)):
+                return Failure(
+                    case, "ok", precision, mismatches=found, outputs=(*earlier, last), varies=bool(differing)
+                )
         return None
 
     def sources(self, case: ReferenceCase) -> dict[str, str]:
@@ -167,15 +211,11 @@ class TrialRunner:
         finally:
             self._worker.unload(model, thorough=len(case.layers) > 100)
 
-    def _mismatches(
+    def _find_mismatches(
         self, case: ReferenceCase, outputs: list[list[np.ndarray]], precision: str | None
     ) -> Iterator[Mismatch]:
         for number, (call, arrays) in enumerate(zip(case.calls, outputs, strict=True)):
             for n, (port, actual) in enumerate(zip(case.graph.outputs, arrays, strict=True)):
-                bound = self.tolerance or case.noise(call, n, precision)
-                if not (comparison := compare(port.name, actual, call.expected[n], bound)).match:
-                    yield Mismatch(number, n, comparison, bound)
-
-
-def _identical(these: list[np.ndarray], those: list[np.ndarray]) -> bool:
-    return all(compare("", a, b, Tolerance()).match for a, b in zip(these, those, strict=True))
+                bound = self.tolerance or case.bound(number, n, actual, precision)
+                if not agree(actual, call.expected[n], bound):
+                    yield Mismatch(number, n, compare(port.name, actual, call.expected[n], bound), bound)

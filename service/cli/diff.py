@@ -14,9 +14,9 @@ from twinfer.service.cli.terminal import plain, say
 from twinfer.service.cli.workers import disposable_workers
 
 if TYPE_CHECKING:
-    from twinfer.runtime.diff import DeviceResult, DiffReport
+    from twinfer.runtime.diff import Comparison, DeviceResult, DiffReport
 
-_HEADERS = ["device", "time", "output", "result", "wrong", "max abs", "max rel", "max ULP"]
+_HEADERS = ["device", "in", "time", "output", "result", "wrong", "error", "healthy", "cosine", "max abs", "max ULP"]
 _ENDINGS = {"match": (0, "green"), "mismatch": (terminal.FAULT_FOUND, "red"), "error": (terminal.NO_RESULT, "yellow")}
 
 
@@ -33,6 +33,7 @@ def diff(
     seed: options.Seed = 0,
     rtol: options.Rtol = None,
     atol: options.Atol = None,
+    option: options.PluginOptions = None,
     save_inputs: Annotated[Path | None, Option(help="Write the inputs that were used to this .npz.")] = None,
     weights: options.Weights = None,
     timeout: options.Timeout = options.TIMEOUT,
@@ -40,7 +41,7 @@ def diff(
     html: options.Html = None,
     ray: options.Ray = None,
 ) -> None:
-    """Compare devices with a baseline. Exits 1 on a mismatch, and 3 if a device gave no result."""
+    """Compare devices with a baseline. Exits 1 on a mismatch, and 3 without a result to compare."""
     from twinfer.runtime import diff as diffing
     from twinfer.runtime.npz import save
     from twinfer.service.cli.files import OpenModel
@@ -53,7 +54,7 @@ def diff(
             baseline=baseline,
             tolerance=diffing.Tolerance.of(rtol, atol),
             timeout=timeout,
-        )
+        ).with_plugin_options(options.parse_plugin_options(option))
         report = diffing.diff(model.files, request, workers, progress, model.signature)
     if save_inputs:
         save(save_inputs, report.inputs)
@@ -81,16 +82,22 @@ def _print(report: DiffReport) -> None:
 
 
 def _rows(result: DeviceResult) -> Iterator[list[object]]:
-    device = [result.device + " (emulated)" * result.emulated, terminal.milliseconds(result.seconds)]
+    name = f"{result.device} (emulated)" if result.emulated else result.device
+    device = [name, result.precision or "", terminal.milliseconds(result.seconds)]
     if not result.comparisons:
-        yield [*device, "", plain(result.status, "yellow") if result.error else "baseline" * (result.status == "ok")]
+        yield [*device, "", "baseline" if result.status == "ok" else plain(result.status, "yellow")]
     for c in result.comparisons:
-        errors = (
-            [] if c.disagreement else [f"{c.max_abs_error:.3g}", f"{c.max_rel_error:.3g}", f"{c.max_ulp_error:.6g}"]
-        )
         verdict = plain("match", "green") if c.match else plain("MISMATCH", "red")
-        yield [*device, c.output, verdict, f"{c.mismatched}/{c.total}", *errors]
-        device = ["", ""]
+        figures = (
+            (c.relative_error, ".2g"),
+            (c.healthy_error, ".2g"),
+            (c.cosine, ".6f"),
+            (c.max_abs_error, ".3g"),
+            (c.max_ulp_error, ".6g"),
+        )
+        cells = ("" if figure is None else format(figure, form) for figure, form in figures)
+        yield [*device, c.output, verdict, f"{c.mismatched}/{c.total}", *cells]
+        device = ["", "", ""]
 
 
 def _details(result: DeviceResult) -> Iterator[str]:
@@ -99,5 +106,17 @@ def _details(result: DeviceResult) -> Iterator[str]:
     for c in result.comparisons:
         if c.disagreement:
             yield f"{result.device}: {c.output} has {c.disagreement}"
+        if c.where:
+            yield f"{result.device}: {c.output} is wrong: {c.where}"
+        if c.top1_agreement is not None and (c.healthy_error or not c.match):
+            yield f"{result.device}: {c.output} as scores: {', '.join(_score_figures(c))}"
         for element in c.worst:
             yield f"{result.device}: {c.output}{list(element.index)} is {element.actual}, expected {element.expected}"
+
+
+def _score_figures(comparison: Comparison) -> Iterator[str]:
+    yield f"top-1 agreement {comparison.top1_agreement:.0%}"
+    if comparison.top5_agreement is not None:
+        yield f"top-5 agreement {comparison.top5_agreement:.0%}"
+    if comparison.kl_divergence is not None:
+        yield f"KL {comparison.kl_divergence:.2g}"

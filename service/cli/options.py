@@ -30,6 +30,10 @@ Baseline = Annotated[str, Option(help="The device that the others are compared w
 Rtol = Annotated[float | None, Option(min=0, help="With --atol, replaces the default tolerance.")]
 Atol = Annotated[float | None, Option(min=0, help="With --rtol, replaces the default tolerance.")]
 Timeout = Annotated[float, Option(min=0, help="Seconds that a device gets, compiling included.")]
+PluginOptions = Annotated[
+    list[str] | None,
+    Option("--option", metavar="KEY=VALUE", help="A plugin option, for every OV: device under test. Repeat it."),
+]
 Ray = Annotated[str | None, Option(metavar="HOST:PORT", help="Use the devices of this Ray cluster.")]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
 Html = Annotated[
@@ -43,3 +47,11 @@ TIMEOUT = 600.0
 def listed(values: list[str] | None) -> list[str]:
     """Return the items of an option that may be repeated, and may hold commas."""
     return [item.strip() for value in values or () for item in value.split(",")]
+
+
+def parse_plugin_options(values: list[str] | None) -> dict[str, str]:
+    parts = [text.partition("=") for text in values or ()]
+    for key, equals, value in parts:
+        if not key.strip() or not equals:
+            raise BadParameter(f"{key + equals + value!r} is not KEY=VALUE", param_hint="--option")
+    return {key.strip(): value.strip() for key, _, value in parts}

@@ -15,11 +15,16 @@ from twinfer.service.cli.workers import disposable_workers
 if TYPE_CHECKING:
     from twinfer.runtime.triage import TriageResult
 
+_PROOFS = {True: " (tried: the model then matches)", False: " (tried: the device is still wrong)", None: ""}
+
 
 def triage(
     xml: options.Xml,
     device: options.Device,
     inputs: options.Inputs = None,
+    expected: options.Expected = None,
+    baseline: options.Baseline = "REF",
+    option: options.PluginOptions = None,
     shape: options.Shapes = None,
     seed: options.Seed = 0,
     output: Annotated[
@@ -45,8 +50,12 @@ def triage(
     with terminal.progress_bar("reading the model") as progress, disposable_workers(ray) as workers:
         model = OpenModel(xml, weights)
         request = replace(
-            model.request(inputs, shape, seed), devices=[device], tolerance=Tolerance.of(rtol, atol), timeout=timeout
-        )
+            model.request(inputs, shape, seed, expected),
+            devices=[device],
+            baseline=baseline,
+            tolerance=Tolerance.of(rtol, atol),
+            timeout=timeout,
+        ).with_plugin_options(options.parse_plugin_options(option))
         control = triaging.Control(lambda stage, trials: progress(f"{stage} (trial {trials})", 0, 0))
         result = triaging.triage(
             model.graph, request, workers, folder, budget=budget, synthetic=synthetic, depth=bool(html), control=control
@@ -59,24 +68,31 @@ def triage(
         from twinfer.service.console.snapshot import write_triage
 
         write_triage(html, xml.name, model.graph, result, folder)
-    raise Exit(terminal.FAULT_FOUND if result.faults else 0 if result.complete else terminal.NO_RESULT)
+    if result.faults or result.outlier in ("baseline", "expected"):
+        raise Exit(terminal.FAULT_FOUND)
+    raise Exit(0 if result.complete else terminal.NO_RESULT)
 
 
 def _print(result: TriageResult, folder: Path) -> None:
     if not result.faults:
-        say(f"{result.finding}: {result.explanation}", "bold green")
+        say(f"{result.finding}: {result.explanation}", "bold yellow" if result.outlier else "bold green")
     for fault in result.faults:
         layers = ", ".join(f"{name} ({op})" for name, op in zip(fault.layers, fault.ops, strict=True))
         say(f"{fault.finding}: {layers}", "bold red")
         say(f"  {fault.explanation}")
-        if fault.needs:
+        if fault.needs and fault.finding != "precision":
             say(f"  It shows only with {' and '.join(fault.needs)}.")
         if fault.reproducer:
             say(f"  Reproducer: {folder / fault.reproducer / 'repro.py'}, with report.md beside it")
     if (advice := result.precision) and advice.keep_in_f32:
         if advice.first_overflow:
             say(f"The first layer to overflow or make a NaN is {advice.first_overflow}.")
-        say(f"Keep in f32: {', '.join(advice.keep_in_f32)}" + " (tried: the model then matches)" * bool(advice.mends))
-    for note in result.notes + ["The device's outputs vary from run to run."] * result.varies:
+        say(f"Keep in f32: {', '.join(advice.keep_in_f32)}{_PROOFS[advice.mends]}")
+    if result.workaround:
+        say("Workaround (tried): " + " ".join(f"--option {key}={value}" for key, value in result.workaround.items()))
+    for note in result.notes:
         terminal.complain("note", note)
-    say(f"{result.device}: {result.trials} trials in {result.seconds:.1f} s")
+    if result.varies:
+        terminal.complain("note", "The device's outputs vary from run to run.")
+    precision = f" in {result.computed_in}" if result.computed_in else ""
+    say(f"{result.device}{precision}: {result.trials} trials in {result.seconds:.1f} s")

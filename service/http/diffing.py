@@ -72,9 +72,12 @@ def decode_request(
         seed=asked.generate.seed,
         shapes=asked.generate.shapes,
         timeout=min(asked.timeout or longest_timeout, longest_timeout),
+        options=asked.options,
     )
     payload.finish()
-    return replace(request, devices=asked.devices) if asked.devices else request
+    request = replace(request, devices=asked.devices or request.devices)
+    request.require_tuning_options()
+    return request
 
 
 def _reply(model: Model, report: DiffReport, wanted: list[tensors.BoundOutput]) -> Response:

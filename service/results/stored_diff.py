@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from twinfer.runtime import npz
-from twinfer.runtime.diff import DiffReport, Tolerance
+from twinfer.runtime.diff import EXPECTED, DiffReport, Tolerance
 from twinfer.runtime.diff.compare import mismatches, plain_value
 from twinfer.runtime.diff.views import HeatMap, Histogram, Pair, slice_through
 from twinfer.runtime.dtypes import DType
@@ -54,6 +54,15 @@ class StoredDiff:
         """Return the inputs in the model's order, in the types that NumPy's files have."""
         with np.load(self._folder / _INPUTS) as arrays:
             return list(arrays.values())
+
+    def expected(self) -> list[tuple[str, np.ndarray]]:
+        """Return the caller's own outputs, if they were the baseline, in the types that NumPy's files have."""
+        outputs = self.summary["outputs"] if self.summary["baseline"] == EXPECTED else []
+        return [(output["name"], np.load(self._folder / f"{_BASELINE}-{n}.npy")) for n, output in enumerate(outputs)]
+
+    def options(self, device: str) -> dict[str, str]:
+        """Return the plugin options that a device ran with. A diff that an older release stored has none."""
+        return next((r.get("options", {}) for r in self.summary["results"] if r["device"] == device), {})
 
     def heat_map(self, device: str, output: str, text: str | None = None) -> HeatMap:
         """Return the error map of a slice, by default the one through the worst element."""

@@ -9,6 +9,7 @@ from twinfer.runtime.diff.report import Status, Verdict
 from twinfer.service.schemas.tensors import Count, RequestedOutputs, RequestTensors, Schema, Shape, TypedTensor
 
 Bound = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+PluginOptions = Annotated[dict[str, str | bool | int | float], Field(max_length=32)]
 
 
 class Tolerance(Schema):
@@ -39,6 +40,8 @@ class DiffRequest(Schema):
     generate: Generate = Generate()
     timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
     """Each device gets this many seconds, compiling included, up to the server's own limit."""
+    options: Annotated[dict[str, PluginOptions], Field(max_length=64)] = Field(default={})
+    """Plugin options go by device id. Only those that tune arithmetic or threads are allowed."""
     return_outputs: bool = True
     """False leaves the tensors out of the reply."""
 
@@ -55,6 +58,11 @@ class DeviceSummary(Schema):
     seconds: float | None
     """One inference took this long, after compiling."""
     comparisons: list[Comparison]
+    precision: str | None = None
+    """The device really computed in this precision. `f32` stands for the model's declared types."""
+    options: dict[str, str] = Field(default={})
+    varies: bool = False
+    """A second run on the same inputs gave other outputs."""
 
 
 class DeviceResult(DeviceSummary):

@@ -72,6 +72,7 @@ def diff(
     shapes: Mapping[str, Sequence[int]] | None = None,
     weights: PathLike | None = None,
     isolate: bool = False,
+    options: Mapping[str, Mapping[str, Any]] | None = None,
 ) -> diffing.DiffReport:
     """Compare devices with a baseline. `isolate` runs them in worker processes, so that a crash is only a result."""
     model = ModelFiles(xml, weights)
@@ -84,6 +85,7 @@ def diff(
         tolerance=diffing.Tolerance.of(rtol, atol),
         seed=seed,
         shapes=shapes or {},
+        options=options or {},
     )
     with DisposableWorkers(None if isolate else LocalTransport) as workers:
         return diffing.diff(model, request, workers, signature=signature)

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 from serving import adder, echo, local_server, ok, refusal, tensor, upload
 
@@ -52,3 +54,33 @@ def test_a_bad_request_is_a_400(client):
     assert "unknown device" in refusal(diff(client, devices=["TPU"]))
     assert "tolerance.rtol" in refusal(diff(client, tolerance={"rtol": -1}))
     assert "no input 'z'" in refusal(diff(client, generate={"shapes": {"z": [1]}}))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"CACHE_DIR": "cache"},
+        {"WEIGHTS_PATH": "model.bin"},
+        {"CONFIG_FILE": "kernels.xml"},
+        {"KV_CACHE_PRECISION": "../f32"},
+        {"INFERENCE_NUM_THREADS": 100_000},
+    ],
+)
+def test_a_server_takes_only_options_that_tune(client, options):
+    upload(client, "m", adder())
+    request = {"devices": ["OV:CPU"], "options": {"OV:CPU": options}}
+    replies = [
+        diff(client, **request),
+        client.post("/v2/models/m/triage", json=request),
+        client.post("/v2/models/m/diffs", files={"request": (None, json.dumps(request))}),
+    ]
+    assert all("not allowed" in refusal(reply) for reply in replies)
+
+
+def test_options_reach_the_plugin_and_the_reply_says_what_it_computed_in(client):
+    upload(client, "m", echo(DType.f32))
+    options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
+    result = ok(diff(client, devices=["OV:CPU@bf16"], options={"ov:cpu": options}))["results"][0]
+    assert (result["precision"], result["options"]["INFERENCE_NUM_THREADS"]) == ("f32", "1")
+    assert "takes no options" in refusal(diff(client, options={"REF": options}))
+    assert "not among the devices" in refusal(diff(client, options={"OV:CPU": options}))

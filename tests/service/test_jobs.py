@@ -28,7 +28,7 @@ def test_bad_requests_make_no_job(client):
     for body, words in [
         ({"devices": ["CPU", "GPU"]}, "one device"),
         ({"devices": ["TPU"]}, "unknown device"),
-        ({"devices": ["REF"], "baseline": "CPU"}, "always REF"),
+        ({"devices": ["REF"], "baseline": "TPU"}, "unknown device"),
         ({"devices": ["REF"], "generate": {"shapes": {"x": [1]}}}, "rank"),
         ({"devices": ["REF"], "budget": 0}, "budget"),
     ]:

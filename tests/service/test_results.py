@@ -144,3 +144,10 @@ def test_old_diffs_make_room_and_triages_stay(client, monkeypatch):
     triaged = finished(client, client.post("/v2/models/add/triage", json={"devices": ["REF"]}))
     diffs = [finished(client, start(client, "add")) for _ in range(3)]
     assert [client.get(url).status_code for url in (triaged, diffs[0], diffs[2])] == [200, 404, 200]
+
+
+def test_triage_of_a_diff_keeps_its_expected_outputs(client):
+    upload(client, "add", adder(1))
+    diffed = finished(client, start(client, "add", inputs=[tensor([1])], expected=[tensor([5], name="y0")]))
+    result = ok(client.get(finished(client, client.post(f"{diffed}/triage", json={"device": "REF"}))))["result"]
+    assert (result["finding"], result["outlier"]) == ("none", "expected")

@@ -10,9 +10,9 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from starlette.formparsers import MultiPartException, MultiPartParser
 
-from twinfer.runtime.devices.catalog import DeviceId
-from twinfer.runtime.diff import DiffRequest, diff
+from twinfer.runtime.diff import EXPECTED, DiffRequest, diff
 from twinfer.runtime.diff.report import Verdict
+from twinfer.runtime.diff.request import REFERENCE
 from twinfer.runtime.diff.views import HeatMap, Histogram
 from twinfer.runtime.errors import InputError
 from twinfer.runtime.triage import DEFAULT_TIMEOUT, Control
@@ -86,8 +86,6 @@ async def _parts(request: Request) -> list[Part]:
 
 def _submit(core: Core, model: Model, parts: list[Part]) -> Job:
     wanted = _request_in(parts, model, core)
-    for device in (*wanted.devices, wanted.baseline):
-        DeviceId.parse(device)
     wanted.given(model.signature)
 
     def work(control: Control, folder: Path) -> Verdict:
@@ -161,7 +159,7 @@ def get_histogram(request: Request, id: str, device: str, output: str) -> Histog
     "/v2/jobs/{id}/triage", status_code=202, tags=["Triage"], openapi_extra=takes(TriageOfDiff, {"device": "GPU"}, True)
 )
 async def triage_diff(request: Request, id: str) -> Job:
-    """Start a triage on the inputs and the tolerance of a stored diff."""
+    """Start a triage on a stored diff's inputs, baseline, tolerance and options."""
     core, asked = core_of(request), await document_of(request, TriageOfDiff)
     stored, job = await asyncio.to_thread(lambda: (_stored(request, id), core.jobs.get(id)))
     model = await core.repository.get(job.model_name or "", job.model_version)
@@ -170,10 +168,14 @@ async def triage_diff(request: Request, id: str) -> Job:
 
     def submit() -> Job:
         names = [spec.name for spec in model.signature.inputs]
+        baseline = stored.summary["baseline"]
         wanted = DiffRequest(
             inputs=model.signature.convert_inputs(zip(names, stored.inputs(), strict=True)),
             outputs=[output["name"] for output in stored.summary["outputs"]],
             devices=[asked.device],
+            baseline=REFERENCE if baseline == EXPECTED else baseline,
+            expected=model.signature.convert_outputs(stored.expected()),
+            options={name: options for name in (baseline, asked.device) if (options := stored.options(name))},
             tolerance=stored.tolerance,
             timeout=min(DEFAULT_TIMEOUT, core.settings.timeout),
         )

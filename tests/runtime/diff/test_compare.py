@@ -34,7 +34,7 @@ def test_a_masks_huge_values_hide_nothing():
 def test_special_values():
     expected = np.array([np.nan, np.inf, 0.0, np.nan, 1.0, np.inf])
     found = compare("y", np.array([np.nan, np.inf, -0.0, 1.0, np.nan, -np.inf]), expected, F32)
-    assert (found.mismatched, found.nan_mismatched, found.max_abs_error) == (3, 2, 0)
+    assert (found.mismatched, found.nan_mismatched, found.max_abs_error) == (3, 2, None)
 
 
 def test_integers_are_exact_whatever_the_tolerance():
@@ -58,3 +58,14 @@ def test_what_is_left_after_cancellation_is_rounding():
     expected, actual = np.zeros(4, np.float32), np.full(4, 1e-7, np.float32)
     assert compare("y", actual, expected, noise_for(expected, 0, [BASE])).match
     assert not compare("y", actual, expected, noise_for(expected, 0, [BASE * 1e-6])).match
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected"),
+    [([True], [False]), ([b"a"], [b"b"]), ([np.inf, 1.5], [1.0, 1.0]), ([1.0], [[1.0]]), ([], [])],
+)
+def test_a_figure_that_does_not_apply_is_absent(actual, expected):
+    sides = (np.array(side, object if b"a" in actual else None) for side in (actual, expected))
+    found = compare("y", *sides, F32)
+    figures = found.max_abs_error, found.max_rel_error, found.max_ulp_error, found.relative_l2, found.relative_error
+    assert figures == (None,) * 5

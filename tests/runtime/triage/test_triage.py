@@ -121,6 +121,7 @@ def test_reduced_precision_names_the_first_overflow(plant):
     x = parameter("x", DType.f32, (32,))
     y = layer("Multiply", layer("Tanh", x), floats(1e6), name="up")
     result = triaged(model([x], layer("Divide", y, floats(1e6))), device="PLANTED@f16")
+    assert (result.finding, result.faults[0].cause) == ("precision", "overflow")
     assert vars(result.precision) == {"first_overflow": "up", "keep_in_f32": ["up"], "mends": True}
 
 

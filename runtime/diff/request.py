@@ -1,0 +1,100 @@
+"""What a diff or a triage is asked."""
+
+from __future__ import annotations
+
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from twinfer.runtime.analysis.signature import Signature
+from twinfer.runtime.devices.catalog import DeviceId, family_of
+from twinfer.runtime.diff.bounds import Tolerance
+from twinfer.runtime.errors import InputError
+from twinfer.runtime.workers import DEFAULT_TIMEOUT
+
+REFERENCE = "REF"
+
+Tensors = Sequence[tuple[str, np.ndarray]]
+OptionValue = str | bool | int | float
+
+
+@dataclass(frozen=True)
+class DiffRequest:
+    inputs: Tensors = ()
+    """Inputs that are left out are generated."""
+    outputs: Sequence[str] = ()
+    """An empty list asks for all outputs."""
+    devices: Sequence[str] = ("CPU", "GPU")
+    baseline: str = REFERENCE
+    expected: Tensors = ()
+    """If there are any expected outputs, they are the baseline."""
+    tolerance: Tolerance | None = None
+    seed: int = 0
+    shapes: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """Generated inputs take these shapes."""
+    timeout: float = DEFAULT_TIMEOUT
+    """Each device gets this many seconds, compiling included."""
+    options: Mapping[str, Mapping[str, OptionValue]] = field(default_factory=dict)
+    """These plugin options are by device id. An id without a suffix stands for that device at every precision."""
+
+    def given(self, signature: Signature) -> tuple[dict[int, np.ndarray], dict[int, tuple[int, ...]]]:
+        """Return the inputs and the shapes by position, checked."""
+        shapes = {signature.input_index(name): tuple(shape) for name, shape in self.shapes.items()}
+        for index, shape in shapes.items():
+            if min(shape, default=0) < 0 or len(shape) > 32:
+                raise InputError(f"no tensor has the shape {list(shape)}, given for {signature.inputs[index].name!r}")
+            signature.inputs[index].check_shape(shape)
+        return signature.given(self.inputs), shapes
+
+    def resolve_devices(self) -> tuple[dict[str, DeviceId], DeviceId | None]:
+        """Return the devices under test by their spelling, and the baseline unless it is `expected`, with options.
+
+        The baseline gets only options that name no device under test, so that a device can be compared with itself.
+        """
+        if not self.devices:
+            raise InputError("there is no device to compare")
+        tested = {name: DeviceId.parse(name) for name in self.devices}
+        baseline = None if self.expected else DeviceId.parse(self.baseline)
+        for key, options in sorted(self.options.items(), key=lambda item: "@" in item[0]):
+            texts = {name: _spell(value) for name, value in options.items()}
+            if texts and not family_of(DeviceId.parse(key)).takes_options:
+                raise InputError(f"{key} takes no options; only OV: devices do")
+            if named := [name for name, device in tested.items() if _names(key, device)]:
+                tested |= {name: tested[name].with_options(texts) for name in named}
+            elif baseline and _names(key, baseline):
+                baseline = baseline.with_options(texts)
+            else:
+                raise InputError(f"there are options for {key}, which is not among the devices")
+        return tested, baseline
+
+    def with_plugin_options(self, options: Mapping[str, OptionValue]) -> DiffRequest:
+        """Return the request with these options for every device under test that takes any."""
+        takers = [name for name in self.devices if family_of(DeviceId.parse(name)).takes_options]
+        if options and not takers:
+            raise InputError("options are for OV: devices, and none is under test")
+        return replace(self, options=dict.fromkeys(takers, options)) if options else self
+
+    def require_tuning_options(self) -> None:
+        """Refuse every option that does more than tune arithmetic or threads, as a remote caller's must be."""
+        self.resolve_devices()
+        for key, options in self.options.items():
+            for name, value in options.items():
+                if not family_of(DeviceId.parse(key)).is_tuning(name, _spell(value)):
+                    raise InputError(
+                        f"the option {reprlib.repr(name)} with the value {reprlib.repr(value)} is not allowed here: "
+                        "a server takes only options that tune arithmetic or threads"
+                    )
+
+
+def _names(key: str, device: DeviceId) -> bool:
+    named = DeviceId.parse(key)
+    return named.name == device.name and ("@" not in key or named.precision == device.precision)
+
+
+def _spell(value: OptionValue) -> str:
+    """Return an option's value as a plugin reads it."""
+    if isinstance(value, bool):
+        return "YES" if value else "NO"
+    return str(value)
