@@ -56,6 +56,7 @@ class Core:
     async def running(self) -> AsyncIterator[None]:
         asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS))
         self.store.sweep()
+        self.jobs.sweep()
         if self.settings.examples:
             add_examples(self.store)
         watcher = asyncio.create_task(self._watch(await self.repository.poll()))

@@ -3,6 +3,7 @@
 import json
 from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -27,12 +28,12 @@ def store(folder: Path, report: DiffReport, tolerance: Tolerance | None, stamp: 
     # Of the devices that answered, only the baseline is compared with nothing.
     baseline = next((r.outputs for r in report.results if compared and r.status == "ok" and not r.comparisons), {})
     for n, (name, expected) in enumerate(baseline.items()):
-        np.save(folder / f"{_BASELINE}-{n}.npy", npz.storable(expected))
+        _save(folder / f"{_BASELINE}-{n}.npy", npz.storable(expected))
         for position, result in enumerate(report.results):
             if result.comparisons and not result.comparisons[n].disagreement:
                 actual = result.outputs[name]
-                np.save(folder / f"actual{position}-{n}.npy", npz.storable(actual))
-                np.save(folder / f"wrong{position}-{n}.npy", mismatches(actual, expected, result.bounds[name]))
+                _save(folder / f"actual{position}-{n}.npy", npz.storable(actual))
+                _save(folder / f"wrong{position}-{n}.npy", mismatches(actual, expected, result.bounds[name]))
     npz.save(folder / _INPUTS, {str(n): array for n, array in enumerate(report.inputs.values())})
     outputs = [
         {"name": name, "datatype": datatype_of(DType.of(array)).name, "shape": array.shape}
@@ -40,6 +41,12 @@ def store(folder: Path, report: DiffReport, tolerance: Tolerance | None, stamp: 
     ]
     record = {"summary": report.summary() | {"outputs": outputs}, "tolerance": tolerance and asdict(tolerance)}
     (folder / _SUMMARY).write_text(json.dumps(record | {"stamp": stamp}), encoding="utf-8")
+
+
+def _save(path: Path, array: np.ndarray) -> None:
+    """Write a .npy file. Given a real file, NumPy writes by itself, and its error for a full disk has no errno."""
+    with path.open("wb") as file:
+        np.save(SimpleNamespace(write=file.write), array)
 
 
 class StoredDiff:

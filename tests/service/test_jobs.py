@@ -1,12 +1,21 @@
+import contextlib
+import errno
 import io
+import json
+import os
+import resource
+import shutil
 import threading
 import zipfile
 
+import pytest
 from planting import network
-from serving import ended, local_server, ok, refusal, until, upload
+from serving import adder, ended, finished, local_server, ok, refusal, until, upload
 
 from twinfer.runtime.triage import TriageResult
-from twinfer.service.jobs import Jobs
+from twinfer.service.errors import NotFoundError, UnavailableError
+from twinfer.service.jobs import BUNDLE, Jobs
+from twinfer.service.jobs.folder import Claim
 
 
 def test_a_triage_and_its_reproducer_survive_a_restart(plant, models):
@@ -71,5 +80,110 @@ def test_a_job_whose_server_was_killed_has_failed(models):
         f'{{"id": "{folder.name}", "state": "running", "model_name": "net", "model_version": "1", "device": "GPU",'
         ' "created": 1.0, "progress": {"stage": "locating", "trials": 2}, "result": null, "error": null}'
     )
-    job = Jobs(models).get(folder.name)
-    assert (job.state, "stopped" in job.error) == ("failed", True)
+    (folder / "actual0-0.npy").write_bytes(b"half")
+    (litter := folder.with_name("b" * 32 + ".deleted")).mkdir()
+    with local_server(models) as client:
+        job = ok(client.get(f"/v2/jobs/{folder.name}"))
+    assert (job["state"], "stopped" in job["error"]) == ("failed", True)
+    assert (os.listdir(folder), litter.exists()) == (["job.json"], False)
+
+
+@contextlib.contextmanager
+def limited(kind, value):
+    before = resource.getrlimit(kind)
+    resource.setrlimit(kind, (value, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(kind, before)
+
+
+def start_diff(client, length=4):
+    asked = {"devices": ["REF@f16"], "generate": {"shapes": {"x": [length]}}}
+    return client.post("/v2/models/add/diffs", files={"request": (None, json.dumps(asked))})
+
+
+def test_a_job_that_the_disk_refuses_says_so_and_frees_it(client, models):
+    upload(client, "add", adder())
+    with limited(resource.RLIMIT_FSIZE, 4 << 20):
+        job = ended(client, ok(start_diff(client, 600_000), 202))
+    assert (job["state"], job["error"]) == ("failed", "the server's system reported: File too large")
+    until(lambda: os.listdir(models / ".jobs" / job["id"]) == ["job.json"])
+
+
+def test_an_ending_that_the_disk_refuses_is_reported_and_written_later(models, monkeypatch):
+    ours, theirs, write, go_on = Jobs(models), Jobs(models), Claim.write, threading.Event()
+
+    def refuse(*_, **__):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    job = ours.submit("net", 1, "REF", lambda *_: go_on.wait() and "match", "diff")
+    monkeypatch.setattr(Claim, "write", refuse)
+    go_on.set()
+    until(lambda: ours.get(job.id).is_over)
+    assert (ours.get(job.id).verdict, theirs.get(job.id).is_over) == ("match", False)
+    with pytest.raises(OSError, match="No space"):
+        ours.submit("net", 1, "REF", lambda *_: "match")
+    assert os.listdir(models / ".jobs") == [job.id]
+    monkeypatch.setattr(Claim, "write", write)
+    until(lambda: theirs.get(job.id).is_over)
+    assert theirs.get(job.id).verdict == "match"
+
+
+@pytest.mark.parametrize("by_another_replica", [False, True])
+def test_a_deleted_job_stays_deleted_though_its_work_makes_the_folder_anew(models, by_another_replica):
+    ours, started, go_on = Jobs(models), threading.Event(), threading.Event()
+
+    def work(control, folder):
+        started.set()
+        go_on.wait()
+        (folder / BUNDLE).mkdir(parents=True)
+        return "match"
+
+    job = ours.submit("net", 1, "REF", work)
+    started.wait()
+    (Jobs(models) if by_another_replica else ours).delete(job.id)
+    go_on.set()
+    later = ours.submit("net", 1, "REF", lambda *_: "match")
+    until(lambda: ours.get(later.id).is_over)
+    assert os.listdir(models / ".jobs") == [later.id]
+    with pytest.raises(NotFoundError):
+        ours.get(job.id)
+
+
+def test_having_no_descriptors_is_not_taken_for_having_no_jobs(models):
+    jobs = Jobs(models)
+    job = jobs.submit("net", 1, "REF", lambda *_: "match")
+    until(lambda: Jobs(models).get(job.id).is_over)
+    for call in (jobs.all, lambda: jobs.get(job.id), lambda: jobs.delete(job.id)):
+        with pytest.raises(UnavailableError, match="Too many open files"), limited(resource.RLIMIT_NOFILE, 0):
+            call()
+    assert [(found.id, found.state) for found in jobs.all()] == [(job.id, "done")]
+
+
+def test_a_damaged_job_affects_only_itself(client, models):
+    upload(client, "add", adder())
+    whole = finished(client, start_diff(client))
+    original = until(lambda: [job for job in Jobs(models).all() if job.is_over])[0].id
+
+    def copy_with(letter, name, content):
+        folder = shutil.copytree(models / ".jobs" / original, models / ".jobs" / (letter * 32))
+        (folder / name).write_bytes(content)
+        return f"/v2/jobs/{folder.name}"
+
+    no_record = copy_with("a", "job.json", b'{"id": "\xff')
+    assert "damaged" in ok(client.get(no_record))["error"]
+    no_summary = copy_with("b", "diff.json", b"{")
+    assert "damaged" in refusal(client.get(f"{no_summary}/diff"), 409)
+    no_tensor = copy_with("c", "baseline-0.npy", b"")
+    asked = {"device": "REF@f16", "output": ok(client.get(f"{whole}/diff"))["outputs"][0]["name"]}
+    assert "damaged" in refusal(client.get(f"{no_tensor}/diff/histogram", params=asked), 409)
+    no_bundle = copy_with("d", "repro.zip", b"PK")
+    assert "damaged" in refusal(client.get(f"{no_bundle}/repro.zip"), 409)
+    (models / ".jobs" / ("e" * 32)).write_text("not a folder")
+
+    finished(client, start_diff(client))
+    assert len({job["id"] for job in ok(client.get("/v2/jobs"))["jobs"]}) == 6
+    assert {client.delete(url).status_code for url in (no_record, no_summary, no_tensor, no_bundle)} == {204}
+    assert len(ok(client.get("/v2/jobs"))["jobs"]) == 2
+    ok(client.get(f"{whole}/diff/histogram", params=asked))

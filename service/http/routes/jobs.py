@@ -93,20 +93,22 @@ def delete_job(request: Request, id: str) -> None:
 )
 def get_reproducer(request: Request, id: str, folder: str = ".") -> Response:
     """Download the model, its tensors, repro.py and report.md. `folder` picks one of the further faults."""
-    bundle = core_of(request).jobs.bundle(id)
-    if folder == ".":
-        return FileResponse(bundle, media_type="application/zip", filename="repro.zip")
-    return Response(bundles.part(bundle, folder), media_type="application/zip")
+    with core_of(request).jobs.open_bundle(id) as bundle:
+        if folder == ".":
+            return FileResponse(bundle, media_type="application/zip", filename="repro.zip")
+        return Response(bundles.part(bundle, folder), media_type="application/zip")
 
 
 @router.get("/v2/jobs/{id}/report.md", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 def get_report(request: Request, id: str, folder: str = ".") -> Response:
     """Get the report for a bug tracker. `folder` is a fault's `reproducer`."""
-    return PlainTextResponse(bundles.read(core_of(request).jobs.bundle(id), "report.md", folder))
+    with core_of(request).jobs.open_bundle(id) as bundle:
+        return PlainTextResponse(bundles.read(bundle, "report.md", folder))
 
 
 @router.get("/v2/jobs/{id}/graph")
 def get_graph(request: Request, id: str) -> Drawings:
     """Get the layers around each fault of a triage, laid out."""
-    file = core_of(request).jobs.results(id, "triage") / _DRAWINGS
-    return Drawings.model_validate_json(file.read_bytes()) if file.exists() else Drawings(drawings=[])
+    with core_of(request).jobs.open_results(id, "triage") as folder:
+        file = folder / _DRAWINGS
+        return Drawings.model_validate_json(file.read_bytes()) if file.exists() else Drawings(drawings=[])

@@ -54,6 +54,5 @@ def _submit(core: Core, asked: ProbeRequest) -> Job:
 @router.get("/v2/jobs/{id}/probe", response_model=ProbeReport)
 def get_probe(request: Request, id: str) -> Response:
     """Get every case's outcome, and the failures grouped by cause."""
-    jobs = core_of(request).jobs
-    jobs.results(id, "probe")
-    return Response(bundles.read(jobs.bundle(id), "report.json"), media_type="application/json")
+    with core_of(request).jobs.open_bundle(id, "probe") as bundle:
+        return Response(bundles.read(bundle, "report.json"), media_type="application/json")

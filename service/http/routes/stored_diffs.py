@@ -1,12 +1,14 @@
 """A diff as a job. Its tensors stay on the server, to be looked at in parts and triaged."""
 
 import asyncio
+import contextlib
 import re
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
+import numpy as np
 from fastapi import APIRouter, Query, Request, Response
 from starlette.formparsers import MultiPartException, MultiPartParser
 
@@ -120,13 +122,16 @@ def _request_in(parts: list[Part], model: Model, core: Core) -> DiffRequest:
     return replace(wanted, inputs=inputs, expected=expected)
 
 
-def _stored(request: Request, job_id: str) -> StoredDiff:
-    return StoredDiff(core_of(request).jobs.results(job_id, "diff"))
+@contextlib.contextmanager
+def _open_diff(request: Request, job_id: str) -> Iterator[StoredDiff]:
+    with core_of(request).jobs.open_results(job_id, "diff") as folder:
+        yield StoredDiff(folder)
 
 
 @router.get(_DIFF, response_model=DiffSummary)
 def get_diff(request: Request, id: str) -> Response:
-    return bodies.reply(_stored(request, id).summary)
+    with _open_diff(request, id) as stored:
+        return bodies.reply(stored.summary)
 
 
 @router.get(_DIFF + "/values")
@@ -141,18 +146,21 @@ def get_values(
     pairs: bool = False,
 ) -> Values:
     """Get every device's values. `mismatched` keeps those that `device` got wrong; `pairs` reads complex ones."""
-    return _stored(request, id).values(device, output, start, count, mismatched, pairs)
+    with _open_diff(request, id) as stored:
+        return stored.values(device, output, start, count, mismatched, pairs)
 
 
 @router.get(_DIFF + "/heatmap", response_model=HeatMap)
 def get_heat_map(request: Request, id: str, device: str, output: str, slice: str | None = None) -> Response:
     """Get an error map. `slice` is like `0,*,:,16:64`: an index, the worst along the axis, and two ranges to plot."""
-    return bodies.reply(_stored(request, id).heat_map(device, output, slice))
+    with _open_diff(request, id) as stored:
+        return bodies.reply(stored.heat_map(device, output, slice))
 
 
 @router.get(_DIFF + "/histogram")
 def get_histogram(request: Request, id: str, device: str, output: str) -> Histogram:
-    return _stored(request, id).histogram(device, output)
+    with _open_diff(request, id) as stored:
+        return stored.histogram(device, output)
 
 
 @router.post(
@@ -161,7 +169,12 @@ def get_histogram(request: Request, id: str, device: str, output: str) -> Histog
 async def triage_diff(request: Request, id: str) -> Job:
     """Start a triage on a stored diff's inputs, baseline, tolerance and options."""
     core, asked = core_of(request), await document_of(request, TriageOfDiff)
-    stored, job = await asyncio.to_thread(lambda: (_stored(request, id), core.jobs.get(id)))
+
+    def read() -> tuple[StoredDiff, list[np.ndarray], Job]:
+        with _open_diff(request, id) as stored:
+            return stored, stored.inputs(), core.jobs.get(id)
+
+    stored, inputs, job = await asyncio.to_thread(read)
     model = await core.repository.get(job.model_name or "", job.model_version)
     if model.stamp != stored.stamp:
         raise ConflictError(f"model {model.name!r} has been replaced since this diff; run the diff again")
@@ -170,7 +183,7 @@ async def triage_diff(request: Request, id: str) -> Job:
         names = [spec.name for spec in model.signature.inputs]
         baseline = stored.summary["baseline"]
         wanted = DiffRequest(
-            inputs=model.signature.convert_inputs(zip(names, stored.inputs(), strict=True)),
+            inputs=model.signature.convert_inputs(zip(names, inputs, strict=True)),
             outputs=[output["name"] for output in stored.summary["outputs"]],
             devices=[asked.device],
             baseline=REFERENCE if baseline == EXPECTED else baseline,
