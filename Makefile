@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ENV := .venv/.installed
 
-.PHONY: docs proto serve env test test-all test-browser fuzz-ir fuzz-tensors test-clients test-fleet test-intel bench bench-gpu bench-fleet bench-serve bench-triage soak record-release lint format constraints clean
+.PHONY: docs proto serve env test test-all test-browser fuzz-ir fuzz-tensors test-clients test-fleet test-intel bench bench-gpu bench-fleet bench-serve bench-streams bench-triage soak record-release lint format constraints clean
 
 serve: $(ENV)
 	$(BIN)/twinfer serve --examples $(ARGS)
@@ -88,8 +88,14 @@ test-intel: $(ENV) .venv-intel/.installed build/bench/resnet50/model.flops build
 bench-fleet: .venv-fleet/.installed
 	PYTHONPATH=tests/support tests/fleet/isolated.sh .venv-fleet/bin/python bench/fleet.py $(ARGS)
 
-bench-serve: $(ENV) .venv-clients/.installed .venv-mlserver/.installed
+bench-serve: $(ENV) .venv-clients/.installed .venv-mlserver/.installed bench-streams
 	PYTHONPATH=tests/support $(BIN)/python bench/serve.py $(ARGS)
+
+bench-streams: $(ENV) $(foreach name,resnet50 mobilenetv3 minilm,build/bench/$(name)/model.flops)
+	$(BIN)/python bench/streams.py build/bench $(STREAMS_ARGS)
+
+build/bench/%/model.flops: | .venv-bench/.installed
+	.venv-bench/bin/python bench/export_openvino.py build/bench $*
 
 bench-triage: $(ENV)
 	PYTHONPATH=tests/support:tests/support/planted $(BIN)/python bench/triage.py $(ARGS)

@@ -25,7 +25,7 @@ class Positional(torch.nn.Module):
         super().__init__()
         self.names = list(workload.feed())
         if workload.loader == MobileNetV3.__name__:
-            self.network = MobileNetV3(workload.hub_id)
+            self.network = MobileNetV3()
         else:
             self.network = getattr(transformers, workload.loader).from_pretrained(workload.hub_id, dtype=torch.float32)
             self.network.config.use_cache = False

@@ -1,48 +1,73 @@
-"""MobileNetV3-Large over published weights. `transformers` would need timm for it, and timm needs torchvision."""
+"""MobileNetV3-Large with seeded weights. `transformers` would need timm for it, and timm needs torchvision."""
 
 import torch
-from huggingface_hub import hf_hub_download
-from safetensors.torch import load_file
-from torch.nn import functional
+from torch import nn
 
-_STAGES = [(1, 1), (2, 2), (3, 2), (4, 2), (2, 1), (3, 2)]
-"""Each stage has so many blocks, and its first block has this stride."""
-_FIRST_HARDSWISH_STAGE = 3
+# Each block has a kernel size, expanded and output channels, whether it has squeeze-and-excitation, and a stride.
+_RELU_BLOCKS = [
+    (3, 16, 16, False, 1),
+    (3, 64, 24, False, 2),
+    (3, 72, 24, False, 1),
+    (5, 72, 40, True, 2),
+    (5, 120, 40, True, 1),
+    (5, 120, 40, True, 1),
+]
+_HARDSWISH_BLOCKS = [
+    (3, 240, 80, False, 2),
+    (3, 200, 80, False, 1),
+    (3, 184, 80, False, 1),
+    (3, 184, 80, False, 1),
+    (3, 480, 112, True, 1),
+    (3, 672, 112, True, 1),
+    (5, 672, 160, True, 2),
+    (5, 960, 160, True, 1),
+    (5, 960, 160, True, 1),
+]
+_SQUEEZED_CHANNELS = {72: 24, 120: 32, 480: 120, 672: 168, 960: 240}
 
 
-class MobileNetV3(torch.nn.Module):
-    def __init__(self, hub_id):
+def _convolution(inputs, outputs, activation, size=1, stride=1, groups=1):
+    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, groups=groups, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs, momentum=None), activation())
+
+
+class _SqueezeAndExcitation(nn.Sequential):
+    def __init__(self, channels):
+        squeezed = _SQUEEZED_CHANNELS[channels]
+        squeeze, excite = nn.Conv2d(channels, squeezed, 1), nn.Conv2d(squeezed, channels, 1)
+        super().__init__(nn.AdaptiveAvgPool2d(1), squeeze, nn.ReLU(), excite, nn.Hardsigmoid())
+
+    def forward(self, x):
+        return x * super().forward(x)
+
+
+class _InvertedResidual(nn.Sequential):
+    def __init__(self, inputs, activation, size, expanded, outputs, is_excited, stride):
+        super().__init__(
+            _convolution(inputs, expanded, activation) if expanded != inputs else nn.Identity(),
+            _convolution(expanded, expanded, activation, size, stride, groups=expanded),
+            _SqueezeAndExcitation(expanded) if is_excited else nn.Identity(),
+            _convolution(expanded, outputs, nn.Identity),
+        )
+        self.has_shortcut = stride == 1 and inputs == outputs
+
+    def forward(self, x):
+        return x + super().forward(x) if self.has_shortcut else super().forward(x)
+
+
+class MobileNetV3(nn.Module):
+    def __init__(self):
         super().__init__()
-        self.weights = load_file(hf_hub_download(hub_id, "model.safetensors"))
-        self.shapes = {name: tuple(weight.shape) for name, weight in self.weights.items()}  # so that none is traced
+        torch.manual_seed(0)
+        channels = 16
+        self.layers = nn.Sequential(_convolution(3, channels, nn.Hardswish, 3, 2))
+        for activation, blocks in ((nn.ReLU, _RELU_BLOCKS), (nn.Hardswish, _HARDSWISH_BLOCKS)):
+            for block in blocks:
+                self.layers.append(_InvertedResidual(channels, activation, *block))
+                channels = block[2]
+        self.layers.extend([_convolution(channels, 960, nn.Hardswish), nn.AdaptiveAvgPool2d(1), nn.Flatten()])
+        self.layers.extend([nn.Linear(960, 1280), nn.Hardswish(), nn.Linear(1280, 1000)])
+        self.layers(torch.randn(4, 3, 224, 224))  # the batch norms take their statistics, so activations keep a scale
 
     def forward(self, pixel_values):
-        x = functional.hardswish(self._convolve(pixel_values, "conv_stem", "bn1", stride=2))
-        for stage, (blocks, stride) in enumerate(_STAGES):
-            activate = functional.hardswish if stage >= _FIRST_HARDSWISH_STAGE else functional.relu
-            for block in range(blocks):
-                y = self._run_block(x, f"blocks.{stage}.{block}.", activate, 1 if block else stride)
-                x = x + y if block or not stage else y
-        x = functional.hardswish(self._convolve(x, "blocks.6.0.conv", "blocks.6.0.bn1"))
-        x = functional.hardswish(self._convolve(functional.adaptive_avg_pool2d(x, 1), "conv_head"))
-        return (functional.linear(x.flatten(1), self.weights["classifier.weight"], self.weights["classifier.bias"]),)
-
-    def _run_block(self, x, at, activate, stride):
-        if at + "conv_pwl.weight" not in self.weights:  # the first block does not expand its channels
-            x = activate(self._convolve(x, at + "conv_dw", at + "bn1", is_depthwise=True))
-            return self._convolve(x, at + "conv_pw", at + "bn2")
-        x = activate(self._convolve(x, at + "conv_pw", at + "bn1"))
-        x = activate(self._convolve(x, at + "conv_dw", at + "bn2", stride, is_depthwise=True))
-        if at + "se.conv_reduce.weight" in self.weights:
-            squeezed = functional.relu(self._convolve(x.mean((2, 3), keepdim=True), at + "se.conv_reduce"))
-            x = x * functional.hardsigmoid(self._convolve(squeezed, at + "se.conv_expand"))
-        return self._convolve(x, at + "conv_pwl", at + "bn3")
-
-    def _convolve(self, x, name, norm=None, stride=1, is_depthwise=False):
-        weight, bias = self.weights[f"{name}.weight"], self.weights.get(f"{name}.bias")
-        channels, _, size, _ = self.shapes[f"{name}.weight"]
-        x = functional.conv2d(x, weight, bias, stride, size // 2, groups=channels if is_depthwise else 1)
-        if norm is None:
-            return x
-        parts = (self.weights[f"{norm}.{part}"] for part in ("running_mean", "running_var", "weight", "bias"))
-        return functional.batch_norm(x, *parts)
+        return (self.layers(pixel_values),)

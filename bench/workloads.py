@@ -31,7 +31,7 @@ class Workload:
     name: str
     hub_id: str
     loader: str
-    """This class loads it. It is in `transformers`, except for MobileNetV3."""
+    """This class in `transformers` loads it. MobileNetV3 is our own, with seeded weights and no `hub_id`."""
     feed: Callable[..., Feed]
     quantised: str | None = None
     unquantised: str | None = None
@@ -49,7 +49,7 @@ WORKLOADS = {
     workload.name: workload
     for workload in (
         Workload("resnet50", *_RESNET),
-        Workload("mobilenetv3", "timm/mobilenetv3_large_100.ra_in1k", "MobileNetV3", images),
+        Workload("mobilenetv3", "", "MobileNetV3", images),
         Workload("minilm", "sentence-transformers/all-MiniLM-L6-v2", "AutoModel", tokens),
         Workload("bert", "google-bert/bert-base-uncased", "AutoModel", tokens),
         Workload("vit", "google/vit-base-patch16-224", "AutoModelForImageClassification", images),

@@ -1,0 +1,288 @@
+"""Calls a second from many callers: the library, and the server over gRPC and HTTP, beside OpenVINO's streams.
+
+FOLDER holds NAME/model.xml for names in workloads.py. It needs only twinfer with its `openvino` extra, and no network.
+Each caller has inputs of its own, and every distinct reply is checked against OpenVINO's.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import callers
+import numpy as np
+import psutil
+from callers import GrpcRequest, HttpRequest, Record, count_calls_a_second, find_percentile_ms, repeat
+from timing import print_table, require_close, verdict
+from workloads import WORKLOADS, Feed
+
+NAMES = ("resnet50", "mobilenetv3", "minilm")
+PEER, LIBRARY, GRPC, HTTP = "OpenVINO", "library", "gRPC", "binary HTTP"
+SHARE_TARGETS = {LIBRARY: 1.0, GRPC: 0.8, HTTP: 0.8}
+DATATYPES = {"float32": "FP32", "int64": "INT64"}
+SPAWN = multiprocessing.get_context("spawn")
+
+
+@dataclass
+class Measurement:
+    """This is one engine on one model. Memory is resident, in MB, after the lone caller and after the crowd."""
+
+    lone: Record
+    crowd: list[Record]
+    memory: tuple[float, float] | None = None
+    front_cpu_seconds: float | None = None
+    """The server's own process took this much processor time for the crowd, beside its workers."""
+
+
+def measure_memory(process: psutil.Process) -> float:
+    return sum(each.memory_info().rss for each in (process, *process.children(recursive=True))) / 1e6
+
+
+def measure_openvino(xml: Path, feeds: list[Feed], seconds: float) -> Measurement:
+    from openvino_peer import openvino
+
+    def compile_for(hint: str) -> Any:
+        settings = {"PERFORMANCE_HINT": hint, "INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+        return openvino.Core().compile_model(xml, "CPU", settings)
+
+    def call_alone() -> Record:
+        request = compile_for("LATENCY").create_infer_request()
+        return [
+            repeat(lambda: request.infer(feeds[0], share_inputs=True, share_outputs=True)[0].tobytes(), duration)
+            for duration in (seconds / 8, seconds / 4)
+        ][-1]
+
+    def call_together(duration: float) -> list[Record]:
+        records = [Record() for _ in feeds]
+
+        def note_answer(request: Any, sent: tuple[int, float]) -> None:
+            answered = time.perf_counter()
+            records[sent[0]].add(answered - sent[1], request.get_output_tensor(0).data.tobytes())
+            records[sent[0]].seconds = answered - started
+
+        queue.set_callback(note_answer)
+        started = time.perf_counter()
+        calls = 0
+        while calls < len(feeds) or time.perf_counter() - started < duration:
+            queue.get_idle_request_id()  # the wait for a free request is no part of a call's latency
+            caller = calls % len(feeds)
+            queue.start_async(feeds[caller], (caller, time.perf_counter()), share_inputs=True)
+            calls += 1
+        queue.wait_all()
+        return records
+
+    lone = call_alone()
+    queue = openvino.AsyncInferQueue(compile_for("THROUGHPUT"), len(feeds))
+    call_together(seconds / 4)
+    return Measurement(lone, call_together(seconds))
+
+
+def measure_library(xml: Path, feeds: list[Feed], seconds: float) -> Measurement:
+    import twinfer
+
+    model = twinfer.load(xml)
+    output = model.outputs[0].name
+
+    def call(feeds: list[Feed], duration: float) -> list[Record]:
+        with ThreadPoolExecutor(len(feeds)) as threads:
+            return list(threads.map(lambda feed: repeat(lambda: model(feed)[output].tobytes(), duration), feeds))
+
+    call(feeds[:1], 0)
+    call(feeds[:1], seconds / 8)
+    (lone,) = call(feeds[:1], seconds / 4)
+    memory_of_one = measure_memory(psutil.Process())
+    call(feeds, seconds / 4)
+    crowd = call(feeds, seconds)
+    return Measurement(lone, crowd, (memory_of_one, measure_memory(psutil.Process())))
+
+
+def run_in_new_process(measure: Callable[..., Measurement], *arguments: Any) -> Measurement:
+    """Keep one engine's threads and memory away from the next one's figures."""
+    with ProcessPoolExecutor(1, SPAWN) as process:
+        return process.submit(measure, *arguments).result()
+
+
+@dataclass
+class Server:
+    process: psutil.Process
+    http: str
+    grpc: str
+
+    def encode(self, protocol: str, name: str, feed: Feed) -> GrpcRequest | HttpRequest:
+        from twinfer.service.grpc.protocol import find_message_class
+
+        inputs = [{"name": key, "datatype": DATATYPES[x.dtype.name], "shape": x.shape} for key, x in feed.items()]
+        raw = [array.tobytes() for array in feed.values()]
+        if protocol == GRPC:
+            message = find_message_class("inference.ModelInferRequest")
+            return GrpcRequest(
+                self.grpc, message(model_name=name, inputs=inputs, raw_input_contents=raw).SerializeToString()
+            )
+        sized = [x | {"parameters": {"binary_data_size": len(data)}} for x, data in zip(inputs, raw, strict=True)]
+        head = json.dumps({"inputs": sized, "parameters": {"binary_data_output": True}}).encode()
+        return HttpRequest(self.http, f"/v2/models/{name}/infer", len(head), b"".join([head, *raw]))
+
+
+@contextlib.contextmanager
+def start_server(folder: Path, names: Sequence[str]) -> Iterator[Server]:
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in names:
+            (version := Path(scratch, "models", name, "1")).mkdir(parents=True)
+            for file in ("model.xml", "model.bin"):
+                (version / file).symlink_to((folder / name / file).resolve())
+        command = [sys.executable, "-P", "-c", "from twinfer.service.cli import main; main()", "serve"]
+        flags = ["--host", "127.0.0.1", "--port", "0", "--grpc-port", "0", "--models", f"{scratch}/models"]
+        with (log := Path(scratch, "log")).open("w") as sink:
+            process = psutil.Popen([*command, *flags], stdin=subprocess.DEVNULL, stderr=sink)
+        try:
+            while not (lines := [line for line in log.read_text().split("\n")[:-1] if '"listening"' in line]):
+                if process.poll() is not None:
+                    raise SystemExit(log.read_text())
+                time.sleep(0.05)
+            listening = json.loads(lines[0])
+            yield Server(process, listening["url"].removeprefix("http://"), listening["grpc"])
+        finally:
+            process.terminate()
+            process.wait()
+
+
+def extract_output(engine: str, reply: bytes) -> np.ndarray:
+    """Return the elements of a reply's first output."""
+    from twinfer.service.grpc.protocol import find_message_class
+
+    if engine == GRPC:
+        reply = find_message_class("inference.ModelInferResponse").FromString(reply).raw_output_contents[0]
+    elif engine == HTTP:
+        head, length = json.JSONDecoder().raw_decode(reply.decode("latin-1"))
+        reply = reply[length : length + head["outputs"][0]["parameters"]["binary_data_size"]]
+    return np.frombuffer(reply, np.float32)
+
+
+class Bench:
+    def __init__(self, folder: Path, caller_count: int, seconds: float) -> None:
+        self.folder = folder
+        self.caller_count = caller_count
+        self.seconds = seconds
+        self.results: dict[str, dict[str, Measurement]] = {}
+        self._pool_size = max(caller_count, 2)
+        self.pool = ProcessPoolExecutor(self._pool_size, SPAWN, callers.join_pool, (SPAWN.Barrier(self._pool_size),))
+
+    def measure(self, name: str) -> None:
+        xml, feeds = WORKLOADS[name].xml(self.folder), self._make_feeds(name)
+        results = self.results[name] = {
+            PEER: run_in_new_process(measure_openvino, xml, feeds, self.seconds),
+            LIBRARY: run_in_new_process(measure_library, xml, feeds, self.seconds),
+        }
+        with start_server(self.folder, [name]) as server:
+            requests = {protocol: [server.encode(protocol, name, x) for x in feeds] for protocol in (GRPC, HTTP)}
+            lone = {protocol: self._warm_and_send(each[:1], self.seconds / 4)[0] for protocol, each in requests.items()}
+            memory_of_one = measure_memory(server.process)
+            for protocol, each in requests.items():
+                self._send(each, self.seconds / 4)
+                before = sum(server.process.cpu_times()[:2])
+                crowd = self._send(each, self.seconds)
+                front = sum(server.process.cpu_times()[:2]) - before
+                memory = memory_of_one, measure_memory(server.process)
+                results[protocol] = Measurement(lone[protocol], crowd, memory, front)
+        for engine, result in results.items():
+            for caller, record in (*enumerate(result.crowd), (0, result.lone)):
+                self._check(name, engine, caller, record)
+
+    def measure_interference(self, long_batch: int) -> list[list[str]]:
+        """Time the quickest model over gRPC, alone and then beside large batches of the slowest."""
+        short, *_, long = sorted(self.results, key=lambda name: np.median(self.results[name][LIBRARY].lone.latencies))
+        with start_server(self.folder, [short, long]) as server:
+            quick = server.encode(GRPC, short, self._make_feeds(short)[0])
+            slow = server.encode(GRPC, long, WORKLOADS[long].feed(long_batch))
+            self._send([slow], 0)
+            (alone,) = self._warm_and_send([quick], self.seconds / 2)
+            beside, long_calls = self._send([quick, slow], self.seconds)
+        for record in (alone, beside):
+            self._check(short, GRPC, 0, record)
+        own, p99 = find_percentile_ms([alone], 50), find_percentile_ms([beside], 99)
+        described = f"{long} at batch {long_batch}, {find_percentile_ms([long_calls], 50):,.0f} ms"
+        figures = own, find_percentile_ms([alone], 99), find_percentile_ms([beside], 50), p99, p99 - own
+        return [[short, described, *(f"{figure:.1f}" for figure in figures), verdict(p99 - own, 50)]]
+
+    def _make_feeds(self, name: str) -> list[Feed]:
+        batch = WORKLOADS[name].feed(self.caller_count)
+        return [{key: array[n : n + 1] for key, array in batch.items()} for n in range(self.caller_count)]
+
+    def _send(self, requests: Sequence[GrpcRequest | HttpRequest], seconds: float) -> list[Record]:
+        padded = [*requests, *[None] * (self._pool_size - len(requests))]
+        return list(filter(None, self.pool.map(callers.send_repeatedly, padded, [seconds] * self._pool_size)))
+
+    def _warm_and_send(self, requests: Sequence[GrpcRequest | HttpRequest], seconds: float) -> list[Record]:
+        self._send(requests, 0)
+        self._send(requests, seconds / 2)
+        return self._send(requests, seconds)
+
+    def _check(self, name: str, engine: str, caller: int, record: Record) -> None:
+        expected = extract_output(PEER, self.results[name][PEER].crowd[caller].replies[0])
+        for reply in record.replies:
+            require_close(f"{name}, {engine}", extract_output(engine, reply), expected, WORKLOADS[name].tolerance)
+
+
+def describe_throughput(results: dict[str, Measurement]) -> Iterator[list[str]]:
+    for engine, result in results.items():
+        rate = count_calls_a_second(result.crowd)
+        share = rate / count_calls_a_second(results[PEER].crowd)
+        target = SHARE_TARGETS.get(engine)
+        met = f"≥ {target:g}: {'met' if share >= target else 'MISSED'}" if target else ""
+        latencies = [find_percentile_ms(x, percent) for x in (result.crowd, [result.lone]) for percent in (50, 99)]
+        cores = ""
+        if result.front_cpu_seconds is not None:
+            seconds = max(record.seconds for record in result.crowd)
+            of_callers = sum(record.cpu_seconds for record in result.crowd)
+            cores = f"{result.front_cpu_seconds / seconds:.2f}, {of_callers / seconds:.2f}"
+        yield [engine, f"{rate:,.0f}", f"{share:.2f}", met, *(f"{ms:.2f}" for ms in latencies), cores]
+
+
+def describe_memory(results: dict[str, dict[str, Measurement]], caller_count: int) -> Iterator[list[str]]:
+    for name, by_engine in results.items():
+        for label, engine in (("library", LIBRARY), ("server and worker", HTTP)):
+            one, many = by_engine[engine].memory
+            each = (many - one) / max(caller_count - 1, 1)
+            yield [name, label, f"{one:.0f}", f"{many:.0f}", f"{many / one:.2f}", f"{each:.1f}"]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, metavar="FOLDER")
+    parser.add_argument("names", nargs="*", metavar="NAME", default=NAMES, help=f"by default, {', '.join(NAMES)}")
+    parser.add_argument("--callers", type=int, default=16)
+    parser.add_argument("--seconds", type=float, default=3, help="of load on each engine with each model")
+    parser.add_argument("--long-batch", type=int, default=128, help="of the long call that a short one runs beside")
+    options = parser.parse_args()
+    for name in options.names:
+        if name not in WORKLOADS or not WORKLOADS[name].xml(options.folder).exists():
+            parser.error(f"{name} must be one of {', '.join(WORKLOADS)}, and be at {options.folder / name}/model.xml")
+    print(f"{len(os.sched_getaffinity(0))} cores, load average {os.getloadavg()[0]:.1f} at the start")
+    bench = Bench(options.folder, options.callers, options.seconds)
+    with bench.pool:
+        header = ["engine", "calls/s", "of OpenVINO's", "target", "p50 ms", "p99 ms", "one caller: p50", "p99"]
+        for name in options.names:
+            bench.measure(name)
+            rows = describe_throughput(bench.results[name])
+            print_table(f"{name}, {options.callers} callers", [*header, "cores: front process, callers"], rows)
+        header = ["model", "process", "one caller", f"{options.callers} callers", "ratio", "for each further caller"]
+        print_table("Resident memory, MB", header, describe_memory(bench.results, options.callers))
+        if len(bench.results) > 1:
+            header = ["short call", "long call", "alone: p50", "p99", "beside: p50", "p99", "p99 over own", "target"]
+            print_table("A short call beside a long one, ms", header, bench.measure_interference(options.long_batch))
+
+
+if __name__ == "__main__":
+    main()
