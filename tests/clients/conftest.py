@@ -10,7 +10,9 @@ ECHO = """<net name="echo" version="11"><layers>
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("server") / "models", "--examples", "--device", "REF") as server:
+    with Server(
+        tmp_path_factory.mktemp("server") / "models", "--examples", "--device", "REF", "--grpc-port", "0"
+    ) as server:
         until(lambda: server.client.get("/v2/health/ready").is_success)
         yield server
 

@@ -4,12 +4,15 @@ import io
 import json
 import struct
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import numpy as np
 import pytest
+from google.protobuf import descriptor_pool
 from grpc import StatusCode
 from grpc_calls import InferRequest, Stub, integers_of, parameters_of, refused, request
+from grpc_tools import protoc
 from PIL import Image
 from server_process import Server, until
 from serving import adder, echo, files_of, ok, upload
@@ -18,6 +21,7 @@ from twinfer.runtime import packing
 from twinfer.runtime.dtypes import DType
 from twinfer.service.datatypes import datatype_of
 from twinfer.service.errors import ErrorCode
+from twinfer.service.grpc import protocol
 from twinfer.service.grpc.edge import STATUSES
 
 
@@ -44,6 +48,18 @@ def echo_of(server):
         return f"echo-{dtype.name}"
 
     return find
+
+
+def test_the_descriptors_are_those_of_the_proto_files(tmp_path):
+    folder = Path(protocol.__file__).parent
+    arguments = [f"-I{folder}", f"--descriptor_set_out={tmp_path / 'set'}", "inference.proto", "health.proto"]
+    assert protoc.main(["protoc", *arguments]) == 0
+    assert (tmp_path / "set").read_bytes() == (folder / "descriptors.binpb").read_bytes(), "run `make proto`"
+
+
+def test_the_default_pool_is_left_to_stock_clients():
+    with pytest.raises(KeyError):
+        descriptor_pool.Default().FindMessageTypeByName(InferRequest.DESCRIPTOR.full_name)
 
 
 def test_health_and_metadata(stub):
