@@ -27,11 +27,12 @@ ENV PATH=/opt/twinfer/bin:$PATH \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     TWINFER_HOST=0.0.0.0 \
     TWINFER_PORT=8000 \
+    TWINFER_GRPC_PORT=8081 \
     TWINFER_MODELS=/models \
     TWINFER_CACHE=/cache
 USER 10001
 VOLUME ["/models", "/cache"]
-EXPOSE 8000
+EXPOSE 8000 8081
 HEALTHCHECK --interval=15s --timeout=5s --start-period=60s CMD ["python", "-m", "twinfer.service.healthcheck"]
 ENTRYPOINT ["twinfer"]
 CMD ["serve"]

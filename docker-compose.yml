@@ -4,6 +4,7 @@
 #                                                       an Intel GPU (the `intel` profile), on port 8003
 # TWINFER_API_KEY=... RAY_AUTH_TOKEN=... docker compose up head node
 #                                                       three Ray nodes (the `cluster` profile), on port 8002
+# Each serves gRPC on its port plus 81: the first on 8081.
 
 x-server: &server
   build: .
@@ -35,12 +36,12 @@ x-ray-node: &ray-node
 services:
   twinfer:
     <<: *server
-    ports: ["127.0.0.1:8000:8000"]
+    ports: ["127.0.0.1:8000:8000", "127.0.0.1:8081:8081"]
 
   twinfer-gpu:
     <<: *server
     profiles: [gpu]
-    ports: ["127.0.0.1:8001:8000"]
+    ports: ["127.0.0.1:8001:8000", "127.0.0.1:8082:8081"]
     deploy:
       resources:
         reservations:
@@ -52,12 +53,12 @@ services:
   twinfer-intel:
     <<: *server
     profiles: [intel]
-    ports: ["127.0.0.1:8003:8000"]
+    ports: ["127.0.0.1:8003:8000", "127.0.0.1:8084:8081"]
     devices: ["/dev/dri:/dev/dri"]
     # The image's user may open the GPU only as a member of the host's group that owns it. 65534 grants nothing.
     group_add: ["${RENDER_GID:-65534}"]
 
-  # Ray's ports are open on the network `cluster` alone. Only HTTP is published.
+  # Ray's ports are open on the network `cluster` alone. Only HTTP and gRPC are published.
   head:
     <<: [*ray-node, *server]
     command:
@@ -67,7 +68,7 @@ services:
     environment:
       <<: *keys
       RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:-}
-    ports: ["127.0.0.1:8002:8000"]
+    ports: ["127.0.0.1:8002:8000", "127.0.0.1:8083:8081"]
 
   node:
     <<: *ray-node

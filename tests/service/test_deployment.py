@@ -50,6 +50,8 @@ def test_the_image_has_a_health_check_and_starts_the_server():
 def test_compose_keeps_models_and_publishes_on_loopback_only(service):
     assert f"models:{ENVIRONMENT['TWINFER_MODELS']}" in service["volumes"]
     assert all(port.startswith("127.0.0.1:") for port in service["ports"])
+    listened_on = [ENVIRONMENT["TWINFER_PORT"], ENVIRONMENT["TWINFER_GRPC_PORT"]]
+    assert [port.rpartition(":")[2] for port in service["ports"]] == listened_on
     variables = {
         name.removeprefix("TWINFER_").lower() for name in (*service["environment"], *ENVIRONMENT) if "TWINFER" in name
     }
@@ -76,7 +78,7 @@ def test_compose_has_a_cluster_profile_that_publishes_none_of_rays_ports():
     head, node = COMPOSE["services"]["head"], COMPOSE["services"]["node"]
     assert head["profiles"] == node["profiles"] == ["cluster"]
     assert head["build"]["args"]["EXTRAS"].strip("[]") in PROJECT["project"]["optional-dependencies"]
-    assert [port.rpartition(":")[2] for port in head["ports"]] == [ENVIRONMENT["TWINFER_PORT"]]
+    assert [port.rpartition(":")[2] for port in head["ports"]] == FINAL["EXPOSE"].split()
     assert "ports" not in node
 
 
