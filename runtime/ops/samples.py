@@ -1,4 +1,4 @@
-"""The examples that each op carries. Tests and `twinfer probe` run them in every type and at edge shapes."""
+"""Samples are the examples that each op carries. Tests and `twinfer probe` run them in every type."""
 
 from __future__ import annotations
 
@@ -14,22 +14,22 @@ from twinfer.runtime.graph import Extent, Graph, Node, Port
 from twinfer.runtime.op import Op
 
 F32_ONLY = (DType.f32,)
-"""The `types` of a sample about geometry, which other types would only repeat."""
+"""These are the `types` of a sample about geometry, which other types would only repeat."""
 
 
 @dataclass(frozen=True)
 class Feed:
-    """One input of a sample."""
+    """A feed draws the values of one input of a sample."""
 
     draw: Callable[[np.random.Generator, DType], Any]
     dtype: DType | None = None
-    """None takes the type that the sample is being run in."""
+    """A dtype of None takes the type that the sample is being run in."""
     is_constant: bool = False
     is_fixed: bool = False
-    """Its shape stays static even when the sample is run with dynamic dimensions."""
+    """If this is set, the input's shape stays static even when the sample is run with dynamic dimensions."""
 
     def const(self) -> Feed:
-        """As a Const layer, like a weight."""
+        """Return this feed as a Const layer, like a weight."""
         return replace(self, is_constant=True)
 
     def typed(self, dtype: DType) -> Feed:
@@ -37,7 +37,7 @@ class Feed:
 
 
 def normal(*shape: int, scale: float = 1.0) -> Feed:
-    """Normally distributed floats. For integers, small values that no op overflows by accident."""
+    """Draw normally distributed floats or, for integers, small values that no op overflows by accident."""
 
     def draw(rng: np.random.Generator, dtype: DType) -> Any:
         if dtype.is_float:
@@ -52,12 +52,13 @@ def normal(*shape: int, scale: float = 1.0) -> Feed:
 
 
 def wide(*shape: int) -> Feed:
-    """Integers from the type's whole range, its limits among them; floats with NaN, infinities and zeros."""
+    """Draw integers from the type's whole range, its limits among them, or floats with NaN, infinities and zeros."""
 
     def draw(rng: np.random.Generator, dtype: DType) -> Any:
         if dtype.is_integer:
             low, high = dtype.limits
-            drawn, edges = rng.integers(low, high, shape, dtype.numpy, endpoint=True), [low, high, 0, max(low, -1), 1]
+            drawn = rng.integers(low, high, shape, dtype.numpy, endpoint=True)
+            edges = [low, high, 0, max(low, -1), 1]
         elif dtype.is_float:
             drawn = np.asarray(rng.standard_normal(shape) * 10.0 ** rng.integers(-2, 3, shape))
             edges = [np.nan, np.inf, -np.inf, 0.0, -0.0]  # type: ignore[list-item]
@@ -71,24 +72,24 @@ def wide(*shape: int) -> Feed:
 
 
 def uniform(low: float, high: float, *shape: int) -> Feed:
-    """From low up to, but not including, high."""
+    """Draw values from `low` up to, but not including, `high`."""
     return Feed(
         lambda rng, dtype: rng.uniform(low, high, shape) if dtype.is_float else rng.integers(int(low), int(high), shape)
     )
 
 
 def integers(low: int, high: int, *shape: int, dtype: DType = DType.i64) -> Feed:
-    """The same, in a type of their own: for indices."""
+    """Draw indices from `low` up to, but not including, `high`, in a type of their own."""
     return uniform(low, high, *shape).typed(dtype)
 
 
 def given(values: Any, dtype: DType | None = None) -> Feed:
-    """These values, as an input of the model with a static shape."""
+    """Feed these values as an input of the model with a static shape."""
     return Feed(lambda rng, _: values, dtype, is_fixed=True)
 
 
 def fixed(values: Any, dtype: DType | None = DType.i64) -> Feed:
-    """These values, as a Const layer: for axes, target shapes and the like."""
+    """Feed these values as a Const layer, as suits axes, target shapes and the like."""
     return given(values, dtype).const()
 
 
@@ -98,10 +99,11 @@ class Case(NamedTuple):
 
 
 class Sample:
-    """An op's inputs, and its attributes as keywords.
+    """A sample takes an op's inputs, and its attributes as keywords.
 
     `types` narrows the definition's types, and `versions` its versions. `differs` says why OpenVINO's CPU
-    plugin does not give the reference's answer here, where the specification or our own choice wins.
+    plugin does not give REF's answer here. That must be a fault of the plugin, or a point on which OpenVINO's
+    implementations disagree: where its reference and its plugins agree, the op follows them and says so in `choices`.
     """
 
     def __init__(
@@ -116,11 +118,12 @@ class Sample:
         self.types, self.versions, self.differs = types, versions, differs
 
     def case(self, definition: type[Op], version: int, dtype: DType, dynamic: bool = False, seed: int = 0) -> Case:
-        """A graph of this one op. An attribute given as a function is called with the type."""
+        """Build a graph of this one op, and its inputs. An attribute given as a function is called with the type."""
         rng = np.random.default_rng(seed)
         operands, ports, arrays = [], [], []
         for n, feed in enumerate(self.feeds):
-            own, name = feed.dtype or dtype, f"x{n}"
+            own = feed.dtype or dtype
+            name = f"x{n}"
             array = own.cast(feed.draw(rng, own))
             if feed.is_constant:
                 operands.append(constant(name, array, own))
@@ -136,7 +139,7 @@ class Sample:
 
 
 class Variant(NamedTuple):
-    """One sample of one version of an op, in one type."""
+    """A variant is one sample of one version of an op, in one type."""
 
     definition: type[Op]
     version: int
@@ -155,7 +158,7 @@ class Variant(NamedTuple):
 
 
 def variants(definition: type[Op]) -> list[Variant]:
-    """Each sample in every type on its newest version, and in its first type on the older ones."""
+    """Return each sample in every type on its newest version, and in its first type on the older ones."""
     found = []
     for number, sample in enumerate(definition.samples):
         *older, newest = sample.versions or definition.versions

@@ -1,1 +1,1 @@
-"""Ops that slide a window over the spatial axes."""
+"""These ops slide a window over the spatial axes."""

@@ -1,4 +1,4 @@
-"""Convolutions, forward and transposed, plain and in groups."""
+"""These ops are the convolutions: forward and transposed, plain and in groups."""
 
 from __future__ import annotations
 
@@ -16,15 +16,15 @@ from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Index, Tensor
 from twinfer.runtime.op import Operand, common_type, op, require_integers
 from twinfer.runtime.ops.convolution.windows import (
-    Slide,
+    WindowDim,
     Windowed,
-    overlaps,
-    per_axis,
+    dilate,
+    expand_per_axis,
+    iter_tap_patches,
+    iter_tap_slices,
+    locate_tap,
     require_between,
     require_spatial,
-    shifted,
-    span,
-    under_window,
 )
 from twinfer.runtime.ops.samples import F32_ONLY, Sample, fixed, given, integers, normal, wide
 from twinfer.runtime.shapes import Dim, Shape, ceil_div, greatest, require, same
@@ -32,7 +32,7 @@ from twinfer.runtime.traits import Trait
 
 
 @op()
-class _Filtering(Windowed):
+class _GroupedConvolution(Windowed):
     """A plain convolution is treated as one group."""
 
     is_grouped: ClassVar[bool] = False
@@ -40,8 +40,8 @@ class _Filtering(Windowed):
     types = (*FLOATS, DType.i32, DType.i64, DType.i8, DType.u8)
     choices = "Integer sums wrap."
 
-    def grouped(self, x: Sequence[Dim], w: Sequence[Dim], inputs_at: int) -> tuple[Any, Any]:
-        """The shapes of the input and the weights, each with an axis for the groups."""
+    def split_groups(self, x: Sequence[Dim], w: Sequence[Dim], inputs_at: int) -> tuple[Any, Any]:
+        """Return the shapes of the input and the weights, each with an axis for the groups."""
         require_spatial(len(x))
         rank = len(x) + self.is_grouped
         require(len(w) == rank, f"the weights must have rank {rank} for an input of rank {len(x)}, not {len(w)}")
@@ -51,26 +51,29 @@ class _Filtering(Windowed):
 
 
 @op()
-class _Forward(_Filtering):
+class _Forward(_GroupedConvolution):
     traits = Trait.PRODUCT | Trait.ALL_DATA
 
     def dtypes(self, x: DType, w: DType) -> DType:
         return common_type(x, w, among=NUMBERS)
 
     def shapes(self, x: Operand, w: Operand) -> Shape:
-        _, (groups, outputs, _, *window) = self.grouped(x.shape, w.shape, 2)
-        return (x.shape[0], groups * outputs, *(slide.stops for slide in self.slides(x.shape[2:], window)))
+        _, (groups, outputs, _, *window) = self.split_groups(x.shape, w.shape, 2)
+        return (x.shape[0], groups * outputs, *(dim.output_length for dim in self.place_window(x.shape[2:], window)))
 
     def reference(self, x: np.ndarray, w: np.ndarray) -> np.ndarray:
-        x_shape, w_shape = self.grouped(x.shape, w.shape, 2)
+        x_shape, w_shape = self.split_groups(x.shape, w.shape, 2)
         x, w = x.reshape(x_shape), w.reshape(w_shape)
-        y: Any = sum(_mixed(w[tap], met) for tap, met in shifted(x, self.slides(x.shape[3:], w.shape[3:])))
+        y: Any = sum(
+            _mix_channels(w[tap], patch)
+            for tap, patch in iter_tap_patches(x, self.place_window(x.shape[3:], w.shape[3:]))
+        )
         return y.reshape(len(y), -1, *y.shape[3:])
 
     def lower(self, k: Builder, x: Tensor, w: Tensor) -> Tensor:
-        x_shape, w_shape = self.grouped(x.shape, w.shape, 2)
-        slides = self.slides(x_shape[3:], w_shape[3:])
-        y = _convolve(k, k.reshape(x, x_shape), k.reshape(w, w_shape), slides)
+        x_shape, w_shape = self.split_groups(x.shape, w.shape, 2)
+        dims = self.place_window(x_shape[3:], w_shape[3:])
+        y = _convolve(k, k.reshape(x, x_shape), k.reshape(w, w_shape), dims)
         return k.reshape(y, self.shapes(x, w))
 
 
@@ -126,9 +129,10 @@ class BinaryConvolution(Windowed):
 
     def reference(self, x: np.ndarray, w: np.ndarray) -> Any:
         bits = np.unpackbits(np.packbits(w), bitorder="little").reshape(w.shape)
-        x_signs, w_signs = np.where(x > 0, 1.0, -1.0)[:, None], np.where(bits, 1.0, -1.0)[None]
-        taps = shifted(x_signs, self.slides(x.shape[2:], w.shape[2:]), np.sign(self.pad_value))
-        return sum(_mixed(w_signs[tap], met)[:, 0] for tap, met in taps)
+        x_signs = np.where(x > 0, 1.0, -1.0)[:, None]
+        w_signs = np.where(bits, 1.0, -1.0)[None]
+        taps = iter_tap_patches(x_signs, self.place_window(x.shape[2:], w.shape[2:]), np.sign(self.pad_value))
+        return sum(_mix_channels(w_signs[tap], patch)[:, 0] for tap, patch in taps)
 
     def lower(self, k: Builder, x: Tensor, w: Tensor) -> Tensor:
         octets = k.reshape(w, (w.size // 8, 8))
@@ -138,7 +142,7 @@ class BinaryConvolution(Windowed):
             k,
             k.reshape(x_signs, (x.shape[0], 1, *x.shape[1:])),
             k.reshape(w_signs, (1, *w.shape)),
-            self.slides(x.shape[2:], w.shape[2:]),
+            self.place_window(x.shape[2:], w.shape[2:]),
             1 if self.pad_value > 0 else -1 if self.pad_value < 0 else 0,
         )
         return k.reshape(y, self.shapes(x, w))
@@ -158,14 +162,14 @@ class BinaryConvolution(Windowed):
 
 
 @op()
-class _Transposed(_Filtering):
+class _Transposed(_GroupedConvolution):
     output_padding: tuple[int, ...] = ()
 
     traits = Trait.PRODUCT
     choices = (
         "As in OpenVINO, an output_shape sets the padding only with same_upper or same_lower. Otherwise pads_begin "
         "holds, and the end is cut. An output_shape larger than the full result adds zeros at the end. "
-        f"{_Filtering.choices}"
+        f"{_GroupedConvolution.choices}"
     )
 
     def validate(self) -> None:
@@ -177,40 +181,44 @@ class _Transposed(_Filtering):
         return common_type(x, w, among=NUMBERS)
 
     def shapes(self, x: Operand, w: Operand, size: Operand | None = None) -> Shape:
-        _, (groups, _, outputs, *window) = self.grouped(x.shape, w.shape, 1)
-        slides = self._spreads(x.shape[2:], window, None if size is None else size.ints())
-        return (x.shape[0], groups * outputs, *(slide.length for slide in slides))
+        _, (groups, _, outputs, *window) = self.split_groups(x.shape, w.shape, 1)
+        dims = self._place_over_output(x.shape[2:], window, None if size is None else size.ints())
+        return (x.shape[0], groups * outputs, *(dim.length for dim in dims))
 
-    def _spreads(self, stops: Sequence[Dim], window: Sequence[Dim], lengths: Sequence[Dim] | None) -> list[Slide]:
-        """The window as it slides over the output, stopping once for each element of the input."""
-        rank, slides = len(stops), []
+    def _place_over_output(
+        self, input_lengths: Sequence[Dim], window: Sequence[Dim], lengths: Sequence[Dim] | None
+    ) -> list[WindowDim]:
+        """Return the window as it slides over the output, where it takes one place for each element of the input."""
+        rank = len(input_lengths)
+        dims = []
         require(lengths is None or len(lengths) == rank, f"output_shape must hold {rank} spatial sizes")
-        extras = per_axis("output_padding", self.output_padding, rank, 0)
+        extras = expand_per_axis("output_padding", self.output_padding, rank, 0)
         before: Dim
-        for axis, (stride, dilation, before, after) in enumerate(self.steps(rank)):
+        for axis, (stride, dilation, before, after) in enumerate(self.list_settings(rank)):
             require(window[axis] > 0, "the window is empty")
-            full = (stops[axis] - 1) * stride + span(window[axis], dilation) + extras[axis]
+            full = (input_lengths[axis] - 1) * stride + dilate(window[axis], dilation) + extras[axis]
             length = full - before - after if lengths is None else lengths[axis]
             require(length >= 0, f"the output would be {length} long")
             if lengths is not None and self.auto_pad in ("same_upper", "same_lower", "auto"):
                 total = greatest(full - length, 0)
                 before = total // 2 if self.auto_pad == "same_lower" else total - total // 2
-            slides.append(Slide(length, window[axis], stride, dilation, before, stops[axis]))
-        return slides
+            dims.append(WindowDim(length, window[axis], stride, dilation, before, input_lengths[axis]))
+        return dims
 
     def reference(self, x: np.ndarray, w: np.ndarray, size: np.ndarray | None = None) -> np.ndarray:
-        x_shape, w_shape = self.grouped(x.shape, w.shape, 1)
-        x, w = x.reshape(x_shape), w.reshape(w_shape).swapaxes(1, 2)
-        slides = self._spreads(x.shape[3:], w.shape[3:], None if size is None else size.ravel().tolist())
-        y = np.zeros((len(x), *w.shape[:2], *(slide.length for slide in slides)), x.dtype)
-        for tap, stops, elements in overlaps(slides):
-            y[elements] += _mixed(w[tap], x[stops])
+        x_shape, w_shape = self.split_groups(x.shape, w.shape, 1)
+        x = x.reshape(x_shape)
+        w = w.reshape(w_shape).swapaxes(1, 2)
+        dims = self._place_over_output(x.shape[3:], w.shape[3:], None if size is None else size.ravel().tolist())
+        y = np.zeros((len(x), *w.shape[:2], *(dim.length for dim in dims)), x.dtype)
+        for tap, sources, targets in iter_tap_slices(dims):
+            y[targets] += _mix_channels(w[tap], x[sources])
         return y.reshape(len(y), -1, *y.shape[3:])
 
     def lower(self, k: Builder, x: Tensor, w: Tensor, size: Tensor | None = None) -> Tensor:
-        x_shape, w_shape = self.grouped(x.shape, w.shape, 1)
-        slides = self._spreads(x_shape[3:], w_shape[3:], None if size is None else size.ints())
-        y = _spread(k, k.reshape(x, x_shape), k.reshape(w, w_shape), slides)
+        x_shape, w_shape = self.split_groups(x.shape, w.shape, 1)
+        dims = self._place_over_output(x_shape[3:], w_shape[3:], None if size is None else size.ints())
+        y = _convolve_transposed(k, k.reshape(x, x_shape), k.reshape(w, w_shape), dims)
         return k.reshape(y, self.shapes(x, w, size))
 
 
@@ -265,46 +273,47 @@ class GroupConvolutionBackpropData(_Transposed):
     )
 
 
-def _mixed(weights: np.ndarray, x: np.ndarray) -> np.ndarray:
-    """Weights [group, out, in] applied at each place of x [batch, group, in, ...]."""
+def _mix_channels(weights: np.ndarray, x: np.ndarray) -> np.ndarray:
+    """Apply weights [group, out, in] at each place of x [batch, group, in, ...]."""
     places = x.shape[3:]
     product = np.ascontiguousarray(weights) @ x.reshape(*x.shape[:3], math.prod(places))
     return product.reshape(*product.shape[:3], *places)
 
 
-def _convolve(k: Builder, x: Tensor, w: Tensor, slides: Sequence[Slide], padding: int = 0) -> Tensor:
-    """x [batch, group, in, ...] and w [group, out, in, ...] give [batch, group, out, ...]."""
+def _convolve(k: Builder, x: Tensor, w: Tensor, dims: Sequence[WindowDim], padding: int = 0) -> Tensor:
+    """Convolve x [batch, group, in, ...] with w [group, out, in, ...] as an implicit GEMM, with no im2col buffer."""
 
     def element(i: Index) -> Expr:
         def pixel(r: Index) -> Expr:
-            position, inside = under_window(slides, i[3:], r[1:])
+            position, inside = locate_tap(dims, i[3:], r[1:])
             return x.at(*i[:2], r[0], *position, where=inside, other=padding)
 
         return k.dot(w.shape[2:], pixel, lambda r: w.at(*i[1:3], *r))
 
-    return k.map((x.shape[0], *w.shape[:2], *(slide.stops for slide in slides)), element)
+    return k.map((x.shape[0], *w.shape[:2], *(dim.output_length for dim in dims)), element)
 
 
-def _spread(k: Builder, x: Tensor, w: Tensor, slides: Sequence[Slide]) -> Tensor:
-    """The transpose of `_convolve`, with w as [group, in, out, ...].
+def _convolve_transposed(k: Builder, x: Tensor, w: Tensor, dims: Sequence[WindowDim]) -> Tensor:
+    """Lower the transpose of `_convolve`, with w as [group, in, out, ...].
 
     Outputs that lie a whole stride apart meet the same taps. So each phase of the stride is a forward
     convolution with a smaller window, and no time goes on the zeros that a strided input would hold.
     """
-    rank, inner = len(slides), [_one_phase(slide) for slide in slides]
+    rank = len(dims)
+    inner = [_place_phase(dim) for dim in dims]
 
     def phased(i: Index) -> Expr:
         def taps(r: Index) -> tuple[list[Expr], Expr]:
-            """Some phases have fewer taps. Both sides are masked there, lest an infinity meet a zero."""
+            """Return the taps and whether they exist. Mask both sides by that, lest an infinity meet a zero."""
             found, exists = [], []
-            for slide, part, phase, tap in zip(slides, inner, i[3 : 3 + rank], r[1:], strict=True):
-                offset = (part.taps - 1 - tap) * part.dilation * slide.stride + phase
-                found.append(offset // slide.dilation)
-                exists += [(offset % slide.dilation).eq(0), found[-1] < slide.taps]
+            for dim, part, phase, tap in zip(dims, inner, i[3 : 3 + rank], r[1:], strict=True):
+                offset = (part.taps - 1 - tap) * part.dilation * dim.stride + phase
+                found.append(offset // dim.dilation)
+                exists += [(offset % dim.dilation).eq(0), found[-1] < dim.taps]
             return found, fn.every(exists)
 
         def pixel(r: Index) -> Expr:
-            position, inside = under_window(inner, i[3 + rank :], r[1:])
+            position, inside = locate_tap(inner, i[3 + rank :], r[1:])
             return x.at(*i[:2], r[0], *position, where=inside & taps(r)[1])
 
         def weight(r: Index) -> Expr:
@@ -313,19 +322,21 @@ def _spread(k: Builder, x: Tensor, w: Tensor, slides: Sequence[Slide]) -> Tensor
 
         return k.dot([w.shape[1], *(part.taps for part in inner)], pixel, weight)
 
-    y = k.map((*x.shape[:2], w.shape[2], *(slide.stride for slide in slides), *(part.stops for part in inner)), phased)
+    y = k.map(
+        (*x.shape[:2], w.shape[2], *(dim.stride for dim in dims), *(part.output_length for part in inner)), phased
+    )
 
     def element(i: Index) -> Expr:
-        places = [(o + slide.before % slide.stride, slide.stride) for o, slide in zip(i[3:], slides, strict=True)]
+        places = [(o + dim.before % dim.stride, dim.stride) for o, dim in zip(i[3:], dims, strict=True)]
         return y.at(*i[:3], *(p % stride for p, stride in places), *(p // stride for p, stride in places))
 
-    return k.map((*y.shape[:3], *(slide.length for slide in slides)), element)
+    return k.map((*y.shape[:3], *(dim.length for dim in dims)), element)
 
 
-def _one_phase(slide: Slide) -> Slide:
-    """The forward window that gives every `stride`th element of a transposed convolution's output."""
-    dilation = slide.dilation if slide.stride == 1 else 1
-    taps = ceil_div(span(slide.taps, slide.dilation), slide.stride * dilation)
-    before = (taps - 1) * dilation - slide.before // slide.stride
-    stops = ceil_div(slide.length + slide.before % slide.stride, slide.stride)
-    return Slide(slide.stops, taps, 1, dilation, before, stops)
+def _place_phase(dim: WindowDim) -> WindowDim:
+    """Return the forward window that gives every `stride`th element of a transposed convolution's output."""
+    dilation = dim.dilation if dim.stride == 1 else 1
+    taps = ceil_div(dilate(dim.taps, dim.dilation), dim.stride * dilation)
+    before = (taps - 1) * dilation - dim.before // dim.stride
+    output_length = ceil_div(dim.length + dim.before % dim.stride, dim.stride)
+    return WindowDim(dim.output_length, taps, 1, dilation, before, output_length)

@@ -1,4 +1,4 @@
-"""Ops that cut an image into the patches under a sliding window, or add such patches up again."""
+"""These ops cut an image into the patches under a sliding window (im2col), or add such patches up again."""
 
 from __future__ import annotations
 
@@ -13,7 +13,14 @@ from twinfer.runtime.dtypes import NUMBERS, DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Index, Tensor
 from twinfer.runtime.op import Operand, common_type, op
-from twinfer.runtime.ops.convolution.windows import Slide, Windowed, overlaps, require_between, shifted, under_window
+from twinfer.runtime.ops.convolution.windows import (
+    WindowDim,
+    Windowed,
+    iter_tap_patches,
+    iter_tap_slices,
+    locate_tap,
+    require_between,
+)
 from twinfer.runtime.ops.movement.base import Movement, blank, edge, listed, require_controls
 from twinfer.runtime.ops.samples import Sample, fixed, given, normal, wide
 from twinfer.runtime.shapes import Shape, require, same, volume
@@ -33,24 +40,24 @@ class ExtractImagePatches(Movement):
         require(len(self.sizes) == len(self.strides) == len(self.rates) == 2, "sizes, strides and rates are pairs")
         require_between(1, sizes=self.sizes, strides=self.strides, rates=self.rates)
 
-    def _slides(self, shape: Shape) -> list[Slide]:
+    def _place(self, shape: Shape) -> list[WindowDim]:
         require(len(shape) == 4, f"the input must have rank 4, not {len(shape)}")
         window = Windowed(strides=self.strides, dilations=self.rates, auto_pad=self.auto_pad)
-        return window.slides(shape[2:], self.sizes)
+        return window.place_window(shape[2:], self.sizes)
 
     def shapes(self, x: Operand) -> Shape:
-        stops = [slide.stops for slide in self._slides(x.shape)]
-        return (x.shape[0], volume(self.sizes) * x.shape[1], *stops)
+        grid = [dim.output_length for dim in self._place(x.shape)]
+        return (x.shape[0], volume(self.sizes) * x.shape[1], *grid)
 
     def reference(self, x: np.ndarray) -> np.ndarray:
-        return np.concatenate([met for _, met in shifted(x, self._slides(x.shape), blank(x))], axis=1)
+        return np.concatenate([patch for _, patch in iter_tap_patches(x, self._place(x.shape), blank(x))], axis=1)
 
     def lower(self, k: Builder, x: Tensor) -> Tensor:
-        slides = self._slides(x.shape)
+        dims = self._place(x.shape)
 
         def element(i: Index) -> Expr:
-            *taps, channel = unflatten(i[1], [fn.as_expr(dim) for dim in (*self.sizes, x.shape[1])])
-            source, exists = under_window(slides, i[2:], tuple(taps))
+            *taps, channel = unflatten(i[1], [fn.as_expr(extent) for extent in (*self.sizes, x.shape[1])])
+            source, exists = locate_tap(dims, i[2:], tuple(taps))
             return x.at(i[0], channel, *source, where=exists)
 
         return k.map(self.shapes(x), element, x.dtype)
@@ -76,40 +83,42 @@ class Col2Im(Windowed):
         require_controls(controls, first=1)
         return common_type(x, among=NUMBERS)
 
-    def _slides(self, size: Operand, kernel: Operand) -> list[Slide]:
+    def _place(self, size: Operand, kernel: Operand) -> list[WindowDim]:
         lengths, window = listed(size, "output_size"), [int(taps) for taps in listed(kernel, "kernel_size")]
         require(len(lengths) == len(window) == 2, "output_size and kernel_size must have two values each")
-        return self.slides(lengths, window)
+        return self.place_window(lengths, window)
 
     def shapes(self, x: Operand, size: Operand, kernel: Operand) -> Shape:
         require(x.rank in (2, 3), f"the input must have rank 2 or 3, not {x.rank}")
-        slides = self._slides(size, kernel)
-        taps = volume(slide.taps for slide in slides)
+        dims = self._place(size, kernel)
+        taps = volume(dim.taps for dim in dims)
         require(x.shape[-2] % taps == 0, f"{x.shape[-2]} rows do not divide into kernels of {taps}")
-        same(x.shape[-1], volume(slide.stops for slide in slides), "the numbers of blocks given and needed")
-        return (*x.shape[:-2], x.shape[-2] // taps, *(slide.length for slide in slides))
+        same(x.shape[-1], volume(dim.output_length for dim in dims), "the numbers of blocks given and needed")
+        return (*x.shape[:-2], x.shape[-2] // taps, *(dim.length for dim in dims))
 
     def reference(self, x: np.ndarray, size: np.ndarray, kernel: np.ndarray) -> np.ndarray:
-        slides = self.slides(size.tolist(), kernel.tolist())
-        blocks = x.reshape(*x.shape[:-2], -1, *kernel.tolist(), *(slide.stops for slide in slides))
+        dims = self.place_window(size.tolist(), kernel.tolist())
+        blocks = x.reshape(*x.shape[:-2], -1, *kernel.tolist(), *(dim.output_length for dim in dims))
         blocks = np.moveaxis(blocks, (-4, -3), (-2, -1))
         image = np.zeros((*blocks.shape[:-4], *size.tolist()), x.dtype)
-        for tap, stops, elements in overlaps(slides):
-            image[elements] += blocks[tap][stops]
+        for tap, sources, targets in iter_tap_slices(dims):
+            image[targets] += blocks[tap][sources]
         return image
 
     def lower(self, k: Builder, x: Tensor, size: Tensor, kernel: Tensor) -> Tensor:
-        slides, shape = self._slides(size, kernel), self.shapes(x, size, kernel)
-        window, stops = [slide.taps for slide in slides], [fn.as_expr(slide.stops) for slide in slides]
+        dims = self._place(size, kernel)
+        shape = self.shapes(x, size, kernel)
+        window = [dim.taps for dim in dims]
+        grid = [fn.as_expr(dim.output_length) for dim in dims]
 
         def share(i: Index, taps: Index) -> Expr:
             block, hits = [], []
-            for n, tap, slide in zip(i[-2:], taps, slides, strict=True):
-                distance = n - slide.position(0, tap)
-                block.append(distance // slide.stride)
-                hits.append((distance % slide.stride).eq(0) & fn.inside(block[-1], slide.stops))
-            row = flatten((i[-3], *taps), [fn.as_expr(dim) for dim in (shape[-3], *window)])
-            return x.at(*i[:-3], row, flatten(block, stops), where=fn.every(hits))
+            for n, tap, dim in zip(i[-2:], taps, dims, strict=True):
+                distance = n - dim.locate(0, tap)
+                block.append(distance // dim.stride)
+                hits.append((distance % dim.stride).eq(0) & fn.inside(block[-1], dim.output_length))
+            row = flatten((i[-3], *taps), [fn.as_expr(extent) for extent in (shape[-3], *window)])
+            return x.at(*i[:-3], row, flatten(block, grid), where=fn.every(hits))
 
         return k.map(shape, lambda i: k.reduce("sum", window, lambda taps: share(i, taps)))
 

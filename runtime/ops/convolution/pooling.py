@@ -1,4 +1,4 @@
-"""The greatest or the mean value of each window, whether the windows slide or tile the input."""
+"""These ops give the greatest or the mean value of each window, whether the windows slide or tile the input."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import field
-from functools import reduce
 from typing import Any, Literal
 
 import ml_dtypes
@@ -21,12 +20,12 @@ from twinfer.runtime.lowering.tensors import Index, Tensor
 from twinfer.runtime.op import Op, Operand, common_type, op, require_integers
 from twinfer.runtime.ops.convolution.windows import (
     LONGEST,
-    Slide,
+    WindowDim,
     Windowed,
+    iter_tap_patches,
+    locate_tap,
     require_between,
     require_spatial,
-    shifted,
-    under_window,
 )
 from twinfer.runtime.ops.samples import F32_ONLY, Sample, fixed, given, normal, wide
 from twinfer.runtime.shapes import Dim, Shape, axis_of, ceil_div, choose, least, require
@@ -50,14 +49,14 @@ class _Pool(Windowed):
         require(math.prod(self.kernel) <= LONGEST, f"the kernel {list(self.kernel)} is too large")
         self.fill_defaults(len(self.kernel))
 
-    def windows(self, shape: Sequence[Dim]) -> list[Slide]:
+    def place_kernel(self, shape: Sequence[Dim]) -> list[WindowDim]:
         require_spatial(len(shape))
         rank = len(shape) - 2
         require(len(self.kernel) == rank, f"kernel has {len(self.kernel)} values for {rank} spatial axes")
-        return self.slides(shape[2:], self.kernel, self.rounding_type)
+        return self.place_window(shape[2:], self.kernel, self.rounding_type)
 
-    def pooled(self, shape: Sequence[Dim]) -> Shape:
-        return (*shape[:2], *(slide.stops for slide in self.windows(shape)))
+    def infer_pooled_shape(self, shape: Sequence[Dim]) -> Shape:
+        return (*shape[:2], *(dim.output_length for dim in self.place_kernel(shape)))
 
 
 @op(1, 8, 14)
@@ -84,43 +83,49 @@ class MaxPool(_Pool):
         columns = zip(self.kernel, self.dilations, self.pads_begin, self.pads_end, overhang, strict=False)
         return any(step > 1 or max(before, after + extra) >= taps for taps, step, before, after, extra in columns)
 
-    def _outputs(self, values: Any, positions: Any) -> list[Any]:
+    def _list_outputs(self, values: Any, positions: Any) -> list[Any]:
         return [values] if self.version == 1 else [values, positions]
 
     def dtypes(self, x: DType) -> list[DType]:
-        return self._outputs(common_type(x, among=NUMBERS), index_type(self.index_element_type))
+        return self._list_outputs(common_type(x, among=NUMBERS), check_index_type(self.index_element_type))
 
     def shapes(self, x: Operand) -> list[Shape]:
         axis_of(self.axis, x.rank)
-        return self._outputs(self.pooled(x.shape), self.pooled(x.shape))
+        return self._list_outputs(self.infer_pooled_shape(x.shape), self.infer_pooled_shape(x.shape))
 
     def reference(self, x: np.ndarray) -> list[np.ndarray]:
-        slides = self.windows(x.shape)
+        dims = self.place_kernel(x.shape)
         dtype = DType.of(x)
         lowest = -np.inf if dtype.is_float else dtype.limits[0]
         x = x.astype(np.float64) if dtype.is_float else x
         numbers = np.broadcast_to(np.arange(math.prod(x.shape[self.axis :])).reshape(x.shape[self.axis :]), x.shape)
         top, chosen = np.array(lowest, x.dtype), np.array(-1)
-        for (_, met), (_, number) in zip(shifted(x, slides, lowest), shifted(numbers, slides, -1), strict=True):
-            wins = (chosen < 0) | (met > top) | (np.isnan(met) & ~np.isnan(top))
-            top, chosen = np.where(wins, met, top), np.where(wins, number, chosen)
+        for (_, patch), (_, number) in zip(
+            iter_tap_patches(x, dims, lowest), iter_tap_patches(numbers, dims, -1), strict=True
+        ):
+            wins = (chosen < 0) | (patch > top) | (np.isnan(patch) & ~np.isnan(top))
+            top, chosen = np.where(wins, patch, top), np.where(wins, number, chosen)
         first = numbers.min(tuple(range(2, x.ndim)), keepdims=True) if x.size else 0
-        return self._outputs(np.where(chosen < 0, _get_least_finite(dtype), top), np.where(chosen < 0, first, chosen))
+        return self._list_outputs(
+            np.where(chosen < 0, _get_least_finite(dtype), top), np.where(chosen < 0, first, chosen)
+        )
 
     def lower(self, k: Builder, x: Tensor) -> list[Tensor]:
-        slides = self.windows(x.shape)
+        dims = self.place_kernel(x.shape)
 
         def tap(i: Index, r: Index) -> tuple[Index, Expr]:
-            return under_window(slides, i[2:], r)
+            return locate_tap(dims, i[2:], r)
 
-        top, positions = _greatest(k, x, self.pooled(x.shape), self.kernel, tap, axis_of(self.axis, x.rank))
+        top, positions = _lower_max(
+            k, x, self.infer_pooled_shape(x.shape), self.kernel, tap, axis_of(self.axis, x.rank)
+        )
 
         def value(i: Index) -> Expr:
-            meets_input = fn.every(count > 0 for count in map(_count_inside, slides, i[2:]))
+            meets_input = fn.every(count > 0 for count in map(_count_inside, dims, i[2:]))
             return fn.where(meets_input, top.at(*i), _get_least_finite(x.dtype))
 
         may_miss = x.dtype.is_float and (self._may_miss_input or x.is_empty)
-        return self._outputs(k.map(top.shape, value, x.dtype) if may_miss else top, positions)
+        return self._list_outputs(k.map(top.shape, value, x.dtype) if may_miss else top, positions)
 
     samples = (
         Sample(normal(2, 3, 7, 8), kernel=(3, 3), strides=(2, 2), pads_begin=(1, 1), pads_end=(1, 0)),
@@ -176,7 +181,7 @@ class AvgPool(_Pool):
         return common_type(x, among=NUMBERS)
 
     def shapes(self, x: Operand) -> Shape:
-        return self.pooled(x.shape)
+        return self.infer_pooled_shape(x.shape)
 
     @property
     def _counts_padding(self) -> bool:
@@ -184,39 +189,37 @@ class AvgPool(_Pool):
         return is_padded and not self.exclude_pad
 
     def reference(self, x: np.ndarray) -> np.ndarray:
-        slides, counts = self.windows(x.shape), []
-        for slide in slides:
-            positions = slide.position(*np.ogrid[: slide.stops, : slide.taps])
-            counts.append(((positions >= 0) & (positions < slide.length) | self._counts_padding).sum(1))
-        count = np.maximum(reduce(np.multiply.outer, counts), 1)
+        dims = self.place_kernel(x.shape)
+        taps = iter_tap_patches(np.ones(x.shape[2:], int), dims, self._counts_padding)
+        count = np.maximum(sum(patch for _, patch in taps), 1)
         if x.dtype.kind != "f":
             x = x.astype(f"{x.dtype.kind}8")
-        total: Any = sum(met for _, met in shifted(x, slides))
+        total: Any = sum(patch for _, patch in iter_tap_patches(x, dims))
         if x.dtype.kind == "f":
             return total / count
         whole, rest = np.divmod(total, count.astype(x.dtype))
         return whole + (np.rint(whole % 2 + rest / count) > whole % 2)
 
     def lower(self, k: Builder, x: Tensor) -> Tensor:
-        slides = self.windows(x.shape)
+        dims = self.place_kernel(x.shape)
         scalar = x.scalar if x.dtype.is_float else I64 if x.scalar.is_signed else U64
 
         def element(i: Index) -> Expr:
             def tap(r: Index) -> Expr:
-                position, inside = under_window(slides, i[2:], r)
+                position, inside = locate_tap(dims, i[2:], r)
                 return x.at(*i[:2], *position, where=inside).to(scalar)
 
             total = k.reduce("sum", self.kernel, tap)
-            count = fn.maximum(indices.product(map(self._count, slides, i[2:])), 1).to(scalar)
+            count = fn.maximum(indices.product(map(self._count, dims, i[2:])), 1).to(scalar)
             if scalar.is_float:
                 return total / count
             whole = total // count
             return whole + (total % count * 2 + (whole & 1) > count).to(scalar)
 
-        return k.map(self.pooled(x.shape), element)
+        return k.map(self.infer_pooled_shape(x.shape), element)
 
-    def _count(self, slide: Slide, stop: Expr) -> Expr:
-        return fn.as_expr(slide.taps) if self._counts_padding else _count_inside(slide, stop)
+    def _count(self, dim: WindowDim, place: Expr) -> Expr:
+        return fn.as_expr(dim.taps) if self._counts_padding else _count_inside(dim, place)
 
     samples = (
         Sample(normal(2, 3, 7, 8), kernel=(3, 2), strides=(2, 2), pads_begin=(1, 1), pads_end=(1, 0), exclude_pad=True),
@@ -277,7 +280,7 @@ class _Adaptive(Op):
     promoted_inputs = (0,)
     cast_inputs = ((1, DType.i64),)
 
-    def pooled(self, x: Operand, size: Operand) -> Shape:
+    def infer_pooled_shape(self, x: Operand, size: Operand) -> Shape:
         require_spatial(x.rank)
         require(size.size == x.rank - 2, f"output_shape must hold {x.rank - 2} spatial sizes, not {size.size}")
         for length, cells in zip(x.shape[2:], size.ints(), strict=True):
@@ -285,13 +288,13 @@ class _Adaptive(Op):
             require((length > 0) | (cells == 0), "the input has an empty spatial axis")
         return (*x.shape[:2], *size.ints())
 
-    def pooled_type(self, x: DType, size: DType) -> DType:
+    def infer_pooled_type(self, x: DType, size: DType) -> DType:
         require_integers(output_shape=size)
         return common_type(x, among=FLOATS)
 
 
 class _Cells:
-    """An adaptive pool's cells, as windows of one size whose last taps may be masked."""
+    """This treats an adaptive pool's cells as windows of one size whose last taps may be masked."""
 
     def __init__(self, x: Tensor, shape: Shape) -> None:
         self.axes = list(zip(x.shape[2:], shape[2:], strict=True))
@@ -299,36 +302,36 @@ class _Cells:
             least(ceil_div(length, cells) + choose(length % cells == 0, 0, 1), length) for length, cells in self.axes
         ]
 
-    def bounds(self, i: Index) -> list[tuple[Expr, Expr]]:
+    def find_bounds(self, i: Index) -> list[tuple[Expr, Expr]]:
         pairs = zip(i[2:], self.axes, strict=True)
         return [(n * length // cells, ((n + 1) * length + cells - 1) // cells) for n, (length, cells) in pairs]
 
-    def tap(self, i: Index, r: Index) -> tuple[Index, Expr]:
-        pairs = [(start + tap, end) for (start, end), tap in zip(self.bounds(i), r, strict=True)]
+    def locate_tap(self, i: Index, r: Index) -> tuple[Index, Expr]:
+        pairs = [(start + tap, end) for (start, end), tap in zip(self.find_bounds(i), r, strict=True)]
         return tuple(position for position, _ in pairs), fn.every(position < end for position, end in pairs)
 
 
 @op(8)
 class AdaptiveAvgPool(_Adaptive):
     traits = Trait.SUMS
-    dtypes = _Adaptive.pooled_type
-    shapes = _Adaptive.pooled
+    dtypes = _Adaptive.infer_pooled_type
+    shapes = _Adaptive.infer_pooled_shape
 
     def reference(self, x: np.ndarray, size: np.ndarray) -> np.ndarray:
         for axis, cells in enumerate(size.ravel().tolist(), 2):
-            x = np.stack([part.mean(axis) for part in _cut(x, axis, cells)], axis)
+            x = np.stack([part.mean(axis) for part in _split_cells(x, axis, cells)], axis)
         return x
 
     def lower(self, k: Builder, x: Tensor, size: Tensor) -> Tensor:
-        shape = self.pooled(x, size)
+        shape = self.infer_pooled_shape(x, size)
         cells = _Cells(x, shape)
 
         def element(i: Index) -> Expr:
             def value(r: Index) -> Expr:
-                position, inside = cells.tap(i, r)
+                position, inside = cells.locate_tap(i, r)
                 return x.at(*i[:2], *position, where=inside)
 
-            count = indices.product(end - start for start, end in cells.bounds(i))
+            count = indices.product(end - start for start, end in cells.find_bounds(i))
             return k.reduce("sum", cells.window, value) / count.to(x.scalar)
 
         return k.map(shape, element)
@@ -350,19 +353,22 @@ class AdaptiveMaxPool(_Adaptive):
     choices = _MAX_CHOICES
 
     def dtypes(self, x: DType, size: DType) -> list[DType]:
-        return [self.pooled_type(x, size), index_type(self.index_element_type)]
+        return [self.infer_pooled_type(x, size), check_index_type(self.index_element_type)]
 
     def shapes(self, x: Operand, size: Operand) -> list[Shape]:
-        return [self.pooled(x, size)] * 2
+        return [self.infer_pooled_shape(x, size)] * 2
 
     def reference(self, x: np.ndarray, size: np.ndarray) -> list[np.ndarray]:
         numbers = np.broadcast_to(np.arange(math.prod(x.shape[2:])).reshape(x.shape[2:]), x.shape)
         # The last axis goes first, so that a tie is won in row-major order.
         for axis, cells in reversed(list(enumerate(size.ravel().tolist(), 2))):
-            winners = [part.argmax(axis, keepdims=True) for part in _cut(x, axis, cells)]
+            winners = [part.argmax(axis, keepdims=True) for part in _split_cells(x, axis, cells)]
             x, numbers = (
                 np.concatenate(
-                    [np.take_along_axis(*pair, axis) for pair in zip(_cut(whole, axis, cells), winners, strict=True)],
+                    [
+                        np.take_along_axis(*pair, axis)
+                        for pair in zip(_split_cells(whole, axis, cells), winners, strict=True)
+                    ],
                     axis,
                 )
                 for whole in (x, numbers)
@@ -370,9 +376,9 @@ class AdaptiveMaxPool(_Adaptive):
         return [x, numbers]
 
     def lower(self, k: Builder, x: Tensor, size: Tensor) -> list[Tensor]:
-        shape = self.pooled(x, size)
+        shape = self.infer_pooled_shape(x, size)
         cells = _Cells(x, shape)
-        return _greatest(k, x, shape, cells.window, cells.tap, 2)
+        return _lower_max(k, x, shape, cells.window, cells.locate_tap, 2)
 
     samples = (
         *(Sample(*s.feeds, types=s.types, index_element_type=DType.i32) for s in AdaptiveAvgPool.samples),
@@ -380,7 +386,7 @@ class AdaptiveMaxPool(_Adaptive):
     )
 
 
-def index_type(dtype: DType) -> DType:
+def check_index_type(dtype: DType) -> DType:
     require(dtype in (DType.i32, DType.i64), f"index_element_type must be i32 or i64, not {dtype}")
     return dtype
 
@@ -389,21 +395,21 @@ def _get_least_finite(dtype: DType) -> Any:
     return float(ml_dtypes.finfo(dtype.numpy).min) if dtype.is_float else dtype.limits[0]
 
 
-def _count_inside(slide: Slide, stop: Expr) -> Expr:
+def _count_inside(dim: WindowDim, place: Expr) -> Expr:
     """Count the taps of one window that fall inside the input, along one axis."""
-    if slide.stays_inside:
-        return fn.as_expr(slide.taps)
-    start = slide.position(stop, 0)
-    first, end = (fn.clamp(ceil_div(edge - start, slide.dilation), 0, slide.taps) for edge in (0, slide.length))
+    if dim.stays_inside:
+        return fn.as_expr(dim.taps)
+    start = dim.locate(place, 0)
+    first, end = (fn.clamp(ceil_div(edge - start, dim.dilation), 0, dim.taps) for edge in (0, dim.length))
     return end - first
 
 
-def _cut(x: np.ndarray, axis: int, cells: int) -> list[np.ndarray]:
+def _split_cells(x: np.ndarray, axis: int, cells: int) -> list[np.ndarray]:
     edges = np.arange(cells + 1) * x.shape[axis] / cells
     return [x.take(range(math.floor(start), math.ceil(end)), axis) for start, end in itertools.pairwise(edges)]
 
 
-def _greatest(
+def _lower_max(
     k: Builder,
     x: Tensor,
     shape: Shape,
@@ -411,7 +417,7 @@ def _greatest(
     tap: Callable[[Index, Index], tuple[Index, Expr]],
     axis: int,
 ) -> list[Tensor]:
-    """Each window's greatest value, and its row-major position among the axes from `axis` on."""
+    """Return each window's greatest value, and its row-major position among the axes from `axis` on."""
 
     def value(i: Index, r: Index) -> Expr:
         position, inside = tap(i, r)
@@ -422,9 +428,9 @@ def _greatest(
 
     def winner(i: Index) -> Expr:
         def candidate(r: Index) -> Expr:
-            (position, inside), met = tap(i, r), value(i, r)
+            (position, inside), patch = tap(i, r), value(i, r)
             number = indices.flatten((*i[:2], *position), x.extents).to(I64)
-            return fn.where(inside & (met.eq(top.at(*i)) | fn.isnan(met)), number, I64.greatest)
+            return fn.where(inside & (patch.eq(top.at(*i)) | fn.isnan(patch)), number, I64.greatest)
 
         first = k.reduce("min", window, candidate)
         channel_start = indices.flatten((*i[:2], *[ZERO] * len(window)), x.extents).to(I64)

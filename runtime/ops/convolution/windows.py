@@ -1,7 +1,8 @@
-"""The geometry of a window that slides over the spatial axes, for convolutions and pooling."""
+"""This is the geometry of a window that slides over the spatial axes, for convolutions and pooling."""
 
 from __future__ import annotations
 
+import bisect
 from collections.abc import Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -14,35 +15,29 @@ from twinfer.runtime.op import Op, op
 from twinfer.runtime.shapes import Dim, ceil_div, choose, greatest, identical, require
 
 LONGEST = 2**31 - 1
-"""Bounds the attributes that indices are multiplied by, so that no index overflows."""
+"""This bounds the attributes that indices are multiplied by, so that no index overflows."""
 
 
-class Slide(NamedTuple):
-    """How the window moves along one axis."""
+class WindowDim(NamedTuple):
+    """A window dimension says how a window of `taps` elements moves along one padded axis."""
 
     length: Dim
     taps: Dim
     stride: int
     dilation: int
     before: Dim
-    stops: Dim
-    """How many places the window takes."""
+    output_length: Dim
+    """The window takes this many places."""
 
-    def position(self, stop: Any, tap: Any) -> Any:
-        """Where a tap falls in the unpadded input."""
-        return stop * self.stride + tap * self.dilation - self.before
+    def locate(self, place: Any, tap: Any) -> Any:
+        """Return where a tap falls in the unpadded input, when the window is at this place."""
+        return place * self.stride + tap * self.dilation - self.before
 
     @property
     def stays_inside(self) -> bool:
-        """Whether no tap falls outside the input, in any call."""
-        room = self.length - span(self.taps, self.dilation)
-        return identical(self.before, 0) and identical(self.stops, room // self.stride + 1)
-
-    def overlap(self, tap: int) -> tuple[slice, slice]:
-        """The stops at which a tap falls inside the input, and the elements that it falls on."""
-        first = max(ceil_div(-self.position(0, tap), self.stride), 0)
-        end = max(min(ceil_div(self.length - self.position(0, tap), self.stride), self.stops), first)
-        return slice(first, end), slice(self.position(first, tap), self.position(end, tap), self.stride)
+        """Tell whether no tap falls outside the input, in any call."""
+        room = self.length - dilate(self.taps, self.dilation)
+        return identical(self.before, 0) and identical(self.output_length, room // self.stride + 1)
 
 
 @op()
@@ -66,41 +61,41 @@ class Windowed(Op):
     def is_explicit(self) -> bool:
         return self.auto_pad in ("explicit", "notset")
 
-    def steps(self, rank: int) -> list[tuple[int, int, int, int]]:
-        """The stride, the dilation and the two stated pads of each spatial axis."""
+    def list_settings(self, rank: int) -> list[tuple[int, int, int, int]]:
+        """Return the stride, the dilation and the two stated pads of each spatial axis."""
         columns = (
-            per_axis("strides", self.strides, rank, 1),
-            per_axis("dilations", self.dilations, rank, 1),
-            per_axis("pads_begin", self.pads_begin if self.is_explicit else (), rank, 0),
-            per_axis("pads_end", self.pads_end if self.is_explicit else (), rank, 0),
+            expand_per_axis("strides", self.strides, rank, 1),
+            expand_per_axis("dilations", self.dilations, rank, 1),
+            expand_per_axis("pads_begin", self.pads_begin if self.is_explicit else (), rank, 0),
+            expand_per_axis("pads_end", self.pads_end if self.is_explicit else (), rank, 0),
         )
         return list(zip(*columns, strict=True))
 
-    def slides(self, lengths: Sequence[Dim], window: Sequence[Dim], rounding: str = "floor") -> list[Slide]:
-        axes = zip(lengths, window, self.steps(len(lengths)), strict=True)
-        return [self._slide(length, taps, *steps, rounding=rounding) for length, taps, steps in axes]
+    def place_window(self, lengths: Sequence[Dim], window: Sequence[Dim], rounding: str = "floor") -> list[WindowDim]:
+        axes = zip(lengths, window, self.list_settings(len(lengths)), strict=True)
+        return [self._place_dim(length, taps, *settings, rounding=rounding) for length, taps, settings in axes]
 
-    def _slide(
+    def _place_dim(
         self, length: Dim, taps: Dim, stride: int, dilation: int, before: Dim, after: Dim, *, rounding: str
-    ) -> Slide:
+    ) -> WindowDim:
         require(taps > 0, "the window is empty")
-        width = span(taps, dilation)
+        width = dilate(taps, dilation)
         if not self.is_explicit and self.auto_pad != "valid":
-            stops = ceil_div(length, stride)
-            total = greatest((stops - 1) * stride + width - length, 0)
+            output_length = ceil_div(length, stride)
+            total = greatest((output_length - 1) * stride + width - length, 0)
             before = total - total // 2 if self.auto_pad == "same_lower" else total // 2
             if rounding == "floor":
-                return Slide(length, taps, stride, dilation, before, stops)
+                return WindowDim(length, taps, stride, dilation, before, output_length)
             after = total - before
         room = length + before + after - width
         require(room >= 0, f"the window spans {width}, but the padded input only {length + before + after}")
-        stops = (room // stride if rounding == "floor" else ceil_div(room, stride)) + 1
+        output_length = (room // stride if rounding == "floor" else ceil_div(room, stride)) + 1
         if rounding == "ceil_torch":  # the last window may not start in the padding
-            stops = choose((stops - 1) * stride >= length + before, stops - 1, stops)
-        return Slide(length, taps, stride, dilation, before, stops)
+            output_length = choose((output_length - 1) * stride >= length + before, output_length - 1, output_length)
+        return WindowDim(length, taps, stride, dilation, before, output_length)
 
 
-def span(taps: Dim, dilation: int) -> Dim:
+def dilate(taps: Dim, dilation: int) -> Dim:
     return (taps - 1) * dilation + 1
 
 
@@ -114,28 +109,41 @@ def require_spatial(rank: int) -> None:
     require(3 <= rank <= 5, f"the input must have a batch, channels and 1 to 3 spatial axes, but its rank is {rank}")
 
 
-def per_axis(name: str, values: Sequence[int], rank: int, default: int) -> Sequence[int]:
+def expand_per_axis(name: str, values: Sequence[int], rank: int, default: int) -> Sequence[int]:
     require(len(values) in (0, rank), f"{name} has {len(values)} values for {rank} spatial axes")
     return values or (default,) * rank
 
 
-def under_window(slides: Sequence[Slide], stops: Index, taps: Index) -> tuple[Index, Expr]:
-    """The input position of a tap, and whether there is such an element."""
-    position = tuple(slide.position(stop, tap) for slide, stop, tap in zip(slides, stops, taps, strict=True))
-    pairs = zip(slides, position, strict=True)
-    return position, fn.every(fn.inside(p, slide.length) for slide, p in pairs if not slide.stays_inside)
+def locate_tap(dims: Sequence[WindowDim], places: Index, taps: Index) -> tuple[Index, Expr]:
+    """Return the input position of a tap, and whether there is such an element."""
+    position = tuple(dim.locate(place, tap) for dim, place, tap in zip(dims, places, taps, strict=True))
+    pairs = zip(dims, position, strict=True)
+    return position, fn.every(fn.inside(p, dim.length) for dim, p in pairs if not dim.stays_inside)
 
 
-def overlaps(slides: Sequence[Slide]) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]]]:
-    """For each tap in row-major order, NumPy indices of: the tap, the stops where it is inside, what it meets."""
-    for tap in np.ndindex(*(int(slide.taps) for slide in slides)):
-        stops, elements = zip(*(slide.overlap(t) for slide, t in zip(slides, tap, strict=True)), strict=True)
-        yield (..., *tap), (..., *stops), (..., *elements)
+def iter_tap_slices(dims: Sequence[WindowDim]) -> Iterator[tuple[tuple[Any, ...], tuple[Any, ...], tuple[Any, ...]]]:
+    """Yield NumPy indices of each tap in row-major order, the outputs at which it is inside, and the inputs it reads.
+
+    References use this, and lowerings `locate_tap`. The two share no arithmetic, so a diff sees a fault in either.
+    """
+    for tap in np.ndindex(*(int(dim.taps) for dim in dims)):
+        outputs, inputs = zip(*map(_slice_tap, dims, tap), strict=True)
+        yield (..., *tap), (..., *outputs), (..., *inputs)
 
 
-def shifted(x: np.ndarray, slides: Sequence[Slide], fill: Any = 0) -> Iterator[tuple[tuple[Any, ...], np.ndarray]]:
-    """Each tap, with what it meets at every stop."""
-    for tap, stops, elements in overlaps(slides):
-        met = np.full((*x.shape[: -len(slides)], *(slide.stops for slide in slides)), fill, x.dtype)
-        met[stops] = x[elements]
-        yield tap, met
+def _slice_tap(dim: WindowDim, tap: int) -> tuple[slice, slice]:
+    reads = range(tap * dim.dilation - dim.before, dim.length, dim.stride)[: dim.output_length]
+    skipped = bisect.bisect_left(reads, 0)
+    inside = reads[skipped:]
+    inputs = slice(inside[0], inside[-1] + 1, dim.stride) if inside else slice(0)
+    return slice(skipped, len(reads)), inputs
+
+
+def iter_tap_patches(
+    x: np.ndarray, dims: Sequence[WindowDim], fill: Any = 0
+) -> Iterator[tuple[tuple[Any, ...], np.ndarray]]:
+    """Yield each tap with what it reads for every output: im2col, one tap at a time."""
+    for tap, outputs, inputs in iter_tap_slices(dims):
+        patch = np.full((*x.shape[: -len(dims)], *(dim.output_length for dim in dims)), fill, x.dtype)
+        patch[outputs] = x[inputs]
+        yield tap, patch

@@ -1,1 +1,1 @@
-"""The layers of object detectors: priors, proposals, region pooling and suppression."""
+"""These ops are the layers of object detectors: priors, proposals, region pooling and suppression."""

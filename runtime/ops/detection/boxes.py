@@ -1,4 +1,4 @@
-"""Geometry and greedy selection of boxes, for the references of the detection ops.
+"""These functions measure and select boxes, for the references of the detection ops.
 
 A box is [x1, y1, x2, y2] on the last axis. `pixel` is 1 where a box includes its far edge, and else 0.
 """
@@ -16,50 +16,52 @@ from twinfer.runtime.op import Operand
 from twinfer.runtime.ops.samples import Feed
 from twinfer.runtime.shapes import Dim, require, same_shape
 
-Overlap = Callable[[np.ndarray, np.ndarray], np.ndarray]
+IouFunction = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 TIES = "Of equal scores the first wins, and a NaN score is never selected."
 
 
-def sizes(boxes: np.ndarray, pixel: float) -> np.ndarray:
+def measure_boxes(boxes: np.ndarray, pixel: float) -> np.ndarray:
     return boxes[..., 2:] - boxes[..., :2] + pixel
 
 
-def overlap(a: np.ndarray, b: np.ndarray, pixel: float = 0, subpixel: bool = False) -> np.ndarray:
+def compute_iou(a: np.ndarray, b: np.ndarray, pixel: float = 0, subpixel: bool = False) -> np.ndarray:
     """Return the intersection over union. With `subpixel`, boxes less than `pixel` apart intersect too."""
     sides = np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])
     shared = np.where((sides >= (-pixel if subpixel else 0)).all(-1), (sides + pixel).prod(-1), 0)
-    return np.where(shared > 0, shared / (sizes(a, pixel).prod(-1) + sizes(b, pixel).prod(-1) - shared), 0)
+    return np.where(
+        shared > 0, shared / (measure_boxes(a, pixel).prod(-1) + measure_boxes(b, pixel).prod(-1) - shared), 0
+    )
 
 
-def moved(anchors: np.ndarray, deltas: np.ndarray, pixel: float, most: float = np.inf) -> np.ndarray:
+def decode_boxes(anchors: np.ndarray, deltas: np.ndarray, pixel: float, most: float = np.inf) -> np.ndarray:
     """Shift each centre by a share of the size, and scale the size by a logarithm of at most `most`."""
-    size = sizes(anchors, pixel)
+    size = measure_boxes(anchors, pixel)
     centre = anchors[..., :2] + size * (0.5 + deltas[..., :2])
     half = size * np.exp(np.minimum(deltas[..., 2:], most)) / 2
     return np.concatenate([centre - half, centre + half - pixel], -1)
 
 
-def cropped(boxes: np.ndarray, width: float, height: float) -> np.ndarray:
+def clip_boxes(boxes: np.ndarray, width: float, height: float) -> np.ndarray:
     return np.maximum(np.minimum(boxes, [width, height] * 2), 0)
 
 
-def single(threshold: float) -> float:
-    """A threshold as the file meant it: its text stands for an f32."""
+def round_to_f32(threshold: float) -> float:
+    """Return a threshold as the file meant it: its text stands for an f32."""
     return float(np.float32(threshold))
 
 
-def ranked(scores: np.ndarray, eligible: Any = True, most: int = -1) -> np.ndarray:
-    """The positions of the best eligible scores, best first. A negative `most` is no limit."""
+def rank_scores(scores: np.ndarray, eligible: Any = True, most: int = -1) -> np.ndarray:
+    """Return the positions of the best eligible scores, best first. A negative `most` is no limit."""
     candidates = np.flatnonzero(eligible & ~np.isnan(scores))
     return candidates[np.argsort(-scores[candidates], kind="stable")][: most if most >= 0 else None]
 
 
-def survivors(
+def run_nms(
     boxes: np.ndarray,
     order: np.ndarray,
     limit: float,
-    measure: Overlap = overlap,
+    measure: IouFunction = compute_iou,
     most: int = -1,
     eta: float = 1,
     inclusive: bool = False,
@@ -87,29 +89,29 @@ def exceeds(value: Any, limit: Any) -> np.ndarray:
     return np.asarray(np.float32(value) > np.float32(limit))
 
 
-def filled(rows: np.ndarray, count: int, fill: float = 0) -> np.ndarray:
-    """Exactly this many rows."""
+def pad_rows(rows: np.ndarray, count: int, fill: float = 0) -> np.ndarray:
+    """Return exactly `count` rows, dropping the last ones or adding rows of `fill`."""
     result = np.full((count, *rows.shape[1:]), fill, rows.dtype)
     result[: len(rows)] = rows[:count]
     return result
 
 
-def terminated(rows: np.ndarray, count: int) -> np.ndarray:
-    """The same, with -1 at the start of the first spare row."""
-    result = filled(rows, count)
+def terminate_rows(rows: np.ndarray, count: int) -> np.ndarray:
+    """Return exactly `count` rows, padded with zeros, with -1 at the start of the first spare row."""
+    result = pad_rows(rows, count)
     result[len(rows) : len(rows) + 1, 0] = -1
     return result
 
 
 def require_shape(name: str, x: Operand, *needed: Dim | None) -> None:
-    """None stands for any size."""
+    """Refuse an operand of any other shape. None stands for any size."""
     require(x.rank == len(needed), f"{name} must have rank {len(needed)}, not {x.rank}")
     full = [own if dim is None else dim for own, dim in zip(x.shape, needed, strict=True)]
     same_shape(x.shape, full, f"the shape of {name} and the one needed")
 
 
-def scattered(*shape: int, extent: float = 1) -> Feed:
-    """For samples: boxes inside a square, large enough for many to overlap."""
+def random_boxes(*shape: int, extent: float = 1) -> Feed:
+    """Return a sample's input of boxes inside a square, large enough for many to overlap."""
 
     def draw(rng: np.random.Generator, _: DType) -> np.ndarray:
         corners = rng.uniform(0, 0.4, (*shape, 2))
@@ -118,9 +120,9 @@ def scattered(*shape: int, extent: float = 1) -> Feed:
     return Feed(draw)
 
 
-def rotated_overlap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """Intersection over union of one [x, y, width, height, clockwise angle] with each of several."""
-    outline = (_corners(b) - complex(*a[:2])) * np.exp(-1j * a[4])
+def compute_rotated_iou(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Return the intersection over union of one [x, y, width, height, clockwise angle] with each of several."""
+    outline = (_compute_corners(b) - complex(*a[:2])) * np.exp(-1j * a[4])
     # Pressed into `a`, an outline encloses just what the two share. It bends only where it crosses a side's line.
     half, steps = np.abs(a[2:4]) / 2, np.roll(outline, -1, 1) - outline
     crossings = [
@@ -136,6 +138,6 @@ def rotated_overlap(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.where(shared > 1e-12 * areas, shared / (areas - shared), 0)
 
 
-def _corners(boxes: np.ndarray) -> np.ndarray:
+def _compute_corners(boxes: np.ndarray) -> np.ndarray:
     x, y, width, height, angle = boxes.T[..., None]
     return x + 1j * y + (width * [-1, 1, 1, -1] + 1j * height * [-1, -1, 1, 1]) / 2 * np.exp(1j * angle)

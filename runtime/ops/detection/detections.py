@@ -1,4 +1,4 @@
-"""The last layers of detectors, which decode a box for each class and keep the best."""
+"""These ops are the last layers of detectors, which decode a box for each class and keep the best."""
 
 from __future__ import annotations
 
@@ -13,26 +13,26 @@ from twinfer.runtime.op import Op, Operand, common_type, op
 from twinfer.runtime.ops.convolution.windows import require_between
 from twinfer.runtime.ops.detection.boxes import (
     TIES,
-    filled,
-    moved,
-    overlap,
-    ranked,
+    compute_iou,
+    decode_boxes,
+    measure_boxes,
+    pad_rows,
+    random_boxes,
+    rank_scores,
     require_shape,
-    scattered,
-    single,
-    sizes,
-    survivors,
-    terminated,
+    round_to_f32,
+    run_nms,
+    terminate_rows,
 )
 from twinfer.runtime.ops.samples import F32_ONLY, Feed, Sample, given, normal, uniform
 from twinfer.runtime.shapes import Dim, Shape, greatest, require, same
 
 
 def _priors(batch: int, planes: int, extent: float = 1) -> Feed:
-    """Ten priors, then their variances. Unless they are normalised, each starts with a batch index."""
+    """Return a sample's ten priors, then their variances. Unnormalised ones start with a batch index."""
 
     def draw(rng: np.random.Generator, dtype: DType) -> np.ndarray:
-        boxes = scattered(batch, 10, extent=extent).draw(rng, dtype)
+        boxes = random_boxes(batch, 10, extent=extent).draw(rng, dtype)
         boxes = (boxes if extent == 1 else np.insert(boxes, 0, 0, 2)).reshape(batch, -1)
         return np.stack([boxes, rng.uniform(0.1, 0.3, boxes.shape)][:planes], 1)
 
@@ -78,17 +78,14 @@ class DetectionOutput(Op):
         require(len(operands) != 4, "takes 3 or 5 inputs, not 4")
         return common_type(*operands, among=FLOATS)
 
-    def _counts(self, scores: Sequence[Dim], priors: Sequence[Dim]) -> tuple[Any, Any, Any]:
-        """How many priors, classes and output rows there are."""
+    def _count(self, scores: Sequence[Dim], priors: Sequence[Dim]) -> tuple[Any, Any, Any]:
+        """Return how many priors, classes and output rows there are."""
         count = priors[2] // (4 if self.normalized else 5)
         classes = self.num_classes if self.version == 1 and self.num_classes else scores[1] // greatest(count, 1)
         if self.keep_top_k[0] > 0:
             return count, classes, scores[0] * self.keep_top_k[0]
-        return (
-            count,
-            classes,
-            scores[0] * classes * (self.top_k if self.keep_top_k[0] == -1 and self.top_k > 0 else count),
-        )
+        per_class = self.top_k if self.keep_top_k[0] == -1 and self.top_k > 0 else count
+        return count, classes, scores[0] * classes * per_class
 
     def shapes(
         self,
@@ -100,7 +97,8 @@ class DetectionOutput(Op):
     ) -> Shape:
         require_shape("the class predictions", scores, None, None)
         require_shape("the priors", priors, None, None if self.variance_encoded_in_target else 2, None)
-        batch, (count, classes, rows) = scores.shape[0], self._counts(scores.shape, priors.shape)
+        batch = scores.shape[0]
+        count, classes, rows = self._count(scores.shape, priors.shape)
         require((priors.shape[0] == 1) | (priors.shape[0] == batch), f"the priors' batch must be 1 or {batch}")
         require(priors.shape[1] > 0, "the priors are empty")
         same(priors.shape[2], count * (4 if self.normalized else 5), "the priors' length and that of whole boxes")
@@ -121,46 +119,50 @@ class DetectionOutput(Op):
         objectness: np.ndarray | None = None,
         first_deltas: np.ndarray | None = None,
     ) -> np.ndarray:
-        count, classes, rows = self._counts(scores.shape, priors.shape)
-        scores, found = scores.reshape(len(scores), count, classes), [np.empty((0, 7))]
+        count, classes, rows = self._count(scores.shape, priors.shape)
+        scores = scores.reshape(len(scores), count, classes)
+        found = [np.empty((0, 7))]
         if objectness is not None:
-            is_background = objectness[:, 1::2, None] < single(self.objectness_score)
+            is_background = objectness[:, 1::2, None] < round_to_f32(self.objectness_score)
             scores = np.where(is_background, np.arange(classes) == self.background_label_id, scores)
         if not self.normalized:
             is_padding = np.logical_or.accumulate(priors[:, 0, ::5] == -1, axis=1)
             scores = np.where(is_padding[..., None], -np.inf, scores)
         steps = [step for step in (first_deltas, deltas) if step is not None]
-        boxes = self._decoded(priors, count, steps) if count else 0
+        boxes = self._decode(priors, count, steps) if count else 0
         for n, own in enumerate(np.broadcast_to(boxes, (*scores.shape, 4))):
-            box, label = self._selected(own, scores[n])
+            box, label = self._select(own, scores[n])
             corners = own[box, label].clip(0, 1) if self.clip_after_nms else own[box, label]
             found.append(
-                np.column_stack([np.full(len(box), n), label - self.decrease_label_id, scores[n, box, label], corners])
+                np.column_stack(
+                    [np.full(len(box), n), label - int(self.decrease_label_id), scores[n, box, label], corners]
+                )
             )
-        return terminated(np.vstack(found), rows)[None, None]
+        return terminate_rows(np.vstack(found), rows)[None, None]
 
-    def _decoded(self, priors: np.ndarray, count: int, steps: Sequence[np.ndarray]) -> np.ndarray:
+    def _decode(self, priors: np.ndarray, count: int, steps: Sequence[np.ndarray]) -> np.ndarray:
         boxes = priors[:, 0].reshape(len(priors), count, 1, -1)[..., -4:]
         variances = 1 if self.variance_encoded_in_target else priors[:, 1, : 4 * count].reshape(boxes.shape)
         if not self.normalized:
             boxes = boxes / ([self.input_width, self.input_height] * 2)
         for step in steps:
             deltas = step.reshape(len(step), count, -1, 4) * variances
-            boxes = boxes + deltas if self.code_type.endswith("CORNER") else moved(boxes, deltas, 0)
+            boxes = boxes + deltas if self.code_type.endswith("CORNER") else decode_boxes(boxes, deltas, 0)
             boxes = boxes.clip(0, 1) if self.clip_before_nms else boxes
         return boxes
 
-    def _selected(self, boxes: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The priors and classes of one image's detections."""
-        lowest = single(self.confidence_threshold)
-        labels = [c for c in range(self.decrease_label_id, scores.shape[1]) if c != self.background_label_id]
+    def _select(self, boxes: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the priors and classes of one image's detections."""
+        lowest = round_to_f32(self.confidence_threshold)
+        labels = [c for c in range(int(self.decrease_label_id), scores.shape[1]) if c != self.background_label_id]
         if self.decrease_label_id and labels:  # each prior competes only as its best class
-            best, top = np.take(labels, scores[:, labels].argmax(1)), scores[:, labels].max(1)
-            order = ranked(top, top >= lowest, self.top_k)
+            best = np.take(labels, scores[:, labels].argmax(1))
+            top = scores[:, labels].max(1)
+            order = rank_scores(top, top >= lowest, self.top_k)
             orders = {c: order[best[order] == c] for c in labels}
         else:
-            orders = {c: ranked(scores[:, c], scores[:, c] > lowest, self.top_k) for c in labels}
-        box, label = _pairs({c: survivors(boxes[:, c], order, self.nms_threshold) for c, order in orders.items()})
+            orders = {c: rank_scores(scores[:, c], scores[:, c] > lowest, self.top_k) for c in labels}
+        box, label = _join_classes({c: run_nms(boxes[:, c], order, self.nms_threshold) for c, order in orders.items()})
         stays = np.sort(_rank_detections(scores, box, label, self.keep_top_k[0]))
         return box[stays], label[stays]
 
@@ -245,22 +247,24 @@ class ExperimentalDetectronDetectionOutput(Op):
     def reference(
         self, rois: np.ndarray, deltas: np.ndarray, scores: np.ndarray, image: np.ndarray
     ) -> list[np.ndarray]:
-        boxes = moved(rois[:, None], deltas.reshape(*scores.shape, 4) / self.deltas_weights, 1, self.max_delta_log_wh)
+        boxes = decode_boxes(
+            rois[:, None], deltas.reshape(*scores.shape, 4) / self.deltas_weights, 1, self.max_delta_log_wh
+        )
         boxes = np.maximum(boxes, 0)
         most = self.max_detections_per_image
-        eligible = (scores > single(self.score_threshold)) & (sizes(rois, 0) > 0).all(1, keepdims=True)
+        eligible = (scores > round_to_f32(self.score_threshold)) & (measure_boxes(rois, 0) > 0).all(1, keepdims=True)
 
-        def kept(c: int) -> np.ndarray:
-            order = ranked(scores[:, c], eligible[:, c])
-            return survivors(boxes[:, c], order, self.nms_threshold, partial(overlap, pixel=1), self.post_nms_count)
+        def suppress(c: int) -> np.ndarray:
+            order = rank_scores(scores[:, c], eligible[:, c])
+            return run_nms(boxes[:, c], order, self.nms_threshold, partial(compute_iou, pixel=1), self.post_nms_count)
 
-        box, label = _pairs({c: kept(c) for c in range(1, self.num_classes)})
+        box, label = _join_classes({c: suppress(c) for c in range(1, self.num_classes)})
         stays = _rank_detections(scores, box, label, most) if len(box) > most else np.arange(len(box))
-        return [filled(column[stays], most) for column in (boxes[box, label], label, scores[box, label])]
+        return [pad_rows(column[stays], most) for column in (boxes[box, label], label, scores[box, label])]
 
     samples = tuple(
         Sample(
-            scattered(10, extent=50),
+            random_boxes(10, extent=50),
             normal(10, 12),
             uniform(0, 1, 10, 3),
             given([[size, size + 10, 1]]),
@@ -280,10 +284,10 @@ class ExperimentalDetectronDetectionOutput(Op):
 def _rank_detections(scores: np.ndarray, box: np.ndarray, label: np.ndarray, most: int) -> np.ndarray:
     """Return the positions of the best detections, best first. Of equal scores, the earlier box wins."""
     by_box = np.argsort(box, kind="stable")
-    return by_box[ranked(scores[box, label][by_box], most=most)]
+    return by_box[rank_scores(scores[box, label][by_box], most=most)]
 
 
-def _pairs(by_class: dict[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-    """Every selected box, and its class."""
+def _join_classes(by_class: dict[int, np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    """Return every selected box, and its class."""
     labels = np.repeat(np.array(list(by_class), int), [len(kept) for kept in by_class.values()])
     return np.concatenate([np.empty(0, int), *by_class.values()]), labels

@@ -1,4 +1,4 @@
-"""Ops that lay a set of prior boxes over every cell of a grid."""
+"""These ops lay a set of prior boxes over every cell of a grid."""
 
 from __future__ import annotations
 
@@ -25,15 +25,15 @@ _SAME_RATIO = 1e-6
 
 
 class _Prior(NamedTuple):
-    """A box about a cell's centre."""
+    """A prior is a box whose centre lies (x, y) pixels from its cell's."""
 
     width: float
     height: float
     x: float = 0.0
     y: float = 0.0
     is_relative: bool = False
-    """Its size is a share of the image's height."""
-    is_cropped: bool = False
+    """If this is set, the size is a share of the image's height."""
+    is_clipped: bool = False
 
 
 @op()
@@ -49,16 +49,16 @@ class _Priors(Op):
         require(len(self.variance) in (0, 1, 4), f"variance must have 0, 1 or 4 values, not {len(self.variance)}")
         require(len(self.priors) <= _MOST_PRIORS, f"a cell may have at most {_MOST_PRIORS} priors")
 
-    def cell_priors(self) -> Iterator[_Prior]:
+    def generate_priors(self) -> Iterator[_Prior]:
         raise NotImplementedError
 
-    def spacing(self, grid: Sequence[Any], image: Sequence[Any]) -> tuple[float, list[Any]]:
-        """Where a cell's centre lies in it, and the cells' height and width in pixels."""
+    def compute_spacing(self, grid: Sequence[Any], image: Sequence[Any]) -> tuple[float, list[Any]]:
+        """Return where a cell's centre lies in it, and the cells' height and width in pixels."""
         raise NotImplementedError
 
     @cached_property
     def priors(self) -> list[_Prior]:
-        return list(itertools.islice(self.cell_priors(), _MOST_PRIORS + 1))
+        return list(itertools.islice(self.generate_priors(), _MOST_PRIORS + 1))
 
     def dtypes(self, grid: DType, image: DType | None = None) -> DType:
         require_integers(output_size=grid, image_size=image)
@@ -73,7 +73,7 @@ class _Priors(Op):
 
     def reference(self, grid: np.ndarray, image: np.ndarray | None = None) -> np.ndarray:
         pixels = (grid if image is None else image).astype(np.float64)
-        offset, steps = self.spacing(list(grid), list(pixels))
+        offset, steps = self.compute_spacing(list(grid), list(pixels))
         cells = (np.moveaxis(np.indices(grid.tolist()), 0, 2) + offset) * steps
         table = np.array(self.priors)
         centres = cells[:, :, None, ::-1] + table[:, 2:4]
@@ -88,7 +88,7 @@ class _Priors(Op):
         table = k.constant(np.array(self.priors), DType.f32)
         variances = k.constant(np.broadcast_to(self.variance or 0.1, 4).reshape(2, 2), DType.f32)
         counts, pixels = ([size.at(a).to(F32) for a in (0, 1)] for size in (grid, image or grid))
-        offset, steps = self.spacing(counts, pixels)
+        offset, steps = self.compute_spacing(counts, pixels)
 
         def element(i: Index) -> Expr:
             plane, row, column, prior, is_high, is_y = i
@@ -127,14 +127,14 @@ class PriorBox(_Priors):
         require(all(1 <= value**2 <= _MOST_PRIORS for value in self.density), "a density is out of range")
         super().validate()
 
-    def spacing(self, grid: Sequence[Any], image: Sequence[Any]) -> tuple[float, list[Any]]:
+    def compute_spacing(self, grid: Sequence[Any], image: Sequence[Any]) -> tuple[float, list[Any]]:
         if not self.step:
             return 0.5, [image[a] / grid[a] for a in (0, 1)]
         if self.scale_all_sizes:
             return self.offset, [self.step] * 2
         return self.offset, [image[0] / grid[0] if self.step == -1 else image[0] * self.step] * 2
 
-    def cell_priors(self) -> Iterator[_Prior]:
+    def generate_priors(self) -> Iterator[_Prior]:
         ratios = [1.0]
         for ratio in self.aspect_ratio:
             if all(abs(ratio - known) >= _SAME_RATIO for known in ratios):
@@ -144,17 +144,18 @@ class PriorBox(_Priors):
             shifts = [(n + 0.5) * pitch - int(size) / 2 for n in range(int(density))]
             for ratio, y, x in itertools.product(self.fixed_ratio or ratios, shifts, shifts):
                 side = size if self.fixed_ratio or ratio != 1 else int(size)
-                yield _Prior(side * math.sqrt(ratio), side / math.sqrt(ratio), x, y, is_cropped=True)
+                yield _Prior(side * math.sqrt(ratio), side / math.sqrt(ratio), x, y, is_clipped=True)
         for n in range(len(self.min_size)):
-            for size, ratio in self._centred(n, ratios[1:]):
+            for size, ratio in self._list_shapes(n, ratios[1:]):
                 yield _Prior(size * math.sqrt(ratio), size / math.sqrt(ratio), is_relative=not self.scale_all_sizes)
 
-    def _centred(self, n: int, ratios: Sequence[float]) -> list[tuple[float, float]]:
-        """The sizes and aspect ratios that go with one min_size."""
+    def _list_shapes(self, n: int, ratios: Sequence[float]) -> list[tuple[float, float]]:
+        """Return the sizes and aspect ratios that go with one min_size."""
         size = self.min_size[n]
         if not self.scale_all_sizes:
             return [(size, 1.0), *((self.min_size[0], ratio) for ratio in ratios if n == len(self.min_size) - 1)]
-        large, oblong = [(math.sqrt(size * top), 1.0) for top in self.max_size[n : n + 1]], [(size, r) for r in ratios]
+        large = [(math.sqrt(size * top), 1.0) for top in self.max_size[n : n + 1]]
+        oblong = [(size, r) for r in ratios]
         return [(size, 1.0), *(large + oblong if self.min_max_aspect_ratios_order else oblong + large)]
 
     samples = (
@@ -231,11 +232,11 @@ class PriorBoxClustered(_Priors):
         )
         super().validate()
 
-    def spacing(self, grid: Sequence[Any], image: Sequence[Any]) -> tuple[float, list[Any]]:
+    def compute_spacing(self, grid: Sequence[Any], image: Sequence[Any]) -> tuple[float, list[Any]]:
         stated = [self.step_h or self.step, self.step_w or self.step]
         return self.offset, stated if any(stated) else [image[a] / grid[a] for a in (0, 1)]
 
-    def cell_priors(self) -> Iterator[_Prior]:
+    def generate_priors(self) -> Iterator[_Prior]:
         return map(_Prior, self.width, self.height)
 
     samples = (
@@ -278,11 +279,11 @@ class ExperimentalDetectronPriorGridGenerator(Op):
         require((self.h <= height) & (self.w <= width), f"h and w exceed the feature map's {height} x {width}")
         return (height * width * priors.shape[0], 4) if self.flatten else (height, width, *priors.shape)
 
-    def _grid(self, shape: Sequence[Dim]) -> tuple[Any, Any]:
+    def _get_grid(self, shape: Sequence[Dim]) -> tuple[Any, Any]:
         return self.h or shape[2], self.w or shape[3]
 
     def reference(self, priors: np.ndarray, features: np.ndarray, image: np.ndarray) -> np.ndarray:
-        rows, columns = self._grid(features.shape)
+        rows, columns = self._get_grid(features.shape)
         steps = [self.stride_y or image.shape[2] / rows, self.stride_x or image.shape[3] / columns]
         centres = (np.moveaxis(np.indices((rows, columns)), 0, 2).reshape(-1, 1, 2) + 0.5) * steps
         boxes = np.zeros((math.prod(features.shape[2:]), *priors.shape))
@@ -290,7 +291,7 @@ class ExperimentalDetectronPriorGridGenerator(Op):
         return boxes.reshape(-1, 4) if self.flatten else boxes.reshape(*features.shape[2:], *priors.shape)
 
     def lower(self, k: Builder, priors: Tensor, features: Tensor, image: Tensor) -> Tensor:
-        rows, columns = self._grid(features.shape)
+        rows, columns = self._get_grid(features.shape)
 
         def centre(n: Expr, stride: float, pixels: Dim, cells: Dim) -> Expr:
             return (n.to(priors.scalar) + 0.5) * (stride or fn.as_expr(pixels, priors.scalar) / cells)

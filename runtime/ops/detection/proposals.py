@@ -1,4 +1,4 @@
-"""Region proposals: anchors moved by predicted deltas, then thinned out by suppression."""
+"""These ops propose regions: they move anchors by predicted deltas, then thin them out by NMS."""
 
 from __future__ import annotations
 
@@ -10,20 +10,20 @@ import numpy as np
 
 from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.op import Op, Operand, common_type, op
-from twinfer.runtime.ops.convolution.pooling import index_type
+from twinfer.runtime.ops.convolution.pooling import check_index_type
 from twinfer.runtime.ops.convolution.windows import require_between
 from twinfer.runtime.ops.detection.boxes import (
     TIES,
-    cropped,
-    filled,
-    moved,
-    overlap,
-    ranked,
+    clip_boxes,
+    compute_iou,
+    decode_boxes,
+    measure_boxes,
+    pad_rows,
+    random_boxes,
+    rank_scores,
     require_shape,
-    scattered,
-    sizes,
-    survivors,
-    terminated,
+    run_nms,
+    terminate_rows,
 )
 from twinfer.runtime.ops.samples import Feed, Sample, given, normal, uniform
 from twinfer.runtime.shapes import Shape, require, volume
@@ -43,7 +43,7 @@ def _proposal(image: list[float], **rest: Any) -> Sample:
 def _generation(**rest: Any) -> Sample:
     limits = {"min_size": 6.0, "nms_threshold": 0.4, "pre_nms_count": 18, "post_nms_count": 7}
     maps = normal(2, 8, 3, 4, scale=0.3), uniform(0, 1, 2, 2, 3, 4)
-    return Sample(given([[40, 50, 1], [30, 45, 2]]), scattered(3, 4, 2, extent=50), *maps, **{**limits, **rest})
+    return Sample(given([[40, 50, 1], [30, 45, 2]]), random_boxes(3, 4, 2, extent=50), *maps, **{**limits, **rest})
 
 
 @op(1, 4)
@@ -75,11 +75,11 @@ class Proposal(Op):
             feat_stride=self.feat_stride,
         )
 
-    def _outputs(self, rois: Any, scores: Any) -> list[Any]:
+    def _list_outputs(self, rois: Any, scores: Any) -> list[Any]:
         return [rois] if self.version == 1 else [rois, scores]
 
     def dtypes(self, *operands: DType) -> list[DType]:
-        return self._outputs(*[common_type(*operands, among=FLOATS)] * 2)
+        return self._list_outputs(*[common_type(*operands, among=FLOATS)] * 2)
 
     def shapes(self, scores: Operand, deltas: Operand, image: Operand) -> list[Shape]:
         anchors = len(self.ratio) * len(self.scale)
@@ -87,41 +87,50 @@ class Proposal(Op):
         require_shape("the deltas", deltas, scores.shape[0], 4 * anchors, *scores.shape[2:])
         require((image.size == 3) | (image.size == 4), f"the image's size must be 3 or 4 values, not {image.size}")
         rows = scores.shape[0] * self.post_nms_topn
-        return self._outputs((rows, 5), (rows,))
+        return self._list_outputs((rows, 5), (rows,))
 
     @property
     def _pixel(self) -> int:
-        """TensorFlow's boxes exclude their far edge, and list y before x."""
+        """Return 1 if boxes include their far edge. TensorFlow's do not, and they list y before x."""
         return int(self.framework != "tensorflow")
 
-    def _anchors(self, grid: tuple[int, ...]) -> np.ndarray:
-        ratios, whole = np.array(self.ratio), (lambda v: np.floor(v + 0.5)) if self._pixel else np.asarray
-        widths = whole(self.base_size / np.sqrt(ratios))
-        shapes = np.stack([widths, whole(widths * ratios)], -1)[:, None] * np.array(self.scale)[:, None]
+    def _generate_anchors(self, grid: tuple[int, ...]) -> np.ndarray:
+        def round_side(side: np.ndarray) -> np.ndarray:
+            return np.floor(side + 0.5) if self._pixel else side
+
+        ratios = np.array(self.ratio)
+        widths = round_side(self.base_size / np.sqrt(ratios))
+        shapes = np.stack([widths, round_side(widths * ratios)], -1)[:, None] * np.array(self.scale)[:, None]
         halves = (shapes.reshape(-1, 2) - self._pixel) / 2
         cells = np.moveaxis(np.indices(grid), 0, 2).reshape(-1, 1, 2) * self.feat_stride
         centres = cells[..., ::-1] + (self.base_size - 1) / 2 if self._pixel else cells
         return np.concatenate([centres - halves, centres + halves], -1).reshape(-1, 4)
 
     def reference(self, scores: np.ndarray, deltas: np.ndarray, image: np.ndarray) -> list[np.ndarray]:
-        image, pixel, count = image.ravel(), self._pixel, self.post_nms_topn
+        image = image.ravel()
+        pixel = self._pixel
+        count = self.post_nms_topn
         size = image[1::-1] if pixel else image[:2]
-        anchors = self._anchors(scores.shape[2:])
-        anchors = anchors if pixel else cropped(anchors, *size)
+        anchors = self._generate_anchors(scores.shape[2:])
+        anchors = anchors if pixel else clip_boxes(anchors, *size)
         rois, best = [], []
         for n in range(len(scores)):
-            own, shifts = _by_anchor(scores[n, scores.shape[1] // 2 :], deltas[n])
-            boxes = moved(anchors, shifts / np.repeat([self.box_coordinate_scale, self.box_size_scale], 2), pixel)
+            own, shifts = _flatten_anchors(scores[n, scores.shape[1] // 2 :], deltas[n])
+            boxes = decode_boxes(
+                anchors, shifts / np.repeat([self.box_coordinate_scale, self.box_size_scale], 2), pixel
+            )
             boxes[:, 2:] += pixel  # unlike its successors, this op does not take the last pixel off again
             if self.clip_before_nms:
-                boxes = cropped(boxes, *size - pixel)
+                boxes = clip_boxes(boxes, *size - pixel)
             own = np.where(_is_large(boxes, pixel, self.min_size * image[[-1, 2]]), own, 0)
-            order = ranked(own, most=self.pre_nms_topn)
-            kept = survivors(boxes, order, self.nms_thresh, partial(overlap, pixel=pixel), count)
-            boxes = cropped(boxes[kept], *size) if self.clip_after_nms else boxes[kept]
-            rois.append(terminated(np.insert(boxes / np.tile(size, 2) if self.normalize else boxes, 0, n, 1), count))
-            best.append(filled(own[kept], count))
-        return self._outputs(np.concatenate(rois), np.concatenate(best))
+            order = rank_scores(own, most=self.pre_nms_topn)
+            kept = run_nms(boxes, order, self.nms_thresh, partial(compute_iou, pixel=pixel), count)
+            boxes = clip_boxes(boxes[kept], *size) if self.clip_after_nms else boxes[kept]
+            rois.append(
+                terminate_rows(np.insert(boxes / np.tile(size, 2) if self.normalize else boxes, 0, n, 1), count)
+            )
+            best.append(pad_rows(own[kept], count))
+        return self._list_outputs(np.concatenate(rois), np.concatenate(best))
 
     samples = (
         _proposal([48, 64, 1]),
@@ -145,11 +154,13 @@ class _FromAnchors(Op):
     def validate(self) -> None:
         require_between(0, pre_nms_count=self.pre_nms_count, post_nms_count=self.post_nms_count)
 
-    def proposed(
+    def propose(
         self, image: np.ndarray, anchors: np.ndarray, deltas: np.ndarray, scores: np.ndarray, pixel: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        scores, deltas = _by_anchor(scores, deltas)
-        return cropped(moved(anchors.reshape(-1, 4), deltas, pixel, _MOST_GROWTH), *image[1::-1] - pixel), scores
+        scores, deltas = _flatten_anchors(scores, deltas)
+        return clip_boxes(
+            decode_boxes(anchors.reshape(-1, 4), deltas, pixel, _MOST_GROWTH), *image[1::-1] - pixel
+        ), scores
 
 
 @op(9)
@@ -161,7 +172,7 @@ class GenerateProposals(_FromAnchors):
     promoted_inputs = (0, 1, 2, 3)
 
     def dtypes(self, *operands: DType) -> list[DType]:
-        return [*[common_type(*operands, among=FLOATS)] * 2, index_type(self.roi_num_type)]
+        return [*[common_type(*operands, among=FLOATS)] * 2, check_index_type(self.roi_num_type)]
 
     def shapes(self, images: Operand, anchors: Operand, deltas: Operand, scores: Operand) -> list[Any]:
         require_shape("the scores", scores, None, None, None, None)
@@ -175,13 +186,14 @@ class GenerateProposals(_FromAnchors):
     def reference(
         self, images: np.ndarray, anchors: np.ndarray, deltas: np.ndarray, scores: np.ndarray
     ) -> list[np.ndarray]:
-        pixel, parts = int(not self.normalized), []
+        pixel = int(not self.normalized)
+        parts = []
         for n, image in enumerate(images):
-            boxes, own = self.proposed(image, anchors, deltas[n], scores[n], pixel)
-            order = ranked(own, most=self.pre_nms_count)
+            boxes, own = self.propose(image, anchors, deltas[n], scores[n], pixel)
+            order = rank_scores(own, most=self.pre_nms_count)
             order = order[_is_large(boxes[order], pixel, self.min_size * image[[-1, 2]])]
-            kept = survivors(
-                boxes, order, self.nms_threshold, partial(overlap, pixel=pixel), self.post_nms_count, self.nms_eta
+            kept = run_nms(
+                boxes, order, self.nms_threshold, partial(compute_iou, pixel=pixel), self.post_nms_count, self.nms_eta
             )
             parts.append(np.column_stack([boxes[kept], own[kept]]))
         rows = np.vstack([np.empty((0, 5)), *parts])
@@ -212,16 +224,16 @@ class ExperimentalDetectronGenerateProposalsSingleImage(_FromAnchors):
     def reference(
         self, image: np.ndarray, anchors: np.ndarray, deltas: np.ndarray, scores: np.ndarray
     ) -> list[np.ndarray]:
-        boxes, scores = self.proposed(image, anchors, deltas, scores, 1)
+        boxes, scores = self.propose(image, anchors, deltas, scores, 1)
         scores = np.where(_is_large(boxes, 1, self.min_size), scores, 0)
-        order = ranked(scores, most=self.pre_nms_count)
-        kept = survivors(boxes, order, self.nms_threshold, most=self.post_nms_count)
-        return [filled(boxes[kept], self.post_nms_count), filled(scores[kept], self.post_nms_count)]
+        order = rank_scores(scores, most=self.pre_nms_count)
+        kept = run_nms(boxes, order, self.nms_threshold, most=self.post_nms_count)
+        return [pad_rows(boxes[kept], self.post_nms_count), pad_rows(scores[kept], self.post_nms_count)]
 
     samples = tuple(
         Sample(
             given([40, 50, 1]),
-            scattered(24, extent=50),
+            random_boxes(24, extent=50),
             normal(8, 3, 4, scale=0.3),
             uniform(0, 1, 2, 3, 4),
             min_size=size,
@@ -234,10 +246,10 @@ class ExperimentalDetectronGenerateProposalsSingleImage(_FromAnchors):
     )
 
 
-def _by_anchor(scores: np.ndarray, deltas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """One image's maps, as a score and four deltas for each anchor of each cell."""
+def _flatten_anchors(scores: np.ndarray, deltas: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return one image's maps as a score and four deltas for each anchor of each cell."""
     return np.moveaxis(scores, 0, 2).ravel(), np.moveaxis(deltas, 0, 2).reshape(-1, 4)
 
 
 def _is_large(boxes: np.ndarray, pixel: int, smallest: Any) -> np.ndarray:
-    return np.asarray((sizes(boxes, pixel) >= smallest).all(-1))
+    return np.asarray((measure_boxes(boxes, pixel) >= smallest).all(-1))

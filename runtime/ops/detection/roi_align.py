@@ -1,4 +1,4 @@
-"""ROIAlign and its kin, which pool each region from a regular grid of bilinear samples."""
+"""ROIAlign and its kin pool each region from a regular grid of bilinear samples."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Index, Tensor
 from twinfer.runtime.op import Op, Operand, common_type, op, require_integers
 from twinfer.runtime.ops.convolution.windows import require_between
-from twinfer.runtime.ops.image.pixels import Plane, clamped
+from twinfer.runtime.ops.image.pixels import Plane, sample_clamped
 from twinfer.runtime.ops.samples import F32_ONLY, Sample, given, integers, normal, uniform
-from twinfer.runtime.shapes import Dim, Shape, greatest, require, same_shape
+from twinfer.runtime.shapes import Shape, greatest, require, same_shape
 from twinfer.runtime.traits import Trait
 
 _BOXES = [[0.3, 1.2, 7.6, 6.1], [-3.1, -2.2, 4.4, 3.3], [5.2, 4.1, 5.6, 4.4], [2.6, 0.4, 17.2, 12.3]]
@@ -43,10 +43,10 @@ def require_samples(**attributes: int) -> None:
 
 
 @dataclass(frozen=True)
-class _Grid:
-    """The bins of a region, with `ratio` samples each way in every one. Pairs are (y, x).
+class _SamplingGrid:
+    """A grid divides a region into bins, and takes `ratio` samples each way in every one. Pairs are (y, x).
 
-    `turn` takes a point from the region's frame to the map's. An adaptive ratio comes from the size
+    `rotate` takes a point from the region's frame to the map's. An adaptive ratio comes from the size
     rounded to f32, so that every device counts alike.
     """
 
@@ -54,14 +54,9 @@ class _Grid:
     ratio: int
     mode: str = "avg"
 
-    @staticmethod
-    def _most(shape: Sequence[Dim]) -> Any:
-        return greatest(shape[-2] + shape[-1], 64)
-
-    def pool(self, image: np.ndarray, start: np.ndarray, size: np.ndarray, turn: Any = lambda y, x: (y, x)) -> Any:
-        adaptive = np.nan_to_num(np.ceil(size.astype(np.float32) / np.array(self.bins))).clip(
-            0, self._most(image.shape)
-        )
+    def pool(self, image: np.ndarray, start: np.ndarray, size: np.ndarray, rotate: Any = lambda y, x: (y, x)) -> Any:
+        most = max(sum(image.shape[1:]), 64)
+        adaptive = np.nan_to_num(np.ceil(size.astype(np.float32) / np.array(self.bins))).clip(0, most)
         counts = [self.ratio or int(count) for count in adaptive]
         if not all(counts):
             return 0
@@ -69,43 +64,48 @@ class _Grid:
             origin + extent / bins * (np.arange(bins)[:, None] + (np.arange(count) + 0.5) / count)
             for origin, extent, bins, count in zip(start, size, self.bins, counts, strict=True)
         )
-        pooled, pool = [], np.max if self.mode == "max" else np.mean
+        pooled = []
+        pool = np.max if self.mode == "max" else np.mean
         for row in rows.T:
-            y, x = turn(row[:, None, None], columns)
+            y, x = rotate(row[:, None, None], columns)
             near = (y >= -1) & (y <= image.shape[1]) & (x >= -1) & (x <= image.shape[2])
-            pooled.append(pool(clamped(image, y, x, near), -1))
+            pooled.append(pool(sample_clamped(image, y, x, near), -1))
         return np.max(pooled, 0, initial=0) if self.mode == "max" else np.mean(pooled, 0)
 
-    def element(
+    def lower_bin(
         self,
         k: Builder,
         plane: Plane,
         bin_: Index,
         start: Sequence[Expr],
         size: Sequence[Expr],
-        turn: Callable[[Expr, Expr], tuple[Expr, Expr]] = lambda y, x: (y, x),
+        rotate: Callable[[Expr, Expr], tuple[Expr, Expr]] = lambda y, x: (y, x),
     ) -> Expr:
-        scalar, (height, width) = plane.x.scalar, plane.x.shape[2:]
-        most = self._most(plane.x.shape)
-        counts = [
-            fn.as_expr(self.ratio or (fn.clamp(fn.ceil(extent.to(F32)).to(INDEX), 0, most * bins) + bins - 1) // bins)
-            for extent, bins in zip(size, self.bins, strict=True)
-        ]
-        kind, total = "max" if self.mode == "max" else "sum", counts[0] * counts[1]
+        scalar = plane.x.scalar
+        height, width = plane.x.shape[2:]
+        most = greatest(height + width, 64)
+
+        def count_samples(extent: Expr, bins: int) -> Expr:
+            pixels = fn.clamp(fn.ceil(extent.to(F32)).to(INDEX), 0, most * bins)
+            return fn.as_expr(self.ratio or (pixels + bins - 1) // bins)
+
+        counts = list(map(count_samples, size, self.bins))
+        kind = "max" if self.mode == "max" else "sum"
+        total = counts[0] * counts[1]
 
         def coordinate(a: int, n: Expr) -> Expr:
             within = (n.to(scalar) + 0.5) / counts[a].to(scalar)
             return start[a] + size[a] / self.bins[a] * (bin_[a].to(scalar) + within)
 
         def sample(row: Expr, column: Expr) -> Expr:
-            y, x = turn(coordinate(0, row), coordinate(1, column))
-            return plane.clamped(y, x, (y >= -1) & (y <= height) & (x >= -1) & (x <= width))
+            y, x = rotate(coordinate(0, row), coordinate(1, column))
+            return plane.sample_clamped(y, x, (y >= -1) & (y <= height) & (x >= -1) & (x <= width))
 
-        def along(count: Expr, value: Callable[[Expr], Expr]) -> Expr:
+        def fold_samples(count: Expr, value: Callable[[Expr], Expr]) -> Expr:
             return k.fold(count, [const(0, scalar)], lambda n, so_far: [fn.combine(kind, so_far, value(n))])[0]
 
         rows = fn.where(plane.exists, counts[0], 0)
-        pooled = along(rows, lambda row: along(counts[1], lambda column: sample(row, column)))
+        pooled = fold_samples(rows, lambda row: fold_samples(counts[1], lambda column: sample(row, column)))
         return fn.where(plane.exists & (total > 0), pooled if kind == "max" else pooled / total.to(scalar), 0)
 
 
@@ -126,7 +126,7 @@ class _Aligned(Op):
         require_integers(batch_indices=batches)
         return common_type(x, rois, among=FLOATS)
 
-    def pooled(self, x: Operand, rois: Operand, batches: Operand, columns: int) -> Shape:
+    def infer_pooled_shape(self, x: Operand, rois: Operand, batches: Operand, columns: int) -> Shape:
         require_regions(x, rois, columns)
         same_shape(batches.shape, rois.shape[:1], "the shape of the batch indices and the one needed")
         return (rois.shape[0], x.shape[1], self.pooled_h, self.pooled_w)
@@ -134,7 +134,7 @@ class _Aligned(Op):
     def pool(self, image: np.ndarray, box: np.ndarray) -> Any:
         raise NotImplementedError
 
-    def element(self, k: Builder, plane: Plane, bin_: Index, box: Sequence[Expr]) -> Expr:
+    def lower_bin(self, k: Builder, plane: Plane, bin_: Index, box: Sequence[Expr]) -> Expr:
         raise NotImplementedError
 
     def reference(self, x: np.ndarray, rois: np.ndarray, batches: np.ndarray) -> np.ndarray:
@@ -145,8 +145,9 @@ class _Aligned(Op):
 
     def lower(self, k: Builder, x: Tensor, rois: Tensor, batches: Tensor) -> Tensor:
         def element(i: Index) -> Expr:
-            image, box = batches.at(i[0]).to(INDEX), [rois.at(i[0], c) for c in range(rois.shape[1])]
-            return self.element(k, Plane(x, image, i[1], fn.inside(image, x.shape[0])), i[2:], box)
+            image = batches.at(i[0]).to(INDEX)
+            box = [rois.at(i[0], c) for c in range(rois.shape[1])]
+            return self.lower_bin(k, Plane(x, image, i[1], fn.inside(image, x.shape[0])), i[2:], box)
 
         return k.map(self.shapes(x, rois, batches), element)
 
@@ -159,28 +160,27 @@ class ROIAlign(_Aligned):
     choices = f"As in OpenVINO, a maximum is never below 0. {_CHOICES}"
 
     def shapes(self, x: Operand, rois: Operand, batches: Operand) -> Shape:
-        return self.pooled(x, rois, batches, 4)
+        return self.infer_pooled_shape(x, rois, batches, 4)
 
     @property
-    def _grid(self) -> _Grid:
-        return _Grid((self.pooled_h, self.pooled_w), self.sampling_ratio, self.mode)
+    def _grid(self) -> _SamplingGrid:
+        return _SamplingGrid((self.pooled_h, self.pooled_w), self.sampling_ratio, self.mode)
 
     def pool(self, image: np.ndarray, box: np.ndarray) -> Any:
         low, high = box[1::-1], box[:1:-1]
         size = (high - low) * self.spatial_scale
         if self.aligned_mode == "asymmetric":
             return self._grid.pool(image, low * self.spatial_scale, np.maximum(size, 1))
-        return self._grid.pool(
-            image, (low + 0.5 * (self.aligned_mode == "half_pixel")) * self.spatial_scale - 0.5, size
-        )
+        start = low + 0.5 if self.aligned_mode == "half_pixel" else low
+        return self._grid.pool(image, start * self.spatial_scale - 0.5, size)
 
-    def element(self, k: Builder, plane: Plane, bin_: Index, box: Sequence[Expr]) -> Expr:
+    def lower_bin(self, k: Builder, plane: Plane, bin_: Index, box: Sequence[Expr]) -> Expr:
         shift = {"asymmetric": 0.0, "half_pixel_for_nn": -0.5, "half_pixel": self.spatial_scale / 2 - 0.5}
         start = [box[a] * self.spatial_scale + shift[self.aligned_mode] for a in (1, 0)]
         size = [(box[a + 2] - box[a]) * self.spatial_scale for a in (1, 0)]
         if self.aligned_mode == "asymmetric":
             size = [fn.maximum(extent, 1) for extent in size]
-        return self._grid.element(k, plane, bin_, start, size)
+        return self._grid.lower_bin(k, plane, bin_, start, size)
 
     samples = (
         Sample(
@@ -257,29 +257,30 @@ class ROIAlignRotated(_Aligned):
     clockwise_mode: bool = False
 
     def shapes(self, x: Operand, rois: Operand, batches: Operand) -> Shape:
-        return self.pooled(x, rois, batches, 5)
+        return self.infer_pooled_shape(x, rois, batches, 5)
 
     @property
-    def _grid(self) -> _Grid:
-        return _Grid((self.pooled_h, self.pooled_w), self.sampling_ratio)
+    def _grid(self) -> _SamplingGrid:
+        return _SamplingGrid((self.pooled_h, self.pooled_w), self.sampling_ratio)
 
     def pool(self, image: np.ndarray, box: np.ndarray) -> Any:
-        centre, size = complex(*box[:2] * self.spatial_scale - 0.5), box[3:1:-1] * self.spatial_scale
+        centre = complex(*box[:2] * self.spatial_scale - 0.5)
+        size = box[3:1:-1] * self.spatial_scale
 
-        def turn(y: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        def rotate(y: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             points = centre + (x + 1j * y) * np.exp(1j * box[4] * (1 if self.clockwise_mode else -1))
             return points.imag, points.real
 
-        return self._grid.pool(image, -size / 2, size, turn)
+        return self._grid.pool(image, -size / 2, size, rotate)
 
-    def element(self, k: Builder, plane: Plane, bin_: Index, box: Sequence[Expr]) -> Expr:
+    def lower_bin(self, k: Builder, plane: Plane, bin_: Index, box: Sequence[Expr]) -> Expr:
         left, top, width, height = (value * self.spatial_scale for value in box[:4])
         cos, sin = fn.cos(box[4]), fn.sin(-box[4] if self.clockwise_mode else box[4])
 
-        def turn(y: Expr, x: Expr) -> tuple[Expr, Expr]:
+        def rotate(y: Expr, x: Expr) -> tuple[Expr, Expr]:
             return y * cos - x * sin + (top - 0.5), y * sin + x * cos + (left - 0.5)
 
-        return self._grid.element(k, plane, bin_, [height * -0.5, width * -0.5], [height, width], turn)
+        return self._grid.lower_bin(k, plane, bin_, [height * -0.5, width * -0.5], [height, width], rotate)
 
     samples = (
         Sample(
@@ -334,8 +335,8 @@ class ExperimentalDetectronROIFeatureExtractor(Op):
         return [(rois.shape[0], first.shape[1], self.output_size, self.output_size), rois.shape]
 
     @property
-    def _grid(self) -> _Grid:
-        return _Grid((self.output_size, self.output_size), self.sampling_ratio)
+    def _grid(self) -> _SamplingGrid:
+        return _SamplingGrid((self.output_size, self.output_size), self.sampling_ratio)
 
     def reference(self, rois: np.ndarray, *levels: np.ndarray) -> list[np.ndarray]:
         y = np.zeros((len(rois), levels[0].shape[1], self.output_size, self.output_size))
@@ -345,28 +346,28 @@ class ExperimentalDetectronROIFeatureExtractor(Op):
         for n in np.flatnonzero(areas > 0):
             level = chosen[n]
             low, high = rois[n].reshape(2, 2)[:, ::-1] / self.pyramid_scales[level]
-            y[n] = self._grid.pool(levels[level][0], low - self.aligned / 2, np.maximum(high - low, 1))
+            y[n] = self._grid.pool(levels[level][0], low - 0.5 if self.aligned else low, np.maximum(high - low, 1))
         return [y, rois]
 
     def lower(self, k: Builder, rois: Tensor, *levels: Tensor) -> list[Tensor]:
         least_areas = [(224 * (2.0 ** (level - 2) - 1e-6)) ** 2 for level in range(1, min(len(levels), 64))]
 
-        def level_of(i: Index) -> Expr:
+        def choose_level(i: Index) -> Expr:
             area = (rois.at(*i, 2) - rois.at(*i, 0)) * (rois.at(*i, 3) - rois.at(*i, 1))
             return fn.where(
                 area > 0, sum(((area >= least).to(I32) for least in least_areas), const(0, I32)), len(levels)
             )
 
-        chosen = k.map(rois.shape[:1], level_of)
+        chosen = k.map(rois.shape[:1], choose_level)
 
-        def from_level(i: Index, level: int) -> Expr:
+        def pool_level(i: Index, level: int) -> Expr:
             box = [rois.at(i[0], c) / self.pyramid_scales[level] for c in range(4)]
-            start = [box[a] - self.aligned / 2 for a in (1, 0)]
+            start = [box[a] - (0.5 if self.aligned else 0.0) for a in (1, 0)]
             size = [fn.maximum(box[a + 2] - box[a], 1) for a in (1, 0)]
-            return self._grid.element(k, Plane(levels[level], 0, i[1], chosen.at(i[0]).eq(level)), i[2:], start, size)
+            return self._grid.lower_bin(k, Plane(levels[level], 0, i[1], chosen.at(i[0]).eq(level)), i[2:], start, size)
 
         def element(i: Index) -> Expr:
-            return reduce(Expr.__add__, (from_level(i, level) for level in range(len(levels))))
+            return reduce(Expr.__add__, (pool_level(i, level) for level in range(len(levels))))
 
         return [k.map(self.shapes(rois, *levels)[0], element), rois]
 

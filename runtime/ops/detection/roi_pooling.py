@@ -1,4 +1,4 @@
-"""The poolings whose regions are rows of [batch index, x1, y1, x2, y2].
+"""These ops pool regions that are rows of [batch index, x1, y1, x2, y2].
 
 Where corners are rounded to whole pixels, that is done in f32 and the bins are cut in integers, so that
 every device pools the same pixels.
@@ -21,7 +21,7 @@ from twinfer.runtime.lowering.tensors import Index, Tensor
 from twinfer.runtime.op import Op, Operand, common_type, op
 from twinfer.runtime.ops.convolution.windows import require_between
 from twinfer.runtime.ops.detection.roi_align import require_regions, require_samples
-from twinfer.runtime.ops.image.pixels import Plane, clamped
+from twinfer.runtime.ops.image.pixels import Plane, sample_clamped
 from twinfer.runtime.ops.samples import F32_ONLY, Sample, given, normal
 from twinfer.runtime.shapes import Dim, Shape, greatest, require, same, same_shape
 
@@ -55,7 +55,7 @@ class _RegionPool(Op):
     def dtypes(self, *operands: DType) -> DType:
         return common_type(*operands, among=FLOATS)
 
-    def each_region(
+    def pool_regions(
         self, x: np.ndarray, rois: np.ndarray, shape: Sequence[int], pool: Callable[..., Any]
     ) -> np.ndarray:
         """Stack `pool(n, image, low, high)`, whose corners are (y, x)."""
@@ -68,7 +68,7 @@ class _RegionPool(Op):
 
 
 class _Region:
-    """One row of the regions, in a lowering. Corners are (y, x)."""
+    """A region is one row of the second input, as a lowering reads it. Corners are (y, x)."""
 
     def __init__(self, x: Tensor, rois: Tensor, terminator: Tensor, n: Expr) -> None:
         row = [rois.at(n, c) for c in range(5)]
@@ -78,7 +78,7 @@ class _Region:
         is_padding = (terminator.at() < n.to(I64)) & fn.every(value.eq(0) for value in row)
         self.exists = fn.inside(self.image, x.shape[0]) & ~is_padding & fn.every(~fn.isnan(value) for value in row)
 
-    def plane(self, channel: Expr) -> Plane:
+    def get_plane(self, channel: Expr) -> Plane:
         return Plane(self.x, self.image, channel, self.exists)
 
 
@@ -104,42 +104,47 @@ class ROIPooling(_RegionPool):
     def reference(self, x: np.ndarray, rois: np.ndarray) -> np.ndarray:
         bins = (self.pooled_h, self.pooled_w)
 
-        def largest(_: int, image: np.ndarray, low: np.ndarray, high: np.ndarray) -> Any:
+        def pool_max(_: int, image: np.ndarray, low: np.ndarray, high: np.ndarray) -> Any:
             low, high = (_round(corner.astype(np.float32) * self.spatial_scale) for corner in (low, high))
             size = np.maximum(high - low + 1, 1)
-            rows, columns = (_slices(low[a] + np.arange(bins[a] + 1) * size[a] / bins[a]) for a in (0, 1))
+            rows, columns = (_slice_bins(low[a] + np.arange(bins[a] + 1) * size[a] / bins[a]) for a in (0, 1))
             cells = [[image[:, r, c] for c in columns] for r in rows]
             tops = np.array([[c.max((1, 2)) if c.size else np.zeros(len(c)) for c in row] for row in cells])
             return np.moveaxis(tops, 2, 0)
 
-        def sampled(_: int, image: np.ndarray, low: np.ndarray, high: np.ndarray) -> Any:
-            y, across = np.ix_(*(_spaced(low[a], high[a], bins[a]) * (image.shape[1 + a] - 1) for a in (0, 1)))
+        def pool_bilinear(_: int, image: np.ndarray, low: np.ndarray, high: np.ndarray) -> Any:
+            y, across = np.ix_(*(_space_points(low[a], high[a], bins[a]) * (image.shape[1 + a] - 1) for a in (0, 1)))
             inside = (y >= 0) & (y <= image.shape[1] - 1) & (across >= 0) & (across <= image.shape[2] - 1)
-            return clamped(image, y, across, inside)
+            return sample_clamped(image, y, across, inside)
 
-        return self.each_region(x, rois, (x.shape[1], *bins), largest if self.method == "max" else sampled)
+        return self.pool_regions(x, rois, (x.shape[1], *bins), pool_max if self.method == "max" else pool_bilinear)
 
     def lower(self, k: Builder, x: Tensor, rois: Tensor) -> Tensor:
         bins = (self.pooled_h, self.pooled_w)
         terminator = _find_terminator(k, rois)
 
-        def largest(i: Index) -> Expr:
-            region, spans = _Region(x, rois, terminator, i[0]), []
+        def pool_max(i: Index) -> Expr:
+            region = _Region(x, rois, terminator, i[0])
+            spans = []
             for a in (0, 1):
-                low, high = (_whole(c[a].to(F32) * self.spatial_scale).to(INDEX) for c in (region.low, region.high))
+                low, high = (
+                    _lower_round(c[a].to(F32) * self.spatial_scale).to(INDEX) for c in (region.low, region.high)
+                )
                 size = fn.maximum(high - low + 1, 1)
                 spans.append(
-                    _span([low * bins[a] + n * size for n in (i[2 + a], i[2 + a] + 1)], bins[a], x.shape[2 + a])
+                    _find_span([low * bins[a] + n * size for n in (i[2 + a], i[2 + a] + 1)], bins[a], x.shape[2 + a])
                 )
-            return _over_bin(k, "max", region.plane(i[1]), spans)
+            return _reduce_bin(k, "max", region.get_plane(i[1]), spans)
 
-        def sampled(i: Index) -> Expr:
+        def pool_bilinear(i: Index) -> Expr:
             region = _Region(x, rois, terminator, i[0])
-            point = [_between(region.low[a], region.high[a], i[2 + a], bins[a]) * (x.shape[2 + a] - 1) for a in (0, 1)]
+            point = [
+                _lower_point(region.low[a], region.high[a], i[2 + a], bins[a]) * (x.shape[2 + a] - 1) for a in (0, 1)
+            ]
             inside = fn.every((point[a] >= 0) & (point[a] <= x.shape[2 + a] - 1) for a in (0, 1))
-            return region.plane(i[1]).clamped(point[0], point[1], inside)
+            return region.get_plane(i[1]).sample_clamped(point[0], point[1], inside)
 
-        return k.map(self.shapes(x, rois), largest if self.method == "max" else sampled)
+        return k.map(self.shapes(x, rois), pool_max if self.method == "max" else pool_bilinear)
 
     samples = (
         Sample(normal(2, 3, 8, 9), _IN_PIXELS, pooled_h=2, pooled_w=3, spatial_scale=0.5),
@@ -173,7 +178,7 @@ class ROIPooling(_RegionPool):
 
 @op()
 class _PositionSensitive(_RegionPool):
-    """Each bin reads a channel of its own."""
+    """In position-sensitive pooling, each bin reads a channel of its own."""
 
     output_dim: int
     group_size: int = 1
@@ -187,19 +192,19 @@ class _PositionSensitive(_RegionPool):
         require_samples(spatial_bins_x=self.spatial_bins_x, spatial_bins_y=self.spatial_bins_y)
 
     @property
-    def parts(self) -> tuple[int, int]:
+    def spatial_bins(self) -> tuple[int, int]:
         return max(self.spatial_bins_y, 1), max(self.spatial_bins_x, 1)
 
     @property
-    def cells(self) -> tuple[int, int, int]:
+    def region_shape(self) -> tuple[int, int, int]:
         return self.output_dim, self.group_size, self.group_size
 
-    def pooled(self, x: Operand, rois: Operand, bins: int) -> Shape:
+    def infer_pooled_shape(self, x: Operand, rois: Operand, bins: int) -> Shape:
         require_regions(x, rois, 5)
         same(x.shape[1], self.output_dim * bins, "the input's channels and output_dim times the bins")
-        return (rois.shape[0], *self.cells)
+        return (rois.shape[0], *self.region_shape)
 
-    def channel(self, i: Index) -> Expr:
+    def find_channel(self, i: Index) -> Expr:
         return (i[1] * self.group_size + i[2]) * self.group_size + i[3]
 
 
@@ -210,61 +215,70 @@ class PSROIPooling(_PositionSensitive):
     spatial_bins_y: int = 0
 
     def shapes(self, x: Operand, rois: Operand) -> Shape:
-        return self.pooled(x, rois, self.group_size**2 if self.mode == "average" else self.parts[0] * self.parts[1])
+        return self.infer_pooled_shape(
+            x, rois, self.group_size**2 if self.mode == "average" else self.spatial_bins[0] * self.spatial_bins[1]
+        )
 
     def reference(self, x: np.ndarray, rois: np.ndarray) -> np.ndarray:
-        return self.each_region(x, rois, self.cells, self._averaged if self.mode == "average" else self._sampled)
+        return self.pool_regions(
+            x, rois, self.region_shape, self._pool_average if self.mode == "average" else self._pool_bilinear
+        )
 
-    def _averaged(self, _: int, image: np.ndarray, low: np.ndarray, high: np.ndarray) -> Any:
-        bins, low, high = self.group_size, _round(low), _round(high) + 1
+    def _pool_average(self, _: int, image: np.ndarray, low: np.ndarray, high: np.ndarray) -> Any:
+        bins = self.group_size
+        low, high = _round(low), _round(high) + 1
         steps = np.arange(bins + 1)[:, None]
         edges = (low * (bins - steps) + high * steps).astype(np.float32) * self.spatial_scale / np.float64(bins)
-        maps, y = image.reshape(*self.cells, *image.shape[1:]), np.zeros(self.cells)
-        for (r, rows), (c, columns) in itertools.product(*(enumerate(_slices(axis)) for axis in edges.T)):
+        maps = image.reshape(*self.region_shape, *image.shape[1:])
+        y = np.zeros(self.region_shape)
+        for (r, rows), (c, columns) in itertools.product(*(enumerate(_slice_bins(axis)) for axis in edges.T)):
             cell = maps[:, r, c, rows, columns]
             y[:, r, c] = cell.mean((1, 2)) if cell.size else 0
         return y
 
-    def _sampled(self, _: int, image: np.ndarray, low: np.ndarray, high: np.ndarray) -> Any:
-        size, total = np.array(image.shape[1:]), 0.0
-        maps, step = image.reshape(*self.parts, self.output_dim, *size), (high - low) / self.parts
-        for part in np.ndindex(self.parts):
+    def _pool_bilinear(self, _: int, image: np.ndarray, low: np.ndarray, high: np.ndarray) -> Any:
+        size = np.array(image.shape[1:])
+        maps = image.reshape(*self.spatial_bins, self.output_dim, *size)
+        step = (high - low) / self.spatial_bins
+        total = 0.0
+        for part in np.ndindex(self.spatial_bins):
             start, end = ((low + step * (np.array(part) + n)) * self.spatial_scale * (size - 1) for n in (0, 1))
-            y, x = np.ix_(*(_spaced(start[a], end[a], self.group_size) for a in (0, 1)))
-            total += clamped(maps[part], y, x, (y >= 0) & (y <= size[0] - 1) & (x >= 0) & (x <= size[1] - 1))
-        return total / np.prod(self.parts)
+            y, x = np.ix_(*(_space_points(start[a], end[a], self.group_size) for a in (0, 1)))
+            total += sample_clamped(maps[part], y, x, (y >= 0) & (y <= size[0] - 1) & (x >= 0) & (x <= size[1] - 1))
+        return total / np.prod(self.spatial_bins)
 
     def lower(self, k: Builder, x: Tensor, rois: Tensor) -> Tensor:
         bins = self.group_size
         terminator = _find_terminator(k, rois)
 
-        def averaged(i: Index) -> Expr:
-            region, spans = _Region(x, rois, terminator, i[0]), []
+        def pool_average(i: Index) -> Expr:
+            region = _Region(x, rois, terminator, i[0])
+            spans = []
             for a in (0, 1):
-                low, high = _whole(region.low[a]).to(INDEX), _whole(region.high[a]).to(INDEX) + 1
+                low, high = _lower_round(region.low[a]).to(INDEX), _lower_round(region.high[a]).to(INDEX) + 1
                 start, end = ((low * bins + (high - low) * (i[2 + a] + n)).to(F32) * self.spatial_scale for n in (0, 1))
-                spans.append(_span([fn.floor(start).to(INDEX), fn.ceil(end).to(INDEX)], bins, x.shape[2 + a]))
+                spans.append(_find_span([fn.floor(start).to(INDEX), fn.ceil(end).to(INDEX)], bins, x.shape[2 + a]))
             area = fn.maximum(spans[0][1] * spans[1][1], 1)
-            return _over_bin(k, "sum", region.plane(self.channel(i)), spans) / area.to(x.scalar)
+            return _reduce_bin(k, "sum", region.get_plane(self.find_channel(i)), spans) / area.to(x.scalar)
 
-        def sampled(i: Index) -> Expr:
+        def pool_bilinear(i: Index) -> Expr:
             region = _Region(x, rois, terminator, i[0])
 
             def coordinate(a: int, part: Expr) -> Expr:
-                step = (region.high[a] - region.low[a]) / self.parts[a]
+                step = (region.high[a] - region.low[a]) / self.spatial_bins[a]
                 start, end = (region.low[a] + step * n.to(x.scalar) for n in (part, part + 1))
-                return _between(start, end, i[2 + a], bins) * self.spatial_scale * (x.shape[2 + a] - 1)
+                return _lower_point(start, end, i[2 + a], bins) * self.spatial_scale * (x.shape[2 + a] - 1)
 
             def sample(r: Index) -> Expr:
                 point = [coordinate(a, r[a]) for a in (0, 1)]
                 near = fn.every((point[a] >= 0) & (point[a] <= x.shape[2 + a] - 1) for a in (0, 1))
-                return region.plane((r[0] * self.parts[1] + r[1]) * self.output_dim + i[1]).clamped(
+                return region.get_plane((r[0] * self.spatial_bins[1] + r[1]) * self.output_dim + i[1]).sample_clamped(
                     point[0], point[1], near
                 )
 
-            return k.reduce("sum", self.parts, sample) / (self.parts[0] * self.parts[1])
+            return k.reduce("sum", self.spatial_bins, sample) / (self.spatial_bins[0] * self.spatial_bins[1])
 
-        return k.map(self.shapes(x, rois), averaged if self.mode == "average" else sampled)
+        return k.map(self.shapes(x, rois), pool_average if self.mode == "average" else pool_bilinear)
 
     samples = (
         Sample(normal(2, 8, 8, 9), _IN_PIXELS, output_dim=2, group_size=2, spatial_scale=0.5),
@@ -314,7 +328,7 @@ class DeformablePSROIPooling(_PositionSensitive):
     part_size: int = 1
 
     def shapes(self, x: Operand, rois: Operand, offsets: Operand | None = None) -> Shape:
-        shape = self.pooled(x, rois, self.group_size**2)
+        shape = self.infer_pooled_shape(x, rois, self.group_size**2)
         if offsets is not None:
             require(offsets.rank == 4, f"the offsets must have rank 4, not {offsets.rank}")
             classes = greatest(offsets.shape[1] // 2, 1)
@@ -324,7 +338,7 @@ class DeformablePSROIPooling(_PositionSensitive):
         return shape
 
     def reference(self, x: np.ndarray, rois: np.ndarray, offsets: np.ndarray | None = None) -> np.ndarray:
-        channel, *bin_ = np.indices(self.cells)
+        channel, *bin_ = np.indices(self.region_shape)
 
         def pool(n: int, image: np.ndarray, low: np.ndarray, high: np.ndarray) -> Any:
             size = np.maximum((_round(high) + 1 - _round(low)) * self.spatial_scale, 0.1)
@@ -334,14 +348,14 @@ class DeformablePSROIPooling(_PositionSensitive):
                 part = [b * self.part_size // self.group_size for b in bin_]
                 start = [start[a] + offsets[n, pair + 1 - a, *part] * self.trans_std * size[a] for a in (0, 1)]
             total, count = 0.0, 0
-            for step in np.ndindex(self.parts):
-                y, across = (start[a] + step[a] * size[a] / self.group_size / self.parts[a] for a in (0, 1))
+            for step in np.ndindex(self.spatial_bins):
+                y, across = (start[a] + step[a] * size[a] / self.group_size / self.spatial_bins[a] for a in (0, 1))
                 near = (y >= -0.5) & (y <= x.shape[2] - 0.5) & (across >= -0.5) & (across <= x.shape[3] - 0.5)
-                total += clamped(image, y, across, near, np.arange(len(image)).reshape(self.cells))
+                total += sample_clamped(image, y, across, near, np.arange(len(image)).reshape(self.region_shape))
                 count += near
             return total / np.maximum(count, 1)
 
-        return self.each_region(x, rois, self.cells, pool)
+        return self.pool_regions(x, rois, self.region_shape, pool)
 
     def lower(self, k: Builder, x: Tensor, rois: Tensor, offsets: Tensor | None = None) -> Tensor:
         terminator = _find_terminator(k, rois)
@@ -350,9 +364,13 @@ class DeformablePSROIPooling(_PositionSensitive):
             region = _Region(x, rois, terminator, i[0])
 
             def coordinate(a: int, step: Expr) -> Expr:
-                low = _whole(region.low[a])
-                size = fn.maximum((_whole(region.high[a]) + 1 - low) * self.spatial_scale, 0.1)
-                along = (i[2 + a] * self.parts[a] + step).to(x.scalar) * size / (self.group_size * self.parts[a])
+                low = _lower_round(region.low[a])
+                size = fn.maximum((_lower_round(region.high[a]) + 1 - low) * self.spatial_scale, 0.1)
+                along = (
+                    (i[2 + a] * self.spatial_bins[a] + step).to(x.scalar)
+                    * size
+                    / (self.group_size * self.spatial_bins[a])
+                )
                 if offsets is not None:
                     pair = i[1] * (offsets.shape[1] // 2) // self.output_dim * 2
                     part = [b * self.part_size // self.group_size for b in i[2:]]
@@ -363,11 +381,13 @@ class DeformablePSROIPooling(_PositionSensitive):
                 point = [coordinate(a, r[a]) for a in (0, 1)]
                 return fn.every((point[a] >= -0.5) & (point[a] + 0.5 <= x.shape[2 + a]) for a in (0, 1))
 
-            plane = region.plane(self.channel(i))
+            plane = region.get_plane(self.find_channel(i))
             total = k.reduce(
-                "sum", self.parts, lambda r: plane.clamped(coordinate(0, r[0]), coordinate(1, r[1]), near(r))
+                "sum",
+                self.spatial_bins,
+                lambda r: plane.sample_clamped(coordinate(0, r[0]), coordinate(1, r[1]), near(r)),
             )
-            return total / fn.maximum(k.reduce("sum", self.parts, lambda r: near(r).to(x.scalar)), 1)
+            return total / fn.maximum(k.reduce("sum", self.spatial_bins, lambda r: near(r).to(x.scalar)), 1)
 
         return k.map(self.shapes(x, rois, offsets), element)
 
@@ -410,31 +430,31 @@ def _round(corner: np.ndarray) -> np.ndarray:
     return np.trunc(corner + np.copysign(0.5, corner))
 
 
-def _slices(edges: np.ndarray) -> list[slice]:
-    """The pixels that each bin touches."""
+def _slice_bins(edges: np.ndarray) -> list[slice]:
+    """Return the slice of pixels that each bin touches."""
     edges = np.nan_to_num(edges).clip(0, 2.0**53)
     return [slice(math.floor(start), math.ceil(end)) for start, end in itertools.pairwise(edges)]
 
 
-def _spaced(start: float, end: float, count: int) -> np.ndarray:
+def _space_points(start: float, end: float, count: int) -> np.ndarray:
     share = np.linspace(0, 1, count) if count > 1 else np.array([0.5])
     return np.clip(start * (1 - share) + end * share, min(start, end), max(start, end))
 
 
-def _whole(value: Expr) -> Expr:
+def _lower_round(value: Expr) -> Expr:
     value = fn.clamp(value, -_FAR, _FAR)
     whole = fn.trunc(value)
     return whole + fn.trunc((value - whole) * 2)
 
 
-def _span(edges: Sequence[Expr], unit: int, length: Dim) -> tuple[Expr, Expr]:
-    """The first pixel and the number of pixels between two edges, which count in 1 / unit."""
+def _find_span(edges: Sequence[Expr], unit: int, length: Dim) -> tuple[Expr, Expr]:
+    """Return the first pixel and the number of pixels between two edges, which count in 1 / unit."""
     start, end = (fn.clamp(edge, 0, length * unit) for edge in edges)
     return start // unit, fn.maximum((end + unit - 1) // unit - start // unit, 0)
 
 
-def _between(start: Expr, end: Expr, n: Expr, count: int) -> Expr:
-    """The nth of evenly spaced points. The ends are exact, and rounding takes none of the others beyond them."""
+def _lower_point(start: Expr, end: Expr, n: Expr, count: int) -> Expr:
+    """Return the nth of evenly spaced points. The ends are exact, and rounding takes no other beyond them."""
     if count == 1:
         return (start + end) * 0.5
     share = n.to(start.type) / (count - 1)
@@ -442,7 +462,7 @@ def _between(start: Expr, end: Expr, n: Expr, count: int) -> Expr:
     return fn.clamp(point, fn.minimum(start, end), fn.maximum(start, end))
 
 
-def _over_bin(k: Builder, kind: str, plane: Plane, spans: Sequence[tuple[Expr, Expr]]) -> Expr:
+def _reduce_bin(k: Builder, kind: str, plane: Plane, spans: Sequence[tuple[Expr, Expr]]) -> Expr:
     (top, rows), (left, columns) = spans
 
     def row(r: Expr, above: Expr) -> list[Expr]:

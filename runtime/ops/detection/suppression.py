@@ -1,4 +1,4 @@
-"""Non-maximum suppression, in its several forms."""
+"""These ops are the several forms of non-maximum suppression (NMS)."""
 
 from __future__ import annotations
 
@@ -12,27 +12,27 @@ import numpy as np
 from twinfer.runtime.deadline import poll_deadline
 from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.op import Op, Operand, common_type, op, require_integers
-from twinfer.runtime.ops.convolution.pooling import index_type
+from twinfer.runtime.ops.convolution.pooling import check_index_type
 from twinfer.runtime.ops.detection.boxes import (
     TIES,
+    compute_iou,
+    compute_rotated_iou,
     exceeds,
-    filled,
-    overlap,
-    ranked,
+    pad_rows,
+    random_boxes,
+    rank_scores,
     require_shape,
-    rotated_overlap,
-    scattered,
-    single,
-    survivors,
+    round_to_f32,
+    run_nms,
 )
 from twinfer.runtime.ops.samples import F32_ONLY, Feed, Sample, fixed, given, uniform, wide
 from twinfer.runtime.shapes import Dim, Shape, greatest, least, require
 
-_BOXES, _SCORES = scattered(2, 12), uniform(0, 1, 2, 3, 12)
+_BOXES, _SCORES = random_boxes(2, 12), uniform(0, 1, 2, 3, 12)
 _HALF_COVERED = given([[[0, 0, 2, 2], [0, 0, 2, 1]]]), given([[[0.5, 0.75]]])
 
-Picks = tuple[np.ndarray, np.ndarray]
-"""The positions of the selected boxes of one class, and their scores."""
+Selection = tuple[np.ndarray, np.ndarray]
+"""A selection holds the positions of the selected boxes of one class, and their scores."""
 
 
 def _limits(most: int, *thresholds: float) -> list[Feed]:
@@ -41,7 +41,7 @@ def _limits(most: int, *thresholds: float) -> list[Feed]:
 
 @op()
 class _PerClass(Op):
-    """Gives rows of [batch, class, box]."""
+    """These ops give rows of [batch, class, box]."""
 
     sort_result_descending: bool = True
     output_type: DType = DType.i64
@@ -54,20 +54,22 @@ class _PerClass(Op):
     def dtypes(self, boxes: DType, scores: DType, most: DType | None = None, *thresholds: DType) -> list[DType]:
         require_integers(max_output_boxes_per_class=most)
         require(all(t.is_float for t in (boxes, scores, *thresholds)), "boxes, scores and thresholds must be floats")
-        whole = index_type(self.output_type)
+        whole = check_index_type(self.output_type)
         return [whole] if self.version < 5 else [whole, DType.f32, whole]
 
-    def selected(self, boxes: Operand, scores: Operand, columns: int, *limits: Operand | None) -> list[Any]:
+    def infer_selected_shapes(
+        self, boxes: Operand, scores: Operand, columns: int, *limits: Operand | None
+    ) -> list[Any]:
         require_shape("boxes", boxes, None, None, columns)
         require_shape("scores", scores, boxes.shape[0], None, boxes.shape[1])
         for limit in filter(None, limits):
             require(limit.size == 1, f"a limit must be one value, but its shape is {list(limit.shape)}")
         return [(None, 3), (None, 3), (1,)]
 
-    def gathered(self, shape: tuple[int, ...], pick: Callable[[int, int], Picks]) -> list[np.ndarray]:
-        rows = _rows((image, label, pick(image, label)) for image, label in np.ndindex(shape[:2]))
+    def gather_selections(self, shape: tuple[int, ...], select: Callable[[int, int], Selection]) -> list[np.ndarray]:
+        rows = _stack_rows((image, label, select(image, label)) for image, label in np.ndindex(shape[:2]))
         if self.sort_result_descending:
-            rows = rows[ranked(rows[:, 3])]
+            rows = rows[rank_scores(rows[:, 3])]
         return [rows[:, :3], rows[:, [0, 1, 3]], np.array([len(rows)])]
 
 
@@ -91,10 +93,10 @@ class NonMaxSuppression(_PerClass):
         lowest: Operand | None = None,
         sigma: Operand | None = None,
     ) -> list[Any]:
-        shapes = self.selected(boxes, scores, 4, most, iou, lowest, sigma)
-        return shapes if self.version >= 5 else [(self._fixed_rows(scores.shape, most.item() if most else 0), 3)]
+        shapes = self.infer_selected_shapes(boxes, scores, 4, most, iou, lowest, sigma)
+        return shapes if self.version >= 5 else [(self._count_rows(scores.shape, most.item() if most else 0), 3)]
 
-    def _fixed_rows(self, shape: Shape, most: Dim) -> Any:
+    def _count_rows(self, shape: Shape, most: Dim) -> Any:
         images, classes, count = shape
         most = least(greatest(most, 0), count)
         return most * images * classes if self.version == 4 else least(count, most * classes)
@@ -106,17 +108,17 @@ class NonMaxSuppression(_PerClass):
             first, second = first - second / 2, first + second / 2
         boxes = np.concatenate([np.minimum(first, second), np.maximum(first, second)], -1)
 
-        def pick(image: int, label: int) -> Picks:
+        def select(image: int, label: int) -> Selection:
             own = scores[image, label]
             if sigma > 0:
-                return _softly(boxes[image], own.copy(), most, iou if self.version < 9 else np.inf, lowest, sigma)
-            kept = survivors(
-                boxes[image], ranked(own, own > lowest), iou, most=max(most, 0), inclusive=self.version < 9
+                return _run_soft_nms(boxes[image], own.copy(), most, iou if self.version < 9 else np.inf, lowest, sigma)
+            kept = run_nms(
+                boxes[image], rank_scores(own, own > lowest), iou, most=max(most, 0), inclusive=self.version < 9
             )
             return kept, own[kept]
 
-        outputs = self.gathered(scores.shape, pick)
-        return outputs if self.version >= 5 else [filled(outputs[0], self._fixed_rows(scores.shape, most), -1)]
+        outputs = self.gather_selections(scores.shape, select)
+        return outputs if self.version >= 5 else [pad_rows(outputs[0], self._count_rows(scores.shape, most), -1)]
 
     samples = (
         Sample(_BOXES, _SCORES, *_limits(4, 0.4, 0.3), versions=(5, 9)),
@@ -139,7 +141,7 @@ class NonMaxSuppression(_PerClass):
             types=F32_ONLY,
             differs="unlike its reference, it ignores iou_threshold in soft suppression, as version 9 does",
         ),
-        Sample(scattered(1, 12), uniform(0, 1, 1, 2, 12), *_limits(2, 0.5, 0.1), versions=(1, 3, 4), types=F32_ONLY),
+        Sample(random_boxes(1, 12), uniform(0, 1, 1, 2, 12), *_limits(2, 0.5, 0.1), versions=(1, 3, 4), types=F32_ONLY),
         Sample(
             _BOXES,
             _SCORES,
@@ -149,7 +151,7 @@ class NonMaxSuppression(_PerClass):
             differs="unlike its GPU plugin, it does not pad its output to the shape that it declares",
         ),
         Sample(_BOXES, _SCORES, versions=(9,), types=F32_ONLY),
-        Sample(scattered(1, 0), uniform(0, 1, 1, 2, 0), *_limits(3, 0.5, 0), types=F32_ONLY),
+        Sample(random_boxes(1, 0), uniform(0, 1, 1, 2, 0), *_limits(3, 0.5, 0), types=F32_ONLY),
         Sample(
             wide(1, 12, 4),
             wide(1, 2, 12),
@@ -159,7 +161,7 @@ class NonMaxSuppression(_PerClass):
             differs="NaN and infinities",
         ),
         Sample(
-            scattered(1, 4), given([[[0.5, 0.25, 0, 0.75]]]), *_limits(9, 0.9, 0.25), versions=(5, 9), types=F32_ONLY
+            random_boxes(1, 4), given([[[0.5, 0.25, 0, 0.75]]]), *_limits(9, 0.9, 0.25), versions=(5, 9), types=F32_ONLY
         ),
         Sample(given([[[0, 0, 2, 2], [1, 1, 3, 3]]]), given([[[0.5, 0.75]]]), fixed(2), versions=(9,), types=F32_ONLY),
         Sample(*_HALF_COVERED, *_limits(2, 0.5, 0), versions=(5,), types=F32_ONLY),
@@ -178,18 +180,18 @@ class NMSRotated(_PerClass):
     clockwise: bool = True
 
     def shapes(self, boxes: Operand, scores: Operand, most: Operand, iou: Operand, lowest: Operand) -> list[Any]:
-        return self.selected(boxes, scores, 5, most, iou, lowest)
+        return self.infer_selected_shapes(boxes, scores, 5, most, iou, lowest)
 
     def reference(self, boxes: np.ndarray, scores: np.ndarray, *limits: np.ndarray) -> list[np.ndarray]:
         most, iou, lowest = (limit.item() for limit in limits)
         boxes = boxes * [1, 1, 1, 1, 1 if self.clockwise else -1]
 
-        def pick(image: int, label: int) -> Picks:
+        def select(image: int, label: int) -> Selection:
             own = scores[image, label]
-            kept = survivors(boxes[image], ranked(own, own > lowest), iou, rotated_overlap, max(most, 0))
+            kept = run_nms(boxes[image], rank_scores(own, own > lowest), iou, compute_rotated_iou, max(most, 0))
             return kept, own[kept]
 
-        return self.gathered(scores.shape, pick)
+        return self.gather_selections(scores.shape, select)
 
     samples = (
         Sample(uniform(1, 4, 2, 12, 5), _SCORES, *_limits(9, 0.2, 0.1)),
@@ -207,11 +209,11 @@ class NMSRotated(_PerClass):
 
 @op()
 class _PerImage(Op):
-    """Gives rows of [class, score, x1, y1, x2, y2], their boxes' positions, and a count for each image."""
+    """These ops give rows of [class, score, x1, y1, x2, y2], their boxes' positions, and a count for each image."""
 
     sort_result_type: Literal["classid", "class", "score", "none"] = "none"
     sort_result: Literal["classid", "class", "score", "none"] | None = None
-    """The specification's name for what files call sort_result_type."""
+    """This is the specification's name for what files call sort_result_type."""
     sort_result_across_batch: bool = False
     output_type: DType = DType.i64
     score_threshold: float = 0.0
@@ -224,7 +226,7 @@ class _PerImage(Op):
 
     def dtypes(self, boxes: DType, scores: DType, counts: DType | None = None) -> list[DType]:
         require_integers(roisnum=counts)
-        return [common_type(boxes, scores, among=FLOATS), *[index_type(self.output_type)] * 2]
+        return [common_type(boxes, scores, among=FLOATS), *[check_index_type(self.output_type)] * 2]
 
     def shapes(self, boxes: Operand, scores: Operand) -> list[Any]:
         require_shape("boxes", boxes, None, None, 4)
@@ -235,22 +237,24 @@ class _PerImage(Op):
     def sort_order(self) -> str:
         return self.sort_result or self.sort_result_type
 
-    def pick(self, boxes: np.ndarray, scores: np.ndarray) -> Picks:
+    def select(self, boxes: np.ndarray, scores: np.ndarray) -> Selection:
         raise NotImplementedError
 
     def reference(self, boxes: np.ndarray, scores: np.ndarray) -> list[np.ndarray]:
-        rows, counts = self.best((itertools.repeat(own), each) for own, each in zip(boxes, scores, strict=True))
+        rows, counts = self.select_best((itertools.repeat(own), each) for own, each in zip(boxes, scores, strict=True))
         image, _, box = rows[:, :3].T.astype(int)
         return [np.hstack([rows[:, [1, 3]], boxes[image, box]]), (image * boxes.shape[1] + box)[:, None], counts]
 
-    def best(self, images: Iterable[tuple[Iterable[np.ndarray], np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
-        """From each image's boxes and scores by class, the sorted rows of [image, class, box, score] and the counts."""
+    def select_best(self, images: Iterable[tuple[Iterable[np.ndarray], np.ndarray]]) -> tuple[np.ndarray, np.ndarray]:
+        """Return sorted rows of [image, class, box, score] and counts, given each image's boxes and scores by class."""
         parts = []
         for image, by_class in enumerate(images):
             classes = enumerate(zip(*by_class, strict=False))
-            rows = _rows((image, label, self.pick(*pair)) for label, pair in classes if label != self.background_class)
-            parts.append(rows[ranked(rows[:, 3], most=self.keep_top_k)])
-        rows = np.vstack([_rows([]), *parts])
+            rows = _stack_rows(
+                (image, label, self.select(*pair)) for label, pair in classes if label != self.background_class
+            )
+            parts.append(rows[rank_scores(rows[:, 3], most=self.keep_top_k)])
+        rows = np.vstack([_stack_rows([]), *parts])
         keys = {"score": [-rows[:, 3]], "none": []}.get(self.sort_order, [rows[:, 1]])
         keys = [rows[:, 0], *keys] if self.sort_result_across_batch else [*keys, rows[:, 0]]
         return rows[np.lexsort(keys)], np.array([len(part) for part in parts], int)
@@ -268,24 +272,25 @@ class MatrixNms(_PerImage):
     def sort_order(self) -> str:
         return super().sort_order if self.sort_result_across_batch else "score"
 
-    def pick(self, boxes: np.ndarray, scores: np.ndarray) -> Picks:
-        order = ranked(scores, scores > single(self.score_threshold), self.nms_top_k)
+    def select(self, boxes: np.ndarray, scores: np.ndarray) -> Selection:
+        order = rank_scores(scores, scores > round_to_f32(self.score_threshold), self.nms_top_k)
         decay, worst = np.ones(len(order)), np.zeros(len(order))
         for n, box in enumerate(order):  # a row of the matrix at a time, as the whole may not fit in memory
-            later = overlap(boxes[box], boxes[order[n + 1 :]], not self.normalized)
+            later = compute_iou(boxes[box], boxes[order[n + 1 :]], int(not self.normalized))
             if self.decay_function == "linear":
                 factors = (1 - later) / (1 - worst[n])
             else:
                 factors = np.exp((worst[n] ** 2 - later**2) * self.gaussian_sigma)
-            decay[n + 1 :], worst[n + 1 :] = np.fmin(decay[n + 1 :], factors), np.fmax(worst[n + 1 :], later)
+            decay[n + 1 :] = np.fmin(decay[n + 1 :], factors)
+            worst[n + 1 :] = np.fmax(worst[n + 1 :], later)
         decayed = scores[order] * decay
-        stays = decayed > single(self.post_threshold)
+        stays = decayed > round_to_f32(self.post_threshold)
         return order[stays], decayed[stays]
 
     samples = (
         Sample(_BOXES, _SCORES, score_threshold=0.2, post_threshold=0.3, sort_result_type="score"),
         Sample(
-            scattered(2, 12, extent=20),
+            random_boxes(2, 12, extent=20),
             _SCORES,
             decay_function="gaussian",
             gaussian_sigma=1.5,
@@ -327,10 +332,10 @@ class MulticlassNms(_PerImage):
         require_shape("roisnum", counts, None)
         return [(None, 6), (None, 1), counts.shape]
 
-    def pick(self, boxes: np.ndarray, scores: np.ndarray) -> Picks:
-        order = ranked(scores, scores >= single(self.score_threshold), self.nms_top_k)
-        measure = partial(overlap, pixel=not self.normalized, subpixel=True)
-        kept = survivors(boxes, order, self.iou_threshold, measure, eta=self.nms_eta, inclusive=True)
+    def select(self, boxes: np.ndarray, scores: np.ndarray) -> Selection:
+        order = rank_scores(scores, scores >= round_to_f32(self.score_threshold), self.nms_top_k)
+        measure = partial(compute_iou, pixel=int(not self.normalized), subpixel=True)
+        kept = run_nms(boxes, order, self.iou_threshold, measure, eta=self.nms_eta, inclusive=True)
         return kept, scores[kept]
 
     def reference(self, boxes: np.ndarray, scores: np.ndarray, counts: np.ndarray | None = None) -> list[np.ndarray]:
@@ -339,7 +344,7 @@ class MulticlassNms(_PerImage):
         total = boxes.shape[1]
         require((counts >= 0).all() and sum(counts.tolist()) <= total, f"roisnum does not divide up {total} boxes")
         starts = np.cumsum([0, *counts.tolist()])
-        rows, found = self.best((boxes[:, a:b], scores[:, a:b]) for a, b in itertools.pairwise(starts))
+        rows, found = self.select_best((boxes[:, a:b], scores[:, a:b]) for a, b in itertools.pairwise(starts))
         image, label, box = rows[:, :3].T.astype(int)
         box += starts[image]
         return [np.hstack([rows[:, [1, 3]], boxes[label, box]]), (box * len(boxes) + label)[:, None], found]
@@ -347,7 +352,7 @@ class MulticlassNms(_PerImage):
     samples = (
         Sample(_BOXES, _SCORES, iou_threshold=0.4, score_threshold=0.2, sort_result_type="score"),
         Sample(
-            scattered(2, 12, extent=20),
+            random_boxes(2, 12, extent=20),
             _SCORES,
             iou_threshold=0.5,
             normalized=False,
@@ -368,7 +373,7 @@ class MulticlassNms(_PerImage):
             types=F32_ONLY,
         ),
         Sample(
-            scattered(3, 12),
+            random_boxes(3, 12),
             uniform(0, 1, 3, 12),
             given([5, 0, 7], DType.i32),
             iou_threshold=0.3,
@@ -381,21 +386,23 @@ class MulticlassNms(_PerImage):
     )
 
 
-def _rows(picked: Iterable[tuple[int, int, Picks]]) -> np.ndarray:
-    """[image, class, box, score] for each selected box."""
-    parts = (np.column_stack(np.broadcast_arrays(image, label, *picks)) for image, label, picks in picked)
+def _stack_rows(selections: Iterable[tuple[int, int, Selection]]) -> np.ndarray:
+    """Return a row of [image, class, box, score] for each selected box."""
+    parts = (np.column_stack(np.broadcast_arrays(image, label, *selection)) for image, label, selection in selections)
     return np.vstack([np.empty((0, 4)), *parts])
 
 
-def _softly(boxes: np.ndarray, scores: np.ndarray, most: int, limit: float, lowest: float, sigma: float) -> Picks:
-    """Each selected box lowers the scores of those that it overlaps, in place."""
+def _run_soft_nms(
+    boxes: np.ndarray, scores: np.ndarray, most: int, limit: float, lowest: float, sigma: float
+) -> Selection:
+    """Run Soft-NMS, in which each selected box lowers the scores of those that it overlaps, in place."""
     left = np.flatnonzero(scores > lowest)
     kept: list[int] = []
     while len(left) and len(kept) < most:
         poll_deadline()
         kept.append(left[scores[left].argmax()])
         left = left[left != kept[-1]]
-        overlaps = overlap(boxes[kept[-1]], boxes[left])
-        scores[left] *= np.exp(-0.5 * overlaps**2 / sigma)
-        left = left[(scores[left] > lowest) & ~exceeds(overlaps, limit)]
+        ious = compute_iou(boxes[kept[-1]], boxes[left])
+        scores[left] *= np.exp(-0.5 * ious**2 / sigma)
+        left = left[(scores[left] > lowest) & ~exceeds(ious, limit)]
     return np.array(kept, int), scores[kept]

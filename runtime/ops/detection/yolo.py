@@ -1,4 +1,4 @@
-"""The two layers peculiar to YOLO networks."""
+"""These two layers are peculiar to YOLO networks."""
 
 from __future__ import annotations
 
@@ -41,11 +41,11 @@ class RegionYolo(Op):
     def dtypes(self, x: DType) -> DType:
         return common_type(x, among=FLOATS)
 
-    def _by_region(self, shape: Sequence[Dim]) -> Any:
+    def _split_regions(self, shape: Sequence[Dim]) -> Any:
         regions = self.num if self.do_softmax else len(self.mask)
         return shape[0], regions, self.coords + 1 + self.classes, shape[2] * shape[3]
 
-    def _flattened(self, shape: Sequence[Dim]) -> Any:
+    def _flatten(self, shape: Sequence[Dim]) -> Any:
         if not self.do_softmax:
             return tuple(shape)
         first, last = axis_of(self.axis, 4), axis_of(self.end_axis, 4)
@@ -54,21 +54,22 @@ class RegionYolo(Op):
 
     def shapes(self, x: Operand) -> Shape:
         require(x.rank == 4, f"the input must have rank 4, not {x.rank}")
-        same(x.shape[1], volume(self._by_region(x.shape)[1:3]), "the input's channels and those of its regions")
-        return self._flattened(x.shape)
+        same(x.shape[1], volume(self._split_regions(x.shape)[1:3]), "the input's channels and those of its regions")
+        return self._flatten(x.shape)
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         centre, rest, objectness, classes = np.split(
-            x.reshape(self._by_region(x.shape)), [2, self.coords, self.coords + 1], 2
+            x.reshape(self._split_regions(x.shape)), [2, self.coords, self.coords + 1], 2
         )
         classes = (
             scipy.special.softmax(classes, 2) if self.do_softmax and self.classes else scipy.special.expit(classes)
         )
         y = np.concatenate([scipy.special.expit(centre), rest, scipy.special.expit(objectness), classes], 2)
-        return y.reshape(self._flattened(x.shape))
+        return y.reshape(self._flatten(x.shape))
 
     def lower(self, k: Builder, x: Tensor) -> Tensor:
-        regions, first = k.reshape(x, self._by_region(x.shape)), self.coords + 1
+        regions = k.reshape(x, self._split_regions(x.shape))
+        first = self.coords + 1
         shape = (*regions.shape[:2], self.classes, regions.shape[3])
         classes = softmax(k, k.map(shape, lambda i: regions.at(*i[:2], first + i[2], i[3])), 2)
 
@@ -101,13 +102,15 @@ class ReorgYolo(Op):
 
     def shapes(self, x: Operand) -> Shape:
         require(x.rank == 4, f"the input must have rank 4, not {x.rank}")
-        (batch, channels, height, width), step = x.shape, self.stride[0]
+        batch, channels, height, width = x.shape
+        step = self.stride[0]
         require(channels >= step**2, f"a stride of {step} needs {step**2} channels, but there are {channels}")
         require((height % step == 0) & (width % step == 0), f"the stride {step} does not divide {height} x {width}")
         return (batch, channels * step**2, height // step, width // step)
 
     def reference(self, x: np.ndarray) -> np.ndarray:
-        (batch, channels, height, width), step = x.shape, self.stride[0]
+        batch, channels, height, width = x.shape
+        step = self.stride[0]
         corners = np.arange(channels // step**2 * height * width * step**2).reshape(-1, height * step, width * step)
         corners = corners[:, ::step, ::step]
         phases = [corners + n // step * width * step + n % step for n in range(-(-channels // len(corners)))]
@@ -116,8 +119,10 @@ class ReorgYolo(Op):
         )
 
     def lower(self, k: Builder, x: Tensor) -> Tensor:
-        (batch, channels, height, width), step = x.shape, self.stride[0]
-        flat, planes = k.reshape(x, (batch, channels * height * width)), channels // step**2
+        batch, channels, height, width = x.shape
+        step = self.stride[0]
+        flat = k.reshape(x, (batch, channels * height * width))
+        planes = channels // step**2
 
         def element(i: Index) -> Expr:
             phase = i[1] // planes

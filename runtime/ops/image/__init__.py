@@ -1,1 +1,1 @@
-"""Ops that resize, warp or recolour images."""
+"""These ops resize, warp or recolour images."""

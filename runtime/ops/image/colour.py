@@ -1,4 +1,4 @@
-"""Conversions between RGB and the YUV formats that keep one chroma pair for each 2 x 2 pixels."""
+"""These ops convert between RGB and the YUV formats that keep one chroma pair for each 2 x 2 pixels."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _ZERO_YUV = (16, 128, 128)
 @op()
 class _Colour(Op):
     channel_step: ClassVar[int] = 1
-    """-1 for BGR."""
+    """The step through the channels is 1 for RGB, and -1 for BGR."""
 
     types = (*FLOATS, DType.u8)
     choices = "Bytes round to nearest, ties up."
@@ -45,7 +45,7 @@ class _FromYuv(_Colour):
         return common_type(*planes, among=self.types)
 
     def shapes(self, y: Operand, *chroma: Operand) -> Shape:
-        batch, height, width = _image_size(y, 1)
+        batch, height, width = _check_image(y, 1)
         if not chroma:
             require(height % 3 == 0, f"a single plane's height must be a multiple of 3, not {height}")
             height = height // 3 * 2
@@ -62,23 +62,26 @@ class _FromYuv(_Colour):
                 rest.reshape(len(y), self.chroma_planes, y.shape[1] // 2, y.shape[2] // 2, -1).swapaxes(0, 1)
             )
         yuv = np.concatenate([y, np.concatenate(chroma, 3).repeat(2, 1).repeat(2, 2)], 3)
-        return _levels((yuv - np.array(_ZERO_YUV)) @ np.transpose(_TO_RGB) / 1000, y)[..., :: self.channel_step]
+        return _round_levels((yuv - np.array(_ZERO_YUV)) @ np.transpose(_TO_RGB) / 1000, y)[..., :: self.channel_step]
 
     def lower(self, k: Builder, y: Tensor, *chroma: Tensor) -> Tensor:
         batch, height, width, _ = shape = self.shapes(y, *chroma)
-        flat, each = k.reshape(y, (batch, y.shape[1] * width)), 2 // self.chroma_planes
+        flat = k.reshape(y, (batch, y.shape[1] * width))
+        each = 2 // self.chroma_planes
 
-        def pair(n: Expr, row: Expr, column: Expr) -> list[Expr]:
+        def read_chroma(n: Expr, row: Expr, column: Expr) -> list[Expr]:
             places = [divmod(which, each) for which in (0, 1)]
             if chroma:
-                return [chroma[plane].at(n, row, column, lane) for plane, lane in places]
-            rows = [(plane * (height // 2) + row, lane) for plane, lane in places]
-            return [flat.at(n, height * width + (r * (width // 2) + column) * each + lane) for r, lane in rows]
+                return [chroma[plane].at(n, row, column, component) for plane, component in places]
+            rows = [(plane * (height // 2) + row, component) for plane, component in places]
+            return [
+                flat.at(n, height * width + (r * (width // 2) + column) * each + component) for r, component in rows
+            ]
 
         def element(i: Index) -> Expr:
-            values = [y.at(*i[:3], 0), *pair(i[0], i[1] // 2, i[2] // 2)]
-            yuv = [_widened(value) - zero for value, zero in zip(values, _ZERO_YUV, strict=True)]
-            return _level(fn.pick(i[3], [_mix(yuv, row) for row in _TO_RGB[:: self.channel_step]]), 1000)
+            values = [y.at(*i[:3], 0), *read_chroma(i[0], i[1] // 2, i[2] // 2)]
+            yuv = [_widen(value) - zero for value, zero in zip(values, _ZERO_YUV, strict=True)]
+            return _lower_level(fn.pick(i[3], [_mix(yuv, row) for row in _TO_RGB[:: self.channel_step]]), 1000)
 
         return k.map(shape, element)
 
@@ -124,7 +127,7 @@ class RGBtoNV12(_Colour):
         return [common_type(x, among=self.types)] * (1 if self.single_plane else 2)
 
     def shapes(self, x: Operand) -> list[Shape]:
-        batch, height, width = _image_size(x, 3)
+        batch, height, width = _check_image(x, 3)
         _require_even(height, width)
         if self.single_plane:
             return [(batch, height + height // 2, width, 1)]
@@ -132,31 +135,33 @@ class RGBtoNV12(_Colour):
 
     def reference(self, x: np.ndarray) -> list[np.ndarray]:
         batch, height, width, _ = x.shape
-        yuv = _levels(x[..., :: self.channel_step] @ np.transpose(_TO_YUV) / 1000 + _ZERO_YUV, x)
-        y, uv = yuv[..., :1], _levels(yuv[..., 1:].reshape(batch, height // 2, 2, width // 2, 2, 2).mean((2, 4)), x)
+        yuv = _round_levels(x[..., :: self.channel_step] @ np.transpose(_TO_YUV) / 1000 + _ZERO_YUV, x)
+        y = yuv[..., :1]
+        uv = _round_levels(yuv[..., 1:].reshape(batch, height // 2, 2, width // 2, 2, 2).mean((2, 4)), x)
         return [np.concatenate([y, uv.reshape(batch, -1, width, 1)], 1)] if self.single_plane else [y, uv]
 
     def lower(self, k: Builder, x: Tensor) -> list[Tensor]:
         batch, height, width, _ = x.shape
 
         def yuv(n: Expr, row: Expr, column: Expr) -> list[Expr]:
-            rgb = [_widened(x.at(n, row, column, c)) for c in range(3)[:: self.channel_step]]
+            rgb = [_widen(x.at(n, row, column, c)) for c in range(3)[:: self.channel_step]]
             return [
-                _level(_mix(rgb, weights) + zero * 1000, 1000) for weights, zero in zip(_TO_YUV, _ZERO_YUV, strict=True)
+                _lower_level(_mix(rgb, weights) + zero * 1000, 1000)
+                for weights, zero in zip(_TO_YUV, _ZERO_YUV, strict=True)
             ]
 
         def chroma(i: Index) -> Expr:
             block = (fn.pick(i[3], yuv(i[0], 2 * i[1] + dy, 2 * i[2] + dx)[1:]) for dy, dx in np.ndindex(2, 2))
-            return _level(reduce(Expr.__add__, block), 4)
+            return _lower_level(reduce(Expr.__add__, block), 4)
 
         y = k.map((batch, height, width, 1), lambda i: yuv(*i[:3])[0])
         uv = k.map((batch, height // 2, width // 2, 2), chroma)
 
-        def stacked(i: Index) -> Expr:
+        def stack_planes(i: Index) -> Expr:
             below = uv.at(i[0], i[1] - height, i[2] // 2, i[2] % 2, where=i[1] >= height)
             return y.at(*i, where=i[1] < height, other=below)
 
-        return [k.map(self.shapes(x)[0], stacked)] if self.single_plane else [y, uv]
+        return [k.map(self.shapes(x)[0], stack_planes)] if self.single_plane else [y, uv]
 
     samples = tuple(
         Sample(uniform(0, 256, 2, 6, 10, 3), single_plane=single, differs="its CPU plugin cannot run this op")
@@ -169,7 +174,7 @@ class BGRtoNV12(RGBtoNV12):
     channel_step = -1
 
 
-def _image_size(x: Operand, channels: int) -> Shape:
+def _check_image(x: Operand, channels: int) -> Shape:
     message = f"the image must have the shape [N, H, W, {channels}], not {list(x.shape)}"
     require(x.rank == 4, message)
     require(x.shape[3] == channels, message)
@@ -180,11 +185,11 @@ def _require_even(height: Dim, width: Dim) -> None:
     require((height % 2 == 0) & (width % 2 == 0), f"the image's size must be even, not {height} x {width}")
 
 
-def _levels(values: np.ndarray, like: np.ndarray) -> np.ndarray:
+def _round_levels(values: np.ndarray, like: np.ndarray) -> np.ndarray:
     return np.clip(values if like.dtype.kind == "f" else np.floor(values.round(6) + 0.5), 0, 255)
 
 
-def _widened(value: Expr) -> Expr:
+def _widen(value: Expr) -> Expr:
     return value if value.type.is_float else value.to(I32)
 
 
@@ -192,5 +197,5 @@ def _mix(values: Sequence[Expr], weights: Sequence[int]) -> Expr:
     return reduce(Expr.__add__, (value * weight for value, weight in zip(values, weights, strict=True)))
 
 
-def _level(scaled: Expr, unit: int) -> Expr:
+def _lower_level(scaled: Expr, unit: int) -> Expr:
     return fn.clamp(scaled / unit if scaled.type.is_float else (scaled + unit // 2) // unit, 0, 255)

@@ -1,4 +1,4 @@
-"""Interpolate, which resizes a tensor one axis after another."""
+"""Interpolate resizes a tensor one axis after another."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from twinfer.runtime.lowering.tensors import Index, Tensor
 from twinfer.runtime.op import Op, Operand, common_type, op, require_integers
 from twinfer.runtime.ops.convolution.windows import require_between
 from twinfer.runtime.ops.image import resampling
-from twinfer.runtime.ops.image.resampling import Stretch
+from twinfer.runtime.ops.image.resampling import AxisResize
 from twinfer.runtime.ops.samples import F32_ONLY, Sample, fixed, given, normal, uniform
 from twinfer.runtime.shapes import Dim, Shape, axes_of, greatest, identical, least, require
 
@@ -32,9 +32,9 @@ _GRAIN = 1024
 """Blends of integers are first rounded to 1 / _GRAIN, so that a tie is one in every precision."""
 
 
-class _Plan(NamedTuple):
+class _Geometry(NamedTuple):
     pads: list[tuple[int, int]]
-    stretches: list[Stretch]
+    resizes: list[AxisResize]
     shape: Shape
 
 
@@ -57,26 +57,27 @@ class _Resize(Op):
     def validate(self) -> None:
         require_between(0, pads_begin=self.pads_begin, pads_end=self.pads_end)
 
-    def plan(self, x: Operand, *rest: Any) -> _Plan:
+    def compute_geometry(self, x: Operand, *rest: Any) -> _Geometry:
         raise NotImplementedError
 
-    def planned(self, x: Operand, axes: Sequence[Dim], target: Operand, is_scale: bool, transform: str) -> _Plan:
+    def fit_axes(self, x: Operand, axes: Sequence[Dim], target: Operand, is_scale: bool, transform: str) -> _Geometry:
         require(target.size == len(axes), f"there are {target.size} sizes or scales for {len(axes)} axes")
-        pads = list(zip(*(self.padding(side, x.rank) for side in (self.pads_begin, self.pads_end)), strict=True))
-        shape, stretches = [dim + sum(pad) for dim, pad in zip(x.shape, pads, strict=True)], []
+        pads = list(zip(*(self.expand_pads(side, x.rank) for side in (self.pads_begin, self.pads_end)), strict=True))
+        shape = [dim + sum(pad) for dim, pad in zip(x.shape, pads, strict=True)]
+        resizes = []
         if self.mode == "area" or self._is_pillow:
             transform = "half_pixel"
-        targets: list[Any] = [_fraction(scale) for scale in target.array().flat] if is_scale else target.ints()
+        targets: list[Any] = [_read_fraction(scale) for scale in target.array().flat] if is_scale else target.ints()
         for axis, wanted in zip(axes_of(axes, x.rank), targets, strict=True):
             length = shape[axis]
-            size = shape[axis] = _scaled(length, wanted) if is_scale else wanted
+            size = shape[axis] = _scale_length(length, wanted) if is_scale else wanted
             require(size >= 0, f"axis {axis} cannot be resized to {size}")
             require((length > 0) | (size == 0), f"axis {axis} is empty, so cannot be resized to {size}")
-            up, down = wanted.as_integer_ratio() if is_scale and not self._is_pillow else _lowest_terms(size, length)
-            stretches.append(Stretch(axis, length, size, up, down, transform))
-        return _Plan(pads, sorted(stretches, key=lambda stretch: -stretch.axis), tuple(shape))
+            up, down = wanted.as_integer_ratio() if is_scale and not self._is_pillow else _reduce_ratio(size, length)
+            resizes.append(AxisResize(axis, length, size, up, down, transform))
+        return _Geometry(pads, sorted(resizes, key=lambda resize: -resize.axis), tuple(shape))
 
-    def padding(self, stated: Sequence[int], rank: int) -> list[int]:
+    def expand_pads(self, stated: Sequence[int], rank: int) -> list[int]:
         return [*stated, *[0] * rank][:rank]
 
     def is_antialiased(self, rank: int) -> bool:
@@ -86,31 +87,32 @@ class _Resize(Op):
     def _is_pillow(self) -> bool:
         return self.mode.endswith("pillow")
 
-    def _passes(self, plan: _Plan) -> list[tuple[Stretch, tuple[Dim, Dim] | None]]:
-        """The axes that change, each with the ratio by which its filter widens, if it has one that does."""
-        smooths = self.is_antialiased(len(plan.shape)) and any(s.up < s.down for s in plan.stretches)
-        changing = [s for s in plan.stretches if s.size != s.length]
+    def _list_passes(self, geometry: _Geometry) -> list[tuple[AxisResize, tuple[Dim, Dim] | None]]:
+        """Return the axes that change, each with the ratio by which its filter widens, if it has one that does."""
+        smooths = self.is_antialiased(len(geometry.shape)) and any(s.up < s.down for s in geometry.resizes)
+        changing = [s for s in geometry.resizes if s.size != s.length]
         if self._is_pillow:
             return [(s, (greatest(s.down, s.up), s.up)) for s in changing]
         return [(s, (s.down, s.up) if smooths or self.mode == "area" else None) for s in changing]
 
     def reference(self, x: np.ndarray, *rest: np.ndarray) -> np.ndarray:
-        dtype, plan = DType.of(x), self.plan(*(HostTensor(array, DType.of(array)) for array in (x, *rest)))
-        check_size([dim + sum(pad) for dim, pad in zip(x.shape, plan.pads, strict=True)], dtype)
-        x = np.pad(x, plan.pads) if x.ndim else x
-        for stretch, width in self._passes(plan):
-            source = _coordinates(stretch)
+        dtype = DType.of(x)
+        geometry = self.compute_geometry(*(HostTensor(array, DType.of(array)) for array in (x, *rest)))
+        check_size([dim + sum(pad) for dim, pad in zip(x.shape, geometry.pads, strict=True)], dtype)
+        x = np.pad(x, geometry.pads) if x.ndim else x
+        for resize, width in self._list_passes(geometry):
+            source = _compute_coordinates(resize)
             if self.mode == "nearest":
                 x = x.take(
-                    self._rounded(source, bool(stretch.up < stretch.down)).astype(int), stretch.axis, mode="clip"
+                    self._round_nearest(source, bool(resize.up < resize.down)).astype(int), resize.axis, mode="clip"
                 )
                 continue
-            x = np.moveaxis(self._blend(np.moveaxis(x, stretch.axis, -1), source, width), -1, stretch.axis)
+            x = np.moveaxis(self._blend(np.moveaxis(x, resize.axis, -1), source, width), -1, resize.axis)
             if self._is_pillow and dtype.is_integer:
                 x = dtype.cast(np.trunc(np.rint(x * _GRAIN) / _GRAIN + np.copysign(0.5, x)))
         return np.rint(np.rint(x * _GRAIN) / _GRAIN) if dtype.is_integer and x.dtype.kind == "f" else x
 
-    def _rounded(self, source: np.ndarray, shrinks: bool) -> np.ndarray:
+    def _round_nearest(self, source: np.ndarray, shrinks: bool) -> np.ndarray:
         return {
             "round_prefer_floor": np.ceil(source - 0.5),
             "round_prefer_ceil": np.floor(source + 0.5),
@@ -135,26 +137,27 @@ class _Resize(Op):
         if self.mode == "area":
             return np.maximum(np.minimum(distance + 0.5, ratio / 2) - np.maximum(distance - 0.5, -ratio / 2), 0)
         t = distance / ratio
-        return cubic_filter(t, self.cube_coeff) if "cubic" in self.mode else np.maximum(1 - t, 0)
+        return evaluate_cubic(t, self.cube_coeff) if "cubic" in self.mode else np.maximum(1 - t, 0)
 
     def lower(self, k: Builder, x: Tensor, *rest: Tensor) -> Tensor:
-        plan = self.plan(x, *rest)
-        y, passes = _padded(k, x, plan.pads), self._passes(plan)
+        geometry = self.compute_geometry(x, *rest)
+        y = _pad(k, x, geometry.pads)
+        passes = self._list_passes(geometry)
         if self.mode == "nearest" or not passes:
-            for stretch, _ in passes:
-                y = resampling.nearest(k, y, stretch, self.nearest_mode)
+            for resize, _ in passes:
+                y = resampling.resample_nearest(k, y, resize, self.nearest_mode)
             return y
         working = DType.f64 if x.dtype.bits > (32 if x.dtype.is_float else 16) else DType.f32
         kind = "cubic" if "cubic" in self.mode else self.mode
-        for stretch, width in passes:
+        for resize, width in passes:
             y = k.convert(y, working)
             if width is None:
-                y = resampling.blended(k, y, stretch, self.cube_coeff if kind == "cubic" else None)
+                y = resampling.resample_blend(k, y, resize, self.cube_coeff if kind == "cubic" else None)
             else:
-                y = resampling.filtered(k, y, stretch, kind, width, self.cube_coeff)
+                y = resampling.resample_filtered(k, y, resize, kind, width, self.cube_coeff)
             if self._is_pillow and x.dtype.is_integer:
-                y = k.convert(k.elementwise(lambda v: _snapped(v) + fn.where(v < 0, -0.5, 0.5).to(v.type), y), x.dtype)
-        return y if x.dtype.is_float or self._is_pillow else k.elementwise(lambda v: fn.rint(_snapped(v)), y)
+                y = k.convert(k.elementwise(lambda v: _snap(v) + fn.where(v < 0, -0.5, 0.5).to(v.type), y), x.dtype)
+        return y if x.dtype.is_float or self._is_pillow else k.elementwise(lambda v: fn.rint(_snap(v)), y)
 
 
 @op(1, name="Interpolate")
@@ -175,9 +178,9 @@ class Interpolate1(_Resize):
         return common_type(x, among=NUMBERS)
 
     def shapes(self, x: Operand, sizes: Operand) -> Shape:
-        return self.plan(x, sizes).shape
+        return self.compute_geometry(x, sizes).shape
 
-    def plan(self, x: Operand, *rest: Any) -> _Plan:
+    def compute_geometry(self, x: Operand, *rest: Any) -> _Geometry:
         axes = sorted(axes_of(self.axes, x.rank))
         is_plain_image = x.rank == 4 and axes == [2, 3]
         is_padded = any(self.pads_begin + self.pads_end)
@@ -187,15 +190,15 @@ class Interpolate1(_Resize):
             transform = "half_pixel"
         else:
             transform = "asymmetric"
-        return self.planned(x, axes, rest[0], False, transform)
+        return self.fit_axes(x, axes, rest[0], False, transform)
 
     def is_antialiased(self, rank: int) -> bool:
         return rank >= 5 and super().is_antialiased(rank)
 
-    def padding(self, stated: Sequence[int], rank: int) -> list[int]:
-        """A single number pads every resized axis."""
+    def expand_pads(self, stated: Sequence[int], rank: int) -> list[int]:
+        """Return a pad for each axis. A single number pads every resized axis."""
         if len(stated) != 1:
-            return super().padding(stated, rank)
+            return super().expand_pads(stated, rank)
         return list(placed([0] * rank, axes_of(self.axes, rank), [stated[0]] * len(self.axes)))
 
     samples = (
@@ -229,7 +232,7 @@ class _Transformed(_Resize):
     shape_calculation_mode: Literal["sizes", "scales"] = "sizes"
     coordinate_transformation_mode: Transform = "half_pixel"
 
-    def resized_type(self, x: DType, target: DType, axes: DType | None = None) -> DType:
+    def infer_type(self, x: DType, target: DType, axes: DType | None = None) -> DType:
         if self.shape_calculation_mode == "scales":
             require(target.is_float, f"scales must be of a float type, not {target}")
         else:
@@ -237,25 +240,25 @@ class _Transformed(_Resize):
         require_integers(axes=axes)
         return common_type(x, among=NUMBERS)
 
-    def targeted(self, x: Operand, target: Operand, axes: Operand | None = None) -> _Plan:
+    def fit_target(self, x: Operand, target: Operand, axes: Operand | None = None) -> _Geometry:
         chosen = range(x.rank) if axes is None else axes.ints()
         is_scale = self.shape_calculation_mode == "scales"
-        return self.planned(x, chosen, target, is_scale, self.coordinate_transformation_mode)
+        return self.fit_axes(x, chosen, target, is_scale, self.coordinate_transformation_mode)
 
 
 @op(4, name="Interpolate")
 class Interpolate4(_Transformed):
-    def _target(self, sizes: Any, scales: Any) -> Any:
+    def _choose_target(self, sizes: Any, scales: Any) -> Any:
         return sizes if self.shape_calculation_mode == "sizes" else scales
 
     def dtypes(self, x: DType, sizes: DType, scales: DType, axes: DType | None = None) -> DType:
-        return self.resized_type(x, self._target(sizes, scales), axes)
+        return self.infer_type(x, self._choose_target(sizes, scales), axes)
 
     def shapes(self, x: Operand, sizes: Operand, scales: Operand, axes: Operand | None = None) -> Shape:
-        return self.plan(x, sizes, scales, axes).shape
+        return self.compute_geometry(x, sizes, scales, axes).shape
 
-    def plan(self, x: Operand, *rest: Any) -> _Plan:
-        return self.targeted(x, self._target(*rest[:2]), *rest[2:])
+    def compute_geometry(self, x: Operand, *rest: Any) -> _Geometry:
+        return self.fit_target(x, self._choose_target(*rest[:2]), *rest[2:])
 
     samples = (
         Sample(
@@ -278,7 +281,7 @@ class Interpolate4(_Transformed):
 
 
 def _sample(mode: str, target: Sequence[float], transform: str = "half_pixel", **rest: Any) -> Sample:
-    """Resize the two last axes of an image, by scales if they are floats."""
+    """Return a sample that resizes the two last axes of an image, by scales if they are floats."""
     is_scale = isinstance(target[0], float)
     return Sample(
         uniform(0, 100, 1, 2, 6, 10),
@@ -293,13 +296,13 @@ def _sample(mode: str, target: Sequence[float], transform: str = "half_pixel", *
 
 @op(11)
 class Interpolate(_Transformed):
-    dtypes = _Transformed.resized_type
+    dtypes = _Transformed.infer_type
 
     def shapes(self, x: Operand, target: Operand, axes: Operand | None = None) -> Shape:
-        return self.targeted(x, target, axes).shape
+        return self.fit_target(x, target, axes).shape
 
-    def plan(self, x: Operand, *rest: Any) -> _Plan:
-        return self.targeted(x, *rest)
+    def compute_geometry(self, x: Operand, *rest: Any) -> _Geometry:
+        return self.fit_target(x, *rest)
 
     samples = (
         _sample("nearest", [2.0, 2.0], "asymmetric", nearest_mode="floor", types=NUMBERS),
@@ -340,14 +343,14 @@ class Interpolate(_Transformed):
     )
 
 
-def cubic_filter(t: np.ndarray, a: float) -> np.ndarray:
-    """Keys' cubic convolution kernel, at distances that are not negative."""
+def evaluate_cubic(t: np.ndarray, a: float) -> np.ndarray:
+    """Return Keys' cubic convolution kernel, at distances that are not negative."""
     inner, outer = np.polyval([a + 2, -a - 3, 0, 1], t), a * np.polyval([1, -5, 8, -4], t)
     return np.select([t <= 1, t < 2], [inner, outer])
 
 
-def _fraction(scale: Any) -> Fraction:
-    """The simplest fraction that f32 cannot tell from a scale: 0.6 means 3/5, not a shade more."""
+def _read_fraction(scale: Any) -> Fraction:
+    """Return the simplest fraction that f32 cannot tell from a scale: 0.6 means 3/5, not a shade more."""
     single = DType.f32.cast(scale)
     require(0 <= single < np.inf, f"a scale must be finite and not negative, but one is {scale}")
     exact = Fraction(float(single))
@@ -355,23 +358,23 @@ def _fraction(scale: Any) -> Fraction:
     return next((near for near in candidates if np.float32(float(near)) == single), Fraction(0))
 
 
-def _scaled(length: Dim, scale: Fraction) -> Dim:
-    """Rounds down, but forgives a scale such as 0.333333 its missing millionth."""
+def _scale_length(length: Dim, scale: Fraction) -> Dim:
+    """Scale a length and round down, but forgive a scale such as 0.333333 its missing millionth."""
     up, down = scale.as_integer_ratio()
     if down < 100:  # so little could not carry the product over a whole number
         return length * up // down
     return (length * up + least(length, 10**4) * down // 10**6) // down
 
 
-def _lowest_terms(a: Dim, b: Dim) -> tuple[Dim, Dim]:
+def _reduce_ratio(a: Dim, b: Dim) -> tuple[Dim, Dim]:
     if isinstance(a, int) and isinstance(b, int) and a and b:
         return Fraction(a, b).as_integer_ratio()
     return (1, 1) if identical(a, b) else (a, b)
 
 
-def _coordinates(stretch: Stretch) -> np.ndarray:
-    """Each is one division of whole numbers, so it lands on a tie exactly when it should."""
-    _, length, size, up, down = map(int, stretch[:5])
+def _compute_coordinates(resize: AxisResize) -> np.ndarray:
+    """Return each output's input coordinate. It is one division of whole numbers, so that a tie is exact."""
+    _, length, size, up, down = map(int, resize[:5])
     n = np.arange(size, dtype=np.float64)
     centres = (n + 0.5) * down / up
     return {
@@ -380,10 +383,10 @@ def _coordinates(stretch: Stretch) -> np.ndarray:
         "asymmetric": n * down / up,
         "tf_half_pixel_for_nn": centres,
         "align_corners": n * (length - 1) / (size - 1) if size > 1 else n,
-    }[stretch.transform]
+    }[resize.transform]
 
 
-def _padded(k: Builder, x: Tensor, pads: Sequence[tuple[int, int]]) -> Tensor:
+def _pad(k: Builder, x: Tensor, pads: Sequence[tuple[int, int]]) -> Tensor:
     def element(i: Index) -> Expr:
         index = [n - before for n, (before, _) in zip(i, pads, strict=True)]
         return x.at(*index, where=fn.every(map(fn.inside, index, x.shape)))
@@ -392,5 +395,5 @@ def _padded(k: Builder, x: Tensor, pads: Sequence[tuple[int, int]]) -> Tensor:
     return k.map(shape, element, x.dtype) if any(map(sum, pads)) else x
 
 
-def _snapped(value: Expr) -> Expr:
+def _snap(value: Expr) -> Expr:
     return fn.rint(value * _GRAIN) * (1 / _GRAIN)

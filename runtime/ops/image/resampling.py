@@ -1,4 +1,4 @@
-"""Resamples one axis of a tensor, as Interpolate's lowerings do.
+"""These functions resample one axis of a tensor, as Interpolate's lowerings do.
 
 Every coordinate is a ratio of integers, so each device picks the same pixels whatever its floats round to.
 """
@@ -16,7 +16,7 @@ from twinfer.runtime.lowering.tensors import Index, Tensor
 from twinfer.runtime.shapes import Dim, ceil_div, choose, greatest
 
 
-class Stretch(NamedTuple):
+class AxisResize(NamedTuple):
     """One axis goes from `length` to `size` elements, at a scale of `up / down`."""
 
     axis: int
@@ -26,8 +26,8 @@ class Stretch(NamedTuple):
     down: Dim
     transform: str
 
-    def source(self, n: Expr) -> tuple[Expr, Dim]:
-        """The input coordinate of an output element, as a numerator and a denominator."""
+    def locate_source(self, n: Expr) -> tuple[Expr, Dim]:
+        """Return the input coordinate of an output element, as a numerator and a denominator."""
         if self.transform == "align_corners":
             return n * (self.length - 1), greatest(self.size - 1, 1)
         if self.transform == "asymmetric":
@@ -48,57 +48,64 @@ class Stretch(NamedTuple):
         return k.map(placed(x.shape, [self.axis], [self.size]), at, x.dtype)
 
 
-def nearest(k: Builder, x: Tensor, stretch: Stretch, rounding: str) -> Tensor:
+def resample_nearest(k: Builder, x: Tensor, resize: AxisResize, rounding: str) -> Tensor:
     def element(n: Expr, pixel: Callable[[Expr], Expr]) -> Expr:
-        top, bottom = stretch.source(n)
+        numerator, denominator = resize.locate_source(n)
         bias = {
             "floor": 0,
-            "ceil": bottom - 1,
-            "round_prefer_floor": (bottom - 1) // 2,
-            "round_prefer_ceil": bottom // 2,
-            "simple": choose(stretch.up < stretch.down, bottom - 1, 0),
+            "ceil": denominator - 1,
+            "round_prefer_floor": (denominator - 1) // 2,
+            "round_prefer_ceil": denominator // 2,
+            "simple": choose(resize.up < resize.down, denominator - 1, 0),
         }[rounding]
-        return pixel((top + bias) // bottom)
+        return pixel((numerator + bias) // denominator)
 
-    return stretch.build(k, x, element)
+    return resize.build(k, x, element)
 
 
-def blended(k: Builder, x: Tensor, stretch: Stretch, cube: float | None) -> Tensor:
-    """A blend of the two nearest pixels or, given a cubic's coefficient, of the four nearest."""
+def resample_blend(k: Builder, x: Tensor, resize: AxisResize, cube: float | None) -> Tensor:
+    """Blend the two nearest pixels or, given a cubic's coefficient, the four nearest."""
 
     def element(n: Expr, pixel: Callable[[Expr], Expr]) -> Expr:
-        top, bottom = stretch.source(n)
-        left, t = top // bottom, (top % bottom).to(x.scalar) / bottom
+        numerator, denominator = resize.locate_source(n)
+        left = numerator // denominator
+        t = (numerator % denominator).to(x.scalar) / denominator
         if cube is None:
             return pixel(left) * (1 - t) + pixel(left + 1) * t
-        return reduce(Expr.__add__, (pixel(left + j) * w for j, w in enumerate(cubic_weights(t, cube), -1)))
+        return reduce(Expr.__add__, (pixel(left + j) * w for j, w in enumerate(compute_cubic_weights(t, cube), -1)))
 
-    return stretch.build(k, x, element)
+    return resize.build(k, x, element)
 
 
-def filtered(k: Builder, x: Tensor, stretch: Stretch, kind: str, width: tuple[Dim, Dim], cube: float) -> Tensor:
-    """A weighted mean of the pixels that exist, under a filter widened by `width[0] / width[1]`."""
+def resample_filtered(
+    k: Builder, x: Tensor, resize: AxisResize, kind: str, width: tuple[Dim, Dim], cube: float
+) -> Tensor:
+    """Take a weighted mean of the pixels that exist, under a filter widened by `width[0] / width[1]`."""
     wide, narrow = width
     reach = ceil_div(wide * (2 if kind == "cubic" else 1), narrow)
 
     def tap(n: Expr, r: Expr) -> Expr:
-        top, bottom = stretch.source(n)
-        return top // bottom - reach + 1 + r
+        numerator, denominator = resize.locate_source(n)
+        return numerator // denominator - reach + 1 + r
 
     def weight(i: Index) -> Expr:
-        (top, bottom), j = stretch.source(i[0]), tap(*i)
-        distance, unit = abs(top - j * bottom) * narrow, fn.as_expr(bottom * wide)
+        numerator, denominator = resize.locate_source(i[0])
+        j = tap(*i)
+        distance = abs(numerator - j * denominator) * narrow
+        unit = fn.as_expr(denominator * wide)
         if kind == "cubic":
             t = distance.to(x.scalar) / unit.to(x.scalar)
-            value = fn.where(distance < unit, _inner_cubic(t, cube), _outer_cubic(fn.minimum(t - 1, 1), cube))
+            value = fn.where(
+                distance < unit, _evaluate_inner_cubic(t, cube), _evaluate_outer_cubic(fn.minimum(t - 1, 1), cube)
+            )
         elif kind == "area":
-            other = bottom * narrow
+            other = denominator * narrow
             value = fn.clamp(unit + other - 2 * distance, 0, 2 * fn.minimum(unit, other)).to(x.scalar)
         else:
             value = fn.maximum(unit - distance, 0).to(x.scalar)
-        return fn.where(fn.inside(j, stretch.length), value, 0)
+        return fn.where(fn.inside(j, resize.length), value, 0)
 
-    raw = k.map((stretch.size, 2 * reach), weight)
+    raw = k.map((resize.size, 2 * reach), weight)
     weights = k.elementwise(lambda w, total: fn.where(total.eq(0), 0, w / total), raw, k.reduce_axes("sum", raw, [1]))
 
     def element(n: Expr, pixel: Callable[[Expr], Expr]) -> Expr:
@@ -108,19 +115,24 @@ def filtered(k: Builder, x: Tensor, stretch: Stretch, kind: str, width: tuple[Di
 
         return k.reduce("sum", [2 * reach], term)
 
-    return stretch.build(k, x, element)
+    return resize.build(k, x, element)
 
 
-def _inner_cubic(t: Expr, a: float) -> Expr:
-    """The cubic filter at a distance of t, up to 1."""
+def _evaluate_inner_cubic(t: Expr, a: float) -> Expr:
+    """Return the cubic filter at a distance of t, up to 1."""
     return ((a + 2) * t - (a + 3)) * t * t + 1
 
 
-def _outer_cubic(t: Expr, a: float) -> Expr:
-    """The same at a distance of 1 + t."""
+def _evaluate_outer_cubic(t: Expr, a: float) -> Expr:
+    """Return the cubic filter at a distance of 1 + t."""
     return a * t * (t - 1) * (t - 1)
 
 
-def cubic_weights(t: Expr, a: float) -> list[Expr]:
-    """The weights of four pixels in a row, at a point t past the second."""
-    return [_outer_cubic(t, a), _inner_cubic(t, a), _inner_cubic(1 - t, a), _outer_cubic(1 - t, a)]
+def compute_cubic_weights(t: Expr, a: float) -> list[Expr]:
+    """Return the weights of four pixels in a row, at a point t past the second."""
+    return [
+        _evaluate_outer_cubic(t, a),
+        _evaluate_inner_cubic(t, a),
+        _evaluate_inner_cubic(1 - t, a),
+        _evaluate_outer_cubic(1 - t, a),
+    ]

@@ -1,4 +1,4 @@
-"""Ops that sample an image wherever another tensor says: GridSample and DeformableConvolution."""
+"""GridSample and DeformableConvolution sample an image wherever another tensor says."""
 
 from __future__ import annotations
 
@@ -14,17 +14,17 @@ from twinfer.runtime.dtypes import FLOATS, NUMBERS, DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Index, Tensor
 from twinfer.runtime.op import Op, Operand, common_type, op
-from twinfer.runtime.ops.convolution.windows import Slide, Windowed, require_between
-from twinfer.runtime.ops.image.interpolation import cubic_filter
-from twinfer.runtime.ops.image.pixels import Plane, bilinear, clamped, pixels
-from twinfer.runtime.ops.image.resampling import cubic_weights
+from twinfer.runtime.ops.convolution.windows import Windowed, require_between
+from twinfer.runtime.ops.image.interpolation import evaluate_cubic
+from twinfer.runtime.ops.image.pixels import Plane, read_pixels, sample_bilinear, sample_clamped
+from twinfer.runtime.ops.image.resampling import compute_cubic_weights
 from twinfer.runtime.ops.samples import F32_ONLY, Sample, given, normal, uniform
 from twinfer.runtime.shapes import Dim, Shape, greatest, require, same, same_shape
 from twinfer.runtime.traits import Trait
 
 _CUBE = -0.75
 _FAR = 2.0**22
-"""Where coordinates stop, while f32 can still tell neighbouring pixels apart."""
+"""Coordinates are clamped to this, where f32 can still tell neighbouring pixels apart."""
 
 
 @op(9)
@@ -49,20 +49,25 @@ class GridSample(Op):
         return (same(x.shape[0], grid.shape[0], "the batch sizes"), x.shape[1], *grid.shape[1:3])
 
     def reference(self, x: np.ndarray, grid: np.ndarray) -> Any:
-        rows, columns = self._taps(grid[:, None, ..., 1], x.shape[2]), self._taps(grid[:, None, ..., 0], x.shape[3])
+        rows, columns = (
+            self._compute_taps(grid[:, None, ..., 1], x.shape[2]),
+            self._compute_taps(grid[:, None, ..., 0], x.shape[3]),
+        )
         leading = np.ogrid[: len(x), : x.shape[1], :1, :1][:2]
         if self.mode == "nearest":
-            return pixels(x, rows[0][0], columns[0][0], *leading)
-        return sum(a * b * pixels(x, r, c, *leading) for (r, a), (c, b) in itertools.product(rows, columns))
+            return read_pixels(x, rows[0][0], columns[0][0], *leading)
+        return sum(a * b * read_pixels(x, r, c, *leading) for (r, a), (c, b) in itertools.product(rows, columns))
 
-    def _taps(self, grid: np.ndarray, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The pixels that count along one axis, each with its weight."""
+    def _compute_taps(self, grid: np.ndarray, length: int) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Return the pixels that count along one axis, each with its weight."""
         grid = grid.astype(np.float32) if self.mode == "nearest" else grid
         at = (grid + 1) / 2 * (length - 1) if self.align_corners else ((grid + 1) * length - 1) / 2
         at = np.nan_to_num(at, nan=-_FAR).clip(-_FAR, _FAR)
         steps = {"bilinear": (0, 1), "bicubic": (-1, 0, 1, 2)}
         taps = [np.rint(at)] if self.mode == "nearest" else [np.floor(at) + step for step in steps[self.mode]]
-        weights = [cubic_filter(abs(at - tap), _CUBE) if self.mode == "bicubic" else 1 - abs(at - tap) for tap in taps]
+        weights = [
+            evaluate_cubic(abs(at - tap), _CUBE) if self.mode == "bicubic" else 1 - abs(at - tap) for tap in taps
+        ]
         if self.padding_mode == "border":
             taps = [tap.clip(0, length - 1) for tap in taps]
         elif self.padding_mode == "reflection" and length:
@@ -77,30 +82,31 @@ class GridSample(Op):
 
         def element(i: Index) -> Expr:
             plane = Plane(x, *i[:2])
-            y, across = (self._position(points.at(i[0], *i[2:], 3 - axis), x.shape[axis]) for axis in (2, 3))
+            y, across = (self._unnormalise(points.at(i[0], *i[2:], 3 - axis), x.shape[axis]) for axis in (2, 3))
             if self.mode == "nearest":
-                return plane.at(self._padded(fn.rint(y), x.shape[2]), self._padded(fn.rint(across), x.shape[3]))
-            pairs = itertools.product(self._weighted(y, x.shape[2]), self._weighted(across, x.shape[3]))
+                return plane.at(self._pad_index(fn.rint(y), x.shape[2]), self._pad_index(fn.rint(across), x.shape[3]))
+            pairs = itertools.product(self._lower_taps(y, x.shape[2]), self._lower_taps(across, x.shape[3]))
             return reduce(Expr.__add__, (a * b * plane.at(r, c).to(a.type) for (r, a), (c, b) in pairs))
 
         return k.map(self.shapes(x, grid), element)
 
-    def _position(self, value: Expr, length: Dim) -> Expr:
+    def _unnormalise(self, value: Expr, length: Dim) -> Expr:
         at = (value + 1) * 0.5 * (length - 1) if self.align_corners else ((value + 1) * length - 1) * 0.5
         return fn.where(fn.isnan(at), -_FAR, fn.clamp(at, -_FAR, _FAR))
 
-    def _weighted(self, at: Expr, length: Dim) -> list[tuple[Expr, Expr]]:
+    def _lower_taps(self, at: Expr, length: Dim) -> list[tuple[Expr, Expr]]:
         left = fn.floor(at)
         t = at - left
-        weights = enumerate(cubic_weights(t, _CUBE), -1) if self.mode == "bicubic" else enumerate([1 - t, t])
-        return [(self._padded(left + step, length), weight) for step, weight in weights]
+        weights = enumerate(compute_cubic_weights(t, _CUBE), -1) if self.mode == "bicubic" else enumerate([1 - t, t])
+        return [(self._pad_index(left + step, length), weight) for step, weight in weights]
 
-    def _padded(self, whole: Expr, length: Dim) -> Expr:
+    def _pad_index(self, whole: Expr, length: Dim) -> Expr:
         index = whole.to(INDEX)
         if self.padding_mode != "reflection":
             return fn.clamp(index, 0, length - 1) if self.padding_mode == "border" else index
-        period = greatest(2 * (length - self.align_corners), 1)
-        return fn.minimum(index % period, period - (not self.align_corners) - index % period)
+        period = greatest(2 * (length - 1 if self.align_corners else length), 1)
+        mirror = period if self.align_corners else period - 1
+        return fn.minimum(index % period, mirror - index % period)
 
     samples = (
         Sample(normal(2, 3, 5, 7), uniform(-1.2, 1.2, 2, 4, 9, 2)),
@@ -168,66 +174,71 @@ class DeformableConvolution(Windowed):
         require(w.shape[0] % self.group == 0, f"{w.shape[0]} filters do not make {self.group} groups")
         parts = self.deformable_group
         require(x.shape[1] % parts == 0, f"{x.shape[1]} channels do not make {parts} deformable groups")
-        stops = [slide.stops for slide in self.slides(x.shape[2:], w.shape[2:])]
+        output_size = [dim.output_length for dim in self.place_window(x.shape[2:], w.shape[2:])]
         for name, operand, each in (("offsets", offsets, 2), ("mask", mask, 1)):
             if operand is not None:
-                needed = (x.shape[0], parts * w.shape[2] * w.shape[3] * each, *stops)
+                needed = (x.shape[0], parts * w.shape[2] * w.shape[3] * each, *output_size)
                 same_shape(operand.shape, needed, f"the shape of the {name} and the one needed")
-        return (x.shape[0], w.shape[0], *stops)
-
-    def _reaches(self, slides: list[Slide], y: Any, x: Any) -> Any:
-        starts = [v > -1 if self.bilinear_interpolation_pad else v >= 0 for v in (y, x)]
-        return starts[0] & starts[1] & (y < slides[0].length) & (x < slides[1].length)
+        return (x.shape[0], w.shape[0], *output_size)
 
     def reference(
         self, x: np.ndarray, offsets: np.ndarray, w: np.ndarray, mask: np.ndarray | None = None
     ) -> np.ndarray:
-        (batch, channels), stops, parts = x.shape[:2], offsets.shape[2:], self.deformable_group
-        slides, sample = self.slides(x.shape[2:], w.shape[2:]), bilinear if self.bilinear_interpolation_pad else clamped
+        batch, channels = x.shape[:2]
+        output_size = offsets.shape[2:]
+        parts = self.deformable_group
+        dims = self.place_window(x.shape[2:], w.shape[2:])
+        sample = sample_bilinear if self.bilinear_interpolation_pad else sample_clamped
         images = x.reshape(batch, parts, channels // parts, *x.shape[2:])
-        offsets = offsets.reshape(batch, parts, 1, *w.shape[2:], 2, *stops)
-        n, part, channel, *places = np.ogrid[:batch, :parts, : channels // parts, : stops[0], : stops[1]]
-        total = np.zeros((batch, self.group, len(w) // self.group, stops[0] * stops[1]), x.dtype)
+        offsets = offsets.reshape(batch, parts, 1, *w.shape[2:], 2, *output_size)
+        n, part, channel, *places = np.ogrid[:batch, :parts, : channels // parts, : output_size[0], : output_size[1]]
+        origins = [place * dim.stride - dim.before for place, dim in zip(places, dims, strict=True)]
+        total = np.zeros((batch, self.group, len(w) // self.group, output_size[0] * output_size[1]), x.dtype)
         for tap in np.ndindex(w.shape[2:]):
-            y, across = (slides[a].position(places[a], tap[a]) + offsets[:, :, :, *tap, a] for a in (0, 1))
-            met = sample(images, y, across, self._reaches(slides, y, across), n, part, channel).astype(x.dtype)
+            y, across = (origins[a] + tap[a] * dims[a].dilation + offsets[:, :, :, *tap, a] for a in (0, 1))
+            least = np.minimum(y, across)
+            has_begun = least > -1 if self.bilinear_interpolation_pad else least >= 0
+            is_near = has_begun & (y < x.shape[2]) & (across < x.shape[3])
+            patch = sample(images, y, across, is_near, n, part, channel).astype(x.dtype)
             if mask is not None:
-                met *= mask.reshape(batch, parts, 1, *w.shape[2:], *stops)[:, :, :, *tap]
+                patch *= mask.reshape(batch, parts, 1, *w.shape[2:], *output_size)[:, :, :, *tap]
             filters = w[..., *tap].reshape(*total.shape[1:3], w.shape[1])
-            total += filters @ met.reshape(batch, self.group, w.shape[1], total.shape[3])
-        return total.reshape(batch, len(w), *stops)
+            total += filters @ patch.reshape(batch, self.group, w.shape[1], total.shape[3])
+        return total.reshape(batch, len(w), *output_size)
 
     def lower(self, k: Builder, x: Tensor, offsets: Tensor, w: Tensor, mask: Tensor | None = None) -> Tensor:
-        shape, slides, parts = (
-            self.shapes(x, offsets, w, mask),
-            self.slides(x.shape[2:], w.shape[2:]),
-            self.deformable_group,
-        )
-        batch, window, stops, each = shape[0], w.shape[2:], shape[2:], x.shape[1] // parts
+        shape = self.shapes(x, offsets, w, mask)
+        dims = self.place_window(x.shape[2:], w.shape[2:])
+        batch, _, *output_size = shape
+        window = w.shape[2:]
+        parts = self.deformable_group
+        each = x.shape[1] // parts
 
-        def sampled(i: Index) -> Expr:
+        def sample_tap(i: Index) -> Expr:
             n, part, channel, *tap = i[:5]
-            plane, point = Plane(x, n, part * each + channel), (part * window[0] + tap[0]) * window[1] + tap[1]
+            plane = Plane(x, n, part * each + channel)
+            point = (part * window[0] + tap[0]) * window[1] + tap[1]
             y, across = (
-                slides[a].position(i[5 + a], tap[a]).to(x.scalar if x.dtype.is_float else INDEX)
+                dims[a].locate(i[5 + a], tap[a]).to(x.scalar if x.dtype.is_float else INDEX)
                 + offsets.at(n, 2 * point + a, *i[5:]).to(x.scalar if x.dtype.is_float else INDEX)
                 for a in (0, 1)
             )
             if x.dtype.is_float:
-                sample = plane.bilinear if self.bilinear_interpolation_pad else plane.clamped
-                value = sample(y, across, self._reaches(slides, y, across))
+                sample = plane.sample_bilinear if self.bilinear_interpolation_pad else plane.sample_clamped
+                starts = [v > -1 if self.bilinear_interpolation_pad else v >= 0 for v in (y, across)]
+                value = sample(y, across, fn.every([*starts, y < x.shape[2], across < x.shape[3]]))
             else:
                 value = plane.at(y, across)
             return value if mask is None else value * mask.at(n, point, *i[5:])
 
-        met = k.map((batch, parts, each, *window, *stops), sampled)
-        met = k.reshape(met, (batch, self.group, *w.shape[1:], *stops))
+        patch = k.map((batch, parts, each, *window, *output_size), sample_tap)
+        patch = k.reshape(patch, (batch, self.group, *w.shape[1:], *output_size))
         filters = k.reshape(w, (self.group, shape[1] // self.group, *w.shape[1:]))
 
         def element(i: Index) -> Expr:
-            return k.dot(w.shape[1:], lambda r: met.at(*i[:2], *r, *i[3:]), lambda r: filters.at(*i[1:3], *r))
+            return k.dot(w.shape[1:], lambda r: patch.at(*i[:2], *r, *i[3:]), lambda r: filters.at(*i[1:3], *r))
 
-        return k.reshape(k.map((batch, *filters.shape[:2], *stops), element), shape)
+        return k.reshape(k.map((batch, *filters.shape[:2], *output_size), element), shape)
 
     samples = (
         Sample(

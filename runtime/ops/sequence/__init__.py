@@ -1,1 +1,1 @@
-"""Recurrent networks, and the decoding of their sequences."""
+"""These ops run recurrent networks, and decode their sequences."""

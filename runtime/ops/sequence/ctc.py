@@ -1,4 +1,4 @@
-"""Connectionist temporal classification: decoding the best path, and the loss of a labelling."""
+"""These ops of connectionist temporal classification (CTC) decode the best path, or give a labelling's loss."""
 
 import numpy as np
 import scipy
@@ -32,12 +32,12 @@ class CTCGreedyDecoder(Op):
         return common_type(logits, among=FLOATS)
 
     def shapes(self, logits: Operand, mask: Operand) -> Shape:
-        steps, batch = same_shape(_leading(logits), mask.shape, "the leading sizes of the logits and the mask")
+        steps, batch = same_shape(_check_logits(logits), mask.shape, "the leading sizes of the logits and the mask")
         return batch, steps, 1, 1
 
     def reference(self, logits: np.ndarray, mask: np.ndarray) -> np.ndarray:
         lengths = np.logical_and.accumulate(mask != 0).sum(axis=0)
-        classes, _ = _decode(logits.swapaxes(0, 1), lengths, _blank(logits), self.ctc_merge_repeated)
+        classes, _ = _decode(logits.swapaxes(0, 1), lengths, _choose_blank(logits), self.ctc_merge_repeated)
         return classes[:, :, None, None].astype(np.float64)
 
 
@@ -65,12 +65,12 @@ class CTCGreedyDecoderSeqLen(Op):
         ]
 
     def shapes(self, logits: Operand, lengths: Operand, blank: Operand | None = None) -> list[Shape]:
-        batch, steps = _leading(logits, blank)
+        batch, steps = _check_logits(logits, blank)
         return [(batch, steps), same_shape(lengths.shape, (batch,), "the shape of the lengths and the batch")]
 
     def reference(self, logits: np.ndarray, lengths: np.ndarray, blank: np.ndarray | None = None) -> list[np.ndarray]:
         _check_lengths(lengths, logits.shape[1], "sequence")
-        return _decode(logits, lengths, _blank(logits, blank), self.merge_repeated)
+        return _decode(logits, lengths, _choose_blank(logits, blank), self.merge_repeated)
 
 
 @op(4)
@@ -102,7 +102,7 @@ class CTCLoss(Op):
         blank: Operand | None = None,
     ) -> Shape:
         require(labels.rank == 2, f"labels must have rank 2, not {labels.rank}")
-        batch = same(_leading(logits, blank)[0], labels.shape[0], "the batches of the logits and the labels")
+        batch = same(_check_logits(logits, blank)[0], labels.shape[0], "the batches of the logits and the labels")
         for lengths in (logit_lengths, label_lengths):
             same_shape(lengths.shape, (batch,), "the shape of the lengths and the batch")
         return (batch,)
@@ -119,18 +119,18 @@ class CTCLoss(Op):
         _check_lengths(label_lengths, labels.shape[1], "label")
         rows = zip(scipy.special.log_softmax(logits, axis=2), logit_lengths, labels, label_lengths, strict=True)
         losses = [
-            -self._log_likelihood(scores[:steps], self._target(row[:count]), _blank(logits, blank))
+            -self._compute_log_likelihood(scores[:steps], self._preprocess(row[:count]), _choose_blank(logits, blank))
             for scores, steps, row, count in rows
         ]
         return np.array(losses, np.float64)
 
-    def _target(self, labels: np.ndarray) -> np.ndarray:
+    def _preprocess(self, labels: np.ndarray) -> np.ndarray:
         if self.unique:
             return labels[np.sort(np.unique(labels, return_index=True)[1])]
-        return labels[_changes(labels)] if self.preprocess_collapse_repeated else labels
+        return labels[_find_changes(labels)] if self.preprocess_collapse_repeated else labels
 
-    def _log_likelihood(self, scores: np.ndarray, target: np.ndarray, blank: int) -> float:
-        """The forward recursion, over the target with a blank before, between and after its labels."""
+    def _compute_log_likelihood(self, scores: np.ndarray, target: np.ndarray, blank: int) -> float:
+        """Run the forward recursion over the target with a blank before, between and after its labels."""
         chain = np.full(2 * target.size + 1, blank)
         chain[1::2] = target
         classes = scores.shape[1]
@@ -147,14 +147,14 @@ class CTCLoss(Op):
         return float(np.logaddexp.reduce(reached[-2:]))
 
 
-def _leading(logits: Operand, blank: Operand | None = None) -> tuple[Dim, Dim]:
+def _check_logits(logits: Operand, blank: Operand | None = None) -> tuple[Dim, Dim]:
     require(logits.rank == 3, f"logits must have rank 3, not {logits.rank}")
     require(logits.shape[2] > 0, "logits must have at least one class")
     require(blank is None or blank.size == 1, "blank_index must be one value")
     return logits.shape[0], logits.shape[1]
 
 
-def _blank(logits: np.ndarray, stated: np.ndarray | None = None) -> int:
+def _choose_blank(logits: np.ndarray, stated: np.ndarray | None = None) -> int:
     return int(logits.shape[2] - 1 if stated is None else stated.item())
 
 
@@ -162,15 +162,16 @@ def _check_lengths(lengths: np.ndarray, most: int, what: str) -> None:
     require(((lengths >= 0) & (lengths <= most)).all(), f"each {what} length must be from 0 to {most}")
 
 
-def _changes(classes: np.ndarray) -> np.ndarray:
-    """Where a class differs from the one before it, along the last axis."""
+def _find_changes(classes: np.ndarray) -> np.ndarray:
+    """Return where a class differs from the one before it, along the last axis."""
     return np.asarray((classes != np.roll(classes, 1, axis=-1)) | (np.arange(classes.shape[-1]) == 0))
 
 
 def _decode(logits: np.ndarray, lengths: np.ndarray, blank: int, merge: bool) -> list[np.ndarray]:
-    """Each sequence's classes, padded with -1, and how many there are."""
-    best, steps = logits.argmax(axis=2), np.arange(logits.shape[1])
-    kept = (steps < lengths[:, None]) & (best != blank) & (_changes(best) | (not merge))
+    """Return each sequence's classes, padded with -1, and how many there are."""
+    best = logits.argmax(axis=2)
+    steps = np.arange(logits.shape[1])
+    kept = (steps < lengths[:, None]) & (best != blank) & (_find_changes(best) | (not merge))
     counts = kept.sum(axis=1)
     classes = np.full(best.shape, -1)
     classes[steps < counts[:, None]] = best[kept]

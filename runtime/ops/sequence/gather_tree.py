@@ -1,4 +1,4 @@
-"""GatherTree: the finished beams of a search, traced back through their parents."""
+"""GatherTree traces the finished beams of a beam search back through their parents."""
 
 from __future__ import annotations
 
@@ -43,7 +43,8 @@ class GatherTree(Op):
         parents, lengths = (
             DType.i64.cast(np.clip(x.astype(np.float64), 0, top)) for x, top in ((parents, width - 1), (lengths, steps))
         )
-        beams, final = np.tile(np.arange(width), (batch, 1)), np.empty_like(ids)
+        beams = np.tile(np.arange(width), (batch, 1))
+        final = np.empty_like(ids)
         for step in reversed(range(steps)):
             is_running = (step < lengths)[:, None]
             final[step] = np.where(is_running, np.take_along_axis(ids[step], beams, 1), end)
@@ -56,21 +57,21 @@ class GatherTree(Op):
         def is_running(step: Expr, row: Expr) -> Expr:
             return step < lengths.at(row).to(INDEX)
 
-        def among(beam: Expr) -> Expr:
+        def clamp_beam(beam: Expr) -> Expr:
             return fn.clamp(beam.to(INDEX), 0, width - 1)
 
         def trace_back(beams: Tensor, p: Index, s: Index) -> Write:
             step = steps - 1 - s[0]
-            parent = parents.at(step, p[0], among(beams.at(step, *p)))
-            return Write((step - 1, *p), among(parent).to(I64), is_running(step, p[0]))
+            parent = parents.at(step, p[0], clamp_beam(beams.at(step, *p)))
+            return Write((step - 1, *p), clamp_beam(parent).to(I64), is_running(step, p[0]))
 
         beams = k.update(k.map(ids.shape, lambda i: i[2]), (batch, width), (steps - 1,), trace_back)
-        traced = k.map(ids.shape, lambda i: ids.at(*i[:2], among(beams.at(*i))), ids.dtype)
+        traced = k.map(ids.shape, lambda i: ids.at(*i[:2], clamp_beam(beams.at(*i))), ids.dtype)
 
-        def first_end(i: Index) -> Expr:
+        def find_first_end(i: Index) -> Expr:
             return k.reduce("min", (steps,), lambda r: fn.where(traced.at(*r, *i).eq(end.at()), r[0], steps).to(I64))
 
-        ends = k.map((batch, width), first_end)
+        ends = k.map((batch, width), find_first_end)
         return k.map(
             ids.shape,
             lambda i: fn.where(is_running(*i[:2]) & (i[0].to(I64) < ends.at(*i[1:])), traced.at(*i), end.at()),

@@ -1,4 +1,4 @@
-"""One step of a recurrent network. The sequences in `recurrent_sequences` repeat these."""
+"""A cell is one step of a recurrent network. The ops in `recurrent_sequences` repeat a cell."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _ON_ELEMENTS: dict[str, Callable[[Expr], Expr]] = {
 
 @op()
 class Recurrent(Op):
-    """The attributes that a sequence shares with its cell."""
+    """This holds the attributes that a sequence shares with its cell."""
 
     hidden_size: int
     activations: tuple[Activation, ...] = ()
@@ -84,45 +84,45 @@ class Cell(Recurrent):
     def _activate(self, which: int, x: np.ndarray) -> np.ndarray:
         return _ON_ARRAYS[self.activations[which]](np.clip(x, -self.clip, self.clip) if self.clip > 0 else x)
 
-    def _gate(self, which: int, x: Expr) -> Expr:
+    def _lower_activation(self, which: int, x: Expr) -> Expr:
         return _ON_ELEMENTS[self.activations[which]](fn.clamp(x, -self.clip, self.clip) if self.clip > 0 else x)
 
-    def _parts(self, k: Builder, x: Tensor, count: int) -> list[Tensor]:
-        """The first blocks of hidden_size along the last axis."""
+    def _split_gates(self, k: Builder, x: Tensor, count: int) -> list[Tensor]:
+        """Return the first blocks of hidden_size along the last axis."""
 
         def part(first: int) -> Tensor:
             return k.map((*x.shape[:-1], self.hidden_size), lambda i: x.at(*i[:-1], i[-1] + first), x.dtype)
 
         return [part(n * self.hidden_size) for n in range(count)]
 
-    def inflow(self, k: Builder, x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
-        """The share of every gate that no state has a part in. Leading axes of the weights are directions."""
-        product = _product(k, x, w, 0, self.gates * self.hidden_size)
+    def project_input(self, k: Builder, x: Tensor, w: Tensor, b: Tensor | None) -> Tensor:
+        """Return the input's term of every gate, with the bias. Leading axes of the weights are directions."""
+        product = _project(k, x, w, 0, self.gates * self.hidden_size)
         return product if b is None else k.map(product.shape, lambda i: product.at(*i) + b.at(*i[:-2], i[-1]))
 
     def advance(
-        self, k: Builder, inflow: Tensor, states: Sequence[Tensor], r: Tensor, b: Tensor | None
+        self, k: Builder, projected: Tensor, states: Sequence[Tensor], r: Tensor, b: Tensor | None
     ) -> list[Tensor]:
-        """The next states, unrounded."""
+        """Return the next states, unrounded."""
         raise NotImplementedError
 
 
-def _product(k: Builder, x: Tensor, w: Tensor, first: int, count: int) -> Tensor:
-    """x times the transpose of some rows of w."""
+def _project(k: Builder, x: Tensor, w: Tensor, first: int, count: int) -> Tensor:
+    """Multiply x by the transpose of some rows of w."""
     return k.map(
         (*x.shape[:-1], count),
         lambda i: k.dot(x.shape[-1:], lambda r: x.at(*i[:-1], *r), lambda r: w.at(*i[:-2], i[-1] + first, *r)),
     )
 
 
-def weights(*lead: int, gates: int, biases: int | None = None) -> tuple[Feed, ...]:
-    """W, R and B for samples whose inputs have 3 values and whose states have 5."""
+def sample_weights(*lead: int, gates: int, biases: int | None = None) -> tuple[Feed, ...]:
+    """Return W, R and B for samples whose inputs have 3 values and whose states have 5."""
     shapes = ((gates * 5, 3), (gates * 5, 5), ((biases or gates) * 5,))
     return tuple(normal(*lead, *shape, scale=0.5).const() for shape in shapes)
 
 
 _X, _STATE = normal(2, 3), normal(2, 5)
-_LSTM = (_X, _STATE, _STATE, *weights(gates=4))
+_LSTM = (_X, _STATE, _STATE, *sample_weights(gates=4))
 _NEEDS_BIAS = "it cannot read a cell without the optional B"
 _IGNORED = "unlike its reference, it ignores peepholes and input_forget"
 
@@ -133,8 +133,8 @@ class RNNCell(Cell):
 
     gates = activation_count = 1
     samples: ClassVar[Sequence[Sample]] = (
-        Sample(_X, _STATE, *weights(gates=1), hidden_size=5),
-        Sample(_X, _STATE, *weights(gates=1), hidden_size=5, activations=("relu",), clip=0.7),
+        Sample(_X, _STATE, *sample_weights(gates=1), hidden_size=5),
+        Sample(_X, _STATE, *sample_weights(gates=1), hidden_size=5, activations=("relu",), clip=0.7),
     )
 
     def shapes(self, x: Operand, h: Operand, w: Operand, r: Operand, b: Operand | None = None) -> list[Shape]:
@@ -144,13 +144,15 @@ class RNNCell(Cell):
         return [self._activate(0, x @ w.T + h @ r.T + b)]
 
     def lower(self, k: Builder, x: Tensor, h: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None) -> list[Tensor]:
-        return self.advance(k, self.inflow(k, x, w, b), [h], r, b)
+        return self.advance(k, self.project_input(k, x, w, b), [h], r, b)
 
     def advance(
-        self, k: Builder, inflow: Tensor, states: Sequence[Tensor], r: Tensor, b: Tensor | None
+        self, k: Builder, projected: Tensor, states: Sequence[Tensor], r: Tensor, b: Tensor | None
     ) -> list[Tensor]:
         return [
-            k.elementwise(lambda u, v: self._gate(0, u + v), inflow, _product(k, states[0], r, 0, self.hidden_size))
+            k.elementwise(
+                lambda u, v: self._lower_activation(0, u + v), projected, _project(k, states[0], r, 0, self.hidden_size)
+            )
         ]
 
 
@@ -161,45 +163,52 @@ class GRUCell(RNNCell):
 
     gates, activation_count = 3, 2
     samples = (
-        Sample(_X, _STATE, *weights(gates=3), hidden_size=5),
-        Sample(_X, _STATE, *weights(gates=3, biases=4), hidden_size=5, linear_before_reset=True),
-        Sample(_X, _STATE, *weights(gates=3), hidden_size=5, activations=("tanh", "relu"), clip=0.7),
-        Sample(_X, _STATE, *weights(gates=3)[:2], hidden_size=5, linear_before_reset=True, differs=_NEEDS_BIAS),
+        Sample(_X, _STATE, *sample_weights(gates=3), hidden_size=5),
+        Sample(_X, _STATE, *sample_weights(gates=3, biases=4), hidden_size=5, linear_before_reset=True),
+        Sample(_X, _STATE, *sample_weights(gates=3), hidden_size=5, activations=("tanh", "relu"), clip=0.7),
+        Sample(_X, _STATE, *sample_weights(gates=3)[:2], hidden_size=5, linear_before_reset=True, differs=_NEEDS_BIAS),
     )
 
     @property
     def bias_size(self) -> int:
-        return (self.gates + self.linear_before_reset) * self.hidden_size
+        return (4 if self.linear_before_reset else 3) * self.hidden_size
 
     def reference(self, x: np.ndarray, h: np.ndarray, w: np.ndarray, r: np.ndarray, b: Any = 0) -> list[np.ndarray]:
         (wz, wr, wh), (rz, rr, rh) = np.split(w, 3), np.split(r, 3)
         bz, br, bh, *extra = np.broadcast_to(b, self.bias_size).reshape(-1, self.hidden_size)
         update = self._activate(0, x @ wz.T + h @ rz.T + bz)
         reset = self._activate(0, x @ wr.T + h @ rr.T + br)
-        recalled = reset * (h @ rh.T + extra[0]) if self.linear_before_reset else (reset * h) @ rh.T
-        return [(1 - update) * self._activate(1, x @ wh.T + recalled + bh) + update * h]
+        recurrent = reset * (h @ rh.T + extra[0]) if self.linear_before_reset else (reset * h) @ rh.T
+        return [(1 - update) * self._activate(1, x @ wh.T + recurrent + bh) + update * h]
 
     def advance(
-        self, k: Builder, inflow: Tensor, states: Sequence[Tensor], r: Tensor, b: Tensor | None
+        self, k: Builder, projected: Tensor, states: Sequence[Tensor], r: Tensor, b: Tensor | None
     ) -> list[Tensor]:
-        (h,), size, count = states, self.hidden_size, 2 + self.linear_before_reset
-        given, kept = self._parts(k, inflow, 3), self._parts(k, _product(k, h, r, 0, count * size), count)
-        update, reset = (k.elementwise(lambda u, v: self._gate(0, u + v), given[n], kept[n]) for n in range(2))
+        (h,) = states
+        size = self.hidden_size
+        count = 3 if self.linear_before_reset else 2
+        from_input = self._split_gates(k, projected, 3)
+        from_state = self._split_gates(k, _project(k, h, r, 0, count * size), count)
+        update, reset = (
+            k.elementwise(lambda u, v: self._lower_activation(0, u + v), from_input[n], from_state[n]) for n in range(2)
+        )
         if not self.linear_before_reset:
-            recalled = _product(k, k.elementwise(Expr.__mul__, reset, h), r, 2 * size, size)
+            recurrent = _project(k, k.elementwise(Expr.__mul__, reset, h), r, 2 * size, size)
         elif b is None:
-            recalled = k.elementwise(Expr.__mul__, reset, kept[2])
+            recurrent = k.elementwise(Expr.__mul__, reset, from_state[2])
         else:
-            recalled = k.map(h.shape, lambda i: reset.at(*i) * (kept[2].at(*i) + b.at(*i[:-2], i[-1] + 3 * size)))
-        fresh = k.elementwise(lambda u, v: self._gate(1, u + v), given[2], recalled)
-        return [k.elementwise(lambda z, new, old: (1 - z) * new + z * old, update, fresh, h)]
+            recurrent = k.map(
+                h.shape, lambda i: reset.at(*i) * (from_state[2].at(*i) + b.at(*i[:-2], i[-1] + 3 * size))
+            )
+        candidate = k.elementwise(lambda u, v: self._lower_activation(1, u + v), from_input[2], recurrent)
+        return [k.elementwise(lambda z, new, old: (1 - z) * new + z * old, update, candidate, h)]
 
 
 @op(1, 4)
 class LSTMCell(Cell):
     activations: tuple[Activation, ...] = ("sigmoid", "tanh", "tanh")
     input_forget: bool = False
-    """The input gate is one minus the forget gate."""
+    """If this is set, the input gate is one minus the forget gate."""
 
     gates, states, activation_count = 4, 2, 3
     choices = (
@@ -232,12 +241,12 @@ class LSTMCell(Cell):
     def reference(
         self, x: np.ndarray, h: np.ndarray, c: np.ndarray, w: np.ndarray, r: np.ndarray, b: Any = 0, p: Any = None
     ) -> list[np.ndarray]:
-        f, i, fresh, o = np.split(x @ w.T + h @ r.T + b, 4, axis=1)
+        f, i, candidate, o = np.split(x @ w.T + h @ r.T + b, 4, axis=1)
         if p is not None:
             pf, pi, po = np.split(p, 3)
             f, i = f + pf * c, i + pi * c
         forget = self._activate(0, f)
-        c = forget * c + (1 - forget if self.input_forget else self._activate(0, i)) * self._activate(1, fresh)
+        c = forget * c + (1 - forget if self.input_forget else self._activate(0, i)) * self._activate(1, candidate)
         return [self._activate(0, o if p is None else o + po * c) * _ON_ARRAYS[self.activations[2]](c), c]
 
     def lower(
@@ -251,21 +260,29 @@ class LSTMCell(Cell):
         b: Tensor | None = None,
         p: Tensor | None = None,
     ) -> list[Tensor]:
-        return self.advance(k, self.inflow(k, x, w, b), [h, c], r, b, p)
+        return self.advance(k, self.project_input(k, x, w, b), [h, c], r, b, p)
 
     def advance(
-        self, k: Builder, inflow: Tensor, states: Sequence[Tensor], r: Tensor, b: Tensor | None, p: Tensor | None = None
+        self,
+        k: Builder,
+        projected: Tensor,
+        states: Sequence[Tensor],
+        r: Tensor,
+        b: Tensor | None,
+        p: Tensor | None = None,
     ) -> list[Tensor]:
         h, c = states
-        sums = k.elementwise(Expr.__add__, inflow, _product(k, h, r, 0, 4 * self.hidden_size))
-        f, i, fresh, o = self._parts(k, sums, 4)
+        sums = k.elementwise(Expr.__add__, projected, _project(k, h, r, 0, 4 * self.hidden_size))
+        f, i, candidate, o = self._split_gates(k, sums, 4)
 
         def gate(total: Tensor, peephole: int, cell: Tensor) -> Tensor:
             if p is not None:
-                total = k.elementwise(lambda t, u, v: t + u * v, total, self._parts(k, p, 3)[peephole], cell)
-            return k.elementwise(lambda t: self._gate(0, t), total)
+                total = k.elementwise(lambda t, u, v: t + u * v, total, self._split_gates(k, p, 3)[peephole], cell)
+            return k.elementwise(lambda t: self._lower_activation(0, t), total)
 
         forget = gate(f, 0, c)
-        admit = k.elementwise(lambda v: 1 - v, forget) if self.input_forget else gate(i, 1, c)
-        c = k.elementwise(lambda u, old, v, new: u * old + v * self._gate(1, new), forget, c, admit, fresh)
+        input_gate = k.elementwise(lambda v: 1 - v, forget) if self.input_forget else gate(i, 1, c)
+        c = k.elementwise(
+            lambda u, old, v, new: u * old + v * self._lower_activation(1, new), forget, c, input_gate, candidate
+        )
         return [k.elementwise(lambda u, v: u * _ON_ELEMENTS[self.activations[2]](v), gate(o, 2, c), c), c]

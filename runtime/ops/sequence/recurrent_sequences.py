@@ -1,7 +1,7 @@
-"""A recurrent cell run along a batch of sequences, forwards, backwards or both.
+"""These ops run a recurrent cell along a batch of sequences, forwards, backwards or both.
 
-On a device the host steers three programs, none of which depends on the length: one works out the
-inputs' share of every step in a single product, one takes a step, and one puts the results in order.
+On a device the host drives three programs, none of which depends on the length: one projects the
+inputs of every step in a single GEMM, one takes a step, and one puts the results in order.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from twinfer.runtime.ops.sequence.recurrent_cells import (
     LSTMCell,
     Recurrent,
     RNNCell,
-    weights,
+    sample_weights,
 )
 from twinfer.runtime.shapes import Dim, Shape, require, same_shape
 
@@ -46,86 +46,93 @@ class _Stage(Op):
     direction: Direction
 
     @property
-    def _ways(self) -> int:
+    def _directions(self) -> int:
         return len(_BACKWARDS[self.direction])
 
     def _state_shapes(self, batch: Dim) -> list[Shape]:
-        return [(self._ways, batch, self.cell.hidden_size)] * self.cell.states
+        return [(self._directions, batch, self.cell.hidden_size)] * self.cell.states
 
-    def _mirrored(self, way: Expr, position: Expr, length: Expr) -> Expr:
-        """The place in the sequence of a step, and equally the step of a place."""
-        return fn.pick(way, [length - 1 - position if back else position for back in _BACKWARDS[self.direction]])
+    def _mirror(self, direction_index: Expr, position: Expr, length: Expr) -> Expr:
+        """Return the place in the sequence of a step, and equally the step of a place."""
+        return fn.pick(
+            direction_index, [length - 1 - position if back else position for back in _BACKWARDS[self.direction]]
+        )
 
 
-def _length(lengths: Tensor, row: Expr, most: Dim) -> Expr:
+def _read_length(lengths: Tensor, row: Expr, most: Dim) -> Expr:
     return fn.clamp(lengths.at(row).to(INDEX), 0, most)
 
 
 @op()
-class _Start(_Stage):
+class _ProjectInputs(_Stage):
     def dtypes(self, x: DType, *rest: DType) -> list[DType]:
         return [DType.f64 if x is DType.f64 else DType.f32] * (1 + self.cell.states)
 
     def shapes(self, x: Operand, w: Operand, b: Operand, *states: Operand) -> list[Shape]:
-        return [(self._ways, *x.shape[:2], self.cell.gates * self.cell.hidden_size), *self._state_shapes(x.shape[0])]
+        return [
+            (self._directions, *x.shape[:2], self.cell.gates * self.cell.hidden_size),
+            *self._state_shapes(x.shape[0]),
+        ]
 
     def lower(self, k: Builder, x: Tensor, w: Tensor, b: Tensor, *states: Tensor) -> list[Tensor]:
         batch, steps, width = x.shape
-        rows = k.broadcast(k.reshape(x, (batch * steps, width)), (self._ways, batch * steps, width))
+        rows = k.broadcast(k.reshape(x, (batch * steps, width)), (self._directions, batch * steps, width))
         shape, state_shape, *_ = self.shapes(x, w, b, *states)
 
         def first(state: Tensor) -> Tensor:
             return k.map(state_shape, lambda i: state.at(i[1], i[0], i[2]))
 
-        return [k.reshape(self.cell.inflow(k, rows, w, b), shape), *map(first, states)]
+        return [k.reshape(self.cell.project_input(k, rows, w, b), shape), *map(first, states)]
 
 
 @op()
 class _Step(_Stage):
-    def dtypes(self, r: DType, b: DType, inflow: DType, *rest: DType) -> list[DType]:
-        return [inflow] * self.cell.states
+    def dtypes(self, r: DType, b: DType, projected: DType, *rest: DType) -> list[DType]:
+        return [projected] * self.cell.states
 
     def shapes(
-        self, r: Operand, b: Operand, inflow: Operand, lengths: Operand, step: Operand, *states: Operand
+        self, r: Operand, b: Operand, projected: Operand, lengths: Operand, step: Operand, *states: Operand
     ) -> list[Shape]:
-        return self._state_shapes(inflow.shape[1])
+        return self._state_shapes(projected.shape[1])
 
     def lower(
-        self, k: Builder, r: Tensor, b: Tensor, inflow: Tensor, lengths: Tensor, step: Tensor, *states: Tensor
+        self, k: Builder, r: Tensor, b: Tensor, projected: Tensor, lengths: Tensor, step: Tensor, *states: Tensor
     ) -> list[Tensor]:
-        _, batch, steps, _ = inflow.shape
-        shape, now = self._state_shapes(batch)[0], step.at().to(INDEX)
+        _, batch, steps, _ = projected.shape
+        shape = self._state_shapes(batch)[0]
+        now = step.at().to(INDEX)
 
         def current(i: Index) -> Expr:
-            position = self._mirrored(i[0], now, _length(lengths, i[1], steps))
-            return inflow.at(i[0], i[1], fn.clamp(position, 0, steps - 1), i[2])
+            position = self._mirror(i[0], now, _read_length(lengths, i[1], steps))
+            return projected.at(i[0], i[1], fn.clamp(position, 0, steps - 1), i[2])
 
         def while_running(new: Tensor, old: Tensor) -> Tensor:
-            return k.map(shape, lambda i: fn.where(now < _length(lengths, i[1], steps), new.at(*i), old.at(*i)))
+            return k.map(shape, lambda i: fn.where(now < _read_length(lengths, i[1], steps), new.at(*i), old.at(*i)))
 
         sized = [k.map(shape, lambda i, state=state: state.at(*i)) for state in states]  # type: ignore[misc]
-        given_now = k.map((*shape[:2], self.cell.gates * self.cell.hidden_size), current)
-        return list(map(while_running, self.cell.advance(k, given_now, sized, r, b), sized))
+        projected_now = k.map((*shape[:2], self.cell.gates * self.cell.hidden_size), current)
+        return list(map(while_running, self.cell.advance(k, projected_now, sized, r, b), sized))
 
 
 @op()
-class _Finish(_Stage):
+class _CollectOutputs(_Stage):
     def dtypes(self, x: DType, *rest: DType) -> list[DType]:
         return [x] * (1 + self.cell.states)
 
     def shapes(self, x: Operand, lengths: Operand, history: Operand, *states: Operand) -> list[Shape]:
-        (batch, steps, _), size = x.shape, self.cell.hidden_size
-        return [(batch, self._ways, steps, size), *[(batch, self._ways, size)] * self.cell.states]
+        batch, steps, _ = x.shape
+        size = self.cell.hidden_size
+        return [(batch, self._directions, steps, size), *[(batch, self._directions, size)] * self.cell.states]
 
     def lower(self, k: Builder, x: Tensor, lengths: Tensor, history: Tensor, *states: Tensor) -> list[Tensor]:
-        """`history` is the first hidden state and then that of each step, joined along the directions."""
+        """Order the outputs. `history` joins the first hidden state and that of each step along the directions."""
         shape, state_shape, *_ = self.shapes(x, lengths, history, *states)
 
         def hidden(i: Index) -> Expr:
-            row, way, position, unit = i
-            length = _length(lengths, row, x.shape[1])
-            step = self._mirrored(way, position, length)
-            return history.at((step + 1) * self._ways + way, row, unit, where=position < length)
+            row, direction_index, position, unit = i
+            length = _read_length(lengths, row, x.shape[1])
+            step = self._mirror(direction_index, position, length)
+            return history.at((step + 1) * self._directions + direction_index, row, unit, where=position < length)
 
         def last(state: Tensor) -> Tensor:
             return k.map(state_shape, lambda i: state.at(i[1], i[0], i[2]))
@@ -135,7 +142,7 @@ class _Finish(_Stage):
 
 @op()
 class _Sequence(Recurrent):
-    """Its inputs are X, the first states, the lengths, W, R and B."""
+    """A sequence's inputs are X, the first states, the lengths, W, R and B."""
 
     direction: Direction = "forward"
 
@@ -159,44 +166,53 @@ class _Sequence(Recurrent):
 
     def _shapes(self, x: Operand, states: Sequence[Operand], lengths: Operand, *learned: Operand) -> list[Shape]:
         require(len(x.shape) == 3, f"X must have rank 3, not {len(x.shape)}")
-        (batch, steps, width), ways = x.shape, len(_BACKWARDS[self.direction])
-        self.cell.check_weights((ways,), width, *learned)
+        batch, steps, width = x.shape
+        directions = len(_BACKWARDS[self.direction])
+        self.cell.check_weights((directions,), width, *learned)
         (batch,) = same_shape(lengths.shape, (batch,), "the shape of the lengths and the batch")
-        expected = (batch, ways, self.hidden_size)
+        expected = (batch, directions, self.hidden_size)
         lasts = [same_shape(state.shape, expected, "the shape of a state and the one expected") for state in states]
-        return [(lasts[0][0], ways, steps, self.hidden_size), *lasts]
+        return [(lasts[0][0], directions, steps, self.hidden_size), *lasts]
 
     def reference(self, x: np.ndarray, *rest: np.ndarray) -> list[np.ndarray]:
         *firsts, lengths, w, r, b = rest
         lasts = [state.copy() for state in firsts]
         y = np.zeros((len(x), len(w), x.shape[1], self.hidden_size))
-        for way, is_backwards in enumerate(_BACKWARDS[self.direction]):
+        for direction_index, is_backwards in enumerate(_BACKWARDS[self.direction]):
             for position in range(x.shape[1])[:: -1 if is_backwards else 1]:
                 rows = position < lengths
-                stepped = self.cell.reference(x[rows, position], *(s[rows, way] for s in lasts), w[way], r[way], b[way])
+                stepped = self.cell.reference(
+                    x[rows, position],
+                    *(s[rows, direction_index] for s in lasts),
+                    w[direction_index],
+                    r[direction_index],
+                    b[direction_index],
+                )
                 for state, values in zip(lasts, stepped, strict=True):
-                    state[rows, way] = values
-                y[rows, way, position] = stepped[0]
+                    state[rows, direction_index] = values
+                y[rows, direction_index, position] = stepped[0]
         return [y, *lasts]
 
     def drive(self, machine: Machine, x: Held, *rest: Held) -> list[Held]:
         self.shapes(x, *rest)  # the stages trust their operands
         *firsts, lengths, w, r, b = rest
-        start, step, finish = (stage(cell=self.cell, direction=self.direction) for stage in (_Start, _Step, _Finish))
-        inflow, *states = machine.apply(start, x, w, b, *firsts, fixed=(1, 2))
+        start, step, finish = (
+            stage(cell=self.cell, direction=self.direction) for stage in (_ProjectInputs, _Step, _CollectOutputs)
+        )
+        projected, *states = machine.apply(start, x, w, b, *firsts, fixed=(1, 2))
         history = [states[0]]
         for number in range(min(int(lengths.array().max(initial=0)), x.shape[1])):
             now = machine.hold(np.array(number), DType.i64)
-            states = machine.apply(step, r, b, inflow, lengths, now, *states, fixed=(0, 1))
+            states = machine.apply(step, r, b, projected, lengths, now, *states, fixed=(0, 1))
             history.append(states[0])
         return machine.apply(finish, x, lengths, concatenate(machine, history, 0), *states)
 
 
 def _samples(gates: int, states: int = 1, biases: int | None = None, **attributes: Any) -> tuple[Sample, ...]:
     def sample(direction: Direction, lengths: list[int]) -> Sample:
-        ways = len(_BACKWARDS[direction])
-        feeds = (normal(3, 4, 3), *[normal(3, ways, 5)] * states, given(lengths, DType.i32))
-        learned = weights(ways, gates=gates, biases=biases)
+        directions = len(_BACKWARDS[direction])
+        feeds = (normal(3, 4, 3), *[normal(3, directions, 5)] * states, given(lengths, DType.i32))
+        learned = sample_weights(directions, gates=gates, biases=biases)
         return Sample(*feeds, *learned, hidden_size=5, direction=direction, **attributes)
 
     return sample("forward", [4, 4, 4]), sample("reverse", [3, 1, 2]), sample("bidirectional", [2, 4, 1])

@@ -1,4 +1,4 @@
-"""Image and detection ops where OpenVINO cannot judge the reference, against values worked out by hand."""
+"""Image and detection ops give the values that their definitions imply, on inputs small enough to work out."""
 
 import functools
 import math
@@ -9,7 +9,7 @@ from running import assert_agree, device, run
 
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import TwinferError
-from twinfer.runtime.ops.detection.boxes import rotated_overlap
+from twinfer.runtime.ops.detection.boxes import compute_rotated_iou
 from twinfer.runtime.ops.registry import versions_of
 from twinfer.runtime.ops.samples import Sample, fixed, given, normal
 from twinfer.runtime.traits import Trait
@@ -155,7 +155,7 @@ def test_matrix_suppression_sorts_by_class_only_across_the_batch():
 def test_rotated_overlaps():
     others = [[0, 0, 2, 2, math.pi / 4], [0, 0, 2, 2, math.pi / 2], [1, 1, 2, 2, 0], [0, 0, 8, 8, 1], [5, 0, 2, 2, 1]]
     with np.errstate(all="ignore"):
-        overlaps = rotated_overlap(np.array([0.0, 0, 2, 2, 0]), np.array(others))
+        overlaps = compute_rotated_iou(np.array([0.0, 0, 2, 2, 0]), np.array(others))
     np.testing.assert_allclose(overlaps, [math.sqrt(0.5), 1, 1 / 7, 1 / 16, 0])
 
 
