@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ENV := .venv/.installed
 
-.PHONY: docs proto serve env test test-all test-browser fuzz-ir fuzz-tensors test-clients test-fleet test-intel bench bench-gpu bench-fleet bench-serve bench-streams bench-triage soak record-release lint format constraints clean
+.PHONY: docs proto serve env test test-all test-browser fuzz-ir fuzz-tensors test-clients test-fleet test-intel bench bench-gpu bench-fleet bench-serve bench-streams bench-triage soak record-release lint format constraints constraints-ray clean
 
 serve: $(ENV)
 	$(BIN)/twinfer serve --examples $(ARGS)
@@ -60,7 +60,8 @@ bench-gpu:
 	$(PYTHON) bench/gpu.py $(ARGS)
 
 # Ray is heavy, so it stays out of .venv. The second environment is a node's other OpenVINO release.
-.venv-fleet/.installed: REQUIRED = --constraint constraints.txt --editable '.[openvino,ray]' httpx pytest
+.venv-fleet/.installed: REQUIRED = --constraint constraints.txt --constraint constraints-ray.txt --editable '.[openvino,ray]' httpx pytest
+.venv-fleet/.installed: constraints.txt constraints-ray.txt
 .venv-ov2024/.installed: REQUIRED = --editable . openvino==2024.6.0
 .venv-fleet/.installed .venv-ov2024/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
@@ -119,6 +120,11 @@ format: $(ENV)
 # Pins what .venv holds. Upgrade a package there first to move its pin.
 constraints:
 	$(BIN)/pip list --format freeze --exclude twinfer --exclude pip --exclude setuptools > constraints.txt
+
+# Pins what .venv-fleet holds beyond that, which is Ray and its dependencies.
+constraints-ray:
+	.venv-fleet/bin/pip list --format freeze --exclude twinfer --exclude pip --exclude setuptools \
+		$$(sed -n 's/^\([^#]*\)==.*/--exclude \1/p' constraints.txt) > constraints-ray.txt
 
 clean:
 	rm -rf build dist .venv .venv-* src/*.egg-info

@@ -10,7 +10,7 @@ class Datatype(NamedTuple):
     name: str
     element: DType
     paired: bool = False
-    """A complex type. IR holds it as floats with a last dimension of 2."""
+    """It is a complex type. IR holds it as floats with a last dimension of 2."""
 
     def held_shape(self, shape: list[int]) -> tuple[int, ...]:
         return (*shape, 2) if self.paired else tuple(shape)
@@ -33,7 +33,7 @@ def datatype_of(dtype: DType) -> Datatype:
 
 
 def datatype_named(spelling: str) -> Datatype:
-    """The protocol's spelling or IR's, in either letter case."""
+    """Return the datatype that has the protocol's spelling or IR's, in either letter case."""
     if (datatype := _FOLDED.get(spelling.lower())) is None:
         raise InputError(f"unknown datatype {spelling[:40]!r}; use one of {', '.join(d.name for d in DATATYPES)}")
     return datatype

@@ -12,7 +12,7 @@ from twinfer.runtime.errors import InputError, LimitError
 
 MAX_DEPTH = 100
 MAX_VALUES = 64_000_000
-"""In one request, or one tensor of a reply. Each costs tens of bytes as a Python object."""
+"""This holds for one request, or one tensor of a reply. Each costs tens of bytes as a Python object."""
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -22,7 +22,7 @@ def parse(text: bytes | memoryview, schema: type[Schema], what: str = "the reque
 
 
 def load(text: bytes | memoryview, what: str = "the request") -> dict[str, Any]:
-    """An empty text counts as {}, which is how stock clients send a request with no options."""
+    """Parse a JSON object. An empty text counts as {}, as stock clients send that for a request with no options."""
     if len(text) > MAX_VALUES and sum(map(bytes(text).count, b",[{")) > MAX_VALUES:
         raise LimitError(f"{what} holds more than the limit of {MAX_VALUES} JSON values; send tensors as binary")
     try:
@@ -35,7 +35,7 @@ def load(text: bytes | memoryview, what: str = "the request") -> dict[str, Any]:
 
 
 def check(document: dict[str, Any], schema: type[Schema], what: str = "the request") -> Schema:
-    """What `load` gave."""
+    """Check a document that `load` gave against a schema."""
     try:
         _walk(document, MAX_DEPTH)
     except (RecursionError, ValueError) as error:
@@ -55,7 +55,7 @@ def dump(document: Any) -> bytes:
 
 
 def describe(problems: Sequence[Mapping[str, Any]]) -> str:
-    """Pydantic's findings in one line."""
+    """Return pydantic's findings in one line."""
     lines = []
     for problem in problems[:5]:
         place = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in problem["loc"]).lstrip(".")
@@ -80,7 +80,7 @@ def _load(text: bytes | memoryview) -> Any:
 
 
 def _walk(item: Any, allowed: int) -> None:
-    """Raises on deep nesting, and on text with half of a surrogate pair. A tensor's data has its own checks."""
+    """Raise on deep nesting, and on text with half of a surrogate pair. A tensor's data has its own checks."""
     if isinstance(item, dict):
         "".join(item).encode()
         item = [value for key, value in item.items() if key != "data"]

@@ -68,7 +68,7 @@ class Settings(BaseSettings):
     timeout: PositiveFloat = 600.0
     """The seconds that a call may take, waiting and compiling included."""
     memory_budget: ByteSize | None = None
-    """The memory that one device's executables may hold before idle ones are dropped. By default, half of RAM."""
+    """The memory that one device's executables may hold before idle ones are dropped. By default, half of all."""
     poll_interval: PositiveFloat = 1.0
     """The seconds between looks at the model folder and config.json."""
     drain_timeout: PositiveInt = 25

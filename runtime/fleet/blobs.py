@@ -14,7 +14,7 @@ from twinfer.runtime.errors import ModelError
 KEPT_BYTES = 64 << 30
 
 Manifest = Mapping[str, str]
-"""The digest of each of a model's files, by file name."""
+"""A manifest gives the digest of each of a model's files, by file name."""
 
 
 def digest_of(path: Path) -> str:
@@ -55,7 +55,7 @@ class Blobs:
             os.utime(blob, ns=(time.time_ns(), blob.stat().st_mtime_ns))
 
     def trim(self, in_use: Collection[str]) -> None:
-        """Over the limit, those that have gone longest without use are removed."""
+        """Remove files in LRU order until the rest are within the limit."""
         with contextlib.suppress(FileNotFoundError):  # another process is trimming
             facts = {path: path.stat() for path in self._folder.iterdir()}
             excess = sum(fact.st_size for fact in facts.values()) - self._kept_bytes

@@ -25,7 +25,7 @@ from twinfer.runtime.fleet.cluster import require_listener, require_token
 
 
 class QuietNode(Node):
-    """Its processes end with this one."""
+    """This Ray node's processes end with this one."""
 
     def start_api_server(self, **options: Any) -> None:
         """The dashboard's process is never started."""
@@ -34,7 +34,7 @@ class QuietNode(Node):
 def start_node(
     name: str, ip: str, port: int, join: str | None, environments: Mapping[str, str], store_bytes: int | None
 ) -> QuietNode:
-    """The head, listening on `port`, unless there is a cluster to `join`."""
+    """Start the head, listening on `port`, unless there is a cluster to `join`."""
     for word in (name, *environments):
         if not re.fullmatch(SITE_PART, word):
             raise InputError(f"{word!r} cannot name a node or an environment: use a-z, 0-9 and inner hyphens")

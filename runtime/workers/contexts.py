@@ -14,12 +14,12 @@ _STREAMS_WITHOUT_THREADS = 4
 class ContextPool:
     def __init__(self, info: DeviceInfo, executable: Executable) -> None:
         self.executable = executable
-        """It runs on the whole device. Every other context shares its programs and weights."""
+        """It runs on the device's default stream. Every other context shares its programs and weights."""
         threads = info.details.get("threads")
         self._threads = threads if isinstance(threads, int) else None
         self.has_contexts = type(executable).open_context is not Executable.open_context
         self._idle: dict[int | None, list[tuple[Executable, float]]] = {}
-        """They are keyed by their number of threads, and each comes with the time of its last call."""
+        """They are keyed by their cap on threads, and each comes with the time of its last call."""
         self._lock = threading.Lock()
 
     @property
@@ -40,7 +40,7 @@ class ContextPool:
             self._idle.setdefault(self._count_threads(streams), []).append((context, time.monotonic()))
 
     def trim(self, idle_seconds: float) -> bool:
-        """Drop the contexts that have been idle for so long, with their scratch and threads. Tell if there were any."""
+        """Drop the contexts that have been idle for so long, with their scratch. Tell whether there were any."""
         oldest = time.monotonic() - idle_seconds
         with self._lock:
             before = sum(map(len, self._idle.values()))
@@ -48,4 +48,5 @@ class ContextPool:
             return sum(map(len, self._idle.values())) < before
 
     def _count_threads(self, streams: int) -> int | None:
-        return self._threads and max(self._threads // streams, 1)
+        """Return the cap on a stream's threads. Without one, the device shares them among the calls that run."""
+        return max(self._threads // streams, 1) if self._threads and streams > 1 else None

@@ -82,8 +82,8 @@ class Host:
         """While the process is resident in more bytes than the budget, idle executables are dropped."""
         self._loaded: dict[_ModelKey, _LoadedModel] = {}
         self._sequences = SequenceStates(max(memory_budget // 2, _LEAST_STATE_BYTES) if memory_budget else math.inf)
-        self._whole_device = threading.Lock()
-        self._compiling = self._whole_device
+        self._default_stream = threading.Lock()
+        self._compiling = self._default_stream
         """It becomes a lock of its own once the device is known to have contexts."""
         self._memory_budget = memory_budget
         self._next_budget_check = 0.0
@@ -155,11 +155,11 @@ class Host:
         profile = getattr(self._load(work).contexts.executable, "profile", None)
         if profile is None:
             raise UnsupportedError(f"{work.request.device} cannot time its kernels one by one")
-        _acquire(self._whole_device, work)
+        _acquire(self._default_stream, work)
         try:
             return list(profile(inputs))
         finally:
-            self._whole_device.release()
+            self._default_stream.release()
 
     def sources(self, work: _Work) -> dict[str, str]:
         return self._load(work).contexts.executable.sources()
@@ -201,11 +201,10 @@ class Host:
     def _execute(self, work: _Work, call: Call, loaded: _LoadedModel, state: State | None = None) -> Run:
         pool = loaded.contexts
         streams = work.request.streams
-        context = pool.executable
-        if streams > 1 or not self._whole_device.acquire(blocking=False):
-            streams = max(streams, 2)
-            if (context := pool.take(streams)) is pool.executable:
-                _acquire(self._whole_device, work)
+        if streams == 1 and self._default_stream.acquire(blocking=False):
+            context = pool.executable
+        elif (context := pool.take(streams)) is pool.executable:
+            _acquire(self._default_stream, work)
         started = time.perf_counter()
         try:
             outcome = context.run(call.inputs, state, work.deadline)
@@ -215,7 +214,7 @@ class Host:
             outcome = context.run(call.inputs, state, work.deadline)
         finally:
             if context is pool.executable:
-                self._whole_device.release()
+                self._default_stream.release()
             else:
                 pool.give_back(context, streams)
         seconds = time.perf_counter() - started
@@ -234,7 +233,7 @@ class Host:
                 pool = ContextPool(found.info, found.compile(model.read(), device.precision, _report_progress))
                 loaded = self._loaded[key] = _LoadedModel(key, found.info.id + device.suffix, pool)
                 self._next_budget_check = 0.0
-                if pool.has_contexts and self._compiling is self._whole_device:
+                if pool.has_contexts and self._compiling is self._default_stream:
                     self._compiling = threading.Lock()
             return loaded
         finally:

@@ -62,7 +62,7 @@ class Request(NamedTuple):
     arguments: tuple[Any, ...] = ()
     calls: Sequence[Call] = ()
     streams: int = 1
-    """The calls get one of this many shares of the device. With 1 they get all of it, unless it is in use."""
+    """The calls use at most one of this many shares of the device's threads."""
     progress: Progress | None = None
 
     def count_bytes(self) -> float:

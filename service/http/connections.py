@@ -12,7 +12,7 @@ _SMALL = 16 << 10
 
 
 class _Gathering:
-    """A transport that holds a small write until the next one, or until the event loop's next round."""
+    """This transport holds a small write until the next one, or until the event loop's next round."""
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self._transport, self._loop = transport, asyncio.get_running_loop()

@@ -1,4 +1,4 @@
-"""One device's queues: which is dispatched next, and what share of the device its calls get."""
+"""One device's queues, and which of them is dispatched next."""
 
 import asyncio
 import math
@@ -11,8 +11,6 @@ from twinfer.service.scheduling.model_queue import ModelQueue
 
 _MOST_DISPATCHES = 32
 """This bounds the threads and descriptors of one device's worker, unless the device has more streams than this."""
-_CROWD_SECONDS = 0.1
-"""A crowd is remembered for this long, or a call that came in a brief lull would take every core from the next."""
 
 
 @dataclass(eq=False)
@@ -27,8 +25,6 @@ class DeviceQueues:
     """A task is about to look at the queues."""
     timer: asyncio.TimerHandle | None = None
     timer_due: float = math.inf
-    _crowd: int = 1
-    _crowd_until: float = 0.0
 
     def find_next(self) -> tuple[ModelQueue | None, float]:
         """Return the due queue that has waited longest for a dispatch, or else the time at which one will be due."""
@@ -46,17 +42,6 @@ class DeviceQueues:
                 chosen = queue
         return chosen, soonest
 
-    def count_streams(self, queue: ModelQueue) -> int:
-        """Return into how many shares the device is cut for this queue's next dispatch: one for each busy stream."""
-        if queue.fixed_streams:
-            return queue.fixed_streams
-        busy = sum([other.count_demand(self.most_streams) for other in self.queues.values()])
-        now = time.monotonic()
-        if busy >= self._crowd or now > self._crowd_until:
-            self._crowd = max(busy, 1)
-            self._crowd_until = now + _CROWD_SECONDS
-        return min(self._crowd, self.most_streams)
-
     def drop_unused(self) -> None:
         for key in [key for key, queue in self.queues.items() if queue.is_unused]:
             del self.queues[key]
@@ -65,6 +50,5 @@ class DeviceQueues:
         """Tell whether it may have one more dispatch. Its first never waits for another model's calls."""
         if not queue.dispatches:
             return True
-        is_tuned = queue.fixed_streams or queue.model.options.nireq
-        has_free_stream = is_tuned or self.dispatches < self.most_streams
-        return bool(has_free_stream) and queue.dispatches < queue.limit_dispatches(self.most_streams)
+        has_free_stream = queue.is_tuned or self.dispatches < self.most_streams
+        return has_free_stream and queue.dispatches < queue.limit_dispatches(self.most_streams)

@@ -31,7 +31,6 @@ class Dispatch:
         self._device = device
         self._queue = queue
         self._server_timeout = server_timeout
-        self._streams = device.count_streams(queue)
         self._calls = queue.take(device.most_streams)
         self._started = time.monotonic()
         self._was_batched = False
@@ -69,7 +68,10 @@ class Dispatch:
             return outcomes
         calls = self._calls[:MAX_CALLS]
         for call in calls:
-            call.may_have_run = True
+            if call.answer.done():  # its caller has just been told that it did not run
+                call.cancel()
+            else:
+                call.may_have_run = True
         answers: Outcomes = await self._workers.ask_async(self._make_request(calls))
         for call, outcome in zip(calls, answers, strict=False):
             call.may_have_run = isinstance(outcome, Run)
@@ -105,7 +107,7 @@ class Dispatch:
     def _make_request(self, calls: Sequence[Call]) -> Request:
         queue = self._queue
         deadline = time.monotonic() + max(self._server_timeout, DEFAULT_TIMEOUT)  # no caller's timeout kills a worker
-        return Request("run", deadline, queue.device, queue.model.source, (), calls, self._streams)
+        return Request("run", deadline, queue.device, queue.model.source, (), calls, queue.fixed_streams or 1)
 
     def _record(self, outcomes: Outcomes) -> None:
         queue = self._queue

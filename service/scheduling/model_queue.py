@@ -65,6 +65,7 @@ class ModelQueue:
         streams = self.model.options.plugin_config.num_streams
         self.fixed_streams = streams if isinstance(streams, int) else 0
         """This is the model's NUM_STREAMS, or 0 if the number follows the load."""
+        self.is_tuned = bool(self.fixed_streams or self.model.options.nireq)
 
     @property
     def is_unused(self) -> bool:
@@ -78,20 +79,13 @@ class ModelQueue:
         options = self.model.options
         if not self.warm:
             return 1
-        if options.nireq or self.fixed_streams:
+        if self.is_tuned:
             return min(limit for limit in (options.nireq, self.fixed_streams) if limit)
         return 1 if self.batches or options.plugin_config.performance_hint == "LATENCY" else most_streams
 
-    def count_demand(self, most_streams: int) -> int:
-        """Return how many streams it could keep busy now."""
-        wanted = self.dispatches + len(self.waiting)
-        if wanted < 2:
-            return wanted
-        return max(self.dispatches, 1) if self._is_quick else min(wanted, self.limit_dispatches(most_streams))
-
     @property
     def _is_quick(self) -> bool:
-        return self.call_seconds < _QUICK_CALL_SECONDS and not (self.fixed_streams or self.model.options.nireq)
+        return self.call_seconds < _QUICK_CALL_SECONDS and not self.is_tuned
 
     @property
     def batches(self) -> bool:
@@ -146,7 +140,7 @@ class ModelQueue:
         if len(ready) == 1:
             return ready[:]
         fitting = int(_DISPATCH_SECONDS / (self.call_seconds or 1e-9))
-        share = len(ready) // self.count_demand(most_streams)
+        share = len(ready) if self._is_quick else len(ready) // self.limit_dispatches(most_streams)
         return ready[: max(min(fitting, share, MAX_CALLS), 1)]
 
     def _select_batch(self) -> list[QueuedCall]:

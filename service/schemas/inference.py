@@ -9,7 +9,7 @@ from twinfer.service.schemas.tensors import Count, RequestedOutputs, RequestTens
 
 class InferParameters(Schema):
     device: str | None = None
-    """An id from /v2/devices, with a precision if wanted: `GPU@f16`. By default, the model's or the server's."""
+    """Give an id from /v2/devices, with a precision if wanted: `GPU@f16`. The model or the server has a default."""
     binary_data_output: bool = False
     """Send as bytes every output that does not say otherwise."""
     sequence_id: Annotated[StrictInt, Field(ge=0, lt=1 << 64)] | Annotated[str, Field(max_length=256)] | None = None
@@ -19,23 +19,23 @@ class InferParameters(Schema):
     priority: Count = 0
     """Among calls that wait for one model, 1 goes first, and 0 last."""
     timeout: Annotated[Count, Field(lt=1 << 64)] = 0
-    """Microseconds until the call is given up. 0 leaves it to the server."""
+    """The call is given up after this many microseconds. 0 leaves it to the server."""
 
 
 class InferRequest(Schema):
     id: str | None = None
-    """Echoed in the reply."""
+    """The reply echoes this id."""
     inputs: RequestTensors
     outputs: RequestedOutputs | None = None
-    """By default, all of them."""
+    """By default, every output is sent."""
     parameters: InferParameters | None = None
 
 
 class ReplyParameters(Schema):
     device: str
-    """The device that answered."""
+    """This device answered."""
     fallback_layers: int
-    """How many layers the reference computed in the device's place."""
+    """The reference computed this many layers in the device's place."""
 
 
 class InferReply(Schema):

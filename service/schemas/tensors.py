@@ -1,6 +1,6 @@
 """Tensors in requests and replies.
 
-Pydantic checks a tensor's envelope, and `wire.json_data` its elements. The schemas by datatype say
+Pydantic checks a tensor's header, and `wire.json_data` its elements. The schemas by datatype say
 in the OpenAPI document what the latter accepts.
 """
 
@@ -39,12 +39,12 @@ Shape = Annotated[list[Count], Field(max_length=limits.RANK)]
 
 class TensorParameters(Schema):
     binary_data_size: Count | None = None
-    """In place of `data`: how many of the bytes after the JSON are this tensor's."""
+    """In place of `data`, the tensor takes this many of the bytes after the JSON."""
     shared_memory_region: None = None
     """Triton's shared memory extension is not offered."""
 
 
-class Envelope(Schema):
+class TensorHeader(Schema):
     name: str
     shape: Shape
     """A complex tensor has its logical shape, without the pair."""
@@ -58,12 +58,12 @@ class Envelope(Schema):
         return shape
 
 
-class Tensor(Envelope):
+class Tensor(TensorHeader):
     datatype: str
     data: Any = None
 
 
-class _Typed(Envelope):
+class _Typed(TensorHeader):
     # Looking for docstrings would parse this file again for each datatype, at every start.
     model_config = ConfigDict(use_attribute_docstrings=False, defer_build=True)
 
@@ -80,7 +80,7 @@ def _element(datatype: Datatype) -> Any:
     return tuple[real, real] if datatype.paired else real
 
 
-def _schema_of(datatype: Datatype) -> type[Envelope]:
+def _schema_of(datatype: Datatype) -> type[TensorHeader]:
     spellings = tuple(spelling for spelling, meant in SPELLINGS.items() if meant == datatype)
     elements: Any = GenericAlias(list, _element(datatype))
     data = Field(None, description="Row-major. Replies are flat, and requests may nest it by the shape.")

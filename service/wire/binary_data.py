@@ -14,7 +14,7 @@ _LENGTH = struct.Struct("<I")
 
 
 def size_of(datatype: Datatype, shape: list[int]) -> int:
-    """For any type but BYTES."""
+    """Return the bytes that a tensor takes, for any type but BYTES."""
     return packing.byte_size(datatype.element, math.prod(datatype.held_shape(shape)))
 
 

@@ -23,7 +23,7 @@ _EXACT_FLOATS = 2.0**53
 """From here on a float no longer says which integer was written."""
 
 _PACKED = {DType.f32: "f", DType.f64: "d"}
-"""`struct`'s codes. It refuses a number that is too large for the type, and is quicker than NumPy."""
+"""These are `struct`'s codes. It refuses a number that is too large for the type, and is quicker than NumPy."""
 
 _SATURATION = {DType.nf4: 1.0, DType.f4e2m1: 6.0}
 """These types have no infinity or NaN for an overflow to show as."""
@@ -41,7 +41,7 @@ def decode(data: Any, datatype: Datatype, shape: list[int]) -> np.ndarray:
 
 
 def encode(array: np.ndarray, datatype: Datatype) -> np.ndarray | list[Any]:
-    """Flat data for `documents.dump`. FP32 gets the fewest digits that identify it, and other floats f64's."""
+    """Return flat data for `documents.dump`. FP32 gets the fewest digits that identify it, and other floats f64's."""
     if array.size > documents.MAX_VALUES:
         raise LimitError(f"its {array.size} values are over JSON's limit of {documents.MAX_VALUES}: ask for binary")
     flat = np.ascontiguousarray(array).reshape((-1, 2) if datatype.paired else -1)
@@ -64,7 +64,7 @@ def encode(array: np.ndarray, datatype: Datatype) -> np.ndarray | list[Any]:
 
 
 def _flatten(data: Any, shape: tuple[int, ...]) -> tuple[list[Any], set[type]]:
-    """The elements and their Python types. Nested lists must follow the shape, so a transposed tensor is refused."""
+    """Return the elements and their Python types. Nested lists must follow the shape, and not its transpose."""
     values = data if isinstance(data, list) else [data]
     nesting = [len(values)]
     while list in (kinds := set(map(type, values))):
@@ -80,7 +80,7 @@ def _flatten(data: Any, shape: tuple[int, ...]) -> tuple[list[Any], set[type]]:
 
 
 def _groups(nesting: list[int], shape: tuple[int, ...]) -> bool:
-    """Whether each level of lists spans whole axes."""
+    """Tell whether each level of lists spans whole axes."""
     spans = {math.prod(shape[axis:]) for axis in range(len(shape) + 1)}
     return all(math.prod(nesting[level:]) in spans for level in range(1, len(nesting)))
 
@@ -155,7 +155,7 @@ def _floats(values: list[Any], kinds: set[type], dtype: DType) -> np.ndarray:
 
 
 def _lost(wide: np.ndarray, narrow: np.ndarray, dtype: DType) -> np.ndarray:
-    """Where narrowing did more than round."""
+    """Return where narrowing did more than round."""
     if dtype in _SATURATION:
         return ~(np.abs(wide) <= _SATURATION[dtype])
     if dtype is DType.f8e8m0:  # only powers of two, with no sign and no zero

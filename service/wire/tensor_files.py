@@ -19,7 +19,7 @@ _NPY, _ZIP = b"\x93NUMPY", b"PK"
 
 
 class _Named(Schema):
-    """Nested lists by tensor name, or a request or reply of the protocol."""
+    """The file has nested lists by tensor name, or a request or reply of the protocol."""
 
     model_config = ConfigDict(extra="allow")
 
@@ -29,7 +29,7 @@ class _Listed(Schema):
 
 
 def read(data: bytes, specs: Sequence[TensorSpec], position: int | None, key: str, limit: int) -> list[tuple[str, Any]]:
-    """Named values, not yet in the model's types. A .npy is for the tensor at `position`.
+    """Return named values, not yet in the model's types. A .npy is for the tensor at `position`.
 
     `key` is where the protocol lists such tensors, and `limit` bounds an archive's unpacked size.
     """

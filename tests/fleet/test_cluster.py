@@ -8,13 +8,15 @@ import threading
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import numpy as np
 import psutil
+import pytest
 from building import layer, model
 from planting import network
 from ray_nodes import RayNode
 from server_process import until
-from serving import adder, data_of, ended, files_of, infer, ok, refusal, tensor, upload
+from serving import adder, counter, data_of, ended, files_of, infer, ok, refusal, tensor, upload
 
 from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.dtypes import DType
@@ -111,6 +113,15 @@ def test_a_bare_id_spreads_calls_but_not_a_sequence(client):
     replies = [infer(client, "running-sum", tensor([1]), sequence_id=7, sequence_start=not n) for n in range(30)]
     assert [data_of(reply) for reply in replies] == [[n + 1] for n in range(30)]
     assert "not open" in refusal(infer(client, "running-sum", tensor([1]), sequence_id=8))
+
+
+def test_a_call_on_a_node_stops_when_its_client_leaves(client):
+    upload(client, "count", counter(), nireq=1)
+    assert data_of(infer(client, "count", tensor([3]), device="b/REF")) == [3]
+    endless = {"inputs": [tensor([-1])], "parameters": {"device": "b/REF"}}
+    with pytest.raises(httpx.ReadTimeout):
+        client.post("/v2/models/count/infer", json=endless, timeout=1)
+    assert data_of(infer(client, "count", tensor([5]), device="b/REF")) == [5]
 
 
 def test_a_node_joins_and_is_killed_under_load(cluster, client):

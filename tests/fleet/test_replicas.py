@@ -1,5 +1,6 @@
 """The Ray Serve application."""
 
+import itertools
 import re
 
 import pytest
@@ -20,35 +21,41 @@ def server(cluster, tmp_path_factory):
         assert running.process.wait(120) == 0
 
 
-def replies_by_replica(client, route):
-    """Each replica keeps its own counts, and the time at which its process started tells them apart."""
-    counts = {}
+def call_until_both_answer(client, route, call):
+    """Ray's router goes by cached queue lengths, so no fixed number of calls is sure to reach both replicas.
 
-    def both_seen():
-        text = client.get("/metrics").text
-        found = re.search(rf'twinfer_http_requests_total{{route="{route}",status="200"}} (\d+)', text)
-        counts[re.search(r"^process_start_time_seconds (.*)", text, re.M)[1]] = int(found[1]) if found else 0
-        return len(counts) == 2
+    Each replica counts only its own replies. So once a scrape finds some of the calls but not all, both have answered.
+    """
+    made = itertools.count(1)
 
-    until(both_seen)
-    return list(counts.values())
+    def both_have_answered():
+        call(total := next(made))
+        found = re.search(rf'requests_total{{route="{route}",status="200"}} (\d+)', client.get("/metrics").text)
+        return found and int(found[1]) < total
+
+    until(both_have_answered)
 
 
 def test_an_upload_through_one_replica_is_served_by_both(client):
+    def add(n):
+        assert data_of(infer(client, "add", tensor([n]))) == [n + 5]
+
     upload(client, "add", adder(5))
-    assert [data_of(infer(client, "add", tensor([n]))) for n in range(CALLS)] == [[n + 5] for n in range(CALLS)]
-    counts = replies_by_replica(client, "infer")
-    assert sum(counts) == CALLS
-    assert min(counts) > 0
+    call_until_both_answer(client, "infer", add)
     assert "there is no model" in refusal(infer(client, "absent", tensor([1])), 404)
 
 
 def test_a_job_made_through_one_replica_is_seen_by_both(client):
+    def list_jobs(_):
+        assert [(listed["id"], listed["state"]) for listed in ok(client.get("/v2/jobs"))["jobs"]] == [
+            (job["id"], "done")
+        ]
+        assert ok(client.get(f"/v2/jobs/{job['id']}"))["result"]["layers"] == ["bias2"]
+
     upload(client, "net", network(4))
     job = ok(client.post("/v2/models/net/triage", json={"devices": ["b/PLANTED"]}), 202)
     ended(client, job)
-    assert [ok(client.get(f"/v2/jobs/{job['id']}"))["result"]["layers"] for _ in range(CALLS)] == [["bias2"]] * CALLS
-    assert min(replies_by_replica(client, "get_job")) > 0
+    call_until_both_answer(client, "list_jobs", list_jobs)
 
 
 def test_a_sequence_keeps_its_state_whichever_replica_is_called(client):

@@ -26,7 +26,7 @@ class FourThreads(Device):
 
     def compile(self, graph, precision=None, progress=None):
         self.compiles += 1
-        return Context(self, REFERENCE.compile(graph), 4)
+        return Context(self, REFERENCE.compile(graph), None)
 
 
 class Context(Executable):
@@ -53,7 +53,6 @@ def device(monkeypatch):
     device = FourThreads()
     monkeypatch.setattr(catalog, "find", lambda _: device)
     monkeypatch.setattr("twinfer.service.scheduling.model_queue._QUICK_CALL_SECONDS", 0)
-    monkeypatch.setattr("twinfer.service.scheduling.device_queues._CROWD_SECONDS", 0)
     return device
 
 
@@ -79,21 +78,21 @@ def send(client, device, name, x, **parameters):
 
 
 @pytest.mark.parametrize(
-    ("options", "threads"),
+    ("options", "caps_on_threads"),
     [
-        ({}, [4, 2, 1, 1]),
-        ({"plugin_config": {"PERFORMANCE_HINT": "THROUGHPUT"}}, [4, 2, 1, 1]),
-        ({"plugin_config": {"PERFORMANCE_HINT": "LATENCY"}}, [4]),
+        ({}, [None] * 4),
+        ({"plugin_config": {"PERFORMANCE_HINT": "THROUGHPUT"}}, [None] * 4),
+        ({"plugin_config": {"PERFORMANCE_HINT": "LATENCY"}}, [None]),
         ({"plugin_config": {"NUM_STREAMS": "2"}}, [2, 2]),
-        ({"nireq": 2}, [4, 2]),
+        ({"nireq": 2}, [None] * 2),
     ],
 )
-def test_a_lone_caller_gets_every_thread_and_a_crowd_shares_them(client, device, options, threads):
+def test_a_crowd_gets_as_many_streams_as_the_options_allow(client, device, options, caps_on_threads):
     assert upload(client, "m", adder(), **options)["warnings"] == []
     assert data_of(infer(client, "m", tensor([0]))) == [1]
     calls = [send(client, device, "m", HELD + n) for n in range(5)]
-    assert [count for x, count in device.threads_by_input.items() if x >= HELD] == threads
-    assert count_waiting(client) == 5 - len(threads)
+    assert [count for x, count in device.threads_by_input.items() if x >= HELD] == caps_on_threads
+    assert count_waiting(client) == 5 - len(caps_on_threads)
     device.go.set()
     assert [data_of(call.result()) for call in calls] == [[HELD + n + 1] for n in range(5)]
     assert device.compiles == 1

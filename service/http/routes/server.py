@@ -17,13 +17,13 @@ router = APIRouter(tags=["Server"])
 
 @router.get("/v2/health/live")
 async def live(request: Request) -> Health:
-    """Answers as long as the process does. It needs no key."""
+    """This answers as long as the process does. It needs no key."""
     return Health(ready=core_of(request).ready)
 
 
 @router.get("/v2/health/ready")
 async def ready(request: Request) -> Health:
-    """503 until the models that were there at the start have been read. It needs no key."""
+    """This is a 503 until the models that were there at the start have been read. It needs no key."""
     if not core_of(request).ready:
         raise UnavailableError("the server is still reading its models")
     return Health(ready=True)
@@ -36,12 +36,12 @@ async def server_metadata() -> ServerMetadata:
 
 @router.get("/v2/devices")
 async def devices(request: Request) -> Devices:
-    """The devices that a call can name, and what to install for those that are missing."""
+    """List the devices that a call can name, and what to install for those that are missing."""
     listing = await asyncio.to_thread(core_of(request).serving.devices)
     return Devices(devices=[Device(**asdict(info)) for info in listing.devices], unavailable=listing.unavailable)
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def metrics(request: Request) -> Response:
-    """In Prometheus's text format."""
+    """Return the metrics in Prometheus's text format."""
     return Response(core_of(request).metrics.exposition(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
