@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import threading
 import time
 from collections.abc import Callable, Sequence
-from operator import attrgetter
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
-from cachetools import LRUCache, cachedmethod
 
 from twinfer.kernels.backend import BackendError, CommandList, Launch, Stream
 from twinfer.kernels.cpu.compiled import CpuKernel
@@ -53,6 +51,8 @@ class _StepList(NamedTuple):
     scratch: int
     workspace: int
     useful_threads: int
+    ranges: int
+    """Each step's units are dealt into this many ranges, one for each thread that is expected."""
     is_brief: bool
     """A brief run is over too soon to be worth a place in the thread pool."""
 
@@ -61,9 +61,9 @@ class CpuCommandList(CommandList):
     def __init__(self, launches: Sequence[Launch], default_stream: Stream) -> None:
         self._launches = list(launches)
         self._default_stream = default_stream
-        self._slots = np.array([slot for launch in launches for slot in launch.memories], np.int64)
-        self._step_lists: LRUCache[object, _StepList] = LRUCache(_CACHED_STEP_LISTS)
-        self._lock = threading.Lock()
+        slots = np.array([slot for launch in launches for slot in launch.memories], np.int64)
+        # Every call looks here, and the standard library's cache is the quickest.
+        self._list_steps = lru_cache(_CACHED_STEP_LISTS)(partial(_list_steps, self._launches, slots))
 
     def run(
         self,
@@ -92,53 +92,54 @@ class CpuCommandList(CommandList):
         """Run the launches, and add the time of each to `seconds` if that is given."""
         stream = stream or self._default_stream
         assert isinstance(stream, CpuStream)
-        threads = min(stream.threads, stream.pool.estimate_share())
+        threads = stream.pool.estimate_share(stream.threads)
         listed = self._list_steps(arguments, threads)
-        workspace = stream.take_workspace(listed.workspace)
+        workspace = stream.take_workspace(listed.workspace) if listed.workspace else _NO_WORKSPACE
         table = bytearray().join([_NO_FAULT, workspace.entry, *[memory.entry for memory in memories]])
-        wanted = min(stream.threads, listed.useful_threads)
+        table_address = address_of(table) + 8 * TABLE_HEADER
         timed = seconds is not None
-        run = CpuRun(
-            listed.steps, address_of(table) + 8 * TABLE_HEADER, listed.scratch, min(threads, wanted), wanted, timed
-        )
+        run = CpuRun(listed.steps, table_address, listed.scratch, listed.ranges, timed)
         start = time.clock_gettime_ns(time.CLOCK_MONOTONIC) if timed else 0
         if listed.is_brief:
             execute_alone(run, stop)
         else:
-            stream.pool.execute(run, stop)
-        stream.idle_workspaces.append(workspace)
+            stream.pool.execute(run, min(stream.threads, listed.useful_threads), stop)
+        if listed.workspace:
+            stream.idle_workspaces.append(workspace)
         if not table.startswith(_NO_FAULT):
             raise BackendError("a kernel reached outside one of its buffers")
         if seconds is not None:
             for launch, taken in zip(listed.launches, run.read_seconds(start), strict=True):
                 seconds[launch] += taken
 
-    @cachedmethod(attrgetter("_step_lists"), key=lambda _, *key: key, lock=attrgetter("_lock"))
-    def _list_steps(self, arguments: tuple[int, ...], threads: int) -> _StepList:
-        lists = [(threads, *[arguments[n] for n in launch.arguments]) for launch in self._launches]
-        values = np.array([value for listed in lists for value in listed], np.int64)
-        slots_at, values_at = self._slots.ctypes.data, values.ctypes.data
-        steps, owners = [], []
-        work = parallel_work = scratch = workspace = 0
-        for n, (launch, listed) in enumerate(zip(self._launches, lists, strict=True)):
-            assert isinstance(launch.compiled, CpuKernel)
-            for stage in launch.compiled.measure_stages(listed):
-                if stage.units > 0:
-                    steps.append((stage.address, stage.units, slots_at, values_at + 8))
-                    owners.append(n)
-                    work += stage.work
-                    parallel_work += stage.work if stage.units > 1 else 0
-                    scratch = max(scratch, stage.scratch)
-                    workspace = max(workspace, stage.workspace)
-            slots_at += 8 * len(launch.memories)
-            values_at += 8 * len(listed)
-        itemsize = SCRATCH.type.numpy.itemsize
-        return _StepList(
-            HostMemory(np.array(steps, np.int64)),
-            owners,
-            values,
-            scratch * itemsize,
-            workspace * itemsize,
-            useful_threads=max(1, parallel_work // _WORK_FOR_A_THREAD),
-            is_brief=work < 2 * _WORK_FOR_A_THREAD,
-        )
+
+def _list_steps(launches: Sequence[Launch], slots: np.ndarray, arguments: tuple[int, ...], threads: int) -> _StepList:
+    lists = [(threads, *[arguments[n] for n in launch.arguments]) for launch in launches]
+    values = np.array([value for listed in lists for value in listed], np.int64)
+    slots_at, values_at = slots.ctypes.data, values.ctypes.data
+    steps, owners = [], []
+    work = parallel_work = scratch = workspace = 0
+    for n, (launch, listed) in enumerate(zip(launches, lists, strict=True)):
+        assert isinstance(launch.compiled, CpuKernel)
+        for stage in launch.compiled.measure_stages(listed):
+            if stage.units > 0:
+                steps.append((stage.address, stage.units, slots_at, values_at + 8))
+                owners.append(n)
+                work += stage.work
+                parallel_work += stage.work if stage.units > 1 else 0
+                scratch = max(scratch, stage.scratch)
+                workspace = max(workspace, stage.workspace)
+        slots_at += 8 * len(launch.memories)
+        values_at += 8 * len(listed)
+    itemsize = SCRATCH.type.numpy.itemsize
+    useful_threads = max(1, parallel_work // _WORK_FOR_A_THREAD)
+    return _StepList(
+        HostMemory(np.array(steps, np.int64)),
+        owners,
+        values,
+        scratch * itemsize,
+        workspace * itemsize,
+        useful_threads,
+        ranges=min(threads, useful_threads),
+        is_brief=work < 2 * _WORK_FOR_A_THREAD,
+    )

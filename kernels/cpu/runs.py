@@ -21,7 +21,7 @@ from twinfer.kernels.cpu.target import host
 _loading = threading.Lock()
 _LIBC = ctypes.CDLL(None)
 _YIELD, _CLOCK = (ctypes.cast(f, ctypes.c_void_p).value for f in (_LIBC.sched_yield, _LIBC.clock_gettime))
-_Replay = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.POINTER(ctypes.c_int64)] * 2, *[ctypes.c_int64] * 10)
+_Replay = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 12)
 _write_word = struct.Struct("q").pack_into
 
 
@@ -41,26 +41,40 @@ def _load_replay() -> Callable[..., int]:
         return _Replay(_build_replay().address)
 
 
-class _ThreadScratch(threading.local):
-    memory = HostMemory.allocate(0)
+class _Scratch:
+    """Each thread has scratch memory for its kernels, and a word for the result of the replay loop."""
+
+    def __init__(self) -> None:
+        self.result = ctypes.c_int64()
+        self.result_address = ctypes.addressof(self.result)
+        self._memory = HostMemory.allocate(0)
+        self._size = -1
 
     def reserve(self, size: int) -> int:
-        """Return the address of this many bytes, which belong to the calling thread."""
-        if self.memory.size < 8 * SCRATCH_HEADER + size:
-            self.memory = HostMemory.allocate_huge_pages(8 * SCRATCH_HEADER + size)
-        _write_word(self.memory.bytes.data, 8 * (SCRATCH_HEADER + SIZE), size)
-        return self.memory.address + 8 * SCRATCH_HEADER
+        """Return the address of this many bytes."""
+        if size != self._size:
+            if self._memory.size < 8 * SCRATCH_HEADER + size:
+                self._memory = HostMemory.allocate_huge_pages(8 * SCRATCH_HEADER + size)
+            _write_word(self._memory.bytes.data, 8 * (SCRATCH_HEADER + SIZE), size)
+            self._size = size
+        return self._memory.address + 8 * SCRATCH_HEADER
 
 
-_scratch = _ThreadScratch()
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.scratch = _Scratch()
+
+
+_this_thread = _ThisThread()
 
 
 class CpuRun:
     """A run is worked on by its caller, in seat 0, and by whichever helpers the thread pool seats beside it."""
 
-    def __init__(self, steps: HostMemory, table: int, scratch: int, ranges: int, wanted: int, timed: bool) -> None:
-        """Each step must have at least one unit, and is dealt into `ranges`. `wanted` threads could be kept busy."""
-        self.wanted = wanted
+    def __init__(self, steps: HostMemory, table: int, scratch: int, ranges: int, timed: bool) -> None:
+        """Each step must have at least one unit, and is dealt into `ranges`."""
+        self.wanted = 1
+        """This many threads could be kept busy."""
         self.seats = 1
         self.taken = {0}
         """A thread is in each of these seats, or on its way to it."""
@@ -79,7 +93,7 @@ class CpuRun:
 
     def reserve_scratch(self) -> None:
         """Raise MemoryError now if the calling thread cannot have its scratch memory."""
-        _scratch.reserve(self._scratch)
+        _this_thread.scratch.reserve(self._scratch)
 
     def set_seats(self, seats: int) -> None:
         self.seats = seats
@@ -88,11 +102,22 @@ class CpuRun:
 
     def work(self, seat: int) -> bool:
         """Work from a seat, and tell whether the run is done. If not, the seat was lost or the caller has paused."""
-        unfinished = ctypes.c_int64()
-        run = self._steps.address, self._count, self._control, self._table
-        scratch = _scratch.reserve(self._scratch)
-        self._replay(unfinished, unfinished, *run, seat, self._ranges, scratch, _YIELD, _CLOCK, self._timed)
-        return not unfinished.value
+        scratch = _this_thread.scratch
+        self._replay(
+            scratch.result_address,
+            0,  # where Numba would report an exception, of which the loop raises none
+            self._steps.address,
+            self._count,
+            self._control,
+            self._table,
+            seat,
+            self._ranges,
+            scratch.reserve(self._scratch),
+            _YIELD,
+            _CLOCK,
+            self._timed,
+        )
+        return not scratch.result.value
 
     def abandon(self) -> None:
         """Skip whatever has not started, and wait until no thread is using the run's memories."""

@@ -33,15 +33,16 @@ class ThreadPool:
         self._process = os.getpid()
         weakref.finalize(self, _stop_helpers, self._jobs, threads - 1)
 
-    def estimate_share(self) -> int:
-        """Return about how many threads a run that started now would get. There are few possible answers."""
+    def estimate_share(self, most: int) -> int:
+        """Return about how many threads a run that started now would get, up to `most`. There are few answers."""
         if not self._runs:
-            return self.threads
+            return most
         share = max(1, self.threads // (len(self._runs) + 1))
-        return min(self.threads, 1 << (share - 1).bit_length())
+        return min(most, 1 << (share - 1).bit_length())
 
-    def execute(self, run: CpuRun, stop: Callable[[], object] | None) -> None:
-        """Do a run with its share of the helpers. `stop` is as for `CommandList.run`."""
+    def execute(self, run: CpuRun, wanted: int, stop: Callable[[], object] | None) -> None:
+        """Do a run on its share of the threads, or on `wanted` if that is less. `stop` is as for `CommandList.run`."""
+        run.wanted = wanted
         run.reserve_scratch()  # if memory is short, fail before any helper has started
         try:
             with self._lock:
@@ -53,7 +54,8 @@ class ThreadPool:
             raise
         finally:
             with self._lock:
-                self._runs = [other for other in self._runs if other is not run]
+                if run in self._runs:
+                    self._runs.remove(run)
                 self._rebalance()
 
     def _rebalance(self) -> None:
@@ -83,6 +85,8 @@ class ThreadPool:
         if self._process != os.getpid():  # threads do not survive a fork
             self._process = os.getpid()
             self._helpers = 0
+        if self._helpers == self.threads - 1:
+            return
         with contextlib.suppress(RuntimeError):  # at the system's limit on threads, the others do the work
             while self._helpers < self.threads - 1:
                 threading.Thread(target=_serve, args=(self._jobs,), name="twinfer-cpu", daemon=True).start()
