@@ -10,12 +10,18 @@ import numpy as np
 import pytest
 from building import layer, model
 from gpus import ARC_A770, TIGER_LAKE, SourceOnlyBackend, as_device, list_cases
+from hand_kernels import OUT, SIZE, counters
 
 from twinfer.kernels.gpu import tiles
+from twinfer.kernels.gpu.compiler import compile_kernel
 from twinfer.kernels.gpu.function import write_program
+from twinfer.kernels.ir.expr import F32
+from twinfer.kernels.ir.kernel import Buffer, Kernel, Store
+from twinfer.kernels.ir.rewrite import load
 from twinfer.runtime.boundary import parameter
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.executor.partitioning import has_type
+from twinfer.runtime.graph import Extent
 from twinfer.runtime.ir.reader import read_model
 from twinfer.runtime.ops.registry import definitions
 
@@ -79,14 +85,22 @@ def test_a_real_model(chip, compile_for_chip, name, precision):
     assert compile_for_chip(functions) == []
 
 
-def test_many_arguments_are_refused_unless_they_go_in_a_block(chip, compile_for_chip):
-    inputs = [parameter(f"x{n}", DType.f32, (1, 2)) for n in range(300)]
+def test_a_concat_of_many_inputs(chip, compile_for_chip):
+    inputs = [parameter(f"x{n}", DType.f32, (Extent(), 2)) for n in range(300)]
     cases = [(model(inputs, layer("Concat", *inputs, axis=0)), [np.zeros((1, 2), np.float32)] * len(inputs))]
-    functions = generate(CHIPS[chip], cases)
-    compile_for_chip(functions)
-    compile_for_chip(functions, wide=True)
+    assert compile_for_chip(generate(CHIPS[chip], cases)) == []
+
+
+def test_many_arguments_are_refused_unless_they_go_in_a_block(chip, compile_for_chip):
+    (i,) = counters(SIZE)
+    terms = [load(Buffer(n, F32), i) for n in range(1, 301)]
+    while len(terms) > 1:
+        terms = [*terms[2:], terms[0] + terms[1]]
+    kernel = Kernel((i,), (Store(OUT, i, terms[0]),))
+    for wide in (False, True):
+        compile_for_chip(compile_kernel(kernel, CHIPS[chip]).functions, wide)
     with pytest.raises(RuntimeError, match="size of kernel arguments"):
-        compile_for_chip(generate(replace(CHIPS[chip], parameter_bytes=1 << 20), cases))
+        compile_for_chip(compile_kernel(kernel, replace(CHIPS[chip], parameter_bytes=1 << 20)).functions)
 
 
 def test_doubles_are_refused(chip, compile_for_chip):

@@ -64,8 +64,8 @@ def test_a_split_product_with_a_long_epilogue(monkeypatch):
     )
 
 
-def test_a_concat_and_a_sum_of_many_inputs_of_any_length():
-    count = 20
+@pytest.mark.parametrize("count", [20, pytest.param(300, marks=pytest.mark.sweep)])
+def test_a_concat_and_a_sum_of_many_inputs_of_any_length(count):
     inputs = [parameter(f"x{n}", DType.f32, (2, Extent())) for n in range(count)]
     total = inputs[0]
     for x in inputs[1:]:
@@ -169,3 +169,11 @@ def test_a_sample_with_no_f64_tensor_needs_no_doubles(definition):
         if not any(has_type(node, dtype) for node in graph.nodes for dtype in (DType.f64, DType.string)):
             assert as_device(backend).compile(graph).run(inputs).fallback_layers == 0, str(variant)
     assert not any("double" in function.source for function in backend.functions.values())
+
+
+def test_a_long_concat_is_joined_in_groups(backend):
+    arrays = [np.full((1 + n % 2, 2), n, np.int32) for n in range(50)]
+    inputs = [parameter(f"x{n}", DType.i32, array.shape) for n, array in enumerate(arrays)]
+    executable = as_device(backend).compile(model(inputs, layer("Concat", *inputs, axis=0)))
+    np.testing.assert_array_equal(executable.run(arrays).outputs[0], np.concatenate(arrays))
+    assert len(executable.sources()) > 1

@@ -64,4 +64,4 @@ class OpenCLBackend(Backend):
         kernels = [launch.compiled for launch in launches if isinstance(launch.compiled, GpuKernel)]
         self._programs.build([function for kernel in kernels for function in kernel.functions], False, progress)
         self.builds = self._programs.count
-        return OpenCLCommandList(launches, self._programs, self.default_stream)
+        return OpenCLCommandList(launches, self._programs, self.default_stream, stops=self.hardware.emulated)

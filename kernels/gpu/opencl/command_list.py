@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pyopencl as cl
 
-from twinfer.kernels.backend import CommandList, Launch, Memory, Stream
+from twinfer.kernels.backend import CommandList, Launch, Memory, StoppedError, Stream
 from twinfer.kernels.gpu.compiler import GpuKernel
 from twinfer.kernels.gpu.dialect import NARROW_LIMIT
 from twinfer.kernels.gpu.function import ArgumentBlock
@@ -27,7 +27,9 @@ _ALIGNMENT = 128
 
 
 class OpenCLCommandList(CommandList):
-    def __init__(self, launches: Sequence[Launch], programs: ProgramCache, default_stream: Stream) -> None:
+    def __init__(self, launches: Sequence[Launch], programs: ProgramCache, default_stream: Stream, stops: bool) -> None:
+        """If it `stops`, a run that is given a stop hook waits for each launch. That would leave a real card idle."""
+        self._stops = stops
         self._launches = launches
         self._programs = programs
         self._default_stream = default_stream
@@ -42,7 +44,15 @@ class OpenCLCommandList(CommandList):
     ) -> None:
         stream = as_opencl(stream or self._default_stream)
         with stream.lock, translate_errors():
-            enqueue_all(stream.queue, self._bind(memories, arguments, stream).commands)
+            bindings = self._bind(memories, arguments, stream)
+            if stop is None or not self._stops:
+                enqueue_all(stream.queue, bindings.commands)
+                return
+            for slot in bindings.slots:
+                if stop():
+                    raise StoppedError
+                enqueue_all(stream.queue, slot.commands)
+                stream.synchronise()
 
     def profile(
         self, memories: Sequence[Memory], arguments: tuple[int, ...], stream: Stream | None = None

@@ -21,6 +21,10 @@ from twinfer.runtime.ops.samples import Sample, fixed, given, normal, wide
 from twinfer.runtime.shapes import Dim, Shape, axis_of, require, same_shape
 from twinfer.runtime.traits import Trait
 
+_MOST_PIECES = 48
+_PIECES_IN_A_GROUP = 16
+"""More pieces are joined in groups first, since a GPU's compiler takes minutes over a kernel with hundreds of them."""
+
 
 @op(1)
 class Concat(Movement):
@@ -48,6 +52,9 @@ class Concat(Movement):
         shape = self.shapes(*pieces)
         axis = axis_of(self.axis, len(shape))
         filled = [x for x in pieces if presume(x.shape[axis] != 0)]
+        if len(filled) > _MOST_PIECES:
+            groups = (filled[n : n + _PIECES_IN_A_GROUP] for n in range(0, len(filled), _PIECES_IN_A_GROUP))
+            return self.lower(k, *(self.lower(k, *group) for group in groups))
         starts = _find_starts([x.shape[axis] for x in filled])
 
         def select_piece(i: Index, low: int, high: int) -> Expr:
