@@ -1,4 +1,4 @@
-"""Soft float: f64 arithmetic out of integer instructions, for devices without doubles, such as most of Intel's.
+"""Soft float: f64 arithmetic out of integer instructions, for devices without doubles, such as many of Intel's.
 
 Some ops on wide integers work in f64 inside, as Interpolate does when it blends. Here an f64 is a `ulong` that holds
 its bits, and each operation rounds as IEEE 754 says, so those ops give the same results as on any other device.
