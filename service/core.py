@@ -16,7 +16,7 @@ from twinfer.service.jobs import Jobs
 from twinfer.service.metrics import Metrics
 from twinfer.service.models.discovery import Discovery
 from twinfer.service.models.repository import Repository
-from twinfer.service.models.store import Store
+from twinfer.service.models.store import ModelStore
 from twinfer.service.scheduling.scheduler import Scheduler
 from twinfer.service.settings import Settings
 
@@ -42,7 +42,7 @@ class Core:
         budget = int(settings.memory_budget or default_memory_budget())
         self.serving = serving or ServingWorkers(partial(ProcessTransport, SERVING_GRACE, budget))
         self.disposable = disposable or DisposableWorkers()
-        self.store = Store(settings.models)
+        self.store = ModelStore(settings.models)
         self.scheduler = scheduler(settings, self.serving, self.disposable)
         self.repository = Repository(Discovery(self.store, settings.config), self.scheduler)
         self.dataplane = DataPlane(self.repository, self.scheduler, sequences or LocalDirectory(), settings.timeout)

@@ -11,7 +11,7 @@ from twinfer.runtime.graph import Extent, Graph, Node, Port, Value
 from twinfer.runtime.ir.writer import write_model
 from twinfer.runtime.ops.registry import newest
 from twinfer.service.models.folders import XML, find_versions
-from twinfer.service.models.store import Store
+from twinfer.service.models.store import ModelStore
 
 
 def _layer(name: str, type_name: str, *inputs: Value, **attributes: Any) -> Value:
@@ -56,7 +56,7 @@ def running_sum() -> Graph:
 EXAMPLES: dict[str, Callable[[], Graph]] = {"shift": shift, "convnet": convnet, "running-sum": running_sum}
 
 
-def add_examples(store: Store) -> None:
+def add_examples(store: ModelStore) -> None:
     for name, build in EXAMPLES.items():
         if not find_versions(store.folder(name)):
             with store.staged() as folder:

@@ -90,7 +90,7 @@ def _input_pipeline(port: Port, layout: str | None, options: GraphOptions) -> In
 def _parse_layouts(text: str) -> tuple[Layout, Layout]:
     """Return the caller's layout and the model's. One alone says which axis is which, and moves nothing."""
     callers, _, models = text.partition(":")
-    return Layout.parse(callers), Layout.parse(models.strip() or callers)
+    return Layout.parse(callers.strip() or models), Layout.parse(models.strip() or callers)
 
 
 @contextmanager

@@ -59,11 +59,14 @@ class Layout:
             position += rank - len(self.axes)
         return position if 0 <= position < rank else None
 
+    def fits(self, rank: int) -> bool:
+        return rank >= len(self.axes) - 1 if self.rank is None else rank == self.rank
+
     def expand(self, rank: int) -> tuple[str, ...]:
         """Return one entry for each axis of a tensor of this rank."""
-        spare = rank - len(self.axes) + 1
-        if self.rank not in (None, rank) or spare < 0:
+        if not self.fits(rank):
             raise ModelError(f"the layout {self} does not fit a tensor of rank {rank}")
+        spare = rank - len(self.axes) + 1
         return tuple(name for axis in self.axes for name in ([_UNNAMED] * spare if axis == _ELLIPSIS else [axis]))
 
 

@@ -76,7 +76,8 @@ class InputPipeline:
         return ports, self.conversion.apply(value, f"{name}/layout")
 
     def _declare(self, dtype: DType, shape: DeclaredShape) -> list[Port]:
-        layout = str(YUV_PLANE if self.sent_colour in _CHROMA_PLANES else self.layout)
+        sent = YUV_PLANE if self.sent_colour in _CHROMA_PLANES else self.layout
+        layout = str(sent) if shape is None or sent.fits(len(shape)) else None
 
         def declare(suffix: str, shape: DeclaredShape) -> Port:
             node = Node(self.port.value.node.name + suffix, Parameter(element_type=dtype, shape=shape, layout=layout))
@@ -135,7 +136,7 @@ class InputPipeline:
     def _channel_axis(self, key: str, shape: DeclaredShape, channels: int | None) -> int:
         """Return the position of the channels, which must admit this many."""
         advice = "say where they are with option 'layout', such as NCHW or NHWC:NCHW"
-        if shape is None or (axis := self.layout.find("C", len(shape))) is None:
+        if shape is None or not self.layout.fits(len(shape)) or (axis := self.layout.find("C", len(shape))) is None:
             raise ModelError(f"option {key!r} needs the channels of input {self.port.name!r}; {advice}")
         if channels and not admits(shape[axis], channels):
             raise ModelError(

@@ -13,7 +13,7 @@ from twinfer.service.models import folders
 from twinfer.service.models.config_file import Config, ConfigFile
 from twinfer.service.models.model import Model
 from twinfer.service.models.options import Options
-from twinfer.service.models.store import NAME_RULE, Store, is_name
+from twinfer.service.models.store import NAME_RULE, ModelStore, is_name
 
 _LIKE_A_VERSION = re.compile(r"(v|version)?[-_ ]?[0-9][0-9._-]*|current|latest", re.IGNORECASE)
 """The names of folders that were surely meant as versions, and so are not taken for the `net` of `org/net`."""
@@ -67,7 +67,7 @@ class Survey:
 
 
 class Discovery:
-    def __init__(self, store: Store, config_file: Path | None) -> None:
+    def __init__(self, store: ModelStore, config_file: Path | None) -> None:
         self.store = store
         self.unloaded: set[str] = set()
         self._overrides: dict[str, Options] = {}

@@ -49,11 +49,12 @@ def is_folder(path: Path) -> bool:
 def list_folder(folder: Path) -> list[Path]:
     """Return a folder's entries in order, without the hidden ones. What is not a folder has none."""
     try:
-        return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(".")]
+        names = sorted(os.listdir(folder))
     except OSError as error:
         if error.errno not in _ABSENT:
             raise
         return []
+    return [folder / name for name in names if not name.startswith(".") and name != "lost+found"]
 
 
 def versions_in(folder: Path) -> dict[int, Path]:
@@ -146,18 +147,22 @@ class VersionFiles:
         if is_file(place):
             files, pair = [], IrPair(place, _bin_beside(place))
         else:
-            entries = list_folder(place)
-            for entry in entries:
-                is_needed = entry.suffix.lower() in (".xml", ".bin") or entry.name in (CONFIG, LABELS, MAPPING)
-                if is_needed and entry.is_symlink() and not exists(entry):
-                    raise ModelError(f"{entry.name!r} is a link to nothing")
-            files = list(filter(is_file, entries))
+            files = [entry for entry in list_folder(place) if not _is_unusable(entry)]
             pair = pick_pair(files)
         if not pair.weights:  # only the .xml may have been linked here
             pair = pair._replace(weights=_bin_beside(pair.xml.resolve()) if pair.xml.is_symlink() else None)
         side_files = {file.name: file for file in files if file.name in (CONFIG, LABELS, MAPPING)}
         parts = [pair.xml, *filter(None, [pair.weights]), *side_files.values()]
         return VersionFiles(pair, side_files, stamp_files(sorted(parts)))
+
+
+def _is_unusable(entry: Path) -> bool:
+    """Tell whether an entry is named like one of a version's files, and is no file. Others are not even looked at."""
+    if entry.suffix.lower() not in (".xml", ".bin") and entry.name not in (CONFIG, LABELS, MAPPING):
+        return False
+    if entry.is_symlink() and not exists(entry):
+        raise ModelError(f"{entry.name!r} is a link to nothing")
+    return not is_file(entry)
 
 
 def _bin_beside(xml: Path) -> Path | None:

@@ -10,12 +10,12 @@ from twinfer.service import documents
 from twinfer.service.models import describe, uploads
 from twinfer.service.models.options import Options
 from twinfer.service.models.repository import Repository
-from twinfer.service.models.store import Store
+from twinfer.service.models.store import ModelStore
 from twinfer.service.schemas.models import ModelMetadata
 
 
 async def load_model(
-    repository: Repository, store: Store, name: str, config_text: str | None, parameters: Mapping[str, Any]
+    repository: Repository, store: ModelStore, name: str, config_text: str | None, parameters: Mapping[str, Any]
 ) -> ModelMetadata:
     """Serve a model that was unloaded, or with other options. Files among the parameters become new versions."""
     config = config_text.encode(errors="replace") if config_text else None
@@ -29,9 +29,9 @@ async def load_model(
 
 
 async def _store_all(
-    repository: Repository, store: Store, name: str, versions: uploads.InlineVersions, config: bytes | None
+    repository: Repository, store: ModelStore, name: str, versions: uploads.InlineVersions, config: bytes | None
 ) -> list[str]:
-    """Store the versions and return warnings. All are checked first, so that a refusal changes nothing."""
+    """ModelStore the versions and return warnings. All are checked first, so that a refusal changes nothing."""
     warnings: list[str] = []
     with contextlib.ExitStack() as stack:
         folders = {number: stack.enter_context(store.staged()) for number in versions}

@@ -29,7 +29,7 @@ _RETRY_PAUSE = 10
 logger = logging.getLogger(__name__)
 
 
-class Devices(Protocol):
+class ModelRunner(Protocol):
     """The part of the scheduler that the repository needs."""
 
     async def warm(self, model: Model, predecessor: Model | None) -> None: ...
@@ -55,13 +55,13 @@ class Entry:
 
 
 class Repository:
-    def __init__(self, discovery: Discovery, devices: Devices) -> None:
+    def __init__(self, discovery: Discovery, runner: ModelRunner) -> None:
         self.entries: dict[str, Entry] = {}
         self.notices: list[Notice] = []
         """What the last poll skipped, and the mistakes in config.json that it found."""
         self._discovery = discovery
         self._store = discovery.store
-        self._devices = devices
+        self._runner = runner
         self._paused_until: dict[str, float] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._refreshing: dict[str, asyncio.Task[None]] = {}
@@ -109,7 +109,10 @@ class Repository:
         version = await asyncio.to_thread(self._store.commit, name, model.place, at_least)
         model = model.moved_to(version, self._store.folder(name).resolve() / str(version))
         self._discovery.unloaded.discard(name)
-        await self.refresh(name, checked=model)
+        try:
+            await self.refresh(name, checked=model)
+        except UnavailableError as error:
+            model.warnings.append(f"it is stored, and will be served by a later poll: {error}")
         return model
 
     async def delete(self, name: str) -> None:
@@ -189,7 +192,7 @@ class Repository:
                 self._discovery.load(name, None)
             for model in _models(old) - _models(new):
                 model.retired = True
-                await self._devices.release(model)
+                await self._runner.release(model)
             return new
 
     async def _build_entry(
@@ -221,7 +224,7 @@ class Repository:
             place = entry.found.versions[number].place
             model = model or await asyncio.to_thread(Model.read, name, number, place, entry.found.options)
             if not entry.served and model is not old.current:
-                await self._devices.warm(model, old.current)
+                await self._runner.warm(model, old.current)
                 logger.info("serving", extra={"fields": fields})
                 for warning in model.warnings:
                     logger.warning(warning, extra={"fields": fields})

@@ -35,7 +35,7 @@ def is_name(name: str) -> bool:
     return plain and 0 < len(name.encode()) <= _MAX_NAME_BYTES and name.lower() not in _RESERVED
 
 
-class Store:
+class ModelStore:
     def __init__(self, root: Path) -> None:
         self._given_root = root.absolute()
 

@@ -105,7 +105,7 @@ def assert_as_openvino(graph, folder, atol=1e-4, **options):
         (negated((1, 3, 4, 6)), {"layout": "N...C:NC..."}),
         (negated((2, 3, 4, 5, 6)), {"layout": "N...C:NC...", "mean": [1, 2, 3]}),
         (negated(), {"layout": "NHWC:NC??"}),
-        (negated(), {"layout": "???C:NCHW", "batch_size": None}),
+        (negated(), {"layout": "???C:NCHW"}),
         (negated(), {"layout": "N??C:?C??"}),
         (negated(), {"layout": "HWC:NCHW"}),
         (negated(), {"layout": "CHWN:NCHW", "batch_size": 5}),
@@ -252,6 +252,7 @@ def two_inputs():
     [
         (negated(), {"mean": [1, 2, 3]}, "'mean' needs the channels of input 'x'"),
         (negated(), {"layout": "NCHW", "scale": [1, 2]}, "'scale' needs 2 channels"),
+        (negated((1, 3, 3, 3)), {"layout": "HWC", "mean": [1, 2, 3]}, "'mean' needs the channels"),
         (negated(dtype=DType.i32), {"mean": [1]}, "'mean' needs floating-point"),
         (negated(), {"color_format": "BGR:RGB"}, "'color_format' needs 3 channels"),
         (negated(), {"layout": "NCHW", "color_format": "GRAY:RGB"}, "'color_format' needs 1 channels"),
