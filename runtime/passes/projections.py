@@ -15,6 +15,7 @@ import numpy as np
 
 from twinfer.runtime.analysis.shape_inference import infer
 from twinfer.runtime.boundary import Constant, constant
+from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Graph, Node, Value
 from twinfer.runtime.ops.elementwise.arithmetic import Add, Multiply, Subtract
 from twinfer.runtime.ops.elementwise.conversion import Convert
@@ -150,12 +151,12 @@ def _extend(
     if len(ranks) != 1 or (any(bias is None for bias in biases) and max(ranks) > max(rank, 1)):
         return None
     adds, terms = [], []
-    for chain, node, bias, width in zip(chains, followers, biases, widths, strict=True):
-        if node is None or bias is None:
+    for chain, add, bias, width in zip(chains, followers, biases, widths, strict=True):
+        if add is None or bias is None:
             terms.append(whole.dtype.cast(np.full(width, -0.0)))  # adding this changes no bit
         else:
-            chain.append(node)
-            adds.append(node)
+            chain.append(add)
+            adds.append(add)
             terms.append(bias.reshape(-1))
     name = _join_names(adds)
     joined = constant(name, np.array(np.concatenate(terms), ndmin=max(ranks)), whole.dtype)
@@ -166,7 +167,8 @@ def _read_bias(add: Node | None, width: int) -> np.ndarray | None:
     """Return the constant that a layer adds to its first input, if that has one value for each column."""
     if add is None or not isinstance(add.op, Add) or add.op.auto_broadcast != "numpy":
         return None
-    value, types = add.inputs[1], []
+    value = add.inputs[1]
+    types: list[DType] = []
     while isinstance(value.node.op, Convert):
         types.insert(0, value.dtype)
         (value,) = value.node.inputs
