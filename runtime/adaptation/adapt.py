@@ -8,7 +8,7 @@ from typing import cast
 
 from twinfer.runtime.adaptation.layouts import Conversion, Layout
 from twinfer.runtime.adaptation.options import GraphOptions
-from twinfer.runtime.adaptation.preprocessing import InputPipeline
+from twinfer.runtime.adaptation.preprocessing import InputPipeline, parse_colours, parse_types
 from twinfer.runtime.adaptation.relaxation import relax_fixed_sizes
 from twinfer.runtime.analysis.shape_inference import infer
 from twinfer.runtime.boundary import Parameter
@@ -39,6 +39,24 @@ def adapt(graph: Graph, options: GraphOptions) -> Graph:
         after = _set_batch(pipelines, after, batch, bool(options.max_batch_size))
     graph = _connect(relax_fixed_sizes(graph) if after != before else graph, pipelines, after)
     return _convert_outputs(graph, [layouts.get(port) for port in outputs])
+
+
+def check_notation(options: GraphOptions) -> None:
+    """Raise a ModelError for an option that is written in a way that could suit no model."""
+    _parse_batch(options)
+    parse_colours(options.color_format)
+    parse_types(options.precision)
+    for text in _texts(options.shape):
+        _parse_shape(text, None)
+    for text in _texts(options.layout):
+        try:
+            _parse_layouts(text)
+        except ModelError as error:
+            raise ModelError(f"option 'layout' cannot be read: {error}") from None
+
+
+def _texts(option: str | Mapping[str, str] | None) -> list[str]:
+    return [text for text in (option.values() if isinstance(option, Mapping) else [option]) if text]
 
 
 def _parameter(port: Port) -> Parameter:

@@ -39,7 +39,7 @@ class InputPipeline:
     @staticmethod
     def of(port: Port, sent: Layout, taken: Layout, rank: int | None, options: GraphOptions) -> "InputPipeline":
         """Describe the pipeline from the caller's layout, `sent`, to the model's, `taken`."""
-        colours = _parse_colours(options.color_format)
+        colours = parse_colours(options.color_format)
         if colours and rank == 4 and "C" not in sent.names | taken.names:
             sent = taken = NHWC
         if colours and colours[0] in _CHROMA_PLANES:
@@ -65,7 +65,7 @@ class InputPipeline:
     def build(self, shape: DeclaredShape) -> tuple[list[Port], Value]:
         """Return the inputs that the caller feeds, the first of this shape, and the value that the model gets."""
         name, own_type = self.port.value.node.name, self.port.value.dtype
-        sent_type, working_type = _parse_types(self.options.precision) or (own_type, own_type)
+        sent_type, working_type = parse_types(self.options.precision) or (own_type, own_type)
         ports = self._declare(sent_type, shape)
         value = self._convert_colour([port.value for port in ports], shape)
         value = _convert_type(value, working_type, f"{name}/precision")
@@ -146,7 +146,7 @@ class InputPipeline:
         return axis
 
 
-def _parse_colours(text: str | None) -> tuple[str, ...]:
+def parse_colours(text: str | None) -> tuple[str, ...]:
     """Return the caller's format and the model's, or nothing if they are one.
 
     Only a YUV format can be the caller's and only GRAY the model's, so those may stand on either side.
@@ -165,7 +165,7 @@ def _parse_colours(text: str | None) -> tuple[str, ...]:
     )
 
 
-def _parse_types(text: str | None) -> list[DType]:
+def parse_types(text: str | None) -> list[DType]:
     """Return the caller's element type and the one that it is converted to, or nothing."""
     if not text:
         return []

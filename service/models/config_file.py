@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -101,6 +102,8 @@ def _parse(text: bytes, path: Path, before: Config) -> Config:
     if not text and before.models:
         raise InputError(f"{path.name} is empty")
     document = documents.load(text, path.name)
+    if text:
+        json.loads(text, object_pairs_hook=partial(_refuse_repeats, path.name))
     entries = document.get(_MODELS, [])
     if not isinstance(entries, list) or (_MODELS not in document and document.keys() - _OTHER_SECTIONS):
         raise InputError(f"{path.name} needs the list {_MODELS!r}, but has the keys {list(document)[:10]}")
@@ -122,6 +125,15 @@ def _parse(text: bytes, path: Path, before: Config) -> Config:
             models[options.name] = options
     kept = {name: before.models[name] for name in faults if name in before.models}
     return Config(kept | models, faults, skipped=tuple(skipped))
+
+
+def _refuse_repeats(what: str, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object, unless it gives two values for one key, of which a parser would silently drop the first."""
+    last = dict(pairs)
+    for key, value in pairs:
+        if value is not last[key] and value != last[key]:
+            raise InputError(f"{what} has the key {key!r} twice in one object")
+    return last
 
 
 def _parse_entry(entry: Any, what: str, folder: Path) -> Options:

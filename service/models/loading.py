@@ -31,7 +31,7 @@ async def load_model(
 async def _store_all(
     repository: Repository, store: ModelStore, name: str, versions: uploads.InlineVersions, config: bytes | None
 ) -> list[str]:
-    """ModelStore the versions and return warnings. All are checked first, so that a refusal changes nothing."""
+    """Store the versions and return warnings. All are checked first, so that a refusal changes nothing."""
     warnings: list[str] = []
     with contextlib.ExitStack() as stack:
         folders = {number: stack.enter_context(store.staged()) for number in versions}

@@ -24,8 +24,10 @@ from pydantic import (
     model_validator,
 )
 
+from twinfer.runtime.adaptation.adapt import check_notation
+from twinfer.runtime.adaptation.options import GraphOptions
 from twinfer.runtime.devices.catalog import DeviceId
-from twinfer.runtime.errors import InputError
+from twinfer.runtime.errors import InputError, ModelError
 from twinfer.service import documents
 
 GRAPH_KEYS = {"shape", "batch_size", "layout", "max_batch_size", "mean", "scale", "color_format", "precision"}
@@ -180,7 +182,7 @@ class Options(Section):
 
     @staticmethod
     def validate_new(document: dict[str, Any], what: str) -> "Options":
-        """Read options that someone has just written, and refuse any key that looks like a slip of the pen."""
+        """Read options that someone has just written, and refuse whatever looks like a slip of the pen."""
         options = documents.check(document, Options, what)
         for key in options.model_extra or ():
             meant = difflib.get_close_matches(key.lower(), _GUARDED_KEYS, 1, 0.75)
@@ -191,6 +193,10 @@ class Options(Section):
                 raise InputError(f"{what} has the unknown plugin property {key!r}; is it meant to be {meant[0]!r}?")
         for key in options.version_policy.unknown_keys() if options.version_policy else ():
             raise InputError(f"{what} has the unknown key {key!r} in its version policy")
+        try:
+            check_notation(GraphOptions(**options.model_dump(include=GRAPH_KEYS)))
+        except ModelError as error:
+            raise InputError(f"in {what}, {error}") from None
         return options
 
     @field_validator("scale")

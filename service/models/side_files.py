@@ -63,7 +63,7 @@ def read_labels(path: Path | None) -> list[str]:
     if "\0" in text:
         raise ModelError(f"{LABELS} is not UTF-8 text, as it holds zero bytes; save it as UTF-8")
     # A string would also be split at form feeds and the like, which would shift every later label.
-    return [line.decode() for line in text.encode().splitlines()]
+    return [line.decode().rstrip() for line in text.rstrip().encode().splitlines()]
 
 
 def _read(path: Path | None) -> bytes:

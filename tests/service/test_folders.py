@@ -200,7 +200,7 @@ def test_a_readme_is_not_a_new_version(models):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
 def test_labels_are_utf_8_or_a_message_says_so(client, models, encoding):
-    labels = "cat\fnap\r\ncafé\r\n".encode(encoding)
+    labels = "cat\fnap \r\ncafé\r\n\r\n".encode(encoding)
     place(adder(0), models / "m/1")
     (models / "m/1/labels.txt").write_bytes(labels)
     best = data_of(infer(client, "m", tensor([2, 1]), outputs=[{"name": "y0", "parameters": {"classification": 2}}]))

@@ -175,6 +175,9 @@ def pinned_with(**options):
     [
         (pinned_with(shape=[1]), "shape"),
         (pinned_with(mean="1,two"), "mean"),
+        (pinned_with(shape="(1,x)"), "option 'shape'"),
+        (pinned_with(layout="NHWC-NCHW"), "option 'layout'"),
+        (pinned_with().removesuffix("}]}") + ', "config": {"name": "other"}}]}', "'config' twice"),
         (pinned_with(scale=0), "cannot be 0"),
         (pinned_with(meen=3), "'mean'"),
         (pinned_with(low_latency_transformation=True), "low_latency_transformation"),
