@@ -24,6 +24,10 @@ from twinfer.runtime.ops.registry import definitions
 TRIED_TYPES = (DType.f16, DType.bf16, DType.f32, DType.f64, DType.i32, DType.i64, DType.u8, DType.boolean)
 ALWAYS = ("DetectionOutput", "FakeQuantize", "PRelu", "PSROIPooling")
 """Published FP16 files mix their operands' types in these."""
+OTHER_TYPES = {
+    "TensorIterator": "OpenVINO keeps the types that the body declares, and so disagrees with its own Loop",
+    "BinaryConvolution": "OpenVINO takes the bytes of weights that are not u1 for packed bits",
+}
 
 
 def list_samples(definition, version):
@@ -125,6 +129,8 @@ def choose_fullest_sample(definition, version):
 
 @each_op(8)
 def test_a_type_mix_that_openvino_reads_has_the_same_result_types(definition, version, openvino, tmp_path):
+    if definition.type_name in OTHER_TYPES:
+        pytest.skip(OTHER_TYPES[definition.type_name])
     file = SampleFile(definition, version, choose_fullest_sample(definition, version), tmp_path)
     faults = []
     for mix in file.list_type_mixes():
@@ -134,8 +140,7 @@ def test_a_type_mix_that_openvino_reads_has_the_same_result_types(definition, ve
             actual = [port.value.dtype.name for port in read_model(file.xml).outputs]
         except ModelError as error:
             actual = str(error)
-        # OpenVINO's TensorIterator keeps the types that its body declares, and so disagrees with its own Loop.
-        if actual != expected and definition.type_name != "TensorIterator":
+        if actual != expected:
             faults.append(f"{mix} gives {expected} in OpenVINO, and here {actual}")
     assert not faults, "\n".join(faults)
 
@@ -174,6 +179,8 @@ def test_a_mix_of_floats_gives_the_values_of_openvino(definition, version, openv
     sample = choose_fullest_sample(definition, version)
     if sample.differs:
         pytest.skip(sample.differs)
+    if sample.attributes.get("fill_mode") == "lowest":
+        pytest.skip("OpenVINO computes in f32 here, whose lowest value is -inf in f16")
     file = SampleFile(definition, version, sample, tmp_path)
     own = [value.dtype for value in file.node.inputs]
     for mix, graph, inputs, expected in read_mixes(file):
