@@ -50,6 +50,9 @@ def run_reference(op: Op, inputs: Sequence[Held]) -> list[HostTensor]:
     with np.errstate(all="ignore"):
         arrays = [x.array().astype(np.float64) if op.widens and x.dtype.is_float else x.array() for x in operands]
         results = as_list(op.reference(*arrays))
+    if any(given[n].is_integer and operands[n].dtype.is_float for n in op.promoted_inputs[:1]):
+        pairs = zip(results, dtypes, strict=True)
+        results = [np.rint(y) if dtype.is_integer and np.asarray(y).dtype.kind == "f" else y for y, dtype in pairs]
     outputs = [HostTensor(dtype.cast(result), dtype) for result, dtype in zip(results, dtypes, strict=True)]
     for output, shape in zip(outputs, shapes, strict=True):
         if output.rank != len(shape) or any(b not in (a, None) for a, b in zip(output.shape, shape, strict=True)):

@@ -75,6 +75,8 @@ def _infer_outputs(k: Builder, node: Node, operands: Sequence[Tensor | None]) ->
         )
     is_small = all(s is not None and all(isinstance(d, int) for d in s) and 0 < volume(s) <= SMALL for s in shapes)
     is_known = Trait.READS_SHAPE in node.op.traits or all(x.host_depth < float("inf") for x in tensors)
+    # The coerce pass settles how the result of promoted operands is rounded, so its values are not followed here.
+    is_known = is_known and all(tensors[n].dtype is node.inputs[n].dtype for n in node.op.promoted_inputs[:1])
     if is_small and is_known and node.op.lower is not None and all(x.dtype.bits for x in tensors):
         # Shape arithmetic: later shape rules will want its values.
         with contextlib.suppress(UndecidedError, OperandError):

@@ -12,6 +12,7 @@ from dataclasses import replace
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Graph, Node, Value
 from twinfer.runtime.ops.elementwise.conversion import Convert
+from twinfer.runtime.ops.elementwise.unary import Round
 
 
 def coerce_operands(graph: Graph) -> Graph:
@@ -29,5 +30,10 @@ def _coerce(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
             return value
         return Value(Node(node.name, Convert(destination_type=dtype), (value,), node.precise))
 
+    def convert_result(value: Value, dtype: DType) -> Value:
+        if value.dtype.is_float and dtype.is_integer:  # OpenVINO rounds here, where a Convert would drop the fraction
+            value = Value(Node(node.name, Round(), (value,), node.precise))
+        return convert(value, dtype)
+
     uniform = replace(node, inputs=tuple(map(convert, inputs, computed)))
-    return list(map(convert, uniform.outputs, node.dtypes))
+    return list(map(convert_result, uniform.outputs, node.dtypes))

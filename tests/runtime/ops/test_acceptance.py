@@ -17,9 +17,10 @@ from twinfer.runtime.analysis.shape_inference import infer
 from twinfer.runtime.boundary import Constant
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError, ModelError
+from twinfer.runtime.interpreter import HostTensor, run_reference
 from twinfer.runtime.ir.reader import read_model
 from twinfer.runtime.ir.writer import write_model
-from twinfer.runtime.ops.registry import definitions
+from twinfer.runtime.ops.registry import definitions, newest
 
 TRIED_TYPES = (DType.f16, DType.bf16, DType.f32, DType.f64, DType.i32, DType.i64, DType.u8, DType.boolean)
 ALWAYS = ("DetectionOutput", "FakeQuantize", "PRelu", "PSROIPooling")
@@ -188,6 +189,21 @@ def test_a_mix_of_floats_gives_the_values_of_openvino(definition, version, openv
         if is_float_mix and all(x.size for x in (*inputs, *expected)) and (actual := openvino.run(file.xml, inputs)):
             actual = [port.value.dtype.cast(array) for port, array in zip(graph.outputs, actual, strict=True)]
             assert_close(graph, actual, expected, mix, may_truncate=False)
+
+
+@pytest.mark.parametrize("device", ["REF", "CPU"])
+@pytest.mark.parametrize("type_name", ["Elu", "HSwish", "MVN", "PRelu"])
+def test_integers_that_are_computed_as_floats_round_as_in_openvino(type_name, device, openvino, tmp_path):
+    definition = newest(type_name)
+    file = SampleFile(definition, definition.versions[-1], definition.samples[0], tmp_path)
+    file.inputs = [np.abs(x * 3) - 2 for x in file.inputs]
+    inputs = file.write_types([DType.i32, *(value.dtype for value in file.node.inputs[1:])])
+    graph = read_model(file.xml)
+    expected = openvino.run(file.xml, inputs)
+    assert_agree(graph, run(device, graph, inputs).outputs, expected)
+    operands = [HostTensor(inputs[0], DType.i32)]
+    operands += [HostTensor(x.node.op.reference(), x.dtype) for x in file.node.inputs[1:]]
+    assert_agree(graph, [y.array() for y in run_reference(file.node.op, operands)], expected)
 
 
 def assert_close(graph, actual, expected, mix, may_truncate):
