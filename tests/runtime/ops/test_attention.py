@@ -29,7 +29,7 @@ def test_query_chunks_bound_the_memory_and_serve_nearby_lengths(monkeypatch):
     graph = model([x], layer("ScaledDotProductAttention", x, x, x, causal=True))
     executable, backend, sizes, kernels = device("CPU").compile(graph), device("CPU").backend, [], []
     allocate = backend.allocate
-    monkeypatch.setattr(backend, "allocate", lambda size: sizes.append(size) or allocate(size))
+    monkeypatch.setattr(backend, "allocate", lambda size, *rest: sizes.append(size) or allocate(size, *rest))
     for length in (301, 399, 290):
         inputs = [np.random.default_rng(0).standard_normal((2, length, 8), np.float32)]
         assert_agree(graph, executable.run(inputs).outputs, run("REF", graph, inputs).outputs)
