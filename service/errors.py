@@ -83,6 +83,8 @@ def code_of(error: BaseException) -> ErrorCode:
         return ErrorCode.SERVER_TIMEOUT
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return ErrorCode.DISK_FULL
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN):
+        return ErrorCode.UNAVAILABLE
     return ErrorCode.INTERNAL
 
 

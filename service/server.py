@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import logging
+import resource
 import signal
 import socket
 import ssl
@@ -23,6 +24,7 @@ from twinfer.service.settings import Settings
 if TYPE_CHECKING:
     from twinfer.service.grpc.server import GrpcServer
 
+_DESCRIPTORS = 65536
 _KEEP_ALIVE_SECONDS = 75
 """This is longer than a load balancer's usual 60, or it would send on a connection that is just being closed."""
 
@@ -35,6 +37,7 @@ def run(settings: Settings) -> None:
     if settings.models.exists() and not settings.models.is_dir():
         raise InputError(f"--models must be a folder that holds <name>/<version>/, and {settings.models} is a file")
     logs.configure(settings.log_level)
+    _raise_descriptor_limit()
     if not settings.ray:
         _serve(settings, Core(settings))
     elif settings.replicas:
@@ -48,6 +51,15 @@ def run(settings: Settings) -> None:
 
         with cluster_core(settings.ray, settings) as core:
             _serve(settings, core)
+
+
+def _raise_descriptor_limit() -> None:
+    """Take the open files that the system allows. The usual soft limit of 1,024 is soon filled by connections."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _DESCRIPTORS)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 class _Server(uvicorn.Server):

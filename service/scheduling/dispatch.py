@@ -1,7 +1,7 @@
 """A dispatch takes some of one queue's calls to the device's worker, and brings their outcomes back."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -36,10 +36,10 @@ class Dispatch:
         self._was_batched = False
         device.dispatches += 1
 
-    async def run(self) -> None:
-        """Settle the calls that the worker answers, and put the others back in the queue."""
+    async def run(self, on_load: Callable[[], None]) -> None:
+        """Settle the calls that the worker answers, and put the others back. A load may let other queues start."""
         try:
-            outcomes = await self._attempt_twice_if_killed()
+            outcomes = await self._attempt_twice_if_killed(on_load)
         except Exception as error:
             outcomes = [error] * len(self._calls)
         self._device.dispatches -= 1
@@ -49,21 +49,22 @@ class Dispatch:
             call.settle(outcome)
         self._record(outcomes)
 
-    async def _attempt_twice_if_killed(self) -> Outcomes:
+    async def _attempt_twice_if_killed(self, on_load: Callable[[], None]) -> Outcomes:
         try:
-            return await self._attempt()
+            return await self._attempt(on_load)
         except CrashError as error:
             needs_lost_state = any(call.step and not call.step.start for call in self._calls)
             if needs_lost_state or not error.was_killed:
                 raise
-        return await self._attempt()
+        return await self._attempt(on_load)
 
-    async def _attempt(self) -> Outcomes:
+    async def _attempt(self, on_load: Callable[[], None]) -> Outcomes:
         queue = self._queue
         if not queue.warm:  # on the server's time, or callers with short deadlines would never get it compiled
             deadline = time.monotonic() + self._server_timeout
             load = Request("load", deadline, queue.device, queue.model.source)
             self._device.most_streams = await self._workers.ask_async(load)
+            on_load()
         if queue.batches and len(self._calls) > 1 and (outcomes := await self._run_as_batch()):
             return outcomes
         calls = self._calls[:MAX_CALLS]

@@ -151,7 +151,7 @@ class Scheduler:
         while queue := self._find_due(device):
             dispatch = Dispatch(self._serving, device, queue, self._settings.timeout)
             self._wake_if_due(device)
-            await dispatch.run()
+            await dispatch.run(on_load=lambda: self._wake_if_due(device))
             if queue.model.retired and not queue.callers:
                 self._spawn(self._unload(queue.model))
         device.drop_unused()

@@ -242,6 +242,21 @@ def test_a_model_compiles_aside_while_another_is_served(models, device, monkeypa
         assert data_of(cold.result()) == [7]
 
 
+def test_first_calls_to_many_models_are_precompiled_one_at_a_time(models, device, monkeypatch):
+    monkeypatch.setattr("twinfer.service.scheduling.scheduler._IN_USE_SECONDS", 1e6)
+    monkeypatch.setattr("twinfer.service.scheduling.precompile._PATIENCE_SECONDS", 1e6)
+    with local_server(models, device="CPU") as client, ThreadPoolExecutor() as client.pool:
+        for n, name in enumerate("abcd"):
+            upload(client, name, adder(n))
+        assert data_of(infer(client, "a", tensor([0]))) == [0]
+        device.go.clear()
+        calls = [enqueue(client, [0], name=name) for name in "bcd"]
+        until(lambda: len(device.calls) > 1)
+        compiles = device.compiles
+        device.go.set()
+        assert (compiles, [data_of(call.result()) for call in calls]) == (2, [[1], [2], [3]])
+
+
 def test_outputs_too_large_to_send_are_refused(models, monkeypatch):
     monkeypatch.setenv("TWINFER_MAX_TENSOR_BYTES", "8000000")
     x = parameter("x", DType.i64, (1,))

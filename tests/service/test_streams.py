@@ -23,9 +23,12 @@ class FourThreads(Device):
         self.go = threading.Event()
         self.threads_by_input = {}
         self.compiles = 0
+        self.may_compile = threading.Event()
+        self.may_compile.set()
 
     def compile(self, graph, precision=None, progress=None):
         self.compiles += 1
+        self.may_compile.wait()
         return Context(self, REFERENCE.compile(graph), None)
 
 
@@ -105,6 +108,17 @@ def test_calls_that_fill_every_stream_hold_up_no_other_model(client, device):
     calls = [send(client, device, "long", HELD + n) for n in range(5)]
     assert data_of(infer(client, "short", tensor([1]))) == [3]
     assert not any(call.done() for call in calls)
+
+
+def test_a_long_first_call_holds_up_no_model_that_was_waiting_for_its_compile(client, device):
+    upload(client, "long", adder(1))
+    upload(client, "short", adder(2))
+    device.may_compile.clear()
+    long = client.pool.submit(infer, client, "long", tensor([HELD]))
+    until(lambda: device.compiles)
+    short = send(client, device, "short", 1)
+    device.may_compile.set()
+    assert (data_of(short.result(120)), long.done()) == ([3], False)
 
 
 def test_a_quick_models_straggler_does_not_hold_up_its_other_calls(client, device, monkeypatch):

@@ -1,5 +1,6 @@
 """Warm calls, which the event loop sends to a real worker by itself, when something goes wrong on the way."""
 
+import errno
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -49,6 +50,7 @@ def test_a_call_outlives_a_kill_of_its_worker_but_not_the_drain(models):
         assert not call.done()
         server.process.terminate()
         assert server.process.wait(120) == 0
+        assert "--drain-timeout" in refusal(call.result(), 503)
         assert not psutil.pid_exists(second.pid)
 
 
@@ -75,3 +77,15 @@ def test_tensors_of_every_size_cross_intact(models):
             sent = np.random.default_rng(size).bytes(size)
             reply = client.post("/v2/models/m/infer", content=sent, headers={"Inference-Header-Content-Length": "0"})
             assert reply.content[int(reply.headers["Inference-Header-Content-Length"]) :] == sent
+
+
+def test_a_lack_of_descriptors_is_a_503_that_costs_no_sequence(models, monkeypatch):
+    def refuse(transport):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    with local_server(models, ProcessTransport, examples=True) as client:
+        assert data_of(infer(client, "running-sum", tensor([1]), sequence_id=1, sequence_start=True)) == [1]
+        with monkeypatch.context() as patch:
+            patch.setattr(ProcessTransport, "_take_channel", refuse)
+            assert "Too many open files" in refusal(infer(client, "running-sum", tensor([1])), 503)
+        assert data_of(infer(client, "running-sum", tensor([1]), sequence_id=1)) == [2]
