@@ -8,7 +8,7 @@ import numpy as np
 
 
 def open_device(xml: Path, settings: dict[str, Any], inputs: Any) -> Callable[[str], list[np.ndarray]]:
-    from twinfer import load
+    import importlib  # the script runs outside the package, whose top this module may not depend on
 
-    model = load(xml, settings["device"])
+    model = importlib.import_module("twinfer").load(xml, settings["device"])
     return lambda call: list(model({spec.name: inputs[f"{call}_{n}"] for n, spec in enumerate(model.inputs)}).values())

@@ -88,3 +88,13 @@ def test_bench_profiles_kernels_by_layer(twinfer, tmp_path):
     assert (figures["runs"], len(events)) == (5, len(figures["kernels"]))
     assert {"product0", "tanh1"} <= {name for event in events for name in event["args"]["layers"]}
     assert "p99" in twinfer("bench net.xml --seconds 0 --profile")[1]
+
+
+def test_options_and_expected_outputs_reach_diff_and_triage(twinfer):
+    document = twinfer("diff net.xml -d OV:CPU,REF --option INFERENCE_NUM_THREADS=1 --save-inputs x.npz --json")[1]
+    assert [result["options"] for result in json.loads(document)["results"]] == [{"INFERENCE_NUM_THREADS": "1"}, {}]
+    assert "none is under test" in twinfer("diff net.xml -d REF --option A=1")[2]
+    assert "KEY=VALUE" in twinfer("triage net.xml -d OV:CPU --option A")[2]
+    np.save("y.npy", np.ones((6, 16)))
+    status, text, _ = twinfer("triage net.xml -d REF -i x.npz -e y.npy")
+    assert (status, "both differ from `expected`" in text) == (1, True)

@@ -78,7 +78,7 @@ def test_a_server_takes_only_options_that_tune(client, options):
 
 
 def test_options_reach_the_plugin_and_the_reply_says_what_it_computed_in(client):
-    upload(client, "m", echo(DType.f32))
+    upload(client, "m", echo(DType.f32, (4,)))
     options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
     result = ok(diff(client, devices=["OV:CPU@bf16"], options={"ov:cpu": options}))["results"][0]
     assert (result["precision"], result["options"]["INFERENCE_NUM_THREADS"]) == ("f32", "1")

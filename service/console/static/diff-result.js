@@ -8,6 +8,18 @@ import { histogram } from "./histogram.js";
 import { values } from "./values.js";
 import { action, badge, card, empty, facts, notices, table, verdict } from "./widgets.js";
 
+const FIGURES = {
+  relative_error: "relative error",
+  healthy_error: "from honest rounding",
+  cosine: "cosine",
+  top1_agreement: "top-1 agreement",
+  top5_agreement: "top-5 agreement",
+  kl_divergence: "KL divergence",
+  max_abs_error: "max absolute error",
+  max_rel_error: "max relative error",
+  relative_l2: "relative L2",
+};
+
 export async function diffResult(job) {
   const path = `${jobPath(job.id)}/diff`;
   const diff = await get(path);
@@ -67,6 +79,7 @@ function matrix({ outputs, results }, cell) {
       { scope: "row" },
       result.device,
       result.emulated && badge("emulated"),
+      result.precision && result.precision !== "f32" && badge(result.precision),
       result.seconds != null && h("small", duration(result.seconds)),
     );
     if (result.comparisons.length) return [device, ...result.comparisons.map((c, n) => cell(result, c, n))];
@@ -98,9 +111,10 @@ function outputDetail(path, diff, device, comparison, output) {
       title,
       facts({
         mismatched: `${count(comparison.mismatched)} of ${plural(comparison.total, "element")}`,
-        "max absolute error": figure(comparison.max_abs_error),
-        "max relative error": figure(comparison.max_rel_error),
-        "relative L2": figure(comparison.relative_l2),
+        where: comparison.where ?? null,
+        ...Object.fromEntries(
+          Object.entries(FIGURES).map(([key, label]) => [label, comparison[key] == null ? null : figure(comparison[key])]),
+        ),
         "NaN on one side": comparison.nan_mismatched ? count(comparison.nan_mismatched) : null,
         tolerance: comparison.tolerance,
       }),

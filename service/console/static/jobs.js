@@ -4,7 +4,7 @@ import { when } from "./format.js";
 import { KINDS } from "./job.js";
 import { badge, card, empty, heading, table } from "./widgets.js";
 
-const WORDS = { none: "no fault", op: "faulty layer", interaction: "faulty layers", error: "no result" };
+const WORDS = { none: "no fault", precision: "needs f32", op: "faulty layer", interaction: "faulty layers", error: "no result" };
 
 function outcome(job) {
   const word = job.result?.finding ?? job.verdict ?? job.state;

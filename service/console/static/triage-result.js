@@ -36,10 +36,12 @@ function layersOf({ layers }) {
   return list([...layers.slice(0, NAMED), ...more]) || "the model";
 }
 
-function headline({ finding, device, faults: [first] }) {
+function headline({ finding, device, outlier, faults: [first] }) {
+  if (!first && outlier) return `${device} is not the odd one out`;
   if (!first) return finding === "none" ? `No fault on ${device}` : `Only rounding on ${device}`;
   const layers = layersOf(first);
   return {
+    precision: `${layers} ${first.layers.length > 1 ? "need" : "needs"} f32 on ${device}`,
     op: `${device} computes ${layers} wrongly`,
     interaction: `${device} is wrong where ${layers} meet`,
     crash: `${device} ${first.cause === "timeout" ? "hangs" : "fails"} on ${layers}`,
@@ -47,8 +49,9 @@ function headline({ finding, device, faults: [first] }) {
   }[finding];
 }
 
-function advice({ precision, varies }) {
+function advice({ precision, varies, workaround }) {
   return [
+    workaround && `The model is right with ${Object.entries(workaround).map((pair) => pair.join("=")).join(" ")}.`,
     varies && "The device's outputs vary from run to run.",
     precision?.first_overflow && `The first layer to overflow or make a NaN is ${precision.first_overflow}.`,
     precision?.keep_in_f32.length &&

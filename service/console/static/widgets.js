@@ -2,7 +2,7 @@ import { fill, h } from "./dom.js";
 
 const TONES = {
   good: ["match", "none", "pass", "done", "rounding"],
-  bad: ["mismatch", "op", "interaction", "crash", "crashed", "wrong", "failed"],
+  bad: ["mismatch", "precision", "op", "interaction", "crash", "crashed", "wrong", "failed"],
   warn: ["error", "unsupported", "timeout", "fallback", "emulated"],
   busy: ["running", "queued"],
 };
