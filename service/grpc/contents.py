@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -62,7 +63,7 @@ def _read_typed(bound: BoundInput, contents: Message | None) -> tuple[str, np.nd
     return bound.read([_INFINITIES.get(value, value) for value in values], _NO_BYTES)
 
 
-def _find_values(bound: BoundInput, contents: Message | None) -> Sequence[bytes | float]:
+def _find_values(bound: BoundInput, contents: Message | None) -> Sequence[Any]:
     tensor, datatype = bound.tensor, bound.datatype
     field = _EXACT_FIELDS.get(datatype.element) or _WIDER_FIELDS.get(datatype.element.kind, "fp32_contents")
     filled = {} if contents is None else {descriptor.name: values for descriptor, values in contents.ListFields()}
