@@ -22,13 +22,13 @@ class OpenCLStream(Stream):
     def __init__(self, context: cl.Context, pooled: bool, pinned: PinnedPool | None) -> None:
         self.queue = cl.CommandQueue(context)
         self.lock = threading.RLock()
-        """Threads that share the stream hold this while they allocate, or bind and enqueue a command list."""
+        """Threads hold this whenever they use the stream. NVIDIA's driver crashes if two copy on one queue at once."""
         self._pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(self.queue)) if pooled else None
         self._pinned = pinned
         self._device_bytes = self.queue.device.global_mem_size
 
     def synchronise(self) -> None:
-        with translate_errors():
+        with self.lock, translate_errors():
             self.queue.finish()
 
     def allocate(self, size: int) -> Memory:
@@ -45,12 +45,12 @@ class OpenCLStream(Stream):
     def upload(self, data: np.ndarray) -> Memory:
         memory = self.allocate(data.nbytes)
         if data.nbytes:
-            with translate_errors():
+            with self.lock, translate_errors():
                 cl.enqueue_copy(self.queue, memory, data)
         return memory
 
     def download(self, memory: Memory, size: int) -> np.ndarray:
-        with translate_errors():
+        with self.lock, translate_errors():
             data = self._pinned.allocate(size) if self._pinned else np.empty(size, np.uint8)
             if size:
                 cl.enqueue_copy(self.queue, data, memory)

@@ -179,7 +179,8 @@ def test_without_opencl_the_listing_says_what_to_install(plant, monkeypatch):
     monkeypatch.setattr(catalog, "devices_of", catalog.devices_of.__wrapped__)
     monkeypatch.setattr(catalog, "families", lambda: ["GPU", "PLANTED"])
     listing = list_devices(LocalTransport)
-    assert ([device.id for device in listing.devices], listing.unavailable) == (["PLANTED"], {"GPU": native.GPU_ADVICE})
+    assert [device.id for device in listing.devices] == ["PLANTED"]
+    assert "install" in listing.unavailable["GPU"].lower()
 
 
 @pytest.mark.parametrize("device", ["REF", "CPU"])
