@@ -117,7 +117,7 @@ class Dispatch:
             if not isinstance(run, Run):
                 continue
             queue.warm = True
-            queue.call_seconds = run.seconds
+            queue.record_time(run.seconds)
             statistics.stages.queue.add(self._started - call.arrived)
             statistics.stages.compute_infer.add(run.seconds)
             if not self._was_batched:

@@ -14,6 +14,8 @@ _DISPATCH_SECONDS = 0.004
 """Calls that together take less than this share one dispatch, as the round trip costs more than they do."""
 _QUICK_CALL_SECONDS = 0.00025
 """Calls quicker than this are mostly Python, which a second stream cannot run any sooner."""
+_FORGETTING = 1.05
+"""The quickest recent time grows by this factor with each call that is slower."""
 _STRAGGLER_SECONDS = 0.01
 """If a dispatch of quick calls has not come back by then, the calls behind it take another stream."""
 
@@ -57,6 +59,8 @@ class ModelQueue:
     last_dispatch: float = -math.inf
     call_seconds: float = math.inf
     """The latest call took this long on the device."""
+    quickest_seconds: float = math.inf
+    """This is the least of the recent calls' times. Streams wait for each other's GIL, which inflates the others."""
 
     running_sequences: set[int | str] = field(default_factory=set)
     """The later steps of these sequences wait, so that a sequence's steps run in the order in which they came."""
@@ -85,7 +89,7 @@ class ModelQueue:
 
     @property
     def _is_quick(self) -> bool:
-        return self.call_seconds < _QUICK_CALL_SECONDS and not self.is_tuned
+        return self.quickest_seconds < _QUICK_CALL_SECONDS and not self.is_tuned
 
     @property
     def batches(self) -> bool:
@@ -123,6 +127,10 @@ class ModelQueue:
         self.dispatches += 1
         self.last_dispatch = time.monotonic()
         return taken
+
+    def record_time(self, seconds: float) -> None:
+        self.call_seconds = seconds
+        self.quickest_seconds = min(seconds, self.quickest_seconds * _FORGETTING)
 
     def finish(self, taken: list[QueuedCall]) -> None:
         self.running_sequences.difference_update([call.step.id for call in taken if call.step])
