@@ -1,5 +1,7 @@
 """The errors that twinfer raises on purpose. Each message names its cause."""
 
+import signal as signals
+
 
 class TwinferError(Exception):
     """The base of them all."""
@@ -27,6 +29,28 @@ class UnsupportedError(TwinferError):
 
 class DeviceError(TwinferError):
     """The device failed to compile or to run a valid model."""
+
+
+class CrashError(DeviceError):
+    """The process that ran the device died."""
+
+    def __init__(self, message: str, signal: str | None = None) -> None:
+        super().__init__(message)
+        self.signal = signal
+        """This is the signal's name, such as "SIGFPE", if one was the cause."""
+
+    @staticmethod
+    def of_exit(who: str, code: int, last_lines: list[str]) -> "CrashError":
+        """Describe a process's end from its return code, which is negative for a signal."""
+        name = next((known.name for known in signals.Signals if -known == code), None)
+        cause = f"died of {name} ({signals.strsignal(-code)})" if name else f"exited with status {code}"
+        last_words = "; it last printed:\n" + "\n".join(last_lines) if last_lines else ""
+        return CrashError(f"{who} {cause}{last_words}", name)
+
+    @property
+    def was_killed(self) -> bool:
+        """Tell whether it was ended from outside, which says nothing against its calls."""
+        return self.signal in ("SIGKILL", "SIGTERM")
 
 
 class NodeLostError(DeviceError):

@@ -13,7 +13,8 @@ import uvicorn
 from fastapi import FastAPI
 
 from twinfer.runtime import heap
-from twinfer.runtime.devices.catalog import DeviceId
+from twinfer.runtime.devices import environments
+from twinfer.runtime.devices.catalog import DeviceId, add_environments
 from twinfer.runtime.errors import InputError
 from twinfer.service import logs
 from twinfer.service.core import Core
@@ -33,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 def run(settings: Settings) -> None:
     """Serve until SIGTERM or SIGINT, and then stop listening, finish the calls in flight, and end the workers."""
+    add_environments(environments.parse([settings.environments]))
     DeviceId.parse(settings.device)
     if settings.models.exists() and not settings.models.is_dir():
         raise InputError(f"--models must be a folder that holds <name>/<version>/, and {settings.models} is a file")

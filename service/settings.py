@@ -36,6 +36,8 @@ class Settings(BaseSettings):
     """Add the example models to the model folder, where they are missing."""
     device: str = "CPU"
     """The device for requests and models that name none."""
+    environments: str = ""
+    """NAME=PYTHON for each other Python with openvino in it, whose plugins are +NAME/OV:CPU and so on."""
     warm_up: bool = False
     """Compile each model for its device before it is served, instead of on its first call."""
 

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from typing import Any
 
-from twinfer.runtime.devices import openvino_options
+from twinfer.runtime.devices import environments, openvino_options
 from twinfer.runtime.devices.base import Device
 from twinfer.runtime.errors import InputError
 
@@ -20,8 +20,8 @@ ENTRY_POINTS = "twinfer.devices"
 """An entry point `NAME` is a function that returns devices whose ids are `NAME`, `NAME.0` or `NAME:anything`."""
 
 _ID = re.compile(r"(?P<name>(?P<family>[\w-]{1,40})(?:[:.][\w:.-]{1,80})?)(?:@(?P<precision>\w{1,16}))?", re.ASCII)
-SITE_PART = "[a-z0-9](?:[a-z0-9-]{0,61}[a-z0-9])?"
-_ON_SITE = re.compile(rf"({SITE_PART}(?:\+{SITE_PART})?)/(.*)", re.ASCII | re.IGNORECASE)
+_PART = environments.NAME_PATTERN
+_ON_SITE = re.compile(rf"({_PART}|(?:{_PART})?\+{_PART})/(.*)", re.ASCII | re.IGNORECASE)
 _NARROW = ("f16", "bf16")
 
 
@@ -72,6 +72,8 @@ class DeviceId:
         if not match or not (on_site or family in _BUILT_IN or family in _entry_points()):
             known = ", ".join(["REF", "CPU", "GPU", "OV:CPU", "OV:GPU", *_entry_points()])
             raise InputError(f"unknown device {reprlib.repr(text)}; device ids look like {known}")
+        if on_site and on_site[1].startswith("+") and family != "OV":
+            raise InputError(f"unknown device {reprlib.repr(text)}; another environment has only OV: devices")
         precision = (match["precision"] or "f32").lower()
         if precision != "f32" and precision not in (
             allowed := _BUILT_IN.get(family, _OTHER).precisions or (precision,)
@@ -82,12 +84,17 @@ class DeviceId:
 
     @property
     def site(self) -> str:
-        """Return the "NODE" or "NODE+ENVIRONMENT" that starts a name on a cluster, or else an empty string."""
+        """Return the "NODE", "NODE+ENVIRONMENT" or "+ENVIRONMENT" that starts the name, or else an empty string."""
         return self.name.rpartition("/")[0]
 
     @property
+    def node(self) -> str:
+        """Return the name of the cluster's node that the id names, or else an empty string."""
+        return self.site.partition("+")[0]
+
+    @property
     def local(self) -> DeviceId:
-        """Return the id as the device's own node knows it."""
+        """Return the id as the device's own node and environment know it."""
         return replace(self, name=self.name.rpartition("/")[2])
 
     @property
@@ -146,7 +153,8 @@ class _OpenVino(Family):
     def settings(self, device: DeviceId) -> dict[str, Any]:
         plugin = device.local.name.removeprefix("OV:")
         config = openvino_options.configuration(plugin, device.precision, dict(device.options))
-        return {"plugin": plugin, "config": config}
+        defaults = openvino_options.list_defaults(plugin, device.precision, dict(device.options))
+        return {"plugin": plugin, "config": config, "defaults": defaults}
 
     def remedies(self, device: DeviceId) -> list[dict[str, str]]:
         now = self.settings(device)
@@ -187,21 +195,41 @@ def families() -> list[str]:
     return [*_BUILT_IN, *_entry_points()]
 
 
+def list_environment_families() -> list[str]:
+    return [f"+{name}/OV" for name in environments.read()]
+
+
+def add_environments(pythons: Mapping[str, str]) -> None:
+    """Make the OpenVINO of each of these interpreters a family, in this process and in the workers that it starts."""
+    before = environments.read()
+    environments.add(pythons)
+    if not before.items() <= environments.read().items():
+        for lookup in (devices_of, _find_named, _configure):
+            lookup.cache_clear()
+
+
 @cache
 def devices_of(family: str) -> Sequence[Device]:
     """Load the family's driver, and return its devices. If there is none, an InputError says what to install."""
+    if family.startswith("+"):
+        from twinfer.runtime.devices.openvino_device import environment_devices
+
+        name = family[1:].partition("/")[0]
+        return tuple(environment_devices(name, environments.find_interpreter(name)))
     return tuple(_BUILT_IN[family].load() if family in _BUILT_IN else _entry_points()[family].load()())
 
 
 @cache
 def _find_named(family: str, name: str) -> Device:
-    if "/" in name:
+    if name.startswith("+"):
+        family = f"{name.partition('/')[0]}/{family}"
+    elif "/" in name:
         raise InputError(f"unknown device {name!r}: an id with a node needs --ray")
-    if family not in families():
+    elif family not in families():
         raise InputError(f"there is no device {name}; the families here are {', '.join(families())}")
     present = devices_of(family)
     for device in present:
-        if _plain(device.info.id) == name:
+        if _plain(device.info.id) == name.upper():
             return device
     others = ", ".join(device.info.id for device in present) or "none"
     raise InputError(f"there is no device {name}; the {family} devices here are {others}")

@@ -4,58 +4,82 @@ from __future__ import annotations
 
 import copy
 import math
-import sys
+import pickle
 import tempfile
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from twinfer.runtime import packing
+from twinfer.runtime.boundary import parameter
 from twinfer.runtime.devices.base import Device, DeviceInfo, Executable, Outcome, Progress, State
-from twinfer.runtime.devices.openvino_options import PRECISION, configuration
+from twinfer.runtime.devices.openvino_bridge import PluginModel, PluginRequest, Release
+from twinfer.runtime.devices.openvino_options import PRECISION, configuration, list_defaults
+from twinfer.runtime.devices.openvino_remote import BridgeProcess, Proxy
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import DeviceError, InputError, UnsupportedError
-from twinfer.runtime.graph import Graph
+from twinfer.runtime.graph import Graph, Port
 from twinfer.runtime.ir.writer import write_model
 
-_DETAILS = ("DEVICE_ARCHITECTURE", "OPTIMIZATION_CAPABILITIES", "GPU_UARCH_VERSION", "GPU_EXECUTION_UNITS_COUNT")
 _KERNEL_FACTS = ("layerType", "primitiveType", "runtimePrecision", "outputLayouts", "originalLayersNames")
 
-
-def _openvino() -> Any:
-    """Import openvino with its telemetry package hidden, or it would report usage."""
-    modules: dict[str, Any] = sys.modules
-    modules.setdefault("openvino_telemetry", None)
-    import openvino
-
-    return openvino
+OpenRelease = Callable[[], Release]
+"""It returns the same release each time, until the process that holds it dies."""
 
 
 def openvino_devices() -> list[Device]:
-    core = _openvino().Core()
-    return [OpenVinoDevice(core, plugin) for plugin in core.available_devices]
+    release = Release()
+    return [OpenVinoDevice(lambda: release, plugin) for plugin in release.list_plugins()]
+
+
+def environment_devices(name: str, python: str) -> list[Device]:
+    """Return the plugins of the OpenVINO that another environment has."""
+    open_release = _RemoteRelease(name, python).open
+    try:
+        return [OpenVinoDevice(open_release, plugin, name) for plugin in open_release().list_plugins()]
+    except (DeviceError, RuntimeError) as error:
+        raise InputError(f"environment {name!r} cannot load openvino: {error}") from None
+
+
+class _RemoteRelease:
+    def __init__(self, name: str, python: str) -> None:
+        self._start = partial(BridgeProcess, name, python)
+        self._lock = threading.Lock()
+        self._process = self._start()
+        self._proxy = Proxy(self._process)
+
+    def open(self) -> Release:
+        with self._lock:
+            if not self._process.alive:
+                self._process = self._start()
+                self._proxy = Proxy(self._process)
+            return cast(Release, self._proxy)
 
 
 class OpenVinoDevice(Device):
-    def __init__(self, core: Any, plugin: str) -> None:
-        self._core, self._plugin = core, plugin
+    def __init__(self, open_release: OpenRelease, plugin: str, environment: str = "") -> None:
+        self._open_release = open_release
+        self._plugin = plugin
+        self._is_remote = bool(environment)
         self._options: Mapping[str, str] = {}
-        offered = core.get_property(plugin, "SUPPORTED_PROPERTIES")
+        name, details, self._offered = open_release().describe(plugin)
+        versions = open_release().get_versions()
         self.info = DeviceInfo(
-            "OV:GPU.0" if plugin == "GPU" else f"OV:{plugin}",
-            core.get_property(plugin, "FULL_DEVICE_NAME").strip(),
-            f"OpenVINO {_openvino().__version__}",
-            details={key.lower(): str(core.get_property(plugin, key)) for key in _DETAILS if key in offered},
+            (f"+{environment}/" if environment else "") + ("OV:GPU.0" if plugin == "GPU" else f"OV:{plugin}"),
+            name,
+            f"OpenVINO {versions['OpenVINO']}",
+            details=details | versions if environment else details,
         )
 
     def with_options(self, options: Mapping[str, str]) -> Device:
         """Try the options on a trivial model, so that a misspelt one is not taken for a fault in the user's."""
-        ov = _openvino()
-        x = ov.opset13.parameter([1], np.float32)
+        x = parameter("x", DType.f32, (1,))
         try:
-            self._core.compile_model(ov.Model([ov.opset13.relu(x)], [x]), self._plugin, dict(options))
+            self._compile_graph(self._open_release(), Graph((Port("x", x),), (Port("y", x),)), dict(options))
         except RuntimeError as error:
             reason = str(error).strip().splitlines()[-1]
             raise InputError(f"{self.info.id} refuses the options {dict(options)}: {reason}") from None
@@ -66,77 +90,93 @@ class OpenVinoDevice(Device):
     def compile(self, graph: Graph, precision: str | None = None, progress: Progress | None = None) -> Executable:
         if progress:
             progress("compiling with OpenVINO", 0, 1)
-        try:
-            with tempfile.TemporaryDirectory(prefix="twinfer-") as folder:
-                write_model(graph, xml := Path(folder, "model.xml"))
-                model = self._core.read_model(xml)
-            compiled = self._core.compile_model(
-                model, self._plugin, configuration(self._plugin, precision, self._options)
-            )
-            return OpenVinoExecutable(compiled, graph)
-        except RuntimeError as error:
-            raise UnsupportedError(f"OpenVINO does not compile the model: {str(error).strip()}") from None
+        config = configuration(self._plugin, precision, self._options)
+        for key in list_defaults(self._plugin, precision, self._options):
+            if key not in self._offered:  # a release that lacks the switch lacks what it switches off
+                del config[key]
+
+        def compile_with(release: Release) -> Executable:
+            try:
+                return OpenVinoExecutable(self._compile_graph(release, graph, config), graph)
+            except RuntimeError as error:
+                raise UnsupportedError(f"OpenVINO does not compile the model: {str(error).strip()}") from None
+
+        if self._is_remote:
+            return _RecompilingExecutable(self._open_release, compile_with)
+        return compile_with(self._open_release())
+
+    def _compile_graph(self, release: Release, graph: Graph, config: dict[str, str]) -> PluginModel:
+        with tempfile.TemporaryDirectory(prefix="twinfer-") as folder:
+            write_model(graph, xml := Path(folder, "model.xml"))
+            return release.compile(str(xml), self._plugin, config)
 
 
 class OpenVinoExecutable(Executable):
-    def __init__(self, compiled: Any, graph: Graph) -> None:
-        self._compiled, self._request = compiled, compiled.create_infer_request()
+    def __init__(self, compiled: PluginModel, graph: Graph) -> None:
+        self._compiled = compiled
+        self._request = compiled.create_request()
         self._input_types = [port.value.dtype for port in graph.inputs]
-        if PRECISION in compiled.get_property("SUPPORTED_PROPERTIES"):
-            taken = compiled.get_property(PRECISION).to_string()
+        if taken := compiled.get_property(PRECISION):
             self.precision = taken if taken in ("f16", "bf16") else "f32"
 
     def run(self, inputs: Sequence[np.ndarray], state: State | None = None, deadline: float | None = None) -> Outcome:
+        tensors = [_pack_tensor(array, dtype) for array, dtype in zip(inputs, self._input_types, strict=True)]
         try:
-            request = self._request_for(state)
-            tensors = [_tensor(array, dtype) for array, dtype in zip(inputs, self._input_types, strict=True)]
-            for index, tensor in enumerate(tensors):
-                request.set_input_tensor(index, tensor)
-            # `infer` would convert the outputs its own way.
-            request.start_async()
-            request.wait()
-            return Outcome([_array(request.get_output_tensor(n)) for n in range(len(self._compiled.outputs))])
+            outputs = self._find_request(state).run(tensors, state is None)
         except RuntimeError as error:
             raise DeviceError(f"OpenVINO failed to run the model: {str(error).strip()}") from None
+        return Outcome([_unpack_tensor(*tensor) for tensor in outputs])
 
     def sources(self) -> dict[str, str]:
         """List the kernel that the plugin chose for each layer, as it shows no source."""
-        facts = (op.get_rt_info() for op in self._compiled.get_runtime_model().get_ordered_ops())
-        rows = [
-            _KERNEL_FACTS,
-            *([fact[key].astype(str) if key in fact else "" for key in _KERNEL_FACTS] for fact in facts),
-        ]
+        rows = [list(_KERNEL_FACTS), *self._compiled.list_kernels(_KERNEL_FACTS)]
         lines = ["  ".join(cell.ljust(18) for cell in row).rstrip() for row in rows]
-        if "INFERENCE_NUM_THREADS" in self._compiled.get_property("SUPPORTED_PROPERTIES"):
-            lines.append(f"threads: {self._compiled.get_property('INFERENCE_NUM_THREADS')}")
+        if threads := self._compiled.get_property("INFERENCE_NUM_THREADS"):
+            lines.append(f"threads: {threads}")
         return {"kernels.txt": "\n".join(lines) + "\n"}
 
-    def _request_for(self, state: State | None) -> Any:
+    def _find_request(self, state: State | None) -> PluginRequest:
         if state is None:
-            self._request.reset_state()
             return self._request
         if "request" not in state:  # the plugin keeps the variables inside it
-            state["request"] = self._compiled.create_infer_request()
+            state["request"] = self._compiled.create_request()
         return state["request"]
 
 
-def _tensor(array: np.ndarray, dtype: DType) -> Any:
-    ov = _openvino()
-    tensor = ov.Tensor(getattr(ov.Type, dtype.name), ov.Shape(array.shape))
-    if array.size and dtype is DType.string:
-        tensor.bytes_data = array.astype(bytes)
-    elif array.size:
-        packed = packing.pack(dtype, array)
-        tensor.data.reshape(-1).view(np.uint8)[: packed.size] = packed
-    return tensor
+class _RecompilingExecutable(Executable):
+    """This model is in another environment's process, and is compiled again once that has died and been replaced."""
+
+    def __init__(self, open_release: OpenRelease, compile_with: Callable[[Release], Executable]) -> None:
+        self._open_release = open_release
+        self._compile_with = compile_with
+        self._release = open_release()
+        self._executable = compile_with(self._release)
+        self.precision = self._executable.precision
+
+    def run(self, inputs: Sequence[np.ndarray], state: State | None = None, deadline: float | None = None) -> Outcome:
+        return self._refresh().run(inputs, state, deadline)
+
+    def sources(self) -> dict[str, str]:
+        return self._refresh().sources()
+
+    def _refresh(self) -> Executable:
+        if (release := self._open_release()) is not self._release:
+            self._executable = self._compile_with(release)
+            self._release = release
+        return self._executable
 
 
-def _array(tensor: Any) -> np.ndarray:
-    name, shape = tensor.element_type.to_string(), tuple(tensor.shape)
-    dtype = DType[name]
+def _pack_tensor(array: np.ndarray, dtype: DType) -> tuple[str, tuple[int, ...], Any]:
+    if dtype is DType.string:
+        return dtype.name, array.shape, array.reshape(-1).tolist()
+    return dtype.name, array.shape, pickle.PickleBuffer(packing.pack(dtype, array).data)
+
+
+def _unpack_tensor(type_name: str, shape: tuple[int, ...], data: Any) -> np.ndarray:
+    dtype = DType[type_name]
     if 0 in shape:
         return np.empty(shape, dtype.numpy)
     if dtype is DType.string:
-        return np.array(tensor.bytes_data.tolist(), object).reshape(shape)
-    data = np.array(tensor.data).reshape(-1).view(np.uint8)
-    return (data != 0 if dtype is DType.boolean else packing.unpack(dtype, data, math.prod(shape))).reshape(shape)
+        return np.array(data, object).reshape(shape)
+    packed = np.frombuffer(data, np.uint8)
+    return (packed != 0 if dtype is DType.boolean else packing.unpack(dtype, packed, math.prod(shape))).reshape(shape)

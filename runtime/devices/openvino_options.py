@@ -30,6 +30,11 @@ def configuration(plugin: str, precision: str | None, options: Mapping[str, str]
     return (_EXACT_ON_CPU if plugin == "CPU" else _EXACT) | dict(options)
 
 
+def list_defaults(plugin: str, precision: str | None, options: Mapping[str, str]) -> list[str]:
+    """Return the keys of the configuration that nobody asked for, which an older release may not know."""
+    return [] if precision else [key for key in configuration(plugin, None, {}) if key not in options]
+
+
 def remedies(plugin: str) -> list[dict[str, str]]:
     """Return the settings that may mend wrong outputs, with those that cost the least speed first."""
     if plugin == "CPU":

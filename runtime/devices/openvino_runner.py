@@ -13,7 +13,11 @@ def open_device(xml: Path, settings: dict[str, Any], inputs: Any) -> Callable[[s
     modules.setdefault("openvino_telemetry", None)  # or importing openvino reports usage
     import openvino as ov
 
-    compiled = ov.Core().compile_model(xml, settings["plugin"], settings["config"])
+    print("running on OpenVINO", ov.get_version(), file=sys.stderr, flush=True)
+    core = ov.Core()
+    unknown = set(settings["defaults"]) - set(core.get_property(settings["plugin"], "SUPPORTED_PROPERTIES"))
+    config = {key: value for key, value in settings["config"].items() if key not in unknown}
+    compiled = core.compile_model(xml, settings["plugin"], config)
     request = compiled.create_infer_request()
 
     def tensor(key: str, element_type: Any) -> Any:
@@ -35,7 +39,8 @@ def open_device(xml: Path, settings: dict[str, Any], inputs: Any) -> Callable[[s
         if kind == ov.Type.bf16:
             return (output.data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
         if kind.bitwidth < 8 or (kind.is_real() and kind.bitwidth == 8):
-            return ov.op.Constant(output).get_data(dtype=np.float32, copy=True).reshape(tuple(output.shape))
+            constant = (ov.op if hasattr(ov, "op") else ov.runtime.op).Constant(output)
+            return constant.get_data(dtype=np.float32, copy=True).reshape(tuple(output.shape))
         return np.array(output.data)
 
     def run(call: str) -> list[np.ndarray]:

@@ -19,8 +19,6 @@ QUIET = {
 """Ray reads some of these as it is imported, and its processes inherit them."""
 
 NAME_LABEL = "twinfer-node"
-ENVIRONMENTS_VARIABLE = "TWINFER_ENVIRONMENTS"
-"""On a node, in JSON: the Python interpreter of each further environment, by name."""
 
 if importlib.util.find_spec("ray") is None:
     raise InputError("a cluster needs the ray extra: pip install '.[ray]' in a checkout")

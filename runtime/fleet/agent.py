@@ -7,7 +7,6 @@ and a worker's Python environment needs no Ray.
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import shutil
 import tempfile
@@ -22,9 +21,9 @@ from typing import Any, NamedTuple, Protocol, Self, cast
 from cachetools import TTLCache
 
 from twinfer.kernels import cache
+from twinfer.runtime.devices import environments
 from twinfer.runtime.devices.base import DeviceInfo
 from twinfer.runtime.errors import DeviceError, InputError, TwinferError
-from twinfer.runtime.fleet import ENVIRONMENTS_VARIABLE
 from twinfer.runtime.fleet.blobs import Blobs, Manifest
 from twinfer.runtime.workers import (
     Listing,
@@ -93,7 +92,8 @@ class Agent:
 
     def __init__(self) -> None:
         os.environ.pop("OMP_NUM_THREADS", None)  # Ray sets it to 1, and the workers would inherit that
-        self._pythons: dict[str, str | None] = {"": None, **json.loads(os.environ.get(ENVIRONMENTS_VARIABLE) or "{}")}
+        self._pythons: dict[str, str | None] = {"": None, **environments.read()}
+        os.environ.pop(environments.VARIABLE, None)  # or each worker would list them again
         self._blobs = Blobs(cache.folder() / "models")
         self._slots: dict[str, _Slot] = {}
         self._listings: dict[str, Listing] = {}

@@ -7,20 +7,16 @@ Ray's private Node class, which is why the `ray` extra admits one minor release.
 
 from __future__ import annotations
 
-import json
-import os
 import re
-import shutil
-from collections.abc import Mapping
 from typing import Any
 
 from ray._private.accelerators import get_all_accelerator_resource_names
 from ray._private.node import Node
 from ray._private.parameter import RayParams
 
-from twinfer.runtime.devices.catalog import SITE_PART
+from twinfer.runtime.devices.environments import NAME_PATTERN
 from twinfer.runtime.errors import InputError
-from twinfer.runtime.fleet import ENVIRONMENTS_VARIABLE, NAME_LABEL
+from twinfer.runtime.fleet import NAME_LABEL
 from twinfer.runtime.fleet.cluster import require_listener, require_token
 
 
@@ -31,14 +27,10 @@ class QuietNode(Node):
         """The dashboard's process is never started."""
 
 
-def start_node(
-    name: str, ip: str, port: int, join: str | None, environments: Mapping[str, str], store_bytes: int | None
-) -> QuietNode:
-    """Start the head, listening on `port`, unless there is a cluster to `join`."""
-    for word in (name, *environments):
-        if not re.fullmatch(SITE_PART, word):
-            raise InputError(f"{word!r} cannot name a node or an environment: use a-z, 0-9 and inner hyphens")
-    os.environ[ENVIRONMENTS_VARIABLE] = json.dumps({key: _interpreter(path) for key, path in environments.items()})
+def start_node(name: str, ip: str, port: int, join: str | None, store_bytes: int | None) -> QuietNode:
+    """Start the head, listening on `port`, unless there is a cluster to `join`. The node offers our environments."""
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise InputError(f"{name!r} cannot name a node: use a-z, 0-9 and inner hyphens")
     if join:
         require_listener(join)
     require_token(create=not join)
@@ -56,9 +48,3 @@ def start_node(
         dashboard_agent_listen_port=0,
     )
     return QuietNode(parameters, head=not join)
-
-
-def _interpreter(path: str) -> str:
-    if (found := shutil.which(path)) is None:
-        raise InputError(f"{path!r} is not a Python interpreter that can be run")
-    return os.path.abspath(found)  # not resolved: a virtual environment's interpreter is a link

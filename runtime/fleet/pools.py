@@ -61,7 +61,7 @@ class ClusterDisposableWorkers(DisposableWorkers):
         return self._cluster.like(device)
 
     def _connection(self, device: DeviceId) -> Connect:
-        if not device.site:
+        if not device.node:
             return super()._connection(device)
         return partial(self._cluster.transport, device, _DISPOSABLE_GRACE, False)
 

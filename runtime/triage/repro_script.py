@@ -3,6 +3,8 @@
 Once the fault is mended it exits 0. report.md says what must be installed.
 """
 
+from __future__ import annotations
+
 import json
 import os
 import sys

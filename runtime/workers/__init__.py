@@ -1,5 +1,6 @@
 """Devices in supervised processes, so that a driver's crash or hang is a result and not an outage."""
 
+from twinfer.runtime.errors import CrashError
 from twinfer.runtime.workers.host import default_memory_budget
 from twinfer.runtime.workers.messages import MAX_CALLS, Call, Request, Run, SequenceStep
 from twinfer.runtime.workers.pools import DisposableWorkers, Listing, ServingWorkers, list_devices
@@ -9,7 +10,6 @@ from twinfer.runtime.workers.sources import ModelFiles, ModelSource
 from twinfer.runtime.workers.transport import (
     INLINE_COPY_BYTES,
     Connect,
-    CrashError,
     LocalTransport,
     PendingCall,
     Transport,

@@ -34,7 +34,7 @@ def list_devices(connect: Connect = ProcessTransport) -> Listing:
     devices = []
     unavailable = {}
     with contextlib.closing(Worker(connect, longest_pause=0)) as worker:
-        for family in catalog.families():
+        for family in catalog.families() + catalog.list_environment_families():
             try:
                 devices += worker.survey(family)
             except TwinferError as error:

@@ -8,7 +8,6 @@ import contextlib
 import itertools
 import logging
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -17,11 +16,11 @@ import time
 from functools import partial
 from typing import IO, Any
 
-from twinfer.runtime.errors import DeadlineError, DeviceError
+from twinfer.runtime.errors import CrashError, DeadlineError, DeviceError
 from twinfer.runtime.workers import serialisation
 from twinfer.runtime.workers.channel import Channel
 from twinfer.runtime.workers.messages import Request
-from twinfer.runtime.workers.transport import INLINE_COPY_BYTES, CrashError, PendingCall, wait_in_thread
+from twinfer.runtime.workers.transport import INLINE_COPY_BYTES, PendingCall, wait_in_thread
 
 logger = logging.getLogger(__name__)
 
@@ -98,11 +97,7 @@ class ProcessTransport:
             self._process.wait(2)
         self.kill_and_reap()
         self._relay.join(1)
-        code = self._process.returncode
-        name = next((known.name for known in signal.Signals if -known == code), None)
-        cause = f"died of {name} ({signal.strsignal(-code)})" if name else f"exited with status {code}"
-        last_words = "; it last printed:\n" + "\n".join(self._output) if self._output else ""
-        return CrashError(f"the device's worker {cause}{last_words}", name)
+        return CrashError.of_exit("the device's worker", self._process.returncode, list(self._output))
 
     def _take_channel(self) -> Channel:
         with self._lock:

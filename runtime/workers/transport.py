@@ -8,7 +8,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
-from twinfer.runtime.errors import DeviceError
 from twinfer.runtime.workers.host import Host
 from twinfer.runtime.workers.messages import Request
 
@@ -23,20 +22,6 @@ _WAITERS = ThreadPoolExecutor(256, "worker-wait")
 
 def wait_in_thread(blocking: Callable[..., Result], *arguments: Any) -> asyncio.Future[Result]:
     return asyncio.get_running_loop().run_in_executor(_WAITERS, blocking, *arguments)
-
-
-class CrashError(DeviceError):
-    """The worker died."""
-
-    def __init__(self, message: str, signal: str | None = None) -> None:
-        super().__init__(message)
-        self.signal = signal
-        """This is the signal's name, such as "SIGFPE", if one was the cause."""
-
-    @property
-    def was_killed(self) -> bool:
-        """Tell whether it was ended from outside, which says nothing against its calls."""
-        return self.signal in ("SIGKILL", "SIGTERM")
 
 
 class PendingCall(ABC):

@@ -11,7 +11,7 @@ from typer import Exit, Option
 
 from twinfer.service.cli import options, terminal
 from twinfer.service.cli.terminal import plain, say
-from twinfer.service.cli.workers import disposable_workers
+from twinfer.service.cli.workers import add_environments, disposable_workers
 
 if TYPE_CHECKING:
     from twinfer.runtime.diff import Comparison, DeviceResult, DiffReport
@@ -40,12 +40,14 @@ def diff(
     as_json: options.Json = False,
     html: options.Html = None,
     ray: options.Ray = None,
+    environments: options.Environments = None,
 ) -> None:
     """Compare devices with a baseline. Exits 1 on a mismatch, and 3 without a result to compare."""
     from twinfer.runtime import diff as diffing
     from twinfer.runtime.npz import save
     from twinfer.service.cli.files import OpenModel
 
+    add_environments(environments)
     with terminal.progress_bar("reading the model") as progress, disposable_workers(ray) as workers:
         model = OpenModel(xml, weights)
         request = replace(

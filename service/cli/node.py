@@ -7,7 +7,8 @@ from typing import Annotated
 
 from typer import Option
 
-from twinfer.runtime.errors import DeviceError, InputError
+from twinfer.runtime.errors import DeviceError
+from twinfer.service.cli.workers import add_environments
 
 
 def node(
@@ -30,11 +31,9 @@ def node(
     """Make this machine a node of a Ray cluster, until it is stopped. Prints the cluster's address."""
     from twinfer.runtime.fleet.launch import start_node
 
-    if bad := [text for text in environments or () if "=" not in text]:
-        raise InputError(f"--environment takes NAME=PYTHON, not {bad[0]!r}")
-    pythons = dict(text.split("=", 1) for text in environments or ())
+    add_environments(environments)
     name = name or re.sub("[^a-z0-9]+", "-", socket.gethostname().lower().partition(".")[0])
-    running = start_node(name, ip, port, join, pythons, store_mib and store_mib << 20)
+    running = start_node(name, ip, port, join, store_mib and store_mib << 20)
     print(running.gcs_address, flush=True)
     while not (dead := running.dead_processes()):
         time.sleep(1)

@@ -34,6 +34,15 @@ PluginOptions = Annotated[
     list[str] | None,
     Option("--option", metavar="KEY=VALUE", help="A plugin option, for every OV: device under test. Repeat it."),
 ]
+Environments = Annotated[
+    list[str] | None,
+    Option(
+        "--environment",
+        "--environments",
+        metavar="NAME=PYTHON",
+        help="Another Python with openvino in it, whose plugins are +NAME/OV:CPU and so on. Repeat it.",
+    ),
+]
 Ray = Annotated[str | None, Option(metavar="HOST:PORT", help="Use the devices of this Ray cluster.")]
 Json = Annotated[bool, Option("--json", help="Print JSON in place of a table.")]
 Html = Annotated[

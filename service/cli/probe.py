@@ -12,7 +12,7 @@ from typer import Argument, Exit, Option
 
 from twinfer.service.cli import options, terminal
 from twinfer.service.cli.terminal import plain, say
-from twinfer.service.cli.workers import disposable_workers
+from twinfer.service.cli.workers import add_environments, disposable_workers
 
 if TYPE_CHECKING:
     from twinfer.runtime.probe import ProbeReport
@@ -46,6 +46,7 @@ def probe(
     timeout: options.Timeout = 60.0,
     html: options.Html = None,
     ray: options.Ray = None,
+    environments: options.Environments = None,
 ) -> None:
     """Run every op's samples, and random graphs, on a device. Exits 1 if any is wrong or crashes."""
     from twinfer.runtime import probe as probing
@@ -54,6 +55,7 @@ def probe(
     folder = new_folder(output, "probe")
     graphs = random if random is not None else 0 if ops or types else 100
     selection = probing.Selection(options.listed(ops), options.listed(types), graphs, seed, every)
+    add_environments(environments)
     with terminal.progress_bar("starting") as progress, disposable_workers(ray) as workers:
         seconds = math.inf if budget is None else budget
         report = probing.sharded_probe(

@@ -7,6 +7,7 @@ from typer import Option
 
 from twinfer.service.cli import options
 from twinfer.service.cli.terminal import complain, print_json, print_table, progress_bar, say
+from twinfer.service.cli.workers import add_environments
 
 _SHOWN = 6
 
@@ -21,6 +22,7 @@ def run(
     weights: options.Weights = None,
     timeout: options.Timeout = options.TIMEOUT,
     as_json: options.Json = False,
+    environments: options.Environments = None,
 ) -> None:
     """Run a model once on one device."""
     from twinfer.runtime.diff.compare import plain_value
@@ -29,6 +31,7 @@ def run(
     from twinfer.runtime.workers import ServingWorkers
     from twinfer.service.cli.files import OpenModel
 
+    add_environments(environments)
     with progress_bar("reading the model") as progress, ServingWorkers() as workers:
         model = OpenModel(xml, weights)
         result = workers.run(device, model.files, model.inputs(inputs, shape, seed), timeout, progress)

@@ -8,6 +8,8 @@ from pydantic.fields import FieldInfo
 from typer import Option
 
 from twinfer.runtime.errors import InputError
+from twinfer.service.cli import options
+from twinfer.service.cli.workers import add_environments
 from twinfer.service.settings import Settings
 
 
@@ -15,6 +17,10 @@ def serve(**flags: Any) -> None:
     """Serve models over HTTP and gRPC. Every option is also a variable: --api-key is TWINFER_API_KEY."""
     from twinfer.service import server
 
+    if texts := flags.pop("environments"):
+        if flags["ray"]:
+            raise InputError("with --ray the devices are the nodes', so give --environment to `twinfer node`")
+        add_environments(texts)
     try:
         settings = Settings(**{name: value for name, value in flags.items() if value not in (None, False)})
     except ValidationError as error:
@@ -32,6 +38,8 @@ def _flag(name: str) -> str:
 
 def _option(name: str, field: FieldInfo) -> inspect.Parameter:
     """Typer only collects the text. The settings convert it, as they do a variable's."""
+    if name == "environments":  # it may be repeated, as in the other commands
+        return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=options.Environments)
     kind, unset = (bool, False) if field.annotation is bool else (str | None, None)
     default = getattr(field.default, "human_readable", lambda: field.default)()
     described = Option(_flag(name), help=field.description, show_default=str(default) if default else False)

@@ -10,7 +10,7 @@ from typer import Exit, Option
 
 from twinfer.service.cli import options, terminal
 from twinfer.service.cli.terminal import say
-from twinfer.service.cli.workers import disposable_workers
+from twinfer.service.cli.workers import add_environments, disposable_workers
 
 if TYPE_CHECKING:
     from twinfer.runtime.triage import TriageResult
@@ -40,6 +40,7 @@ def triage(
     as_json: options.Json = False,
     html: options.Html = None,
     ray: options.Ray = None,
+    environments: options.Environments = None,
 ) -> None:
     """Find the layers that a device gets wrong, and shrink them to a reproducer. Exits 1 if there are any."""
     from twinfer.runtime import triage as triaging
@@ -47,6 +48,7 @@ def triage(
     from twinfer.service.cli.files import OpenModel, new_folder
 
     folder = new_folder(output, "repro")
+    add_environments(environments)
     with terminal.progress_bar("reading the model") as progress, disposable_workers(ray) as workers:
         model = OpenModel(xml, weights)
         request = replace(

@@ -9,6 +9,13 @@ if TYPE_CHECKING:
     from twinfer.runtime.workers import DisposableWorkers, Listing
 
 
+def add_environments(texts: list[str] | None) -> None:
+    """Take up the environments that the flags and the variable name, and refuse any that cannot run."""
+    from twinfer.runtime.devices import catalog, environments
+
+    catalog.add_environments(environments.parse(texts or ()))
+
+
 def device_listing(ray: str | None) -> Listing:
     if ray:
         from twinfer.runtime.fleet.cluster import joined

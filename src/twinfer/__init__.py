@@ -14,7 +14,7 @@ from twinfer.runtime.errors import (
 )
 
 if TYPE_CHECKING:
-    from twinfer._api import Model, devices, diff, load
+    from twinfer._api import Model, add_environment, devices, diff, load
 
 __all__ = [
     "DeadlineError",
@@ -25,6 +25,7 @@ __all__ = [
     "ModelError",
     "TwinferError",
     "UnsupportedError",
+    "add_environment",
     "devices",
     "diff",
     "load",

@@ -55,6 +55,11 @@ def _read(files: ModelFiles) -> Graph:
     return graph
 
 
+def add_environment(name: str, python: PathLike) -> None:
+    """Offer the OpenVINO of another Python environment, given by its interpreter, as the devices `+NAME/OV:...`."""
+    catalog.add_environments({name: os.fspath(python)})
+
+
 def devices() -> list[DeviceInfo]:
     return list(list_devices(LocalTransport).devices)
 
