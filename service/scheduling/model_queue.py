@@ -12,7 +12,7 @@ from twinfer.service.models.model import Model
 
 _DISPATCH_SECONDS = 0.004
 """Calls that together take less than this share one dispatch, as the round trip costs more than they do."""
-_QUICK_CALL_SECONDS = 0.00025
+_QUICK_CALL_SECONDS = 0.0005
 """Calls quicker than this are mostly Python, which a second stream cannot run any sooner."""
 _FORGETTING = 1.05
 """The quickest recent time grows by this factor with each call that is slower."""
