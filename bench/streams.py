@@ -53,9 +53,12 @@ def measure_memory(process: psutil.Process) -> float:
 def measure_openvino(xml: Path, feeds: list[Feed], seconds: float) -> Measurement:
     from openvino_peer import openvino
 
+    model = openvino.Core().read_model(xml)
+    model.reshape({name: array.shape for name, array in feeds[0].items()})  # it is quickest with static shapes
+
     def compile_for(hint: str) -> Any:
         settings = {"PERFORMANCE_HINT": hint, "INFERENCE_PRECISION_HINT": "f32", "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
-        return openvino.Core().compile_model(xml, "CPU", settings)
+        return openvino.Core().compile_model(model, "CPU", settings)
 
     def call_alone() -> Record:
         request = compile_for("LATENCY").create_infer_request()
@@ -200,7 +203,7 @@ class Bench:
             for caller, record in (*enumerate(result.crowd), (0, result.lone)):
                 self._check(name, engine, caller, record)
 
-    def measure_interference(self, long_batch: int) -> list[list[str]]:
+    def measure_interference(self, long_batch: int) -> list[str]:
         """Time the quickest model over gRPC, alone and then beside large batches of the slowest."""
         short, *_, long = sorted(self.results, key=lambda name: np.median(self.results[name][LIBRARY].lone.latencies))
         with start_server(self.folder, [short, long]) as server:
@@ -214,7 +217,7 @@ class Bench:
         own, p99 = find_percentile_ms([alone], 50), find_percentile_ms([beside], 99)
         described = f"{long} at batch {long_batch}, {find_percentile_ms([long_calls], 50):,.0f} ms"
         figures = own, find_percentile_ms([alone], 99), find_percentile_ms([beside], 50), p99, p99 - own
-        return [[short, described, *(f"{figure:.1f}" for figure in figures), verdict(p99 - own, 50)]]
+        return [short, described, *(f"{figure:.1f}" for figure in figures), verdict(p99 - own, 50)]
 
     def _make_feeds(self, name: str) -> list[Feed]:
         batch = WORKLOADS[name].feed(self.caller_count)
@@ -264,7 +267,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", default=NAMES, help=f"by default, {', '.join(NAMES)}")
     parser.add_argument("--callers", type=int, default=16)
     parser.add_argument("--seconds", type=float, default=3, help="of load on each engine with each model")
-    parser.add_argument("--long-batch", type=int, default=128, help="of the long call that a short one runs beside")
+    parser.add_argument("--long-batches", type=int, nargs="+", default=[32, 128], help="of the long calls")
     options = parser.parse_args()
     for name in options.names:
         if name not in WORKLOADS or not WORKLOADS[name].xml(options.folder).exists():
@@ -281,7 +284,9 @@ def main() -> None:
         print_table("Resident memory, MB", header, describe_memory(bench.results, options.callers))
         if len(bench.results) > 1:
             header = ["short call", "long call", "alone: p50", "p99", "beside: p50", "p99", "p99 over own", "target"]
-            print_table("A short call beside a long one, ms", header, bench.measure_interference(options.long_batch))
+            print_table(
+                "A short call beside a long one, ms", header, map(bench.measure_interference, options.long_batches)
+            )
 
 
 if __name__ == "__main__":

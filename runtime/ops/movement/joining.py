@@ -18,12 +18,18 @@ from twinfer.runtime.lowering.tensors import Index, Tensor
 from twinfer.runtime.op import Operand, common_type, op
 from twinfer.runtime.ops.movement.base import RANK_8, Movement, axis_in, edge, listed, presume, require_controls
 from twinfer.runtime.ops.samples import Sample, fixed, given, normal, wide
-from twinfer.runtime.shapes import Dim, Shape, axis_of, require, same_shape
+from twinfer.runtime.shapes import Dim, Shape, axis_of, least, require, same_shape
 from twinfer.runtime.traits import Trait
 
 _MOST_PIECES = 48
 _PIECES_IN_A_GROUP = 16
 """More pieces are joined in groups first, since a GPU's compiler takes minutes over a kernel with hundreds of them."""
+_MOST_TERMS = 8
+
+
+def _hide_terms(total: Dim) -> Dim:
+    """Return a sum of lengths as one size, which the host works out and index arithmetic does not multiply out."""
+    return total if isinstance(total, int) else least(total, 2**62)
 
 
 @op(1)
@@ -43,7 +49,7 @@ class Concat(Movement):
             so_far, own = (s[:axis] + s[axis + 1 :] for s in (shape, x.shape))
             across = same_shape(so_far, own, f"the sizes off axis {axis}")
             shape = (*across[:axis], shape[axis] + x.shape[axis], *across[axis:])
-        return shape
+        return placed(shape, [axis], [_hide_terms(shape[axis])]) if len(rest) >= _MOST_TERMS else shape
 
     def reference(self, *pieces: np.ndarray) -> np.ndarray:
         return np.concatenate(pieces, self.axis)
@@ -56,6 +62,8 @@ class Concat(Movement):
             groups = (filled[n : n + _PIECES_IN_A_GROUP] for n in range(0, len(filled), _PIECES_IN_A_GROUP))
             return self.lower(k, *(self.lower(k, *group) for group in groups))
         starts = _find_starts([x.shape[axis] for x in filled])
+        if len(filled) > _MOST_TERMS:
+            starts = list(map(_hide_terms, starts))
 
         def select_piece(i: Index, low: int, high: int) -> Expr:
             if high - low > 1:

@@ -173,3 +173,18 @@ def test_bad_operands_are_refused_as_soon_as_they_are_known(type_name, operands,
     for name in ("REF", "CPU"):
         with pytest.raises(InputError, match=cause):
             applied(name, type_name, np.zeros((2, 3), np.int64), *operands, **attributes)
+
+
+@pytest.mark.parametrize("name", ["CPU", "GPU"])
+@pytest.mark.parametrize("count", [12, pytest.param(300, marks=pytest.mark.sweep)])
+def test_many_pieces_of_any_lengths_are_joined_by_one_program(name, count):
+    pieces = [parameter(f"x{n}", DType.f32, (ANY, 2)) for n in range(count)]
+    executable = device(name).compile(
+        model(pieces, layer("Reshape", layer("Concat", *pieces), [-1], special_zero=False))
+    )
+    kernels = set()
+    for period in (3, 5):
+        inputs = [np.full((1 + n % period, 2), n, np.float32) for n in range(count)]
+        np.testing.assert_array_equal(executable.run(inputs).outputs[0], np.concatenate(inputs).ravel())
+        kernels.add(len(executable.sources()))
+    assert len(kernels) == 1
