@@ -14,7 +14,7 @@ from twinfer.runtime.diff.bounds import MASK, RUINED, measure_damage
 from twinfer.runtime.diff.noise import varying
 from twinfer.runtime.diff.simulation import Rounding
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.graph import Graph, Node, Value
+from twinfer.runtime.graph import ControlFlowOp, Graph, Node, Value
 from twinfer.runtime.triage.case import ReferenceCase, simulate
 from twinfer.runtime.triage.ddmin import ddmin
 from twinfer.runtime.triage.result import Fault
@@ -27,10 +27,15 @@ _MOST_RUNS = 80
 
 
 def mark_precise(graph: Graph, names: Collection[str]) -> Graph:
-    """Return the graph with these layers marked to be kept in f32."""
+    """Return the graph with these layers marked to be kept in f32, in its bodies too."""
 
     def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
-        return replace(node, inputs=inputs, precise=True).outputs if node.name in names else None
+        op = node.op
+        if isinstance(op, ControlFlowOp):
+            op = op.with_bodies(lambda body: mark_precise(body, names))
+        elif node.name not in names:
+            return None
+        return replace(node, op=op, inputs=inputs, precise=node.precise or node.name in names).outputs
 
     return graph.rewritten(rule)
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from twinfer.runtime.errors import InputError, ModelError, TwinferError
-from twinfer.service.cli import bench, devices, diff, node, passes, probe, run, serve, triage
+from twinfer.service.cli import bench, devices, diff, mend, node, passes, probe, quant_compare, run, serve, triage
 from twinfer.service.cli.terminal import BAD_REQUEST, NO_RESULT, complain
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
@@ -18,6 +18,8 @@ for command in (
     run.run,
     diff.diff,
     triage.triage,
+    mend.mend,
+    quant_compare.quant_compare,
     probe.probe,
     probe.probe_compare,
     bench.bench,
