@@ -70,7 +70,7 @@ class Bench:
             yield ["geometric mean of the first six", "", "", "", f"{mean:.2f}", verdict(mean, 1.10)]
 
     def quantised_rows(self, workloads: Sequence[Workload]) -> Iterator[list[str]]:
-        """The two may be within a percent, so they take many short turns."""
+        """The two may be within a percent, so they alternate in many short rounds."""
         for workload in (w for w in workloads if w.unquantised):
             pair = [workload, WORKLOADS[workload.unquantised]]
             runs = {w.name: ENGINES[OURS](w.xml(self.folder), self.threads) for w in pair}

@@ -27,7 +27,7 @@ PARTS = {"server": ("twinfer serve", "ray::ServeReplica"), "proxy": ("ray::Proxy
 
 
 def largest(shape):
-    """Next to no work, so that the time is the trip's."""
+    """Return a model with next to no work, so that only the round trip is timed."""
     x = parameter("x", DType.f32, shape)
     return model([x], layer("ReduceMax", x, constant("axes", list(range(len(shape))))))
 

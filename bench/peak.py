@@ -14,17 +14,17 @@ from twinfer.kernels.ir.expr import F32, const, node, var
 from twinfer.kernels.ir.kernel import Buffer, Kernel, Store
 from twinfer.kernels.ir.opcodes import Opcode
 
-_CHAINS, _TRIPS, _POINTS_FOR_A_THREAD = 12, 20_000, 2048
+_CHAINS, _ITERATIONS, _POINTS_FOR_A_THREAD = 12, 20_000, 2048
 
 
 def flops(threads: int) -> float:
-    point, trip = var(0, const(_POINTS_FOR_A_THREAD * threads)), var(1, const(_TRIPS))
+    point, iteration = var(0, const(_POINTS_FOR_A_THREAD * threads)), var(1, const(_ITERATIONS))
     chains = [node(Opcode.CARRY, F32, (), 2 + n) for n in range(_CHAINS)]
     firsts, nexts = [(point + n).to(F32) for n in range(_CHAINS)], [fn.fma(x, 0.75, 1.0) for x in chains]
-    fold = node(Opcode.FOLD, F32, (trip.extent, trip, *chains, *firsts, *nexts), _CHAINS)
+    fold = node(Opcode.FOLD, F32, (iteration.extent, iteration, *chains, *firsts, *nexts), _CHAINS)
     total = functools.reduce(operator.add, (node(Opcode.ITEM, F32, (fold,), n) for n in range(_CHAINS)))
     backend = CpuBackend(threads)
     routine = backend.schedule(Kernel((point,), (Store(Buffer(0, F32), point, total),)))
     batch, output = backend.prepare([Launch(routine, (0,), ())]), backend.allocate(4 * point.extent.value)
     fastest = min(seconds(lambda: batch.run([output], ())) for _ in range(100))
-    return 2 * _CHAINS * _TRIPS * point.extent.value / fastest
+    return 2 * _CHAINS * _ITERATIONS * point.extent.value / fastest

@@ -21,9 +21,9 @@ from twinfer.runtime.deadline import Deadline, check_deadline
 from twinfer.runtime.devices import catalog
 from twinfer.runtime.devices.base import DeviceInfo, State
 from twinfer.runtime.devices.catalog import DeviceId
+from twinfer.runtime.devices.context_pool import ContextPool
 from twinfer.runtime.devices.machine import machine_facts
 from twinfer.runtime.errors import DeadlineError, DeviceError, LimitError, NoRoomError, TwinferError, UnsupportedError
-from twinfer.runtime.workers.contexts import ContextPool
 from twinfer.runtime.workers.messages import Call, Request, Run, SequenceStep
 from twinfer.runtime.workers.sequences import SequenceStates
 from twinfer.runtime.workers.sources import ModelSource

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import threading
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -19,8 +20,6 @@ from twinfer.runtime.workers import DisposableWorkers, LocalTransport, ModelFile
 
 PathLike = str | os.PathLike[str]
 
-_MOST_CONTEXTS = 2 * (os.cpu_count() or 1)
-
 
 class Model:
     """A model on a device in this process, made by `load`. Calls from several threads run side by side."""
@@ -28,8 +27,9 @@ class Model:
     def __init__(self, graph: Graph, device: str) -> None:
         wanted = catalog.DeviceId.parse(device)
         self._signature = Signature.of(graph)
-        self._contexts = ContextPool(catalog.find(wanted).compile(graph, wanted.precision), _MOST_CONTEXTS)
         self.device = catalog.find(wanted).info
+        self._contexts = ContextPool(self.device, catalog.find(wanted).compile(graph, wanted.precision))
+        self._streams = threading.Semaphore(self._contexts.most_streams)
         self.inputs, self.outputs = self._signature.inputs, self._signature.outputs
         self.fallback_layers = 0
         """In the last call, the reference computed this many layers in the device's place."""
@@ -37,8 +37,12 @@ class Model:
     def __call__(self, inputs: Mapping[str, Any], state: State | None = None) -> dict[str, np.ndarray]:
         """Return the outputs by name. Pass one dict as `state` to successive calls of a model that has variables."""
         arrays = self._signature.arrange(self._signature.convert_inputs(inputs.items()))
-        with self._contexts.borrow() as context:
-            outcome = context.run(arrays, state)
+        with self._streams:
+            context = self._contexts.take(1)
+            try:
+                outcome = context.run(arrays, state)
+            finally:
+                self._contexts.give_back(context, 1)
         self.fallback_layers = outcome.fallback_layers
         return {spec.name: array for spec, array in zip(self.outputs, outcome.outputs, strict=True)}
 

@@ -15,8 +15,7 @@ from running import assert_agree, device, run
 import twinfer
 from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.deadline import Deadline
-from twinfer.runtime.devices.base import Executable
-from twinfer.runtime.devices.context_pool import ContextPool
+from twinfer.runtime.devices.base import Executable, Outcome
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import DeadlineError
 from twinfer.runtime.graph import Extent
@@ -88,25 +87,22 @@ def test_the_library_runs_calls_from_threads_at_the_same_time(name, tmp_path, mo
             assert_agree(graph, [outputs["y0"]], wanted, 1e-4)
 
 
-def test_a_device_without_contexts_takes_one_call_at_a_time():
-    class Lone(Executable):
-        busy = threading.Lock()
+def test_a_device_without_contexts_takes_one_call_at_a_time(tmp_path, monkeypatch):
+    busy = threading.Lock()
 
+    class Lone(Executable):
         def run(self, inputs, state=None, deadline=None):
-            was_free = self.busy.acquire(blocking=False)
+            was_free = busy.acquire(blocking=False)
             time.sleep(0.001)
             if was_free:
-                self.busy.release()
-            return was_free
+                busy.release()
+            return Outcome([was_free])
 
-    contexts = ContextPool(Lone(), 8)
-
-    def call(_):
-        with contexts.borrow() as context:
-            return context.run([])
-
+    stored(perceptron(), tmp_path)
+    monkeypatch.setattr(type(device("REF")), "compile", lambda *_: Lone())
+    loaded, (x,) = twinfer.load(tmp_path / "model.xml", "REF"), rows(1)
     with ThreadPoolExecutor(8) as pool:
-        assert all(pool.map(call, range(40)))
+        assert all(pool.map(lambda _: loaded({"x": x})["y0"], range(40)))
 
 
 @COMPILED
