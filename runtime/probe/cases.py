@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,13 +11,18 @@ import numpy as np
 
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError, TwinferError
+from twinfer.runtime.ops.elementwise.base import Elementwise
 from twinfer.runtime.ops.registry import definitions, versions_of
 from twinfer.runtime.ops.samples import Case, Variant, variants
 from twinfer.runtime.probe.random_graphs import random_case
+from twinfer.runtime.traits import Trait
 from twinfer.runtime.triage.case import ReferenceCase
 from twinfer.runtime.triage.shrink import indices_in_range, resize
 
 RANDOM = "(random graphs)"
+
+_OUTSIDE_DOMAIN = re.compile("out of range|undefined|no sense|are bad|not finite|no inverse|no keys|empty range")
+"""With these words, a sample's `differs` puts the difference down to the input and not to OpenVINO."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,12 @@ class ProbeCase:
     type: str
     make: Callable[[], ReferenceCase | None]
     """This builds the case, or gives None if the op does not take this edge shape."""
+    sample: str
+    """The versions and the shapes of one sample share this."""
+    make_control: Callable[[], ReferenceCase | None] = lambda: None
+    """This builds the same case in the sample's first type, if it is in another."""
+    undefined: str = ""
+    """If the sample is outside its op's domain in a way that only the op knows, this says how."""
 
 
 def cases(selection: Selection) -> list[ProbeCase]:
@@ -50,7 +62,7 @@ def cases(selection: Selection) -> list[ProbeCase]:
         raise InputError(f"there is no type {min(unknown)!r}; the types are {', '.join(DType.__members__)}")
     found = list(_samples(selection))
     for seed in range(selection.seed, selection.seed + selection.random_graphs):
-        found.append(ProbeCase(f"random{seed}", RANDOM, "mixed", partial(_random, seed)))
+        found.append(ProbeCase(f"random{seed}", RANDOM, "mixed", partial(_random, seed), str(seed)))
     order = np.random.default_rng(selection.seed).permutation(len(found))
     return [found[n] for n in order[selection.first :: selection.every]]
 
@@ -72,13 +84,25 @@ def _samples(selection: Selection) -> Iterator[ProbeCase]:
                     "one": partial(_edge, 1),
                     "empty": partial(_edge, 0),
                 }
+            control = variant._replace(dtype=(variant.sample.types or definition.types)[0])
             for form, make in forms.items():
                 yield ProbeCase(
                     f"{variant}-{form}",
                     definition.type_name,
                     variant.dtype.name,
                     partial(make, variant, selection.seed),
+                    f"{definition.type_name}-sample{variant.number}",
+                    partial(make, control, selection.seed) if control != variant else lambda: None,
+                    _find_declared_violation(variant),
                 )
+
+
+def _find_declared_violation(variant: Variant) -> str:
+    """Return the sample's own words, for the ops whose values `domain.py` does not check."""
+    definition, note = variant.definition, variant.sample.differs
+    looks_up = Trait.INDEXES in definition.traits and "ind" in note
+    is_checked = looks_up or issubclass(definition, Elementwise) or definition.type_name.startswith("Convert")
+    return note if not is_checked and _OUTSIDE_DOMAIN.search(note) else ""
 
 
 def _with_reference(case: Case) -> ReferenceCase:

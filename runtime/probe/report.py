@@ -11,12 +11,22 @@ from xml.etree.ElementTree import Element, ElementTree, SubElement
 
 import msgspec
 
+from twinfer.runtime.diff.report import Verdict
 from twinfer.runtime.errors import InputError
 from twinfer.runtime.triage import Fault
 
-CaseOutcome = Literal["pass", "fallback", "unsupported", "wrong", "crash"]
-"""The outcomes run from best to worst. With "fallback" the outputs were right, but the reference had a hand in them."""
+CaseOutcome = Literal["pass", "fallback", "undefined", "unsupported", "wrong", "crash"]
+"""The outcomes run from best to worst. With "fallback" the outputs were right, but the reference had a hand in them.
+
+With "undefined" the device differs from the reference, but only where the specification defines no one answer.
+"""
+Certainty = Literal["certain", "likely", "doubtful"]
+"""A fault breaks the specification; or IEEE 754 or one of twinfer's choices; or has an input outside the domain."""
+Harm = Literal["wrong values", "crash", "error", "lost precision", "special values"]
+"""The worst comes first. With "special values" the fault needs a NaN or an infinity."""
 FAILING = ("wrong", "crash")
+
+_JUNIT_TAGS = {"wrong": "failure", "crash": "error", "unsupported": "skipped", "undefined": "skipped"}
 
 
 @dataclass
@@ -26,14 +36,20 @@ class CaseResult:
     type: str
     outcome: CaseOutcome
     detail: str = ""
+    reason: str = ""
+    """This says why an "undefined" case is no fault."""
 
 
 @dataclass
 class Group:
-    """The cases that fail for one cause, described by the first."""
+    """A group is one finding: the cases that fail for one cause, described by the reproducer of the first."""
 
     fault: Fault
     cases: list[str] = field(default_factory=list)
+    type: str | None = None
+    """This is the reproducer's element type. Reports that were written before findings were ranked lack all three."""
+    certainty: Certainty | None = None
+    harm: Harm | None = None
 
 
 @dataclass
@@ -41,6 +57,7 @@ class ProbeReport:
     device: dict[str, Any]
     cases: list[CaseResult] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
+    """The finding that is most worth filing comes first."""
     complete: bool = True
     """This is False if the budget ended the probe."""
     seed: int = 0
@@ -62,21 +79,29 @@ class ProbeReport:
     def counts(self) -> Counter[str]:
         return Counter(case.outcome for case in self.cases)
 
+    @property
+    def verdict(self) -> Verdict:
+        counts = self.counts()
+        if self.groups or any(counts[outcome] for outcome in FAILING):
+            return "mismatch"
+        return "match" if counts["pass"] else "error"
+
     def _junit(self) -> Element:
         counts = self.counts()
         totals = {
             "tests": len(self.cases),
             "failures": counts["wrong"],
             "errors": counts["crash"],
-            "skipped": counts["unsupported"],
+            "skipped": counts["unsupported"] + counts["undefined"],
         }
         suite = Element(
             "testsuite", {key: str(n) for key, n in totals.items()}, name=f"twinfer probe {self.device['id']}"
         )
         for case in self.cases:
             entry = SubElement(suite, "testcase", classname=case.op, name=case.name)
-            if tag := {"wrong": "failure", "crash": "error", "unsupported": "skipped"}.get(case.outcome):
-                SubElement(entry, tag, message="".join(filter(str.isprintable, case.detail)))
+            if tag := _JUNIT_TAGS.get(case.outcome):
+                message = f"{case.reason}: {case.detail}" if case.reason else case.detail
+                SubElement(entry, tag, message="".join(filter(str.isprintable, message)))
         return suite
 
 

@@ -13,6 +13,7 @@ from twinfer.runtime.devices.base import Progress
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.errors import NodeLostError
 from twinfer.runtime.probe.cases import Selection
+from twinfer.runtime.probe.findings import rank
 from twinfer.runtime.probe.report import ProbeReport
 from twinfer.runtime.probe.run import probe
 from twinfer.runtime.triage.trials import CancelledError
@@ -82,5 +83,6 @@ def _merge(device: str, shards: list[ProbeReport]) -> ProbeReport:
         for group in shard.groups:
             group.fault.reproducer = f"{_name(number)}/{group.fault.reproducer}"
             report.groups.append(group)
+    rank(report.groups)
     report.cases.sort(key=lambda case: case.name)
     return report

@@ -35,6 +35,7 @@ def write_bundle(folder: Path, fault: Fault, failure: Failure, runner: TrialRunn
         (folder / "kernels").mkdir(exist_ok=True)
         (folder / "kernels" / re.sub(r"[^\w.-]|^\.", "_", name)).write_text(text, encoding="utf-8")
     settings = _settings(failure, runner)
+    settings["seen"] = fault.baseline.sentence if fault.baseline else f"It was seen on {runner.info.driver}."
     (folder / "repro.json").write_text(json.dumps(settings, indent=2))
     family = catalog.family_of(runner.device)
     (folder / "repro.py").write_text(_script(family.runner_source()), encoding="utf-8")

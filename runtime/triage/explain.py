@@ -207,12 +207,3 @@ def control_fails(runner: TrialRunner, failure: Failure) -> bool:
     node = Node("control", reshape(special_zero=False), (x, constant("shape", [-1])))
     graph = Graph((Port("x", x),), (Port("y", node.outputs[0]),))
     return runner.test(ReferenceCase(graph, [ReferenceCall([wide.reshape(1, -1)], [wide.reshape(-1)])])) is not None
-
-
-def basis(case: ReferenceCase) -> str:
-    """Say what the expected values rest on."""
-    choices = {node.op.type_name: " ".join(node.op.choices.split()) for node in case.layers if node.op.choices}
-    if not choices:
-        return "The baseline follows the specification here."
-    stated = " ".join(f"{kind}: {choice}" for kind, choice in choices.items())
-    return f"The baseline follows the specification, and where that is silent, twinfer's documented choices. {stated}"

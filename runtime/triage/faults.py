@@ -8,7 +8,8 @@ from pathlib import Path
 
 from twinfer.runtime.graph import Node
 from twinfer.runtime.triage.bundle import write_bundle
-from twinfer.runtime.triage.explain import basis, control_fails, explain
+from twinfer.runtime.triage.choices import describe_basis
+from twinfer.runtime.triage.explain import control_fails, explain
 from twinfer.runtime.triage.result import Fault, Finding
 from twinfer.runtime.triage.trials import Failure, TrialRunner
 
@@ -30,7 +31,7 @@ def describe(layers: Sequence[Node], failure: Failure) -> Fault:
         [f"{node.op.type_name}-{node.op.version}" for node in layers],
         cause,
         sentence,
-        basis(failure.case),
+        describe_basis(failure),
         signal=failure.signal,
         error=failure.error or None,
         where=where,
@@ -56,6 +57,8 @@ def reproduce(runner: TrialRunner, fault: Fault, small: Failure, folder: Path) -
     fault.reproducer_layers = len(case.layers)
     own = describe(case.layers, small)
     own.needs = fault.needs
+    own.caveat = fault.caveat
+    own.baseline = fault.baseline
     own.workaround = fault.workaround
     if fault.explanation.endswith(CONTROL_NOTE):
         own.explanation += CONTROL_NOTE

@@ -12,13 +12,16 @@ from twinfer.runtime.analysis.signature import shape_text
 from twinfer.runtime.boundary import Constant, Parameter
 from twinfer.runtime.devices.base import DeviceInfo
 from twinfer.runtime.devices.machine import machine_facts
+from twinfer.runtime.diff.compare import mismatches
 from twinfer.runtime.graph import Node, Value
 from twinfer.runtime.ir.attributes import write_attributes
 from twinfer.runtime.triage.explain import SENTENCES
+from twinfer.runtime.triage.operands import find_working_type, list_layer_values
 from twinfer.runtime.triage.result import Fault
 from twinfer.runtime.triage.trials import Failure
 
 _LAYERS_SHOWN = 30
+_ELEMENTS_SHOWN = 16
 
 
 def report(
@@ -31,18 +34,22 @@ def report(
 ) -> str:
     case = failure.case
     ops = " → ".join(fault.ops[:5]) + (" ..." if len(fault.ops) > 5 else "")
+    if len(case.layers) == 1:
+        ops += f" of {find_working_type(case.layers[0])}"
     sections = [
         f"# {ops or 'A model without layers'} on {settings['device']}: {SENTENCES[fault.cause]}",
         _fence(fault.explanation),
+        *([fault.baseline.sentence] if fault.baseline else []),
         *([f"It shows only with {' and '.join(fault.needs)}."] if fault.needs else []),
         *([f"The model is right with `{spell_options(fault.workaround)}`."] if fault.workaround else []),
-        fault.basis,
+        fault.caveat or fault.basis,
         "## To reproduce",
         f"Run `python repro.py`, which needs only {requirements}. It prints `MISMATCH` and exits 1, or dies of the "
         "device's signal, until the fault is mended.",
         _fence("\n".join(map(_layer, case.layers[:_LAYERS_SHOWN]))),
         "## Expected and actual",
         _fence("\n".join(_tensors(failure))),
+        *map(_fence, _tabulate_differences(failure)),
         "## Environment",
         _fence("\n".join(f"{name}: {value}" for name, value in _environment(info, settings, failure).items())),
     ]
@@ -87,6 +94,26 @@ def _tensors(failure: Failure) -> Iterator[str]:
     if not failure.is_wrong:
         yield from (_values("expected", array) for array in case.calls[-1].expected[:3])
         yield f"actual: {failure.error}"
+
+
+def _tabulate_differences(failure: Failure) -> Iterator[str]:
+    """Yield a table of the wrong elements for each output, with the operands of a lone elementwise layer."""
+    case = failure.case
+    is_lone = len(case.layers) == len(case.calls) == 1
+    aligned = next((layer.aligned_operands for layer in list_layer_values(case)), None) if is_lone else None
+    for mismatch in failure.mismatches[:3]:
+        if mismatch.comparison.disagreement:
+            continue
+        actual, expected = failure.sides(mismatch)
+        operands = [operand for operand in aligned or () if operand.shape == actual.shape]
+        wrong = np.argwhere(mismatches(actual, expected, mismatch.bound))
+        rows = [["index", *(f"operand {n}" for n in range(len(operands))), "expected", "actual"]]
+        for index in wrong[:_ELEMENTS_SHOWN].tolist():
+            rows.append([str(index), *(str(array[tuple(index)]) for array in (*operands, expected, actual))])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        title = f"{mismatch.comparison.output} differs in {len(wrong)} of {actual.size} elements"
+        yield "\n".join([title + (f"; the first {_ELEMENTS_SHOWN}:" if len(wrong) > _ELEMENTS_SHOWN else ":"), *lines])
 
 
 def _values(label: str, array: np.ndarray) -> str:

@@ -50,6 +50,7 @@ def give_up() -> None:
 
 def main() -> int:
     settings = json.loads((HERE / "repro.json").read_text())
+    print(settings["seen"], file=sys.stderr, flush=True)
     watchdog = threading.Timer(max(settings["timeout"], 30), give_up)
     watchdog.daemon = True
     watchdog.start()

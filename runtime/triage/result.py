@@ -10,6 +10,17 @@ Outlier = Literal["device", "baseline", "expected", "reference"]
 
 
 @dataclass
+class BaselineTrial:
+    """This is what the user's baseline, such as an earlier release, did with a fault's layers."""
+
+    device: str
+    driver: str
+    outcome: str
+    """It is "right", "wrong", or the status of a device that gave no result."""
+    sentence: str
+
+
+@dataclass
 class Fault:
     finding: Finding
     layers: list[str]
@@ -33,6 +44,10 @@ class Fault:
     """This says where the errors lie and by what factor, or how the values were reordered, if that was proved."""
     workaround: dict[str, str] | None = None
     """The whole model was seen to be right with these options."""
+    baseline: BaselineTrial | None = None
+    """This is there if the baseline is another device than the reference. The trial is of the reproducer, if any."""
+    caveat: str | None = None
+    """This says why the device's makers may not see it as a fault."""
 
 
 @dataclass

@@ -27,6 +27,7 @@ from twinfer.runtime.triage.locate import Locator, Suspects
 from twinfer.runtime.triage.outlier import Dissent, check_baseline, check_expected
 from twinfer.runtime.triage.precision import Ruin, find_first_overflow, mark_precise
 from twinfer.runtime.triage.ranking import NO_HARM, RUINOUS, Harm, measure_harm
+from twinfer.runtime.triage.regression import is_right, try_baseline
 from twinfer.runtime.triage.result import DepthPoint, Fault, PrecisionAdvice, TriageResult
 from twinfer.runtime.triage.rounding import is_rounding
 from twinfer.runtime.triage.shrink import shrink
@@ -77,6 +78,7 @@ def triage(
         runner.deadline += budget * (1 - _SEARCH_SHARE)
         work.blame_precision()
         work.rank()
+        work.compare_with_baseline()
         work.advise()
         if bundle:
             work.write_reproducers(bundle, synthetic)
@@ -103,6 +105,9 @@ class _Triage:
         self._extractor: SubgraphExtractor | None = None
         self._dissent: Dissent | None = None
         self._saw_rounding = False
+        baseline = request.resolve_devices()[1]
+        self._baseline = baseline if str(baseline) != REFERENCE and baseline != runner.device else None
+        """This is the user's baseline, if it is a device other than the reference and the one under test."""
 
     def search(self) -> None:
         """Run the whole model, and locate the faults that the device makes."""
@@ -159,9 +164,8 @@ class _Triage:
 
     def _check_other_side(self, whole: ReferenceCase) -> Dissent | None:
         """Check what the user compared the device with, straight after the device's own run."""
-        if baseline := self._request.resolve_devices()[1]:
-            is_other = str(baseline) != REFERENCE and baseline != self._runner.device
-            return check_baseline(self._runner, baseline, whole, self._whole is None) if is_other else None
+        if self._baseline:
+            return check_baseline(self._runner, self._baseline, whole, self._whole is None)
         specs = self._signature.outputs
         named = {specs[self._signature.output_index(name)].name: array for name, array in self._request.expected}
         expected = {n: named[port.name] for n, port in enumerate(self._graph.outputs) if port.name in named}
@@ -195,6 +199,16 @@ class _Triage:
                 self._runner.check()
                 harms[id(fault)] = measure_harm(suspects, whole) if suspects else RUINOUS
         self._found.sort(key=lambda finding: harms.get(id(finding.fault), NO_HARM), reverse=True)
+
+    def compare_with_baseline(self) -> None:
+        """Try each fault on the user's baseline, and put first those that it does not have."""
+        if not self._baseline:
+            return
+        self._runner.announce(f"trying the faults on {self._baseline}")
+        for fault, suspects in self._found[:_MOST_RANKED]:
+            if suspects:
+                fault.baseline = try_baseline(self._runner, self._baseline, suspects.failure.case)
+        self._found.sort(key=lambda finding: not is_right(finding.fault.baseline))
 
     def blame_precision(self) -> None:
         """If the device leaves an output useless, find out whether honest rounding does that too, and where."""
@@ -233,8 +247,19 @@ class _Triage:
                 runner.announce("shrinking")
                 if source := self._shareable(suspects.failure) if synthetic else suspects.failure:
                     places[kind] = f"fault{len(places) + 1}" if places else "."
-                    reproduce(runner, fault, shrink(runner, source), bundle / places[kind])
+                    reproduce(runner, fault, self._shrink(fault, source), bundle / places[kind])
             fault.reproducer = places.get(kind)
+
+    def _shrink(self, fault: Fault, failure: Failure) -> Failure:
+        """Shrink a failure. One that the baseline does not have must stay so, or it could become an older fault."""
+        runner, baseline = self._runner, self._baseline
+        if not baseline or not fault.baseline:
+            return shrink(runner, failure)
+        if is_right(fault.baseline) and is_right(try_baseline(runner, baseline, failure.case)):
+            return shrink(runner, failure, keeps=lambda small: is_right(try_baseline(runner, baseline, small.case)))
+        small = shrink(runner, failure)
+        fault.baseline = try_baseline(runner, baseline, small.case)
+        return small
 
     def _shareable(self, failure: Failure) -> Failure | None:
         with contextlib.suppress(BudgetError):

@@ -32,9 +32,11 @@ Leaves = Mapping[Node, np.ndarray]
 Reduction = Callable[[], ReferenceCase]
 
 
-def shrink(runner: TrialRunner, failure: Failure, effort: int = _EFFORT) -> Failure:
-    """Return the smallest case that fails in the same way, or the smallest so far if the budget ends first."""
-    shrinker = _Shrinker(runner, failure, effort)
+def shrink(
+    runner: TrialRunner, failure: Failure, effort: int = _EFFORT, keeps: Callable[[Failure], bool] = lambda _: True
+) -> Failure:
+    """Return the smallest case, within the budget, that fails in the same way and that `keeps` accepts."""
+    shrinker = _Shrinker(runner, failure, effort, keeps)
     with contextlib.suppress(BudgetError):
         shrinker.run()
     return shrinker.best
@@ -48,7 +50,8 @@ def fails_alike(found: Failure | None, original: Failure) -> bool:
 
 
 class _Shrinker:
-    def __init__(self, runner: TrialRunner, failure: Failure, effort: int) -> None:
+    def __init__(self, runner: TrialRunner, failure: Failure, effort: int, keeps: Callable[[Failure], bool]) -> None:
+        self._keeps = keeps
         self._runner = runner
         self._effort = effort
         self.best = failure
@@ -81,7 +84,7 @@ class _Shrinker:
             return False
         found = self._runner.test(candidate)
         self._effort -= _COSTS.get(found.status, 1) if found else 1
-        if found and fails_alike(found, self.best):
+        if found and fails_alike(found, self.best) and self._keeps(found):
             self.best = found
             return True
         self._refused.add(key)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -21,6 +21,7 @@ _MARKS = {
     "crash": ("!", "red"),
     "wrong": ("X", "red"),
     "unsupported": ("-", "yellow"),
+    "undefined": ("?", "yellow"),
     "fallback": ("r", "yellow"),
     "pass": (".", "green"),
 }
@@ -62,9 +63,8 @@ def probe(
             device, selection, workers, folder, budget=seconds, timeout=timeout, progress=progress
         )
     _print_grid(report)
-    for group in report.groups:
-        say(f"{folder / (group.fault.reproducer or '')} ({len(group.cases)} cases)", "bold red")
-        say(f"  {' → '.join(group.fault.ops)}: {group.fault.explanation}")
+    _print_false_alarms(report)
+    _print_findings(report, folder)
     if not report.complete:
         terminal.complain("warning", "the budget was spent before every case had run")
     counts = ", ".join(f"{count} {outcome}" for outcome, count in report.counts().most_common())
@@ -73,7 +73,27 @@ def probe(
         from twinfer.service.console.snapshot import write_probe
 
         write_probe(html, report, folder)
-    raise Exit(terminal.FAULT_FOUND if report.groups else 0 if report.cases else terminal.NO_RESULT)
+    raise Exit(terminal.FAULT_FOUND if report.verdict == "mismatch" else 0 if report.cases else terminal.NO_RESULT)
+
+
+def _print_false_alarms(report: ProbeReport) -> None:
+    counts = Counter((case.op, case.reason) for case in report.cases if case.outcome == "undefined")
+    if counts:
+        say("Not faults, as the specification defines no one answer:", "bold yellow")
+    for (op, reason), count in sorted(counts.items()):
+        say(f"  {op}: {reason} ({_count_cases(count)})")
+
+
+def _print_findings(report: ProbeReport, folder: Path) -> None:
+    for place, group in enumerate(report.groups, 1):
+        ops = " → ".join(group.fault.ops)
+        say(f"{place}. {ops} of {group.type}: {group.harm}, {group.certainty}", "bold red")
+        say(f"  {group.fault.explanation}")
+        say(f"  {folder / (group.fault.reproducer or '')} ({_count_cases(len(group.cases))})")
+
+
+def _count_cases(count: int) -> str:
+    return "1 case" if count == 1 else f"{count} cases"
 
 
 def _print_grid(report: ProbeReport) -> None:

@@ -82,6 +82,8 @@ def _print(result: TriageResult, folder: Path) -> None:
         layers = ", ".join(f"{name} ({op})" for name, op in zip(fault.layers, fault.ops, strict=True))
         say(f"{fault.finding}: {layers}", "bold red")
         say(f"  {fault.explanation}")
+        if fault.baseline:
+            say(f"  {fault.baseline.sentence}")
         if fault.needs and fault.finding != "precision":
             say(f"  It shows only with {' and '.join(fault.needs)}.")
         if fault.reproducer:

@@ -154,6 +154,7 @@ def test_a_triage_shows_progress_and_can_be_cancelled(page, server, plant):
 def assert_leads_to_the_shift(page, folder):
     expect(page.locator(".verdict h2")).to_have_text("2 faults on PLANTED")
     expect(page.get_by_title("BitwiseLeftShift i32: pass")).to_be_visible()
+    expect(page.get_by_role("row").filter(has=page.get_by_role("button", name="Abs-1"))).to_contain_text("certain")
     page.get_by_role("button", name="BitwiseLeftShift i64: wrong").press("Enter")
     expect(page.get_by_role("region", name="report.md")).to_contain_text("BitwiseLeftShift")
     assert "BitwiseLeftShift" in (download(page, folder) / "model.xml").read_text()

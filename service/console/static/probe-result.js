@@ -5,7 +5,7 @@ import { reproducer } from "./reproducer.js";
 import { badge, card, check, empty, notices, table, toneOf, verdict } from "./widgets.js";
 
 /** Worst first. */
-const MARKS = { crash: "!", wrong: "✕", unsupported: "–", fallback: "r", pass: "✓" };
+const MARKS = { crash: "!", wrong: "✕", unsupported: "–", undefined: "?", fallback: "r", pass: "✓" };
 const OUTCOMES = Object.keys(MARKS);
 const FIRST_TYPES = ["f32", "f16", "bf16", "f64", "i8", "i16", "i32", "i64", "u8", "u16", "u32", "u64", "boolean"];
 const CASES_LISTED = 8;
@@ -24,6 +24,7 @@ export async function probeResult(job) {
   return [
     banner(report),
     notices(report.complete ? [] : ["The time ran out before every case had run."]),
+    findings(report, open),
     h(
       "div.columns.probe",
       card(
@@ -34,18 +35,49 @@ export async function probeResult(job) {
       ),
       detail,
     ),
+    falseAlarms(report.cases),
   ];
 }
 
 function banner({ cases, groups, device }) {
   const tally = Map.groupBy(cases, (each) => each.outcome);
   const counts = OUTCOMES.filter((each) => tally.has(each)).map((each) => `${count(tally.get(each).length)} ${each}`);
-  const found = groups.length ? plural(groups.length, "fault") : cases.length ? "No fault" : "No case ran";
+  const failing = cases.filter((each) => toneOf(each.outcome) === "bad").length;
+  const clean = cases.length ? "No fault" : "No case ran";
+  const found = groups.length ? plural(groups.length, "fault") : failing ? plural(failing, "failing case") : clean;
   return verdict(
-    groups.length ? "wrong" : tally.has("pass") ? "pass" : "error",
+    groups.length || failing ? "wrong" : tally.has("pass") ? "pass" : "error",
     `${found} on ${device.id}`,
     h("p", `${plural(cases.length, "case")}${counts.length ? ": " : ""}${counts.join(", ")}.`),
     h("p.muted", `${device.name} · driver: ${device.driver} `, device.emulated && badge("emulated")),
+  );
+}
+
+/** The findings in their ranked order. Older reports have no type, harm or certainty. */
+function findings({ groups, cases }, open) {
+  const row = (group) => {
+    const own = () => cases.filter((each) => group.cases.includes(each.name));
+    return [
+      h("button", { onclick: () => open(own()) }, group.fault.ops.join(" → ")),
+      group.type ?? "",
+      group.harm ?? "",
+      group.certainty ?? "",
+      count(group.cases.length),
+      group.fault.explanation,
+    ];
+  };
+  const headers = ["Ops", "Type", "Harm", "Certainty", "Cases", "What is wrong"];
+  return groups.length ? card("Findings", table(headers, groups.map(row))) : null;
+}
+
+function falseAlarms(cases) {
+  const apart = cases.filter((each) => each.outcome === "undefined");
+  const alike = [...Map.groupBy(apart, (each) => `${each.op}: ${each.reason}`).values()];
+  if (!alike.length) return null;
+  return card(
+    "Not faults",
+    h("p.muted", "The device differs from the reference here, but the specification defines no one answer."),
+    table(["Op", "Why", "Cases"], alike.map((own) => [own[0].op, own[0].reason, count(own.length)])),
   );
 }
 
@@ -76,7 +108,8 @@ function opTable(cases, onlyTrouble, open) {
 function cellDetail(job, report, cases) {
   const troubled = cases.filter((each) => each.outcome !== "pass");
   const groups = report.groups.filter((group) => troubled.some((each) => group.cases.includes(each.name)));
-  const item = (each) => h("li", badge(each.outcome), " ", h("code", each.name), h("p.muted", each.detail));
+  const words = (each) => (each.reason ? `No fault, as ${each.reason}. ${each.detail}` : each.detail);
+  const item = (each) => h("li", badge(each.outcome), " ", h("code", each.name), h("p.muted", words(each)));
   return [
     card(
       `${cases[0].op} in ${cases[0].type}`,
@@ -87,6 +120,7 @@ function cellDetail(job, report, cases) {
       card(
         `Reproducer: ${fault.ops.join(" → ")}`,
         h("p", `${plural(all.length, "case")} failed for this cause. ${fault.explanation}`),
+        fault.caveat && h("p", fault.caveat),
         reproducer(job, fault),
       ),
     ),

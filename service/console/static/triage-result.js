@@ -71,6 +71,7 @@ const faultDetail = (job, fault, drawing) => [
       "shows only with": fault.needs.length ? list(fault.needs) : null,
       reproducer: fault.reproducer_layers && plural(fault.reproducer_layers, "layer"),
     }),
+    fault.baseline && h("p", fault.baseline.sentence),
     h("p.muted", fault.basis),
     fault.error && h("pre", fault.error),
     reproducer(job, fault),

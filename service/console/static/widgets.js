@@ -3,7 +3,7 @@ import { fill, h } from "./dom.js";
 const TONES = {
   good: ["match", "none", "pass", "done", "rounding"],
   bad: ["mismatch", "precision", "op", "interaction", "crash", "crashed", "wrong", "failed"],
-  warn: ["error", "unsupported", "timeout", "fallback", "emulated"],
+  warn: ["error", "unsupported", "timeout", "fallback", "undefined", "emulated"],
   busy: ["running", "queued"],
 };
 

@@ -46,13 +46,13 @@ def _submit(core: Core, asked: ProbeRequest) -> Job:
             timeout=min(_TIMEOUT, core.settings.timeout),
             progress=progress,
         )
-        return "mismatch" if report.groups else "match" if report.counts()["pass"] else "error"
+        return report.verdict
 
     return core.jobs.submit(None, None, asked.device, work, "probe")
 
 
 @router.get("/v2/jobs/{id}/probe", response_model=ProbeReport)
 def get_probe(request: Request, id: str) -> Response:
-    """Get every case's outcome, and the failures grouped by cause."""
+    """Get every case's outcome, and the findings, ranked."""
     with core_of(request).jobs.open_bundle(id, "probe") as bundle:
         return Response(bundles.read(bundle, "report.json"), media_type="application/json")

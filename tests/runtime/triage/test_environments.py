@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import subprocess
 import sys
 import threading
 from dataclasses import replace
@@ -11,14 +12,18 @@ import numpy as np
 import psutil
 import pytest
 from building import layer, model
-from planting import network, stored
+from planting import network, repro_command, stored
 
 import twinfer
 from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.devices import catalog, environments, openvino_bridge
 from twinfer.runtime.devices.catalog import DeviceId
+from twinfer.runtime.diff import DiffRequest
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import CrashError
+from twinfer.runtime.triage import triage
+from twinfer.runtime.workers import DisposableWorkers, LocalTransport
+from twinfer.service.cli import main
 
 OTHER = "+other/OV:CPU"
 
@@ -107,6 +112,26 @@ def test_a_model_that_it_cannot_take_is_unsupported_in_its_words():
     x = parameter("x", DType.f32, None)
     with pytest.raises(twinfer.UnsupportedError, match=r"(?s)does not compile the model: Exception from.*dynamic rank"):
         catalog.find(DeviceId.parse(OTHER)).compile(model([x], layer("Tanh", x)))
+
+
+def test_triage_ends_at_a_layer_that_is_right_in_the_other_release(plant, tmp_path):
+    plant(("tanh1", "zeros"))
+    request = DiffRequest(devices=["PLANTED"], baseline=OTHER)
+    with DisposableWorkers(LocalTransport) as workers:
+        (fault,) = triage(network(3), request, workers, tmp_path / "repro").faults
+    driver = catalog.find(DeviceId.parse(OTHER)).info.driver
+    assert (fault.layers, fault.baseline.outcome, fault.baseline.driver) == (["tanh1"], "right", driver)
+    both = f"It is right on {OTHER} ({driver}), and fails on PLANTED (none)."
+    assert both in (tmp_path / "repro/report.md").read_text()
+    shown = subprocess.run(repro_command(tmp_path / "repro"), capture_output=True, text=True)
+    assert (shown.returncode, both in shown.stderr) == (1, True)
+
+
+def test_a_command_takes_the_flag_and_its_workers_find_the_environment(tmp_path, capsys):
+    xml = stored(running_sum(), tmp_path).xml
+    with pytest.raises(SystemExit) as ending:
+        main(["run", xml, "-d", "+flagged/ov:cpu", "--environment", f"flagged={sys.executable}"])
+    assert (ending.value.code, "computed by +flagged/OV:CPU" in capsys.readouterr().out) == (0, True)
 
 
 def test_state_is_kept_and_a_death_is_an_error_that_the_next_call_outlives(tmp_path):

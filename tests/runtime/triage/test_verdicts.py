@@ -89,7 +89,7 @@ def test_the_option_that_mends_a_fault_is_named(monkeypatch, tmp_path):
     run = openvino_device.OpenVinoExecutable.run
 
     def spoilt(self, *arguments):
-        factor = 2 if self._compiled.get_property("DYNAMIC_QUANTIZATION_GROUP_SIZE") else 1
+        factor = 1 if self._compiled.get_property("DYNAMIC_QUANTIZATION_GROUP_SIZE") == "0" else 2
         return Outcome([y * factor for y in run(self, *arguments).outputs])
 
     monkeypatch.setattr(openvino_device.OpenVinoExecutable, "run", spoilt)
