@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 
-def open_device(xml: Path, settings: dict[str, Any], inputs: Any) -> Callable[[str], list[np.ndarray]]:
+def open_device(xml: Path, settings: dict[str, Any], inputs: Any) -> Callable[[str, bool], list[np.ndarray]]:
     modules: dict[str, Any] = sys.modules
     modules.setdefault("openvino_telemetry", None)  # or importing openvino reports usage
     import openvino as ov
@@ -43,8 +43,9 @@ def open_device(xml: Path, settings: dict[str, Any], inputs: Any) -> Callable[[s
             return constant.get_data(dtype=np.float32, copy=True).reshape(tuple(output.shape))
         return np.array(output.data)
 
-    def run(call: str) -> list[np.ndarray]:
-        request.reset_state()
+    def run(call: str, keeps_state: bool) -> list[np.ndarray]:
+        if not keeps_state:
+            request.reset_state()
         tensors = [tensor(f"{call}_{n}", port.element_type) for n, port in enumerate(compiled.inputs)]
         for n, made in enumerate(tensors):
             request.set_input_tensor(n, made)

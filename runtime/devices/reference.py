@@ -79,11 +79,13 @@ class ReferenceDevice(Device):
         return ReferenceExecutable(run_passes(graph, self.capabilities, precision))
 
 
-def evaluate(graph: Graph, inputs: Sequence[np.ndarray], deadline: float | None = None) -> dict[Value, np.ndarray]:
-    """Return every value in the graph, its inputs and constants included."""
+def evaluate(
+    graph: Graph, inputs: Sequence[np.ndarray], deadline: float | None = None, state: State | None = None
+) -> dict[Value, np.ndarray]:
+    """Return every value in the graph, its inputs and constants included. `state` is read and updated."""
     values = [value for node in graph.nodes for value in node.outputs]
     outputs = tuple(Port(str(n), value) for n, value in enumerate(values))
     exposed = run_passes(replace(graph, outputs=outputs), Capabilities(), None)
-    machine = ReferenceMachine({}, deadline)
+    machine = ReferenceMachine({} if state is None else state, deadline)
     results = machine.call(exposed, *machine.inputs_of(exposed, inputs))
     return {value: held.array() for value, held in zip(values, results, strict=True)}

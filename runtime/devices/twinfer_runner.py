@@ -7,8 +7,16 @@ from typing import Any
 import numpy as np
 
 
-def open_device(xml: Path, settings: dict[str, Any], inputs: Any) -> Callable[[str], list[np.ndarray]]:
+def open_device(xml: Path, settings: dict[str, Any], inputs: Any) -> Callable[[str, bool], list[np.ndarray]]:
     import importlib  # the script runs outside the package, whose top this module may not depend on
 
     model = importlib.import_module("twinfer").load(xml, settings["device"])
-    return lambda call: list(model({spec.name: inputs[f"{call}_{n}"] for n, spec in enumerate(model.inputs)}).values())
+    state: dict[str, Any] = {}
+
+    def run(call: str, keeps_state: bool) -> list[np.ndarray]:
+        if not keeps_state:
+            state.clear()
+        named = {spec.name: inputs[f"{call}_{n}"] for n, spec in enumerate(model.inputs)}
+        return list(model(named, state if settings["shares_state"] else None).values())
+
+    return run

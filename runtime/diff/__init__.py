@@ -3,7 +3,7 @@
 from twinfer.runtime.diff.bounds import Noise, Tolerance
 from twinfer.runtime.diff.compare import Comparison, Element, compare
 from twinfer.runtime.diff.report import EXPECTED, DeviceResult, DiffReport
-from twinfer.runtime.diff.request import DiffRequest
+from twinfer.runtime.diff.request import DiffRequest, Step
 from twinfer.runtime.diff.run import diff
 
 __all__ = [
@@ -14,6 +14,7 @@ __all__ = [
     "DiffRequest",
     "Element",
     "Noise",
+    "Step",
     "Tolerance",
     "compare",
     "diff",

@@ -34,7 +34,9 @@ def doubt_device(result: DeviceResult) -> Iterator[str]:
     asked = DeviceId.parse(result.device).precision or "f32"
     if result.precision and asked not in (result.precision, "default"):
         yield f"{result.device} really computed in {result.precision}, and was judged as that"
-    if result.varies:
+    if 0 < result.mismatched_repeats < result.repeats:
+        yield f"{result.device} is flaky: it was wrong on {result.mismatched_repeats} of {result.repeats} runs"
+    elif result.varies:
         yield f"{result.device} gave different outputs on two runs of the same inputs"
     if result.fallback_layers:
         yield f"the reference computed {result.fallback_layers} layers in place of {result.device}"

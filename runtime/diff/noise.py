@@ -9,6 +9,7 @@ import numpy as np
 from twinfer.runtime.boundary import Parameter
 from twinfer.runtime.diff.bounds import Noise
 from twinfer.runtime.diff.deviation import rms
+from twinfer.runtime.diff.variables import variable_of
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Graph, Node, Value
 from twinfer.runtime.ops.elementwise.conversion import Convert
@@ -59,9 +60,12 @@ def levels(graph: Graph, exact: Container[Node] = ()) -> dict[Value, float]:
 
     `exact` are quantisers whose inputs already lie on their steps.
     """
-    live, found = varying(graph), dict[Value, float]()
-    for node in graph.nodes:
+    live, found, stored = varying(graph), dict[Value, float](), dict[str, float]()
+    for node in graph.nodes * (2 if graph.sinks else 1):  # a second call reads what the first has stored
         before = [found[value] for value in node.inputs if value.node in live]
+        if (variable := variable_of(node)) is not None:
+            stored[variable] = max([stored.get(variable, 0.0), *before])
+            before.append(stored[variable])
         if node in live and node not in exact and (Trait.QUANTISES in node.op.traits or _rounds_to_integers(node)):
             before.append(QUANTISED)
         for value in node.outputs:

@@ -10,6 +10,7 @@ import numpy as np
 
 from twinfer.runtime.diff.bounds import Bound
 from twinfer.runtime.diff.compare import Comparison
+from twinfer.runtime.diff.sweep import SweptInputs
 from twinfer.runtime.errors import DeadlineError, TwinferError, UnsupportedError
 from twinfer.runtime.workers import CrashError
 
@@ -28,6 +29,15 @@ _STATUSES: dict[type[TwinferError], Status] = {
 
 def status_of(error: TwinferError) -> Status:
     return next((status for kind, status in _STATUSES.items() if isinstance(error, kind)), "failed")
+
+
+@dataclass(frozen=True)
+class PartedVariable:
+    """The first variable whose value differs from the baseline's."""
+
+    id: str
+    step: int
+    """It differs in this step, which may be before the outputs do."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +61,17 @@ class DeviceResult:
     options: dict[str, str] = field(default_factory=dict)
     """The request set these plugin options."""
     varies: bool = False
-    """A second run on the same inputs gave other outputs."""
+    """Another run on the same inputs gave other outputs."""
+    step: int = 0
+    """The outputs and the comparisons are of this step."""
+    expected: dict[str, np.ndarray] = field(default_factory=dict)
+    """The baseline gave these outputs at that step."""
+    first_mismatch_step: int | None = None
+    """Steps count from 0."""
+    variable: PartedVariable | None = None
+    repeats: int = 0
+    """The device ran all of the steps this many times."""
+    mismatched_repeats: int = 0
 
 
 @dataclass(frozen=True)
@@ -59,11 +79,16 @@ class DiffReport:
     baseline: str
     results: tuple[DeviceResult, ...]
     inputs: dict[str, np.ndarray]
+    """These are the inputs of the first step."""
     generated: tuple[str, ...] = ()
     """The inputs of these names were made up."""
     warnings: tuple[str, ...] = ()
     compared_nothing: bool = False
     """Every device ran, but there was no value to compare. A warning says why."""
+    later_steps: tuple[dict[str, np.ndarray], ...] = ()
+    """These are the inputs of the steps after the first."""
+    swept: tuple[SweptInputs, ...] = ()
+    """A sweep tried these inputs. The report is of the last if that failed, and else of the first."""
 
     @property
     def verdict(self) -> Verdict:
@@ -74,7 +99,8 @@ class DiffReport:
     def summary(self) -> dict[str, Any]:
         """Return everything but the tensors, in types that strict JSON can hold."""
         results = [
-            {key: value for key, value in vars(result).items() if key not in ("outputs", "bounds")}
+            {key: value for key, value in vars(result).items() if key not in ("outputs", "bounds", "expected")}
+            | {"variable": result.variable and asdict(result.variable)}
             | {"comparisons": [asdict(comparison) for comparison in result.comparisons]}
             for result in self.results
         ]
@@ -83,6 +109,8 @@ class DiffReport:
                 "verdict": self.verdict,
                 "baseline": self.baseline,
                 "generated": {name: self.inputs[name].shape for name in self.generated},
+                "steps": 1 + len(self.later_steps),
+                "swept": [asdict(inputs) for inputs in self.swept],
                 "warnings": self.warnings,
                 "results": results,
             }

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,9 +16,22 @@ from twinfer.runtime.errors import InputError
 from twinfer.runtime.workers import DEFAULT_TIMEOUT
 
 REFERENCE = "REF"
+MAX_STEPS = 4096
+MAX_REPEAT = 10_000
 
 Tensors = Sequence[tuple[str, np.ndarray]]
 OptionValue = str | bool | int | float
+
+
+class Step(NamedTuple):
+    """A call that the baseline has made, with its tensors by name."""
+
+    inputs: Mapping[str, np.ndarray]
+    outputs: Mapping[str, np.ndarray]
+
+
+NextStep = Callable[[Sequence[Step]], Tensors | None]
+"""It is shown the baseline's steps so far, and gives inputs for the next one, or None to end the sequence."""
 
 
 @dataclass(frozen=True)
@@ -38,14 +52,34 @@ class DiffRequest:
     """Each device gets this many seconds, compiling included."""
     options: Mapping[str, Mapping[str, OptionValue]] = field(default_factory=dict)
     """These plugin options are by device id. An id without a suffix stands for that device at every precision."""
+    steps: int | Sequence[Tensors] | NextStep | None = None
+    """These calls share one state. What a step leaves out comes from `inputs`, or else is generated."""
+    repeat: int = 1
+    """Each device under test makes the calls this many times, from fresh state, to catch a flaky fault."""
+    sweep: bool = False
+    """Try many generated shapes and masks, until one fails."""
+
+    def __post_init__(self) -> None:
+        count = len(self.steps) if isinstance(self.steps, Sequence) else self.steps
+        if isinstance(count, int) and not 1 <= count <= MAX_STEPS:
+            raise InputError(f"there are {count} steps; there may be 1 to {MAX_STEPS}")
+        if not 1 <= self.repeat <= MAX_REPEAT:
+            raise InputError(f"repeat is {self.repeat}; it may be 1 to {MAX_REPEAT}")
+        if self.sweep and self.expected:
+            raise InputError("`expected` is for one set of inputs, so it cannot be the baseline of a sweep")
 
     def given(self, signature: Signature) -> tuple[dict[int, np.ndarray], dict[int, tuple[int, ...]]]:
-        """Return the inputs and the shapes by position, checked."""
+        """Return the inputs and the shapes by position, checked. Listed steps are checked too."""
         shapes = {signature.input_index(name): tuple(shape) for name, shape in self.shapes.items()}
         for index, shape in shapes.items():
             if min(shape, default=0) < 0 or len(shape) > 32:
                 raise InputError(f"no tensor has the shape {list(shape)}, given for {signature.inputs[index].name!r}")
             signature.inputs[index].check_shape(shape)
+        for number, step in enumerate(self.steps if isinstance(self.steps, Sequence) else ()):
+            try:
+                signature.given(step)
+            except InputError as error:
+                raise InputError(f"step {number}: {error}") from None
         return signature.given(self.inputs), shapes
 
     def resolve_devices(self) -> tuple[dict[str, DeviceId], DeviceId | None]:

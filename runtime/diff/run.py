@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
@@ -12,15 +14,18 @@ from twinfer.runtime.analysis.signature import Signature
 from twinfer.runtime.devices.base import Progress
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.diff import caveats
-from twinfer.runtime.diff.execution import DeviceRunner
-from twinfer.runtime.diff.generate import generate
-from twinfer.runtime.diff.judge import Judge
-from twinfer.runtime.diff.report import EXPECTED, DeviceResult, DiffReport
+from twinfer.runtime.diff.execution import Calls, DeviceRunner, Trace
+from twinfer.runtime.diff.report import EXPECTED, DeviceResult, DiffReport, PartedVariable
 from twinfer.runtime.diff.request import REFERENCE, DiffRequest
+from twinfer.runtime.diff.sequence_judge import SequenceJudge, Tally
 from twinfer.runtime.diff.simulation import RoundedModel, Rounding
-from twinfer.runtime.errors import InputError
+from twinfer.runtime.diff.steps import StepPlan
+from twinfer.runtime.diff.sweep import NOTHING_TO_VARY, SweptInputs, plan_sweep
+from twinfer.runtime.diff.variables import expose_variables
+from twinfer.runtime.errors import DeviceError, InputError
 from twinfer.runtime.graph import Graph
-from twinfer.runtime.workers import DisposableWorkers, ModelSource
+from twinfer.runtime.ir.writer import write_model
+from twinfer.runtime.workers import DisposableWorkers, ModelFiles, ModelSource
 
 _REFERENCE_ID = DeviceId.parse(REFERENCE)
 
@@ -35,8 +40,29 @@ def diff(
     """Compare the devices, and raise InputError for a bad request. Whatever the devices do is in the report."""
     graph = model.read()
     signature = signature or Signature.of(graph)
-    runner = DeviceRunner(workers, [spec.name for spec in signature.outputs], request.timeout, progress)
-    return _Diff(model, graph, signature, request, runner).report()
+    runner = DeviceRunner(workers, signature.stateful, request.timeout, progress)
+    work = _Diff(model, graph, signature, request, runner)
+    plans = plan_sweep(graph, signature, request, work.try_inputs)
+    report = work.report(usual := next(plans))
+    if not request.sweep:
+        return report
+    swept = [SweptInputs.of(usual)]
+    for plan in plans if report.verdict == "match" else ():
+        other = work.report(plan)
+        if any(result.comparisons for result in other.results) or _has_failed(other):
+            swept.append(SweptInputs.of(plan))
+        if _has_failed(other):
+            return replace(other, swept=tuple(swept))
+    doubts = (NOTHING_TO_VARY,) if len(swept) == 1 and report.verdict == "match" else ()
+    return replace(report, swept=tuple(swept), warnings=report.warnings + doubts)
+
+
+def _has_failed(report: DiffReport) -> bool:
+    """Tell whether a device is wrong, or gave no result where the baseline gave one."""
+    named = DeviceId.parse(report.baseline)
+    baseline = next(result for result in reversed(report.results) if DeviceId.parse(result.device) == named)
+    is_silent = baseline.status == "ok" and any(result.status != "ok" for result in report.results)
+    return is_silent or report.verdict == "mismatch"
 
 
 class _Diff:
@@ -55,57 +81,104 @@ class _Diff:
         if self._expected and not self._expected.keys() & set(self._asked):
             raise InputError("`expected` holds none of the outputs that were asked for")
         self._tested, self._baseline_id = request.resolve_devices()
-        self._last_reference: tuple[list[np.ndarray], DeviceResult] | None = None
+        self._last_reference: tuple[Calls, Trace] | None = None
 
-    def report(self) -> DiffReport:
-        given, shapes = self._request.given(self._signature)
-        inputs = generate(
-            self._graph, given, shapes, self._request.seed, lambda x: list(self._run_reference(x).outputs.values())
+    def try_inputs(self, inputs: list[np.ndarray]) -> list[np.ndarray]:
+        return next(iter(self._run_reference([inputs]).steps), [])
+
+    def report(self, plan: StepPlan) -> DiffReport:
+        trace, calls = self._run_baseline(plan), plan.calls
+        judge = SequenceJudge(
+            self._graph, calls, self._asked, self._request.tolerance, lambda way: self._run_reference(calls, way)
         )
-        judge = Judge(self._graph, inputs, self._request.tolerance, lambda way: self._run_reference(inputs, way))
-        baseline = self._run_baseline(inputs)
-        results = [self._test(name, inputs, baseline, judge) for name in self._tested]
-        named = {spec.name: array for spec, array in zip(self._signature.inputs, inputs, strict=True)}
-        generated = tuple(name for index, name in enumerate(named) if index not in given)
-        void = self._explain_void(inputs, baseline, results, bool(generated))
+        baselines = judge.split(trace) if trace else {len(calls) - 1: self._describe_expected()}
+        tallies = {name: Tally(judge, baselines) for name, other in self._tested.items() if other != self._baseline_id}
+        traces = {name: self._run(name, self._tested[name], calls, tally) for name, tally in tallies.items()}
+        parted = (tally.first_step for tally in tallies.values() if tally.first_step is not None)
+        step = min(parted, default=len(calls) - 1)
+        if trace:
+            baseline = replace(baselines.get(step, trace.result), device=self._request.baseline)
+        else:
+            baseline = replace(baselines[step], step=step)
+        results = [
+            tallies[name].summarise(traces[name], step) if name in tallies else replace(baseline, device=name)
+            for name in self._tested
+        ]
+        results = [replace(result, variable=self._find_variable(result, calls)) for result in results]
+        void = self._explain_void(calls[step], baseline, results, bool(plan.generated))
         warnings = [
-            *caveats.doubt_baseline(baseline, {} if self._request.tolerance else judge.levels),
-            *self._doubt_request(bool(generated)),
+            *caveats.doubt_baseline(baseline, {} if self._request.tolerance else judge.at(step).levels),
+            *self._doubt_request(plan, results),
             *([f"nothing was compared: {void}"] if void else []),
-            *self._arbitrate(inputs, baseline, results, judge),
+            *self._arbitrate(calls, baselines, results, judge),
         ]
         if self._baseline_id not in self._tested.values():
             results.append(baseline)
         devices = results[:-1] if self._expected else results
         warnings += [doubt for result in devices for doubt in caveats.doubt_device(result)]
-        return DiffReport(baseline.device, tuple(results), named, generated, tuple(warnings), bool(void))
+        first, *later = map(plan.name_inputs, range(len(calls)))
+        return DiffReport(
+            baseline.device, tuple(results), first, plan.generated, tuple(warnings), bool(void), tuple(later)
+        )
 
     def _name_output(self, name: str) -> str:
         return self._signature.outputs[self._signature.output_index(name)].name
 
-    def _run_reference(self, inputs: list[np.ndarray], rounding: Rounding | None = None) -> DeviceResult:
-        """Return all of the reference's outputs. Its last exact run is remembered."""
-        if rounding:
-            return self._runner.run("measuring rounding", _REFERENCE_ID, RoundedModel(self._model, rounding), inputs)
-        if not self._last_reference or self._last_reference[0] is not inputs:
-            self._last_reference = inputs, self._runner.run(REFERENCE, _REFERENCE_ID, self._model, inputs)
-        return self._last_reference[1]
-
-    def _run(self, name: str, device: DeviceId, inputs: list[np.ndarray]) -> DeviceResult:
-        is_reference = device == _REFERENCE_ID
-        result = self._run_reference(inputs) if is_reference else self._runner.run(name, device, self._model, inputs)
-        return replace(result, device=name, outputs={y: result.outputs[y] for y in self._asked if result.outputs})
-
-    def _run_baseline(self, inputs: list[np.ndarray]) -> DeviceResult:
-        if self._baseline_id:
-            return self._run(self._request.baseline, self._baseline_id, inputs)
+    def _describe_expected(self) -> DeviceResult:
         return DeviceResult(EXPECTED, "ok", outputs={y: self._expected[y] for y in self._asked if y in self._expected})
 
-    def _test(self, name: str, inputs: list[np.ndarray], baseline: DeviceResult, judge: Judge) -> DeviceResult:
-        if self._tested[name] == self._baseline_id:
-            return replace(baseline, device=name)
-        result = self._run(name, self._tested[name], inputs)
-        return judge.judge(result, baseline) if result.status == "ok" else result
+    def _run_reference(self, calls: Calls, rounding: Rounding | None = None) -> Trace:
+        """Return what the reference does. Its last exact run is remembered."""
+        if rounding:
+            return self._runner.run("measuring rounding", _REFERENCE_ID, RoundedModel(self._model, rounding), calls)
+        if not self._last_reference or not _are_same_calls(self._last_reference[0], calls):
+            self._last_reference = [*calls], self._runner.run(REFERENCE, _REFERENCE_ID, self._model, calls)
+        return self._last_reference[1]
+
+    def _run(self, name: str, device: DeviceId, calls: Calls, tally: Tally) -> Trace:
+        if device != _REFERENCE_ID:
+            return self._runner.run(name, device, self._model, calls, self._request.repeat, tally.add)
+        trace = self._run_reference(calls)
+        trace = Trace(replace(trace.result, device=name), trace.steps)
+        if trace.steps:
+            tally.add(trace.result, trace.steps)
+        return trace
+
+    def _run_baseline(self, plan: StepPlan) -> Trace | None:
+        """Settle the plan's steps, on the reference if the baseline is `expected`, for which there is no trace."""
+        device = self._baseline_id or _REFERENCE_ID
+        if plan.is_single and device == _REFERENCE_ID:
+            return self._run_reference(plan.calls) if self._baseline_id else None
+        trace = self._runner.run(self._request.baseline, device, self._model, plan)
+        if device == _REFERENCE_ID:
+            self._last_reference = plan.calls, trace
+        if not self._baseline_id and trace.result.error:
+            raise DeviceError(f"the reference could not settle the steps: {trace.result.error}")
+        return trace if self._baseline_id else None
+
+    def _find_variable(self, result: DeviceResult, calls: Calls) -> PartedVariable | None:
+        """Run the steps again with the variables as outputs. Name none unless the model then fails as it did."""
+        last = result.first_mismatch_step
+        if last is None or not self._signature.stateful:
+            return None
+        exposed, variables = expose_variables(self._graph)
+        calls, names = calls[: last + 1], [port.name for port in exposed.outputs]
+        repeat = self._request.repeat if result.mismatched_repeats < result.repeats else 1
+        with tempfile.TemporaryDirectory(prefix="twinfer-") as folder, contextlib.suppress(InputError):
+            write_model(exposed, xml := Path(folder, "model.xml"))
+            request = replace(self._request, outputs=(), expected=(), repeat=repeat)
+            work = _Diff(ModelFiles(xml), exposed, Signature.of(exposed), request, self._runner)
+            device = self._baseline_id or _REFERENCE_ID
+            is_reference = device == _REFERENCE_ID
+            trace = work._run_reference(calls) if is_reference else self._runner.run("", device, work._model, calls)
+            judge = SequenceJudge(exposed, calls, names, request.tolerance, lambda way: work._run_reference(calls, way))
+            tally = Tally(judge, baselines := judge.split(trace), self._asked)
+            work._run(result.device, self._tested[result.device], calls, tally)
+            for step, wrong in tally.wrong_run.items():
+                for position, variable in variables.items():
+                    if not judge.at(step).agrees(wrong, baselines[step], [names[position]]):
+                        return PartedVariable(variable, step)
+        return None
 
     def _explain_void(
         self, inputs: list[np.ndarray], baseline: DeviceResult, results: Sequence[DeviceResult], is_generated: bool
@@ -121,29 +194,39 @@ class _Diff:
             return "the generated inputs leave every output empty or NaN; give inputs of your own"
         return None
 
-    def _doubt_request(self, is_generated: bool) -> Iterator[str]:
+    def _doubt_request(self, plan: StepPlan, results: Sequence[DeviceResult]) -> Iterator[str]:
         if set(self._tested.values()) == {self._baseline_id} == {_REFERENCE_ID}:
             yield "only the reference ran, which is right by definition; no other device was compared"
-        if self._expected and is_generated:
+        if self._expected and plan.generated:
             yield "`expected` is compared with the outputs for generated inputs"
         if self._expected and (unchecked := [name for name in self._asked if name not in self._expected]):
             yield f"`expected` has no {', '.join(map(repr, unchecked))}, so nothing was compared there"
+        yield from plan.doubt()
+        for result in results:
+            is_repeated = self._tested[result.device] not in (self._baseline_id, _REFERENCE_ID)
+            if is_repeated and 0 < result.repeats < self._request.repeat:
+                yield f"the timeout left {result.device} only {result.repeats} of {self._request.repeat} runs"
 
     def _arbitrate(
-        self, inputs: list[np.ndarray], baseline: DeviceResult, results: Sequence[DeviceResult], judge: Judge
+        self, calls: Calls, baselines: dict[int, DeviceResult], results: Sequence[DeviceResult], judge: SequenceJudge
     ) -> Iterator[str]:
         """Where a device differs from a baseline other than the reference, say if the reference differs from it too."""
         disputes = [(r, names) for r in results if (names := [c.output for c in r.comparisons if not c.match])]
         if not disputes or self._baseline_id == _REFERENCE_ID:
             return
         with contextlib.suppress(InputError):
-            if (reference := self._run_reference(inputs)).status != "ok":
+            if not (references := judge.split(self._run_reference(calls))):
                 return
-            label = "`expected`" if self._expected else f"the baseline {baseline.device}"
+            label = "`expected`" if self._expected else f"the baseline {self._request.baseline}"
             for result, names in disputes:
-                if judge.agrees(baseline, reference, names):
+                agrees, reference = judge.at(result.step).agrees, references[result.step]
+                if agrees(baselines[result.step], reference, names):
                     continue
-                if judge.agrees(result, reference, names):
+                if agrees(result, reference, names):
                     yield f"{label} is the wrong side: it differs from the reference, and {result.device} does not"
                 else:
                     yield f"both {label} and {result.device} differ from the reference"
+
+
+def _are_same_calls(first: Calls, second: Calls) -> bool:
+    return len(first) == len(second) and all(a is b for a, b in zip(first, second, strict=True))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from twinfer.kernels.ir.evaluate import evaluate
 from twinfer.kernels.ir.expr import Expr
@@ -13,28 +14,39 @@ from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, walk
 from twinfer.runtime.analysis.shape_inference import Inferred, infer
 from twinfer.runtime.analysis.signature import admits, input_shape
+from twinfer.runtime.diff.roles import InputRoles
 from twinfer.runtime.graph import DeclaredShape, Extent, Graph
 from twinfer.runtime.shapes import Size
 from twinfer.runtime.traits import Trait
 
 Shapes = list[tuple[int, ...]]
 
-_STARTS = ((16, 32), (8, 224), (4, 64), (3, 3), (2, 2), (1, 1))
-"""Each attempt begins from one of these pairs of a length and an image side."""
+
+class Start(NamedTuple):
+    """An attempt begins from these sizes, and changes them until the model's conditions hold."""
+
+    length: int
+    side: int
+    """An image has this height and width."""
+    batch: int | None = None
+
+
+_STARTS = (Start(16, 32), Start(8, 224), Start(4, 64), Start(3, 3), Start(2, 2), Start(1, 1))
 _RANKS = (2, 4, 1, 3, 0, 5)
 _SIZES = tuple(dict.fromkeys([*range(32, 513, 32), *range(8, 4097, 8), *range(1, 1025)]))
 """Round sizes come first: of the lengths that a strided layer maps alike, the model was made for the round one."""
 _SMALLEST_MAP = 3
 
 
-def candidates(graph: Graph, fixed: Mapping[int, tuple[int, ...]]) -> Iterator[Shapes]:
+def candidates(graph: Graph, fixed: Mapping[int, tuple[int, ...]], only: Start | None = None) -> Iterator[Shapes]:
     """Yield shapes for all inputs, likeliest first. Those at the positions in `fixed` are kept."""
     inferred = infer(graph)
     declared = [input_shape(port) for port in graph.inputs]
     solver = _Solver(graph, inferred, declared, fixed)
     seen: list[Shapes] = []
-    for (length, side), rank in itertools.product(_STARTS, _RANKS if None in declared else _RANKS[:1]):
-        guess = _guess([(Extent(),) * rank if shape is None else shape for shape in declared], fixed, length, side)
+    beams = InputRoles(graph).beams
+    for start, rank in itertools.product([only] if only else _STARTS, _RANKS if None in declared else _RANKS[:1]):
+        guess = _guess([(Extent(),) * rank if shape is None else shape for shape in declared], fixed, start, beams)
         for shapes in (solver.solve(guess), guess):
             if shapes not in seen:
                 seen.append(shapes)
@@ -42,19 +54,24 @@ def candidates(graph: Graph, fixed: Mapping[int, tuple[int, ...]]) -> Iterator[S
 
 
 def _guess(
-    declared: Sequence[tuple[int | Extent, ...]], fixed: Mapping[int, tuple[int, ...]], length: int, side: int
+    declared: Sequence[tuple[int | Extent, ...]],
+    fixed: Mapping[int, tuple[int, ...]],
+    start: Start,
+    beams: Collection[int],
 ) -> Shapes:
-    batch = 1 if any(len(shape) > 2 for shape in declared) else min(2, length)
+    length, side = start.length, start.side
+    batch = start.batch or (1 if any(len(shape) > 2 for shape in declared) else min(2, length))
 
-    def size(dim: int | Extent, axis: int, rank: int) -> int:
+    def size(dim: int | Extent, axis: int, rank: int, is_beam: bool) -> int:
         if not isinstance(dim, Extent):
             return dim
         alike = (shape[axis] for shape in fixed.values() if len(shape) == rank or (axis == 0 and shape))
-        wanted = next(alike, batch if axis == 0 and rank > 1 else side if rank == 4 and axis > 1 else length)
+        is_batch = axis == 0 and (rank > 1 or is_beam)
+        wanted = next(alike, batch if is_batch else side if rank == 4 and axis > 1 else length)
         return max(dim.low, wanted if dim.high is None else min(wanted, dim.high))
 
     return [
-        fixed[n] if n in fixed else tuple(size(dim, axis, len(shape)) for axis, dim in enumerate(shape))
+        fixed[n] if n in fixed else tuple(size(dim, axis, len(shape), n in beams) for axis, dim in enumerate(shape))
         for n, shape in enumerate(declared)
     ]
 

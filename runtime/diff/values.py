@@ -58,7 +58,7 @@ class InputSampler:
             return normal(*shape).draw(rng, dtype)
         if dtype.is_integer and (count := self._index_range(port.value)):
             return rng.integers(0, min(count, dtype.limits[1] + 1), shape)
-        if style is Style.ONES or self._is_mask(port):
+        if style is Style.ONES or self.is_mask(port):
             return np.ones(shape)
         if style is Style.ZEROS:
             return np.zeros(shape)
@@ -95,7 +95,7 @@ class InputSampler:
         table = [dim if isinstance(dim, int) else 1 for dim in self._inferred.shape(node.inputs[0]) or ()]
         return min(index_limits(node, table, constant_of), default=None)
 
-    def _is_mask(self, port: Port) -> bool:
+    def is_mask(self, port: Port) -> bool:
         if any("mask" in name.lower() for name in (port.name, *port.aliases)):
             return True
         # Unnamed, it shows as integers that become truth values or floats, beside token ids of the same shape.

@@ -75,7 +75,9 @@ def _settings(failure: Failure, runner: TrialRunner) -> dict[str, Any]:
         "device": str(device),
         **catalog.family_of(device).settings(device),
         "timeout": runner.timeout,
-        "repeats": 20 if failure.varies else 1,
+        "shares_state": case.shares_state,
+        "repeats": max(runner.repeats, 20 if failure.varies else 1),
+        "repeats_all_calls": runner.repeats_all_calls(case),
         "tolerances": [
             [vars(_tolerance(failure, runner, call, n)) for n in outputs] for call in range(len(case.calls))
         ],

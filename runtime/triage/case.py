@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from twinfer.runtime.analysis.signature import input_shape
 from twinfer.runtime.boundary import Constant, Parameter, constant, parameter
+from twinfer.runtime.devices.base import State
 from twinfer.runtime.devices.reference import ReferenceDevice
 from twinfer.runtime.diff import noise
 from twinfer.runtime.diff.bounds import Bound, Noise
@@ -36,19 +38,29 @@ def is_layer(node: Node) -> bool:
     return not isinstance(node.op, Constant | Parameter)
 
 
-def simulate(graph: Graph, inputs: Sequence[np.ndarray], rounding: Rounding | None = None) -> list[np.ndarray] | None:
+def simulate(
+    graph: Graph, inputs: Sequence[np.ndarray], rounding: Rounding | None = None, state: State | None = None
+) -> list[np.ndarray] | None:
     """Run a changed graph on the reference. Return None if the change has made its values invalid."""
+    return next(simulate_steps(graph, [inputs], rounding, state), None)
+
+
+def simulate_steps(
+    graph: Graph, calls: Iterable[Sequence[np.ndarray]], rounding: Rounding | None = None, state: State | None = None
+) -> Iterator[list[np.ndarray]]:
+    """Do as `simulate` does for calls that share one state, and stop at the first that is invalid."""
+    state = {} if state is None else state
     with contextlib.suppress(TwinferError):
         executable = ReferenceDevice().compile(rounding.apply(graph) if rounding else graph)
-        return executable.run(inputs, None, time.monotonic() + _SIMULATION_TIMEOUT).outputs
-    return None
+        for inputs in calls:
+            yield executable.run(inputs, state if graph.sinks else None, time.monotonic() + _SIMULATION_TIMEOUT).outputs
 
 
 @dataclass(frozen=True, eq=False)
 class ReferenceCase:
     graph: Graph
     calls: Sequence[ReferenceCall]
-    """The calls are made in order on one executable, as some faults need an earlier call."""
+    """The calls are made in order on one executable, as some faults need an earlier call. They share any state."""
     settled: frozenset[str] = frozenset()
     """The quantisers of these names are fed values already on their steps, and so add no noise."""
     is_model: bool = False
@@ -56,10 +68,23 @@ class ReferenceCase:
 
     @staticmethod
     def of(graph: Graph, *calls: Sequence[np.ndarray], settled: frozenset[str] = frozenset()) -> ReferenceCase:
-        reference = ReferenceDevice().compile(graph)
-        return ReferenceCase(
-            graph, [ReferenceCall(list(inputs), reference.run(inputs).outputs) for inputs in calls], settled
-        )
+        reference, state = ReferenceDevice().compile(graph), State() if graph.sinks else None
+        made = [ReferenceCall(list(inputs), reference.run(inputs, state).outputs) for inputs in calls]
+        return ReferenceCase(graph, made, settled)
+
+    @property
+    def shares_state(self) -> bool:
+        """Tell whether a call depends on those before it, even on the reference."""
+        return bool(self.graph.sinks) and len(self.calls) > 1
+
+    def list_inputs(self, call: int) -> list[list[np.ndarray]]:
+        """Return the inputs of a call, after those of the calls that it depends on."""
+        return [each.inputs for each in self.calls[0 if self.shares_state else call : call + 1]]
+
+    def simulate(self, call: int, graph: Graph, rounding: Rounding | None = None) -> list[np.ndarray] | None:
+        """Return a call's outputs on a changed graph, or None if the change has made its values invalid."""
+        calls = self.list_inputs(call)
+        return next(itertools.islice(simulate_steps(graph, calls, rounding), len(calls) - 1, None), None)
 
     @cached_property
     def layers(self) -> list[Node]:
@@ -114,7 +139,15 @@ class ReferenceCase:
     @cached_property
     def calibrations(self) -> list[Calibration]:
         """Return each call's healthy errors, which are measured when first needed."""
-        return [Calibration(partial(simulate, self.graph, call.inputs), call.expected.copy) for call in self.calls]
+        graph, calls = self.graph, self.calls
+        if not self.shares_state:
+            return [Calibration(partial(simulate, graph, call.inputs), call.expected.copy) for call in calls]
+        simulate_all = cache(lambda rounding: list(simulate_steps(graph, (call.inputs for call in calls), rounding)))
+
+        def simulate_one(step: int, rounding: Rounding) -> list[np.ndarray] | None:
+            return next(iter(simulate_all(rounding)[step:]), None)
+
+        return [Calibration(partial(simulate_one, step), call.expected.copy) for step, call in enumerate(calls)]
 
     def noise(self, call: ReferenceCall, output: int, precision: str | None) -> Noise:
         """Return the fixed bound on an output's rounding. A quantiser's output may move by one step."""

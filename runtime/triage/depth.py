@@ -8,7 +8,6 @@ from dataclasses import replace
 from twinfer.runtime.diff.bounds import Tolerance
 from twinfer.runtime.diff.compare import compare
 from twinfer.runtime.graph import Node, Port, Value
-from twinfer.runtime.triage.case import ReferenceCall, ReferenceCase
 from twinfer.runtime.triage.result import DepthPoint, Fault
 from twinfer.runtime.triage.subgraphs import SubgraphExtractor
 from twinfer.runtime.triage.trials import TrialRunner
@@ -24,11 +23,8 @@ def measure(runner: TrialRunner, extractor: SubgraphExtractor, faults: Sequence[
     if not watched:
         return []
     graph = replace(extractor.graph, outputs=tuple(Port(f"y{n}", value) for n, value in enumerate(watched)))
-    calls = [
-        ReferenceCall([v[port.value] for port in graph.inputs], [v[value] for value in watched])
-        for v in extractor.values
-    ]
-    case, asked = ReferenceCase(graph, calls), runner.tolerance
+    case, asked = extractor.replay(graph), runner.tolerance
+    calls = case.calls
     runner.tolerance = Tolerance()  # a trial keeps the outputs only if they differ
     try:
         failure = runner.test(case)

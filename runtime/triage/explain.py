@@ -122,8 +122,9 @@ class _Evidence:
     def _is_stale(self) -> bool:
         first = self.failure.mismatches[0]
         earlier = (outputs[first.output].reshape(-1) for outputs in self.failure.outputs[: first.call])
-        flat = self.actual.reshape(-1)
-        return any(old.size and np.array_equal(old[: flat.size], flat[: old.size]) for old in earlier)
+        flat, wrong = self.actual.reshape(-1), self.wrong.reshape(-1)
+        # A cache rightly begins with what it held before, so the part that is the same must be wrong.
+        return any(wrong[: old.size].any() and np.array_equal(old[: flat.size], flat[: old.size]) for old in earlier)
 
     def _follows(self, damage: Callable[[np.ndarray], np.ndarray]) -> bool:
         """Return whether the reference gives the device's answer once its result or operands are damaged so."""

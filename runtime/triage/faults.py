@@ -51,7 +51,7 @@ def reproduce(runner: TrialRunner, fault: Fault, small: Failure, folder: Path) -
     """Write the bundle, which describes the shrunken case and takes no name from `fault`."""
     case = small.case
     if len(case.calls) > 1:
-        fault.needs.append("an earlier call")
+        fault.needs.append("earlier steps" if case.shares_state else "an earlier call")
     elif case.is_dynamic:
         fault.needs.append("dynamic shapes")
     fault.reproducer_layers = len(case.layers)

@@ -26,11 +26,12 @@ class Dissent(NamedTuple):
 def check_expected(
     runner: TrialRunner, whole: ReferenceCase, expected: Mapping[int, np.ndarray], failure: Failure | None
 ) -> Dissent | None:
-    """Compare the user's outputs, by position, with the reference's and with the device's in its last trial."""
-    right = whole.calls[0].expected
+    """Compare the user's outputs for the last step, by position, with the reference's and the device's latest."""
+    last = len(whole.calls) - 1
+    right = whole.calls[last].expected
 
     def match(actual: np.ndarray, n: int, precision: str | None) -> bool:
-        return agree(actual, expected[n], runner.tolerance or whole.bound(0, n, actual, precision, expected[n]))
+        return agree(actual, expected[n], runner.tolerance or whole.bound(last, n, actual, precision, expected[n]))
 
     if not (disputed := [n for n in expected if not match(right[n], n, None)]):
         return None

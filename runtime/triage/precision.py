@@ -15,7 +15,7 @@ from twinfer.runtime.diff.noise import varying
 from twinfer.runtime.diff.simulation import Rounding
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import ControlFlowOp, Graph, Node, Value
-from twinfer.runtime.triage.case import ReferenceCase, simulate
+from twinfer.runtime.triage.case import ReferenceCase
 from twinfer.runtime.triage.ddmin import ddmin
 from twinfer.runtime.triage.result import Fault
 from twinfer.runtime.triage.trials import BudgetError, Failure
@@ -95,7 +95,7 @@ class Ruin:
 
     def _simulate(self, rounding: Rounding, kept: Sequence[Node]) -> float:
         call = self.case.calls[self.call]
-        outputs = simulate(mark_precise(self.case.graph, {node.name for node in kept}), call.inputs, rounding)
+        outputs = self.case.simulate(self.call, mark_precise(self.case.graph, {node.name for node in kept}), rounding)
         return math.nan if outputs is None else measure_damage(outputs[self.output], call.expected[self.output])
 
     def _describe(self, layers: Sequence[Node], simulated: float, mended: float) -> Fault:

@@ -6,11 +6,12 @@ import contextlib
 from collections.abc import Sequence
 
 from twinfer.runtime.boundary import constant
+from twinfer.runtime.devices.base import State
 from twinfer.runtime.diff.bounds import RUINED, measure_damage
 from twinfer.runtime.diff.compare import mismatches
 from twinfer.runtime.errors import TwinferError
 from twinfer.runtime.graph import Node, Value
-from twinfer.runtime.triage.case import simulate
+from twinfer.runtime.triage.case import simulate, simulate_steps
 from twinfer.runtime.triage.locate import Suspects
 from twinfer.runtime.triage.trials import Failure
 
@@ -31,7 +32,7 @@ def measure_harm(suspects: Suspects, whole: Failure) -> Harm:
     wrong_values = dict(zip(suspects.exposed, failure.outputs[call], strict=False))
 
     def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
-        if not wrong_values.keys() & set(node.outputs):
+        if node in whole.case.graph.sinks or not wrong_values.keys() & set(node.outputs):
             return None
         own = Node(node.name, node.op, inputs).outputs
         return [
@@ -39,9 +40,11 @@ def measure_harm(suspects: Suspects, whole: Failure) -> Harm:
             for old, new in zip(node.outputs, own, strict=True)
         ]
 
-    outputs = None
+    outputs, state = None, State()
+    *earlier, inputs = whole.case.list_inputs(call)
+    list(simulate_steps(whole.case.graph, earlier, state=state))
     with contextlib.suppress(TwinferError):
-        outputs = simulate(whole.case.graph.rewritten(rule), whole.case.calls[call].inputs)
+        outputs = simulate(whole.case.graph.rewritten(rule), inputs, state=state)
     if outputs is None:  # the wrong values break the layers after them
         return _ALL_HARM
     shares, damages = [], []

@@ -46,6 +46,7 @@ def report(
         "## To reproduce",
         f"Run `python repro.py`, which needs only {requirements}. It prints `MISMATCH` and exits 1, or dies of the "
         "device's signal, until the fault is mended.",
+        *_describe_calls(failure, settings),
         _fence("\n".join(map(_layer, case.layers[:_LAYERS_SHOWN]))),
         "## Expected and actual",
         _fence("\n".join(_tensors(failure))),
@@ -58,6 +59,13 @@ def report(
     elif sources:
         sections += ["## Kernels", "The generated source is in `kernels/`."]
     return "\n\n".join(sections) + "\n"
+
+
+def _describe_calls(failure: Failure, settings: Mapping[str, Any]) -> Iterator[str]:
+    if failure.case.shares_state:
+        yield f"It makes {len(failure.case.calls)} calls on one state. Call {failure.call}, counted from 0, fails."
+    if settings["repeats"] > 1:
+        yield f"A run may pass by chance, so the script repeats it {settings['repeats']} times."
 
 
 def spell_options(options: Mapping[str, str]) -> str:

@@ -17,7 +17,7 @@ import numpy as np
 
 HERE = Path(__file__).parent
 
-open_device: Callable[..., Callable[[str], list[np.ndarray]]]  # the device's own code takes this line's place
+open_device: Callable[..., Callable[[str, bool], list[np.ndarray]]]  # the device's own code takes this line's place
 
 
 def difference(actual: np.ndarray, expected: np.ndarray, rtol: float, atol: float) -> str | None:
@@ -32,18 +32,23 @@ def difference(actual: np.ndarray, expected: np.ndarray, rtol: float, atol: floa
     return f"{np.sum(wrong)} of {expected.size} wrong\n  actual   {actual[wrong][:8]}\n  expected {expected[wrong][:8]}"
 
 
-def find_fault(settings: dict[str, Any]) -> str | None:
-    inputs, expected = np.load(HERE / "inputs.npz"), np.load(HERE / "expected.npz")
+def find_fault(settings: dict[str, Any], answered: threading.Event) -> str | None:
+    inputs, expected = dict(np.load(HERE / "inputs.npz")), dict(np.load(HERE / "expected.npz"))
     run = open_device(HERE / "model.xml", settings, inputs)  # noqa: F821
     calls = list(enumerate(settings["tolerances"]))
-    for call, tolerances in calls + calls[-1:] * settings["repeats"]:
-        for n, actual in enumerate(run(f"call{call}")):
+    repeated = calls if settings["repeats_all_calls"] else calls[-1:]
+    for call, tolerances in calls + repeated * settings["repeats"]:
+        outputs = run(f"call{call}", settings["shares_state"] and call > 0)
+        answered.set()
+        for n, actual in enumerate(outputs):
             if found := difference(actual, expected[f"call{call}_{n}"], **tolerances[n]):
                 return f"call {call}, output {n}: {found}"
     return None
 
 
-def give_up() -> None:
+def watch(answered: threading.Event, timeout: float) -> None:
+    while answered.wait(timeout):
+        answered.clear()
     print("MISMATCH: the device hangs", flush=True)
     os._exit(1)
 
@@ -51,11 +56,10 @@ def give_up() -> None:
 def main() -> int:
     settings = json.loads((HERE / "repro.json").read_text())
     print(settings["seen"], file=sys.stderr, flush=True)
-    watchdog = threading.Timer(max(settings["timeout"], 30), give_up)
-    watchdog.daemon = True
-    watchdog.start()
+    answered = threading.Event()
+    threading.Thread(target=watch, args=(answered, max(settings["timeout"], 30)), daemon=True).start()
     try:
-        fault = find_fault(settings)
+        fault = find_fault(settings, answered)
     except (ImportError, OSError):
         raise
     except Exception as error:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
+from twinfer.runtime.diff.report import PartedVariable
+
 Finding = Literal["none", "rounding", "precision", "op", "interaction", "crash", "unsupported"]
 Outlier = Literal["device", "baseline", "expected", "reference"]
 
@@ -33,7 +35,7 @@ class Fault:
     basis: str
     """This says whether the expected values rest on the specification alone, or on a documented choice."""
     needs: list[str] = field(default_factory=list)
-    """The fault shows only with these: "dynamic shapes", "an earlier call", "reduced precision"."""
+    """The fault shows only with these: "dynamic shapes", "an earlier call", "earlier steps", "reduced precision"."""
     signal: str | None = None
     error: str | None = None
     """This is the device's own message or build log."""
@@ -48,6 +50,18 @@ class Fault:
     """This is there if the baseline is another device than the reference. The trial is of the reproducer, if any."""
     caveat: str | None = None
     """This says why the device's makers may not see it as a fault."""
+    inside: list[str] = field(default_factory=list)
+    """The layers are in the body of these Loop, TensorIterator or If layers, the outermost first."""
+
+
+@dataclass
+class Flakiness:
+    """How often the model fails, if it does so only on some runs."""
+
+    failed: int
+    runs: int
+    repeats: int
+    """A trial had to pass this many runs, and so must the reproducer."""
 
 
 @dataclass
@@ -102,3 +116,7 @@ class TriageResult:
     """These options were seen to mend the fault."""
     outlier: Outlier | None = None
     """This side disagrees with the others: the device, the user's baseline or outputs, or the reference."""
+    first_mismatch_step: int | None = None
+    """The model's outputs are first wrong at this step, counted from 0."""
+    variable: PartedVariable | None = None
+    flakiness: Flakiness | None = None

@@ -13,6 +13,7 @@ from functools import cache
 import numpy as np
 
 from twinfer.runtime.boundary import Parameter
+from twinfer.runtime.devices.base import State
 from twinfer.runtime.devices.reference import ReferenceMachine
 from twinfer.runtime.diff import noise
 from twinfer.runtime.diff.bounds import MeasuredNoise
@@ -35,11 +36,22 @@ _NUDGE = 0.1
 
 def is_rounding(failure: Failure) -> bool:
     """Tell whether a healthy device could have given these outputs."""
-    if not failure.is_wrong or any(mismatch.comparison.disagreement for mismatch in failure.mismatches):
-        return False
+    return failure.is_wrong and find_unexplained(failure) is None
+
+
+def find_unexplained(failure: Failure) -> Mismatch | None:
+    """Return the first mismatch that rounding does not account for."""
     case, precision = failure.case, failure.precision
-    nudged = cache(lambda call: list(_nudged_runs(case, case.calls[call].inputs, precision)))
+    run_to = cache(lambda call: list(_nudged_runs(case, case.list_inputs(call), precision)))
+
+    def nudged(call: int) -> list[list[np.ndarray]]:
+        if case.shares_state:
+            return [run[call] for run in run_to(failure.mismatches[-1].call)]
+        return [run[0] for run in run_to(call)]
+
     for mismatch in failure.mismatches:
+        if mismatch.comparison.disagreement:
+            return mismatch
         actual, expected = _undo_overflow(failure, mismatch), case.calls[mismatch.call].expected[mismatch.output]
         # This is not the mismatch's own bound, as a caller's tolerance may be tighter than any device can meet.
         bound = case.bound(mismatch.call, mismatch.output, actual, precision, generous=True)
@@ -47,8 +59,8 @@ def is_rounding(failure: Failure) -> bool:
             others = [run[mismatch.output] for run in nudged(mismatch.call)]
             others = [other for other in others if other.shape == expected.shape]
             if not _is_within_reach(actual, expected, wrong, others, is_measured=isinstance(bound, MeasuredNoise)):
-                return False
-    return True
+                return mismatch
+    return None
 
 
 def _undo_overflow(failure: Failure, mismatch: Mismatch) -> np.ndarray:
@@ -92,19 +104,25 @@ def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 
 
 def _nudged_runs(
-    case: ReferenceCase, inputs: Sequence[np.ndarray], precision: str | None
-) -> Iterator[list[np.ndarray]]:
+    case: ReferenceCase, calls: Sequence[Sequence[np.ndarray]], precision: str | None
+) -> Iterator[list[list[np.ndarray]]]:
     """Yield runs in opposite pairs, so that a value beside a threshold crosses it in one run or the other."""
     for seed in range(2):
         for direction in (1, -1):
             with contextlib.suppress(TwinferError, OperandError), np.errstate(all="ignore"):
-                yield _run(case, inputs, np.random.default_rng(seed), direction, noise.precision_level(precision))
+                rng, state, level = np.random.default_rng(seed), State(), noise.precision_level(precision)
+                yield [_run(case, inputs, state, rng, direction, level) for inputs in calls]
 
 
 def _run(
-    case: ReferenceCase, inputs: Sequence[np.ndarray], rng: np.random.Generator, direction: int, level: float
+    case: ReferenceCase,
+    inputs: Sequence[np.ndarray],
+    state: State,
+    rng: np.random.Generator,
+    direction: int,
+    level: float,
 ) -> list[np.ndarray]:
-    graph, machine = case.graph, ReferenceMachine({})
+    graph, machine = case.graph, ReferenceMachine(state)
     live = noise.varying(graph)
     held = dict(zip((port.value for port in graph.inputs), machine.inputs_of(graph, inputs), strict=True))
 

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from twinfer.runtime.boundary import Constant
+from twinfer.runtime.devices.base import State
 from twinfer.runtime.devices.reference import evaluate
 from twinfer.runtime.diff.indices import index_limits
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import TwinferError
-from twinfer.runtime.graph import Node
+from twinfer.runtime.graph import Node, Value
 from twinfer.runtime.traits import Trait
-from twinfer.runtime.triage.case import ReferenceCase
+from twinfer.runtime.triage.case import ReferenceCall, ReferenceCase
 from twinfer.runtime.triage.explain import find_cause
 from twinfer.runtime.triage.rounding import is_rounding
 from twinfer.runtime.triage.trials import BudgetError, Failure, TrialRunner
@@ -60,10 +61,10 @@ class _Shrinker:
 
     def run(self) -> None:
         case = self.best.case
-        if len(case.calls) > 1 and not any(
-            self._accepts(partial(replace, case, calls=[call])) for call in reversed(case.calls)
-        ):
-            return  # it needs the earlier call, and sizes cannot be changed in one call alone
+        if len(case.calls) > 1:
+            any(self._accepts(partial(replace, case, calls=calls)) for calls in _drop_calls(self.best))
+        if len(self.best.case.calls) > 1:
+            return  # it needs an earlier call, and sizes cannot be changed in one call alone
         if case.is_dynamic:
             self._accepts(partial(self.best.case.with_leaves, {}, static=True))
         for steps in (_drop_outputs, _cut_sizes, _simplify_values, _cut_sizes):
@@ -99,7 +100,9 @@ def _fingerprint(case: ReferenceCase) -> int:
 def indices_in_range(case: ReferenceCase) -> bool:
     """Return whether every index is inside its table. Devices may differ on others without being at fault."""
     lookups = [node for node in case.layers if Trait.INDEXES in node.op.traits]
-    values = evaluate(case.graph, case.calls[-1].inputs) if lookups else {}
+    values, state = dict[Value, np.ndarray](), State()
+    for inputs in case.list_inputs(len(case.calls) - 1) if lookups else ():
+        values = evaluate(case.graph, inputs, state=state)
     for node in lookups:
         table, indices = (values[value] for value in node.inputs[:2])
         sizes = np.array(index_limits(node, table.shape, values.get)[: indices.shape[-1] if indices.ndim else 1])
@@ -132,6 +135,17 @@ def _resize_settings(leaves: Leaves, size: int, part: slice) -> Leaves:
 def _parts(size: int) -> list[slice]:
     half = (size + 1) // 2
     return [slice(0, kept) for kept in sorted({1, 2, 4, half}) if kept < size] + [slice(size - half, size)]
+
+
+def _drop_calls(failure: Failure) -> Iterator[Sequence[ReferenceCall]]:
+    """Yield shorter lists of calls that may show the failure, the shortest first."""
+    calls, failing = failure.case.calls, failure.call
+    if not failure.case.shares_state:
+        yield calls[failing : failing + 1]
+        if failing > 0:
+            yield calls[failing - 1 : failing + 1]
+    if failing + 1 < len(calls):
+        yield calls[: failing + 1]
 
 
 def _drop_outputs(case: ReferenceCase) -> Iterator[Reduction]:

@@ -2,6 +2,7 @@
 
 A cut changes as little around its layers as it can, since a fault may need a fusion, a layout or a dynamic
 shape: weights stay constants, dynamic dimensions stay dynamic, and only values that leave the cut are outputs.
+A variable stays only if its ReadValue and its Assign both do. Otherwise the cut is fed the state that the baseline had.
 """
 
 from __future__ import annotations
@@ -14,8 +15,10 @@ import numpy as np
 
 from twinfer.runtime.analysis.shape_inference import infer
 from twinfer.runtime.boundary import Constant, Parameter, constant, parameter
+from twinfer.runtime.devices.base import State
 from twinfer.runtime.devices.reference import evaluate
 from twinfer.runtime.diff.noise import varying
+from twinfer.runtime.diff.variables import variable_of
 from twinfer.runtime.graph import DeclaredShape, Extent, Graph, Node, Port, Value
 from twinfer.runtime.interpreter import HostTensor, run_reference
 from twinfer.runtime.traits import Trait
@@ -25,12 +28,15 @@ from twinfer.runtime.triage.case import ReferenceCall, ReferenceCase, is_layer
 class SubgraphExtractor:
     def __init__(self, graph: Graph, calls: Sequence[Sequence[np.ndarray]], deadline: float | None = None) -> None:
         self.graph = graph
-        self.values = [evaluate(graph, inputs, deadline) for inputs in calls]
-        """This holds, for each call, the reference's value of everything."""
-        self.position = {node: number for number, node in enumerate(graph.nodes)}
+        # An Assign comes straight after its input, so that bisection seldom parts it from its ReadValue.
+        order = {node: float(number) for number, node in enumerate(graph.nodes)}
+        self.position = order | {sink: order[sink.inputs[0].node] + 0.5 for sink in graph.sinks}
+        self._partners: dict[str | None, list[Node]] = defaultdict(list)
         self.users: dict[Value, list[Node]] = defaultdict(list)
         self._fixed: set[Node] = set()
         for node in graph.nodes:
+            if (variable := variable_of(node)) is not None:
+                self._partners[variable].append(node)
             for value in node.inputs:
                 self.users[value].append(node)
             if (
@@ -41,9 +47,18 @@ class SubgraphExtractor:
                 self._fixed.add(node)
         self._inferred, self._varying = infer(graph), varying(graph)
         self._results = {port.value for port in graph.outputs}
+        self.values: list[dict[Value, np.ndarray]] = []
+        """This holds, for each call, the reference's value of everything."""
+        state, weights = State(), dict[Value, np.ndarray]()
+        for inputs in calls:
+            self.values.append(evaluate(graph, inputs, deadline, state) | weights)
+            weights = weights or {value: self.values[0][value] for node in self._fixed for value in node.outputs}
 
     def whole(self, is_model: bool = False) -> ReferenceCase:
-        graph = self.graph
+        return self.replay(self.graph, is_model)
+
+    def replay(self, graph: Graph, is_model: bool = False) -> ReferenceCase:
+        """Return the case of the whole model, or of the model with other values as its outputs."""
         calls = [
             ReferenceCall([v[p.value] for p in graph.inputs], [v[p.value] for p in graph.outputs]) for v in self.values
         ]
@@ -53,7 +68,7 @@ class SubgraphExtractor:
         """Return the layers in order, without those that only prepare a constant for another layer."""
         return [
             node
-            for node in self.graph.nodes
+            for node in self._sort(self.graph.nodes)
             if is_layer(node) and (node not in self._fixed or self._results.intersection(node.outputs))
         ]
 
@@ -62,7 +77,12 @@ class SubgraphExtractor:
         return self._closure(layers, self._fixed)
 
     def upstream(self, node: Node, among: Collection[Node]) -> list[Node]:
-        return self._closure([node], set(among))
+        """Return the layers that lead to this one, in this call or through a variable from an earlier one."""
+        found, roots = list[Node](), [node]
+        while len(found) < len(found := self._closure(roots, set(among))):
+            partners = (other for each in found for other in self._partners.get(variable_of(each), ()))
+            roots = [*found, *(other for other in partners if other in among)]
+        return found
 
     def segments(self) -> list[list[Node]]:
         """Split a quantised model into each quantiser or result, with all that leads to it from those before."""
@@ -84,6 +104,9 @@ class SubgraphExtractor:
         If `sealed`, a value that is used inside is no output, even though the model uses it elsewhere too.
         """
         inside, made = set(layers), dict[Value, Value]()
+        for partners in self._partners.values():
+            if not inside.issuperset(partners):
+                inside.difference_update(partners)
         feeds: list[tuple[Value, Value]] = []
         settled = {node for node in inside if self._can_settle(node, inside)}
 

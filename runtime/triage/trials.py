@@ -6,7 +6,7 @@ import contextlib
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ import numpy as np
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.diff.bounds import Bound, Tolerance
 from twinfer.runtime.diff.compare import Comparison, agree, compare
-from twinfer.runtime.diff.execution import find_precision
+from twinfer.runtime.diff.execution import StepOutputs, are_identical, find_precision, place_step
 from twinfer.runtime.diff.noise import narrow_precision
 from twinfer.runtime.diff.report import Status, status_of
 from twinfer.runtime.errors import InputError, NodeLostError, TwinferError
@@ -23,7 +23,7 @@ from twinfer.runtime.ir.writer import write_model
 from twinfer.runtime.triage.case import ReferenceCase
 from twinfer.runtime.workers import DisposableWorkers, ModelFiles, Worker
 
-_REPEATS_WHEN_VARYING = 5
+_RUNS_WHEN_VARYING = 6
 
 
 class CancelledError(TwinferError):
@@ -73,7 +73,9 @@ class Failure:
     outputs: tuple[list[np.ndarray], ...] = ()
     """These are the device's outputs for each call."""
     varies: bool = False
-    """Repeating the last call gave other outputs."""
+    """Another run gave other outputs."""
+    call: int = 0
+    """This call is the first to fail."""
 
     @property
     def is_wrong(self) -> bool:
@@ -87,6 +89,16 @@ class Failure:
     def sides(self, mismatch: Mismatch) -> tuple[np.ndarray, np.ndarray]:
         """Return the actual and the expected tensor."""
         return self.outputs[mismatch.call][mismatch.output], self.case.calls[mismatch.call].expected[mismatch.output]
+
+
+@dataclass
+class _Runs:
+    """What the runs of one trial have shown so far."""
+
+    count: int = 0
+    failed: int = 0
+    varies: bool = False
+    failure: Failure | None = None
 
 
 class TrialRunner:
@@ -114,6 +126,8 @@ class TrialRunner:
         self.stage = "starting"
         self.trials = 0
         self.varies = False
+        self.repeats = 1
+        """A case passes only if it is right on this many runs, and on at least two."""
         self.fallback_layers = 0
         """The reference computed this many layers in the device's place in the last trial."""
         self.precision: str | None = None
@@ -158,44 +172,84 @@ class TrialRunner:
             raise BudgetError("the budget is spent")
 
     def test(self, case: ReferenceCase, variant: DeviceId | None = None) -> Failure | None:
-        """Compile the case, make its calls, and repeat the last, which shows results that vary or go stale.
+        """Compile the case, and make its calls more than once, which shows results that vary or go stale.
 
         A `variant` is the same device with another precision or other options.
         """
+        most_runs = max(self.repeats, _RUNS_WHEN_VARYING if self.varies else 2)
+
+        def is_enough(runs: _Runs) -> bool:
+            if runs.failure and runs.failure.is_wrong:  # it remains to be seen whether the wrong values vary
+                return runs.varies or (runs.count > 1 and not self.varies) or runs.count >= most_runs
+            return runs.failure is not None or runs.count >= most_runs
+
+        runs = self._run(case, variant or self.device, is_enough)
+        return runs.failure and replace(runs.failure, varies=runs.varies)
+
+    def count_failures(self, case: ReferenceCase, wanted: int, most_runs: int) -> tuple[int, int]:
+        """Run the case until it has failed so often. Return how many runs failed, and how many there were."""
+        runs = self._run(case, self.device, lambda runs: runs.failed >= wanted or runs.count >= most_runs)
+        return runs.failed, runs.count
+
+    def repeats_all_calls(self, case: ReferenceCase) -> bool:
+        """Tell whether a further run of the case makes every call again, and not just the last."""
+        return case.shares_state or self.repeats > 1
+
+    def _run(self, case: ReferenceCase, device: DeviceId, is_enough: Callable[[_Runs], bool]) -> _Runs:
         self.check()
-        device = variant or self.device
         self._worker.describe(device)  # a worker that cannot even start is no fault of this case's
         self.trials += 1
         self.announce(self.stage)
         self.precision, self.outputs = None, []
-        calls = [*case.calls, *[case.calls[-1]] * (_REPEATS_WHEN_VARYING if self.varies else 1)]
+        runs, first = _Runs(), StepOutputs()
+        first_failure: Failure | None = None
+        failure: Failure | None
         with self._store(case) as model:
-            try:
-                runs = [self._worker.run(device, model, call.inputs, self._time_left()) for call in calls]
-                self.precision = find_precision(self._worker, device, model)
-            except TwinferError as error:
-                self.check()
-                if isinstance(error, NodeLostError):  # or a layer would be blamed for it
-                    raise
-                signal = getattr(error, "signal", None)
-                return Failure(case, status_of(error), narrow_precision(device.precision), str(error), signal)
-        self.fallback_layers = runs[0].fallback_layers
-        earlier = [run.outputs for run in runs[: len(case.calls) - 1]]
-        self.outputs, *repeated = (run.outputs for run in runs[len(earlier) :])
-        differing = [other for other in repeated if not all(map(agree, other, self.outputs))]
-        self.varies |= bool(differing)
+            while not is_enough(runs):
+                outputs = [] if self.repeats_all_calls(case) else first[:-1]
+                try:
+                    self._make_calls(case, device, model, outputs)
+                    self.precision = self.precision or find_precision(self._worker, device, model)
+                except TwinferError as error:
+                    self.precision, self.outputs, first = None, [], []
+                    failure = runs.failure = self._describe_error(case, device, error, len(outputs))
+                else:
+                    if not first:
+                        first, first_failure, self.outputs = outputs, self._judge(case, outputs), outputs[-1]
+                    is_same = outputs is first or are_identical(outputs, first)
+                    failure = first_failure if is_same else self._judge(case, outputs)
+                    runs.varies |= not is_same
+                runs.count += 1
+                runs.failed += failure is not None
+                runs.failure = runs.failure or failure
+        self.varies |= runs.varies
+        return runs
+
+    def _make_calls(self, case: ReferenceCase, device: DeviceId, model: ModelFiles, outputs: StepOutputs) -> None:
+        """Make the calls that have no outputs yet, and add theirs."""
+        for number in range(len(outputs), len(case.calls)):
+            place = place_step(number, case.shares_state)
+            run = self._worker.run(device, model, case.calls[number].inputs, self._time_left(), sequence=place)
+            self.fallback_layers = run.fallback_layers
+            outputs.append(run.outputs)
+
+    def _describe_error(self, case: ReferenceCase, device: DeviceId, error: TwinferError, call: int) -> Failure:
+        self.check()
+        if isinstance(error, NodeLostError):  # or a layer would be blamed for it
+            raise error
+        signal, call = getattr(error, "signal", None), min(call, len(case.calls) - 1)
+        return Failure(case, status_of(error), narrow_precision(device.precision), str(error), signal, call=call)
+
+    def _judge(self, case: ReferenceCase, outputs: StepOutputs) -> Failure | None:
         precision = narrow_precision(self.precision)
-        for last in (self.outputs, *differing):
-            if found := tuple(self._find_mismatches(case, [*earlier, last], precision)):
-                return Failure(
-                    case, "ok", precision, mismatches=found, outputs=(*earlier, last), varies=bool(differing)
-                )
-        return None
+        if not (found := tuple(self._find_mismatches(case, outputs, precision))):
+            return None
+        return Failure(case, "ok", precision, mismatches=found, outputs=tuple(outputs), call=found[0].call)
 
     def sources(self, case: ReferenceCase) -> dict[str, str]:
         """Return the kernels that the device generates or chooses for the case, if it gets that far."""
         with self._store(case) as model, contextlib.suppress(TwinferError):
-            self._worker.run(self.device, model, case.calls[-1].inputs, self._time_left())
+            self._make_calls(case, self.device, model, [])
             return self._worker.sources(self.device, model)
         return {}
 

@@ -31,6 +31,9 @@ def diff(
     expected: options.Expected = None,
     shape: options.Shapes = None,
     seed: options.Seed = 0,
+    steps: options.Steps = None,
+    repeat: options.Repeat = 1,
+    sweep: options.Sweep = False,
     rtol: options.Rtol = None,
     atol: options.Atol = None,
     option: options.PluginOptions = None,
@@ -45,21 +48,23 @@ def diff(
     """Compare devices with a baseline. Exits 1 on a mismatch, and 3 without a result to compare."""
     from twinfer.runtime import diff as diffing
     from twinfer.runtime.npz import save
-    from twinfer.service.cli.files import OpenModel
+    from twinfer.service.cli.files import OpenModel, name_step_inputs
 
     add_environments(environments)
     with terminal.progress_bar("reading the model") as progress, disposable_workers(ray) as workers:
         model = OpenModel(xml, weights)
         request = replace(
-            model.request(inputs, shape, seed, expected),
+            model.request(inputs, shape, seed, expected, steps),
             devices=options.listed(devices) or ["CPU", "GPU"],
             baseline=baseline,
             tolerance=diffing.Tolerance.of(rtol, atol),
             timeout=timeout,
+            repeat=repeat,
+            sweep=sweep,
         ).with_plugin_options(options.parse_plugin_options(option))
         report = diffing.diff(model.files, request, workers, progress, model.signature)
     if save_inputs:
-        save(save_inputs, report.inputs)
+        save(save_inputs, name_step_inputs(report))
     if as_json:
         terminal.print_json(report.summary())
     else:
@@ -74,9 +79,16 @@ def diff(
 def _print(report: DiffReport) -> None:
     if report.generated:
         say("generated " + ", ".join(f"{name} {list(report.inputs[name].shape)}" for name in report.generated))
+    if report.swept:
+        padding = report.swept[-1].padding if report.verdict != "match" else None
+        ending = f"; the last has masks padded on the {padding}" if padding else ""
+        say(f"the sweep tried {len(report.swept)} sets of inputs{ending}")
+    if report.later_steps:
+        shown = sorted({result.step for result in report.results if result.status == "ok"})
+        say(f"{1 + len(report.later_steps)} steps, counted from 0; the table shows step {', '.join(map(str, shown))}")
     terminal.print_table(_HEADERS, (row for result in report.results for row in _rows(result)))
     for result in report.results:
-        for line in _details(result):
+        for line in _details(result, bool(report.later_steps)):
             say(line)
     for warning in report.warnings:
         terminal.complain("warning", warning)
@@ -102,9 +114,13 @@ def _rows(result: DeviceResult) -> Iterator[list[object]]:
         device = ["", "", ""]
 
 
-def _details(result: DeviceResult) -> Iterator[str]:
+def _details(result: DeviceResult, has_steps: bool) -> Iterator[str]:
     if result.error:
         yield f"{result.device}: {result.error}"
+    if has_steps and result.first_mismatch_step is not None:
+        yield f"{result.device}: the outputs first differ at step {result.first_mismatch_step}"
+    if result.variable:
+        yield f"{result.device}: the first variable to differ is {result.variable.id}, at step {result.variable.step}"
     for c in result.comparisons:
         if c.disagreement:
             yield f"{result.device}: {c.output} has {c.disagreement}"

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import itertools
+import re
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from twinfer.runtime.analysis.signature import Signature, TensorSpec
-from twinfer.runtime.diff import DiffRequest
+from twinfer.runtime.diff import DiffReport, DiffRequest
 from twinfer.runtime.diff.generate import generate
+from twinfer.runtime.diff.request import MAX_STEPS
 from twinfer.runtime.errors import InputError
 from twinfer.runtime.workers import ModelFiles
 from twinfer.service.cli.terminal import complain
+
+_STEP_INPUT = re.compile(r"step([0-9]{1,9})/(.+)", re.DOTALL)
 
 
 class OpenModel:
@@ -31,10 +36,17 @@ class OpenModel:
         shapes: Sequence[str] | None,
         seed: int,
         expected: Sequence[str] | None = None,
+        steps: int | None = None,
     ) -> DiffRequest:
         signature = self.signature
+        by_step = _group_by_step(_tensors(inputs or (), signature.inputs), signature)
+        listed = [signature.convert_inputs(tensors) for tensors in by_step]
+        is_listed = len(listed) > 1
+        if is_listed and steps:
+            listed = listed[:steps] + [[]] * (steps - len(listed))
         return DiffRequest(
-            inputs=signature.convert_inputs(_tensors(inputs or (), signature.inputs)),
+            inputs=() if is_listed else listed[0],
+            steps=listed if is_listed else steps,
             expected=signature.convert_outputs(_tensors(expected or (), signature.outputs)),
             shapes=dict(_shape(text, position, signature.inputs) for position, text in enumerate(shapes or ())),
             seed=seed,
@@ -42,7 +54,31 @@ class OpenModel:
 
     def inputs(self, inputs: Sequence[str] | None, shapes: Sequence[str] | None, seed: int) -> list[np.ndarray]:
         """Return all the inputs in the model's order, generating those that were left out."""
-        return generate(self.graph, *self.request(inputs, shapes, seed).given(self.signature), seed)
+        request = self.request(inputs, shapes, seed)
+        if isinstance(request.steps, Sequence):
+            complain("warning", f"the inputs are of {len(request.steps)} steps, and only the first is run")
+            request = replace(request, inputs=request.steps[0], steps=None)
+        return generate(self.graph, *request.given(self.signature), seed)
+
+
+def name_step_inputs(report: DiffReport) -> dict[str, np.ndarray]:
+    """Return a diff's inputs under the names that `--input` reads: NAME for the first step, then step1/NAME."""
+    later = enumerate(report.later_steps, 1)
+    return report.inputs | {f"step{n}/{name}": array for n, inputs in later for name, array in inputs.items()}
+
+
+def _group_by_step(
+    tensors: Iterable[tuple[str, np.ndarray]], signature: Signature
+) -> list[list[tuple[str, np.ndarray]]]:
+    own = {name for spec in signature.inputs for name in (spec.name, *spec.aliases)}
+    steps: list[list[tuple[str, np.ndarray]]] = [[]]
+    for name, array in tensors:
+        match = None if name in own else _STEP_INPUT.fullmatch(name)
+        if (number := int(match[1]) if match else 0) >= MAX_STEPS:
+            raise InputError(f"{name!r} is of step {number}, but a sequence has at most {MAX_STEPS} steps")
+        steps += [[] for _ in range(len(steps), number + 1)]
+        steps[number].append((match[2] if match else name, array))
+    return steps
 
 
 def _default_name(position: int, specs: Sequence[TensorSpec], text: str) -> str:

@@ -26,6 +26,12 @@ Expected = Annotated[
 ]
 Shapes = Annotated[list[str] | None, Option("--shape", metavar="[NAME=]1,3,224,224", help="Of a generated input.")]
 Seed = Annotated[int, Option(min=0, help="For generated inputs.")]
+Steps = Annotated[
+    int | None,
+    Option(min=1, max=4096, help="Calls that share one state.", show_default="16 for a stateful model without inputs"),
+]
+Repeat = Annotated[int, Option(min=1, help="Runs on the same inputs, to catch a flaky fault.")]
+Sweep = Annotated[bool, Option("--sweep", help="Try many generated shapes and masks, until one fails.")]
 Baseline = Annotated[str, Option(help="The device that the others are compared with.")]
 Rtol = Annotated[float | None, Option(min=0, help="With --atol, replaces the default tolerance.")]
 Atol = Annotated[float | None, Option(min=0, help="With --rtol, replaces the default tolerance.")]

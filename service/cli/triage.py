@@ -27,6 +27,9 @@ def triage(
     option: options.PluginOptions = None,
     shape: options.Shapes = None,
     seed: options.Seed = 0,
+    steps: options.Steps = None,
+    repeat: options.Repeat = 1,
+    sweep: options.Sweep = False,
     output: Annotated[
         Path | None,
         Option("--output", "-o", help="A new folder for the reproducer.", show_default="repro, repro-2, ..."),
@@ -52,11 +55,13 @@ def triage(
     with terminal.progress_bar("reading the model") as progress, disposable_workers(ray) as workers:
         model = OpenModel(xml, weights)
         request = replace(
-            model.request(inputs, shape, seed, expected),
+            model.request(inputs, shape, seed, expected, steps),
             devices=[device],
             baseline=baseline,
             tolerance=Tolerance.of(rtol, atol),
             timeout=timeout,
+            repeat=repeat,
+            sweep=sweep,
         ).with_plugin_options(options.parse_plugin_options(option))
         control = triaging.Control(lambda stage, trials: progress(f"{stage} (trial {trials})", 0, 0))
         result = triaging.triage(
@@ -80,7 +85,8 @@ def _print(result: TriageResult, folder: Path) -> None:
         say(f"{result.finding}: {result.explanation}", "bold yellow" if result.outlier else "bold green")
     for fault in result.faults:
         layers = ", ".join(f"{name} ({op})" for name, op in zip(fault.layers, fault.ops, strict=True))
-        say(f"{fault.finding}: {layers}", "bold red")
+        bodies = "".join(f", in the body of {name}" for name in reversed(fault.inside))
+        say(f"{fault.finding}: {layers}{bodies}", "bold red")
         say(f"  {fault.explanation}")
         if fault.baseline:
             say(f"  {fault.baseline.sentence}")
@@ -96,7 +102,7 @@ def _print(result: TriageResult, folder: Path) -> None:
         say("Workaround (tried): " + " ".join(f"--option {key}={value}" for key, value in result.workaround.items()))
     for note in result.notes:
         terminal.complain("note", note)
-    if result.varies:
+    if result.varies and not result.flakiness:
         terminal.complain("note", "The device's outputs vary from run to run.")
     precision = f" in {result.computed_in}" if result.computed_in else ""
     say(f"{result.device}{precision}: {result.trials} trials in {result.seconds:.1f} s")

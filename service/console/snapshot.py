@@ -39,9 +39,10 @@ def write_diff(path: Path, model: str, report: DiffReport) -> None:
         stored = StoredDiff(Path(folder))
         page.add("/diff", stored.summary)
         outputs = {output["name"]: output for output in stored.summary["outputs"]}
-        pairs = [(result.device, c) for result in report.results for c in result.comparisons if not c.disagreement]
-        for device, comparison in sorted(pairs, key=lambda pair: pair[1].match)[:_PAIRS_SHOWN]:
-            _add_output(page, stored, device, outputs[comparison.output], [worst.index for worst in comparison.worst])
+        pairs = [(result, c) for result in report.results for c in result.comparisons if not c.disagreement]
+        for result, comparison in sorted(pairs, key=lambda pair: pair[1].match)[:_PAIRS_SHOWN]:
+            output = outputs[comparison.output] | {"shape": list(result.expected[comparison.output].shape)}
+            _add_output(page, stored, result.device, output, [worst.index for worst in comparison.worst])
     page.write(path, plots=True)
 
 

@@ -10,8 +10,9 @@ from fastapi import Response
 
 from twinfer.runtime.analysis.signature import Signature
 from twinfer.runtime.diff import DiffReport, DiffRequest, Tolerance, diff
+from twinfer.runtime.diff.request import Tensors
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.errors import DeadlineError
+from twinfer.runtime.errors import DeadlineError, InputError
 from twinfer.runtime.workers import DisposableWorkers
 from twinfer.service import documents
 from twinfer.service.datatypes import datatype_of
@@ -73,11 +74,24 @@ def decode_request(
         shapes=asked.generate.shapes,
         timeout=min(asked.timeout or longest_timeout, longest_timeout),
         options=asked.options,
+        steps=_decode_steps(asked.steps, payload, signature) if isinstance(asked.steps, list) else asked.steps,
+        repeat=asked.repeat,
+        sweep=asked.sweep,
     )
     payload.finish()
     request = replace(request, devices=asked.devices or request.devices)
     request.require_tuning_options()
     return request
+
+
+def _decode_steps(steps: list[schemas.Step], payload: tensors.Payload, signature: Signature) -> list[Tensors]:
+    decoded: list[Tensors] = []
+    for number, step in enumerate(steps):
+        try:
+            decoded.append(tensors.decode_inputs(step.inputs, payload, signature))
+        except InputError as error:
+            raise type(error)(f"step {number}: {error}") from None
+    return decoded
 
 
 def _reply(model: Model, report: DiffReport, wanted: list[tensors.BoundOutput]) -> Response:

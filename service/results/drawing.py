@@ -20,8 +20,13 @@ _WIDTH, _HEIGHT, _GAP = 208, 44, 24
 def draw_faults(graph: Graph, faults: Sequence[Fault]) -> Drawings:
     if not faults:
         return Drawings(drawings=[])
-    neighbourhoods = _Neighbourhoods(graph, {name for fault in faults for name in fault.layers})
-    return Drawings(drawings=[neighbourhoods.draw(fault.layers) for fault in faults[:_FAULTS_DRAWN]])
+    neighbourhoods = _Neighbourhoods(graph, {name for fault in faults for name in _list_outermost(fault)})
+    return Drawings(drawings=[neighbourhoods.draw(_list_outermost(fault)) for fault in faults[:_FAULTS_DRAWN]])
+
+
+def _list_outermost(fault: Fault) -> list[str]:
+    """Return the fault's layers, or the model's own layer that has them in its body."""
+    return fault.inside[:1] or fault.layers
 
 
 class _Neighbourhoods:

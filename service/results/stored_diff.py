@@ -14,33 +14,45 @@ from twinfer.runtime.diff.compare import mismatches, plain_value
 from twinfer.runtime.diff.views import HeatMap, Histogram, Pair, slice_through
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError
+from twinfer.runtime.triage.flakiness import count_repeats
 from twinfer.service.datatypes import datatype_of
 from twinfer.service.errors import NotFoundError
 from twinfer.service.schemas.results import ValueRow, Values
 
 PAGE = 16
-_SUMMARY, _INPUTS, _BASELINE = "diff.json", "inputs.npz", "baseline"
+_SUMMARY, _BASELINE = "diff.json", "baseline"
 
 
-def store(folder: Path, report: DiffReport, tolerance: Tolerance | None, stamp: str = "") -> None:
+def store(folder: Path, report: DiffReport, tolerance: Tolerance | None, stamp: str = "", repeat: int = 1) -> None:
     """Write a diff into the folder. `stamp` tells the model's files from others that later take its name."""
     compared = [result for result in report.results if result.comparisons]
     # Of the devices that answered, only the baseline is compared with nothing.
     baseline = next((r.outputs for r in report.results if compared and r.status == "ok" and not r.comparisons), {})
-    for n, (name, expected) in enumerate(baseline.items()):
-        _save(folder / f"{_BASELINE}-{n}.npy", npz.storable(expected))
+    summary, step = report.summary(), min((result.step for result in compared), default=0)
+    for n, name in enumerate(baseline):
+        _save(folder / f"{_BASELINE}-{n}.npy", npz.storable(baseline[name]))
         for position, result in enumerate(report.results):
             if result.comparisons and not result.comparisons[n].disagreement:
-                actual = result.outputs[name]
+                actual, expected = result.outputs[name], result.expected[name]
+                if result.step != step:
+                    _save(folder / f"{_BASELINE}{position}-{n}.npy", npz.storable(expected))
                 _save(folder / f"actual{position}-{n}.npy", npz.storable(actual))
                 _save(folder / f"wrong{position}-{n}.npy", mismatches(actual, expected, result.bounds[name]))
-    npz.save(folder / _INPUTS, {str(n): array for n, array in enumerate(report.inputs.values())})
+    for number, inputs in enumerate((report.inputs, *report.later_steps)):
+        npz.save(folder / _name_inputs(number), {str(n): array for n, array in enumerate(inputs.values())})
+    for entry, result in zip(summary["results"], report.results, strict=True):
+        if result.comparisons and result.step != step:
+            entry["shapes"] = [array.shape for array in result.expected.values()]
     outputs = [
         {"name": name, "datatype": datatype_of(DType.of(array)).name, "shape": array.shape}
         for name, array in baseline.items()
     ]
-    record = {"summary": report.summary() | {"outputs": outputs}, "tolerance": tolerance and asdict(tolerance)}
-    (folder / _SUMMARY).write_text(json.dumps(record | {"stamp": stamp}), encoding="utf-8")
+    record = {"summary": summary | {"outputs": outputs}, "tolerance": tolerance and asdict(tolerance)}
+    (folder / _SUMMARY).write_text(json.dumps(record | {"stamp": stamp, "repeat": repeat}), encoding="utf-8")
+
+
+def _name_inputs(step: int) -> str:
+    return f"inputs{step or ''}.npz"
 
 
 def _save(path: Path, array: np.ndarray) -> None:
@@ -55,12 +67,24 @@ class StoredDiff:
         record = json.loads((folder / _SUMMARY).read_bytes())
         self.summary: dict[str, Any] = record["summary"]
         self.stamp: str = record["stamp"]
+        self._repeat: int = record.get("repeat", 1)
         self.tolerance = Tolerance(**record["tolerance"]) if record["tolerance"] else None
 
-    def inputs(self) -> list[np.ndarray]:
-        """Return the inputs in the model's order, in the types that NumPy's files have."""
-        with np.load(self._folder / _INPUTS) as arrays:
-            return list(arrays.values())
+    def steps(self) -> list[list[np.ndarray]]:
+        """Return each step's inputs in the model's order, in the types that NumPy's files have."""
+        steps = []
+        for number in range(self.summary.get("steps", 1)):
+            with np.load(self._folder / _name_inputs(number)) as arrays:
+                steps.append(list(arrays.values()))
+        return steps
+
+    def repeat(self, device: str) -> int:
+        """Return how many runs a triage should make to see what this device did: many, unless it was steady."""
+        result: dict[str, Any] = next((r for r in self.summary["results"] if r["device"] == device), {})
+        wrong, runs = result.get("mismatched_repeats", 0), result.get("repeats", 1)
+        if result.get("status") != "ok":
+            return self._repeat
+        return count_repeats(wrong, runs) if 0 < wrong < runs else 1
 
     def expected(self) -> list[tuple[str, np.ndarray]]:
         """Return the caller's own outputs, if they were the baseline, in the types that NumPy's files have."""
@@ -88,7 +112,8 @@ class StoredDiff:
         """Return a page of every device's values, this one's first. `mismatched` keeps the places that it got wrong."""
         own, n = self._locate(device, output)
         results = self.summary["results"]
-        compared = [position for position, result in enumerate(results) if _has_pair(result, n)]
+        step = results[own].get("step")
+        compared = [at for at, result in enumerate(results) if _has_pair(result, n) and result.get("step") == step]
         sides = {position: self._pair(position, n) for position in dict.fromkeys([own, *compared])}
         expected, width = sides[own].expected, 2 if pairs else 1
         if pairs and not is_pairable(self.summary["outputs"][n]):
@@ -121,7 +146,8 @@ class StoredDiff:
         raise NotFoundError(f"this diff compared no output {output[:200]!r} of a device {device[:200]!r}")
 
     def _pair(self, position: int, n: int) -> Pair:
-        stems = (f"actual{position}", _BASELINE, f"wrong{position}")
+        is_at_own_step = "shapes" in self.summary["results"][position]
+        stems = (f"actual{position}", f"{_BASELINE}{position}" if is_at_own_step else _BASELINE, f"wrong{position}")
         return Pair(*(np.load(self._folder / f"{stem}-{n}.npy", mmap_mode="r") for stem in stems))
 
 

@@ -5,7 +5,9 @@ from typing import Annotated
 from pydantic import Field
 
 from twinfer.runtime.diff import Comparison
-from twinfer.runtime.diff.report import Status, Verdict
+from twinfer.runtime.diff.report import PartedVariable, Status, Verdict
+from twinfer.runtime.diff.request import MAX_REPEAT, MAX_STEPS
+from twinfer.runtime.diff.sweep import SweptInputs
 from twinfer.service.schemas.tensors import Count, RequestedOutputs, RequestTensors, Schema, Shape, TypedTensor
 
 Bound = Annotated[float, Field(ge=0, allow_inf_nan=False)]
@@ -25,6 +27,15 @@ class Generate(Schema):
     """These shapes, by input name, settle dynamic dimensions."""
 
 
+class Step(Schema):
+    inputs: RequestTensors = Field(default=[])
+    """What a step leaves out comes from the request's `inputs`, or else is generated."""
+
+
+StepCount = Annotated[Count, Field(ge=1, le=MAX_STEPS)]
+StepList = Annotated[list[Step], Field(min_length=1, max_length=MAX_STEPS)]
+
+
 class DiffRequest(Schema):
     inputs: RequestTensors = Field(default=[])
     """Inputs that are left out are generated."""
@@ -39,9 +50,15 @@ class DiffRequest(Schema):
     """By default the bound comes from what rounding does to this model."""
     generate: Generate = Generate()
     timeout: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
-    """Each device gets this many seconds, compiling included, up to the server's own limit."""
+    """Each call on a device gets this many seconds, compiling included, up to the server's own limit."""
     options: Annotated[dict[str, PluginOptions], Field(max_length=64)] = Field(default={})
     """Plugin options go by device id. Only those that tune arithmetic or threads are allowed."""
+    steps: StepCount | StepList | None = None
+    """These calls, or this many generated ones, share one state. A stateful model given no inputs takes 16."""
+    repeat: Annotated[Count, Field(ge=1, le=MAX_REPEAT)] = 1
+    """Each device runs this many times on the same inputs, to catch a flaky fault."""
+    sweep: bool = False
+    """Try many generated shapes and masks, and report the first that fails."""
     return_outputs: bool = True
     """False leaves the tensors out of the reply."""
 
@@ -62,7 +79,16 @@ class DeviceSummary(Schema):
     """The device really computed in this precision. `f32` stands for the model's declared types."""
     options: dict[str, str] = Field(default={})
     varies: bool = False
-    """A second run on the same inputs gave other outputs."""
+    """Another run on the same inputs gave other outputs."""
+    step: int = 0
+    """The outputs and the comparisons are of this step."""
+    first_mismatch_step: int | None = None
+    """Steps count from 0."""
+    variable: PartedVariable | None = None
+    """This variable is the first to differ from the baseline's."""
+    repeats: int = 0
+    """The device ran all of the steps this many times."""
+    mismatched_repeats: int = 0
 
 
 class DeviceResult(DeviceSummary):
@@ -75,6 +101,10 @@ class DiffFindings(Schema):
     generated: dict[str, list[int]]
     """The inputs that were generated had these shapes."""
     warnings: list[str]
+    steps: int = 1
+    """This many calls shared one state."""
+    swept: list[SweptInputs] = Field(default=[])
+    """A sweep tried these inputs. The report is of the last if that failed, and else of the first."""
 
 
 class DiffReply(DiffFindings):

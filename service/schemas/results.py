@@ -10,12 +10,17 @@ class ComparedOutput(Schema):
     shape: list[int]
 
 
+class StoredResult(DeviceSummary):
+    shapes: list[list[int]] | None = None
+    """The outputs have these shapes, if this device is shown at a later step than the baseline."""
+
+
 class DiffSummary(DiffFindings):
     """A diff's reply without the tensors."""
 
     outputs: list[ComparedOutput]
     """The outputs are described as the baseline gave them."""
-    results: list[DeviceSummary]
+    results: list[StoredResult]
 
 
 class ValueRow(Schema):

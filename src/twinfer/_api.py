@@ -82,6 +82,9 @@ def diff(
     weights: PathLike | None = None,
     isolate: bool = False,
     options: Mapping[str, Mapping[str, Any]] | None = None,
+    steps: int | Sequence[Mapping[str, Any]] | None = None,
+    repeat: int = 1,
+    sweep: bool = False,
 ) -> diffing.DiffReport:
     """Compare devices with a baseline. `isolate` runs them in worker processes, so that a crash is only a result."""
     model = ModelFiles(xml, weights)
@@ -95,6 +98,9 @@ def diff(
         seed=seed,
         shapes=shapes or {},
         options=options or {},
+        steps=[signature.convert_inputs(step.items()) for step in steps] if isinstance(steps, Sequence) else steps,
+        repeat=repeat,
+        sweep=sweep,
     )
     with DisposableWorkers(None if isolate else LocalTransport) as workers:
         return diffing.diff(model, request, workers, signature=signature)

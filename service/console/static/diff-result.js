@@ -29,7 +29,8 @@ export async function diffResult(job) {
   function cell(result, comparison, n) {
     const onclick = () => {
       for (const other of cells) other.ariaPressed = other === button;
-      fill(detail, outputDetail(path, diff, result.device, comparison, diff.outputs[n]));
+      const output = { ...diff.outputs[n], shape: result.shapes?.[n] ?? diff.outputs[n].shape };
+      fill(detail, outputDetail(path, diff, result, comparison, output));
     };
     const button = h(`button.cell.${comparison.match ? "good" : "bad"}`, { onclick }, cellText(comparison));
     cells.push(button);
@@ -39,7 +40,7 @@ export async function diffResult(job) {
   const view = [
     banner(job, diff),
     notices(diff.warnings),
-    card("Devices and outputs", matrix(diff, cell), generated(diff)),
+    card("Devices and outputs", matrix(diff, cell), generated(diff), extent(diff)),
     detail,
   ];
   (cells.find((button) => button.matches(".bad")) ?? cells[0])?.click();
@@ -48,7 +49,12 @@ export async function diffResult(job) {
 
 const differs = (result) => result.comparisons.some((comparison) => !comparison.match);
 
-function banner(job, { verdict: word, baseline, results }) {
+function parting({ device, first_mismatch_step: step, variable }) {
+  const cause = variable ? `, and the variable ${variable.id} at step ${variable.step}` : "";
+  return `On ${device} the outputs first differ at step ${step}${cause}.`;
+}
+
+function banner(job, { verdict: word, baseline, results, steps }) {
   const names = (chosen) => list(chosen.map((result) => result.device));
   const against = baseline === "expected" ? "the expected outputs" : baseline;
   const wrong = results.filter(differs);
@@ -56,6 +62,7 @@ function banner(job, { verdict: word, baseline, results }) {
   const right = results.filter((result) => result.comparisons.length && !differs(result));
   const sentences = [
     wrong.length && `${names(wrong)} ${wrong.length > 1 ? "differ" : "differs"} from ${against}.`,
+    ...(steps > 1 ? wrong.map(parting) : []),
     silent.length && `${names(silent)} gave no result.`,
     right.length && `${names(right)} ${right.length > 1 ? "agree" : "agrees"} with ${against}.`,
   ];
@@ -71,7 +78,7 @@ function banner(job, { verdict: word, baseline, results }) {
   return element;
 }
 
-function matrix({ outputs, results }, cell) {
+function matrix({ outputs, results, steps }, cell) {
   const header = (output) => [h("span.name", output.name), h("small", `${output.datatype} ${shape(output.shape)}`)];
   function row(result) {
     const device = h(
@@ -80,6 +87,7 @@ function matrix({ outputs, results }, cell) {
       result.device,
       result.emulated && badge("emulated"),
       result.precision && result.precision !== "f32" && badge(result.precision),
+      steps > 1 && result.status === "ok" && badge(`step ${result.step}`),
       result.seconds != null && h("small", duration(result.seconds)),
     );
     if (result.comparisons.length) return [device, ...result.comparisons.map((c, n) => cell(result, c, n))];
@@ -99,8 +107,16 @@ function generated(diff) {
   return inputs.length > 0 && h("p.muted", `Generated ${inputs.length > 1 ? "inputs" : "input"}: ${inputs.join(", ")}`);
 }
 
-function outputDetail(path, diff, device, comparison, output) {
-  const title = `${output.name} on ${device}`;
+function extent({ steps, swept }) {
+  const sentences = [
+    steps > 1 && `${steps} steps, counted from 0, shared one state.`,
+    swept?.length && `The sweep tried ${plural(swept.length, "set")} of inputs.`,
+  ].filter(Boolean);
+  return sentences.length > 0 && h("p.muted", sentences.join(" "));
+}
+
+function outputDetail(path, diff, { device, step }, comparison, output) {
+  const title = `${output.name} on ${device}${diff.steps > 1 ? ` at step ${step}` : ""}`;
   if (comparison.disagreement) {
     return card(title, empty("No elements can be compared", `It has ${comparison.disagreement}.`));
   }

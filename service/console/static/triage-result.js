@@ -66,6 +66,7 @@ const faultDetail = (job, fault, drawing) => [
     fault.explanation !== job.result.explanation && h("p", fault.explanation),
     facts({
       ops: [...new Set(fault.ops)].join(", ") || null,
+      "in the body of": fault.inside?.join(" › ") || null,
       cause: fault.cause.replaceAll("_", " "),
       signal: fault.signal,
       "shows only with": fault.needs.length ? list(fault.needs) : null,

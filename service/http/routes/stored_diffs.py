@@ -96,7 +96,7 @@ def _submit(core: Core, model: Model, parts: list[Part]) -> Job:
 
         report = diff(model.source, wanted, core.disposable, progress, model.signature)
         control.announce("storing the outputs", 0)
-        store(folder, report, wanted.tolerance, model.stamp)
+        store(folder, report, wanted.tolerance, model.stamp, wanted.repeat)
         return report.verdict
 
     return core.jobs.submit(model.name, model.version, ", ".join(wanted.devices), work, "diff")
@@ -167,14 +167,14 @@ def get_histogram(request: Request, id: str, device: str, output: str) -> Histog
     "/v2/jobs/{id}/triage", status_code=202, tags=["Triage"], openapi_extra=takes(TriageOfDiff, {"device": "GPU"}, True)
 )
 async def triage_diff(request: Request, id: str) -> Job:
-    """Start a triage on a stored diff's inputs, baseline, tolerance and options."""
+    """Start a triage on a stored diff's steps, baseline, tolerance and options."""
     core, asked = core_of(request), await document_of(request, TriageOfDiff)
 
-    def read() -> tuple[StoredDiff, list[np.ndarray], Job]:
+    def read() -> tuple[StoredDiff, list[list[np.ndarray]], Job]:
         with _open_diff(request, id) as stored:
-            return stored, stored.inputs(), core.jobs.get(id)
+            return stored, stored.steps(), core.jobs.get(id)
 
-    stored, inputs, job = await asyncio.to_thread(read)
+    stored, steps, job = await asyncio.to_thread(read)
     model = await core.repository.get(job.model_name or "", job.model_version)
     if model.stamp != stored.stamp:
         raise ConflictError(f"model {model.name!r} has been replaced since this diff; run the diff again")
@@ -183,7 +183,8 @@ async def triage_diff(request: Request, id: str) -> Job:
         names = [spec.name for spec in model.signature.inputs]
         baseline = stored.summary["baseline"]
         wanted = DiffRequest(
-            inputs=model.signature.convert_inputs(zip(names, inputs, strict=True)),
+            steps=[model.signature.convert_inputs(zip(names, inputs, strict=True)) for inputs in steps],
+            repeat=stored.repeat(asked.device),
             outputs=[output["name"] for output in stored.summary["outputs"]],
             devices=[asked.device],
             baseline=REFERENCE if baseline == EXPECTED else baseline,

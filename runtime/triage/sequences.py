@@ -1,0 +1,59 @@
+"""What triage does with a sequence of steps: settles it, cuts it short at the fault, and finds the variable."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from twinfer.runtime.devices.base import State
+from twinfer.runtime.devices.reference import ReferenceDevice
+from twinfer.runtime.diff.report import PartedVariable
+from twinfer.runtime.diff.steps import StepPlan
+from twinfer.runtime.diff.variables import expose_variables
+from twinfer.runtime.errors import InputError
+from twinfer.runtime.graph import Graph
+from twinfer.runtime.triage.case import ReferenceCall, ReferenceCase
+from twinfer.runtime.triage.rounding import find_unexplained
+from twinfer.runtime.triage.subgraphs import SubgraphExtractor
+from twinfer.runtime.triage.trials import Failure, TrialRunner
+
+
+def settle_steps(graph: Graph, plan: StepPlan, deadline: float) -> ReferenceCase:
+    """Return the model with all of a plan's steps, which the reference settles."""
+    reference, state, calls = ReferenceDevice().compile(graph), State(), list[ReferenceCall]()
+    inputs: list[np.ndarray] | None = plan.calls[0]
+    while inputs is not None:
+        try:
+            calls.append(ReferenceCall(inputs, reference.run(inputs, state, deadline).outputs))
+        except InputError as error:
+            plan.stop_at(len(calls), error)
+            break
+        inputs = plan.extend(calls[-1].expected)
+    return ReferenceCase(graph, calls, is_model=True)
+
+
+def cut_short(failure: Failure) -> Failure:
+    """Drop the steps after the first that fails by more than rounding."""
+    last = failure.call
+    if failure.is_wrong and len(failure.case.calls) > 1:
+        last = (find_unexplained(failure) or failure.mismatches[-1]).call
+    if last == len(failure.case.calls) - 1:
+        return failure
+    return replace(
+        failure,
+        case=replace(failure.case, calls=failure.case.calls[: last + 1]),
+        mismatches=tuple(mismatch for mismatch in failure.mismatches if mismatch.call <= last),
+        outputs=failure.outputs[: last + 1],
+    )
+
+
+def find_variable(runner: TrialRunner, extractor: SubgraphExtractor) -> PartedVariable | None:
+    """Run the steps with the variables as outputs. Name none unless the model's own outputs are then still wrong."""
+    graph, variables = expose_variables(extractor.graph)
+    failure = runner.test(extractor.replay(graph))
+    if not failure or all(mismatch.output in variables for mismatch in failure.mismatches):
+        return None
+    return next(
+        (PartedVariable(variables[m.output], m.call) for m in failure.mismatches if m.output in variables), None
+    )
