@@ -300,9 +300,9 @@ class _Triage:
         if not self._baseline:
             return
         self._runner.announce(f"trying the faults on {self._baseline}")
-        for fault, suspects in self._found[:_MOST_RANKED]:
+        for fault, suspects, inner in self._found[:_MOST_RANKED]:
             if suspects:
-                fault.baseline = try_baseline(self._runner, self._baseline, suspects.failure.case)
+                fault.baseline = try_baseline(self._runner, self._baseline, (inner or suspects.failure).case)
         self._found.sort(key=lambda finding: not is_right(finding.fault.baseline))
 
     def blame_precision(self) -> None:

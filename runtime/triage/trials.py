@@ -149,9 +149,9 @@ class TrialRunner:
 
     @contextlib.contextmanager
     def beside(self, device: DeviceId) -> Iterator[TrialRunner]:
-        """Open a runner on another device, with this one's deadline and tolerance."""
+        """Open a runner on another device, with this one's deadline, tolerance and repeats."""
         with self.open(self._workers, device, self._control, self.deadline - time.monotonic(), self.timeout) as other:
-            other.tolerance = self.tolerance
+            other.tolerance, other.repeats = self.tolerance, self.repeats
             other.stage = f"running {device}"
             yield other
 
