@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from planting import network, stored
 from serving import adder
+from stateful import recurrent
 
 from twinfer.runtime.workers import LocalTransport, ServingWorkers, pools
 from twinfer.service.cli import main
@@ -98,3 +99,14 @@ def test_options_and_expected_outputs_reach_diff_and_triage(twinfer):
     np.save("y.npy", np.ones((6, 16)))
     status, text, _ = twinfer("triage net.xml -d REF -i x.npz -e y.npy")
     assert (status, "both differ from `expected`" in text) == (1, True)
+
+
+def test_saved_steps_can_be_replayed(twinfer, quirk, tmp_path):
+    stored(recurrent(), tmp_path, "cell")
+    quirk("gate", from_step=2)
+    status, out, _ = twinfer("diff cell.xml -d fickle --steps 5 --save-inputs steps.npz")
+    assert (status, "first differ at step 3" in out, "delayed, at step 2" in out) == (1, True, True)
+    replayed = json.loads(twinfer("diff cell.xml -d fickle -i steps.npz --json")[1])
+    assert (replayed["steps"], replayed["generated"], replayed["results"][0]["first_mismatch_step"]) == (5, {}, 3)
+    assert twinfer("diff cell.xml -d fickle -i steps.npz --steps 3")[0] == 0
+    assert twinfer("run cell.xml -d ref -i steps.npz")[0] == 0
