@@ -59,7 +59,7 @@ class BridgeProcess:
         """Call a method of one of the child's objects. OpenVINO's errors are RuntimeErrors, as in this process."""
         with self._lock:
             if not self.alive:
-                raise DeviceError(f"the process of environment {self._environment!r} has died, and its state is lost")
+                raise CrashError(f"the process of environment {self._environment!r} has died, and its state is lost")
             self._output.clear()
             try:
                 self._send((handle, method, arguments))

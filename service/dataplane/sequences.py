@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from cachetools import LRUCache
 
 from twinfer.runtime.devices.catalog import DeviceId
-from twinfer.runtime.errors import InputError, NodeLostError, TwinferError
+from twinfer.runtime.errors import CrashError, InputError, NodeLostError, TwinferError
 from twinfer.runtime.workers import SequenceNotOpenError, SequenceStep
 from twinfer.service.errors import ServiceError, code_of, message_of
 from twinfer.service.models.model import Model
@@ -104,7 +104,7 @@ class Sequences:
         """End the sequence unless its state is known to be untouched, and raise the error with words that say which."""
         if isinstance(error, SequenceNotOpenError):
             return await self.forget(step, model, owner)
-        if has_ended := step.start or may_have_run:
+        if has_ended := step.start or may_have_run or isinstance(error, CrashError):
             self._scheduler.free_sequence(model, owner.device, step._replace(generation=owner.generation))
             await self.forget(step, model, owner)
         if isinstance(error, TwinferError | OSError):

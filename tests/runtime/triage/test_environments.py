@@ -6,13 +6,16 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import psutil
 import pytest
 from building import layer, model
 from planting import network, repro_command, stored
+from serving import infer, local_server, ok, refusal, tensor
 
 import twinfer
 from twinfer.runtime.boundary import constant, parameter
@@ -150,3 +153,18 @@ def test_state_is_kept_and_a_death_is_an_error_that_the_next_call_outlives(tmp_p
     assert loaded({"x": [5]})["y0"][0] == 5
     with pytest.raises(twinfer.DeviceError, match="its state is lost"):
         loaded({"x": [2]}, first)
+
+
+def test_a_server_ends_a_sequence_whose_state_died_with_the_other_process(tmp_path):
+    (folder := tmp_path / "sum/1").mkdir(parents=True)
+    stored(running_sum(), folder)
+    with local_server(tmp_path) as client:
+        step = partial(infer, client, "sum", tensor([2], "FP32"), device=OTHER, sequence_id=1)
+        ok(step(sequence_start=True))
+        assert ok(step())["outputs"][0]["data"] == [4]
+        for child in bridges():
+            child.kill()
+            while child.status() != "zombie":
+                time.sleep(0.01)
+        assert "its state is lost; sequence 1 has ended" in refusal(step(), 500)
+        assert ok(step(sequence_start=True))["outputs"][0]["data"] == [2]
