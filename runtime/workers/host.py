@@ -25,7 +25,7 @@ from twinfer.runtime.devices.context_pool import ContextPool
 from twinfer.runtime.devices.machine import machine_facts
 from twinfer.runtime.errors import DeadlineError, DeviceError, LimitError, NoRoomError, TwinferError, UnsupportedError
 from twinfer.runtime.workers.messages import Call, Request, Run, SequenceStep
-from twinfer.runtime.workers.sequences import SequenceStates
+from twinfer.runtime.workers.sequences import SequenceNotOpenError, SequenceStates
 from twinfer.runtime.workers.sources import ModelSource
 
 _HOLD_BACK_SECONDS = 0.01
@@ -192,8 +192,15 @@ class Host:
             check_deadline(work.deadline)
         try:
             state = self._sequences.begin_step(loaded.key, step)
-            run = self._execute(work, call, loaded, state)
-            self._sequences.commit_step(loaded.key, step, state)
+            try:
+                run = self._execute(work, call, loaded, state)
+                self._sequences.commit_step(loaded.key, step, state)
+            except Exception as error:
+                if step.start or all(hasattr(value, "nbytes") for value in state.values()):
+                    raise
+                # The device keeps the variables inside itself, as OpenVINO does, so they cannot be rolled back.
+                self._sequences.end(loaded.key, step)
+                raise SequenceNotOpenError(f"{error}; sequence {step.id!r} has ended") from error
             return run
         finally:
             self._sequences.release(loaded.key, step)

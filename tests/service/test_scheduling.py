@@ -242,6 +242,16 @@ def test_a_model_compiles_aside_while_another_is_served(models, device, monkeypa
         assert data_of(cold.result()) == [7]
 
 
+@pytest.mark.parametrize(("budget", "compiles"), [("100MB", 2), ("100GB", 3)])
+def test_a_model_compiles_aside_only_if_the_budget_has_room(models, device, monkeypatch, budget, compiles):
+    monkeypatch.setattr("twinfer.service.scheduling.scheduler._IN_USE_SECONDS", 1e6)
+    with local_server(models, device="CPU", memory_budget=budget) as client:
+        for n, name in enumerate("ab"):
+            upload(client, name, adder(n))
+            assert data_of(infer(client, name, tensor([0]))) == [n]
+    assert device.compiles == compiles
+
+
 def test_first_calls_to_many_models_are_precompiled_one_at_a_time(models, device, monkeypatch):
     monkeypatch.setattr("twinfer.service.scheduling.scheduler._IN_USE_SECONDS", 1e6)
     monkeypatch.setattr("twinfer.service.scheduling.precompile._PATIENCE_SECONDS", 1e6)

@@ -5,6 +5,7 @@ import shutil
 import pytest
 from serving import data_of, infer, local_server, ok, place, refusal, tensor
 
+from twinfer.runtime.errors import LimitError
 from twinfer.runtime.workers.host import Host
 from twinfer.service.examples import running_sum
 
@@ -79,3 +80,20 @@ def test_idle_sequences_expire(client, hosts, monkeypatch):
     monkeypatch.setattr("twinfer.runtime.workers.sequences.IDLE_SECONDS", 0)
     hosts[0].tidy()
     assert "not open" in refusal(add(client, 1))
+
+
+@pytest.mark.parametrize("device", ["REF", "OV:CPU"])
+def test_a_step_that_fails_after_it_ran_never_counts(client, monkeypatch, device):
+    def refuse(outputs):
+        raise LimitError("too large")
+
+    ok(add(client, 1, sequence_start=True, device=device))
+    with monkeypatch.context() as patch:
+        patch.setattr("twinfer.runtime.workers.host._require_sendable", refuse)
+        said = refusal(add(client, 1000))
+    if device == "REF":
+        assert said == "too large; sequence 's' is as it was before this call"
+        assert data_of(add(client, 1)) == [2]
+    else:
+        assert said == "too large; sequence 's' has ended"
+        assert "not open" in refusal(add(client, 1))
