@@ -11,6 +11,7 @@ from twinfer.runtime.workers import DisposableWorkers, ProcessTransport, Serving
 from twinfer.service.dataplane.inference import DataPlane
 from twinfer.service.dataplane.keys import Keys
 from twinfer.service.dataplane.sequences import LocalDirectory, SequenceDirectory
+from twinfer.service.dataplane.text import TextPlane
 from twinfer.service.examples import add_examples
 from twinfer.service.jobs import Jobs
 from twinfer.service.metrics import Metrics
@@ -46,6 +47,7 @@ class Core:
         self.scheduler = scheduler(settings, self.serving, self.disposable)
         self.repository = Repository(Discovery(self.store, settings.config), self.scheduler)
         self.dataplane = DataPlane(self.repository, self.scheduler, sequences or LocalDirectory(), settings.timeout)
+        self.text = TextPlane(self.repository, self.scheduler, settings)
         self.keys = Keys(settings)
         self.jobs = Jobs(self.store.root)
         self.metrics = Metrics(self.repository, self.scheduler, self.serving)

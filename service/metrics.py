@@ -49,7 +49,7 @@ class Metrics(Collector):
         deaths = CounterMetricFamily("twinfer_worker_deaths", "Serving workers that died", labels=["device"])
         for device, worker in list(self._workers.by_device.items()):
             deaths.add_metric([device], worker.deaths)
-        yield from (waiting, deaths, *self._by_model())
+        yield from (waiting, deaths, *self._by_model(), *self._by_text_model())
 
     def _by_model(self) -> list[Metric]:
         calls = CounterMetricFamily("twinfer_inferences", "Inference calls", labels=[*_MODEL, "outcome"])
@@ -65,3 +65,18 @@ class Metrics(Collector):
             buckets = zip(map(floatToGoString, LATENCY_BOUNDS), accumulate(model.statistics.latencies), strict=True)
             latency.add_metric(labels, list(buckets), tallies.success.ns / 1e9)
         return [calls, stages, latency]
+
+    def _by_text_model(self) -> list[Metric]:
+        tokens = CounterMetricFamily("twinfer_tokens", "Tokens read and generated", labels=[*_MODEL, "kind"])
+        first = HistogramMetricFamily("twinfer_time_to_first_token_seconds", "Wait for a first token", labels=_MODEL)
+        rate = HistogramMetricFamily("twinfer_tokens_per_second", "Speed of each answer", labels=_MODEL)
+        for model in self._repository.models():
+            if not (text := model.statistics.text).prompt_tokens:
+                continue
+            labels = [model.name, str(model.version)]
+            tokens.add_metric([*labels, "prompt"], text.prompt_tokens)
+            tokens.add_metric([*labels, "generated"], text.generated_tokens)
+            for family, histogram in ((first, text.first_token_seconds), (rate, text.tokens_per_second)):
+                buckets = zip(map(floatToGoString, histogram.bounds), accumulate(histogram.counts), strict=True)
+                family.add_metric(labels, list(buckets), histogram.total)
+        return [tokens, first, rate]

@@ -19,7 +19,7 @@ from twinfer.kernels.container import usable_memory
 from twinfer.runtime import heap, limits
 from twinfer.runtime.deadline import Deadline, check_deadline
 from twinfer.runtime.devices import catalog
-from twinfer.runtime.devices.base import DeviceInfo, State
+from twinfer.runtime.devices.base import DeviceInfo, Executable, Outcome, State
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.devices.context_pool import ContextPool
 from twinfer.runtime.devices.machine import machine_facts
@@ -214,11 +214,11 @@ class Host:
             _acquire(self._default_stream, work)
         started = time.perf_counter()
         try:
-            outcome = context.run(call.inputs, state, work.deadline)
+            outcome = _run_in(context, call, state, work.deadline)
         except NoRoomError:  # a card's memory is not in the budget, so this is how its idle executables go
             if not self._make_room(loaded):
                 raise
-            outcome = context.run(call.inputs, state, work.deadline)
+            outcome = _run_in(context, call, state, work.deadline)
         finally:
             if context is pool.executable:
                 self._default_stream.release()
@@ -273,6 +273,10 @@ class Host:
             self._sequences.end_all(key)
             logger.info("dropped an idle executable on %s, %s", key[0], why)
         heap.return_freed_memory()
+
+
+def _run_in(context: Executable, call: Call, state: State | None, deadline: float) -> Outcome:
+    return call.decode.run(context, state, deadline) if call.decode else context.run(call.inputs, state, deadline)
 
 
 def _acquire(lock: threading.Lock, work: _Work) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 
 from twinfer.runtime.devices.base import Progress
 from twinfer.runtime.devices.catalog import DeviceId
+from twinfer.runtime.generation.decoding import DecodeStep
 from twinfer.runtime.workers.sources import ModelSource
 
 MAX_CALLS = 64
@@ -35,6 +36,8 @@ class Call:
     deadline: float
     """This is a `time.monotonic()` reading."""
     step: SequenceStep | None = None
+    decode: DecodeStep | None = field(default=None, kw_only=True)
+    """A step of a generation has this in place of inputs. The worker makes those, and keeps the logits to itself."""
     is_cancelled: bool = field(default=False, init=False)
     _on_cancel: Callable[[], object] | None = field(default=None, init=False)
 
@@ -71,7 +74,7 @@ class Request(NamedTuple):
 
     def shift_clock(self, seconds: float) -> Request:
         """Return a copy whose deadlines are later by `seconds`, for another machine's clock."""
-        calls = [Call(call.inputs, call.deadline + seconds, call.step) for call in self.calls]
+        calls = [Call(call.inputs, call.deadline + seconds, call.step, decode=call.decode) for call in self.calls]
         return self._replace(deadline=self.deadline + seconds, calls=calls)
 
 

@@ -22,6 +22,10 @@ class SequenceNotOpenError(InputError):
         return SequenceNotOpenError(f"sequence {step.id!r} is not open: it never started, has ended, or was lost")
 
 
+class SequencesFullError(LimitError):
+    """A step's state would fit the budget, but for the other sequences."""
+
+
 class _Sequence(NamedTuple):
     state: State
     generation: int
@@ -37,6 +41,8 @@ class SequenceStates:
         self._bytes = 0
         self._by_model: dict[Hashable, dict[int | str, _Sequence]] = {}
         self._running: set[tuple[Hashable, int | str]] = set()
+        self._ended_while_running: dict[tuple[Hashable, int | str], set[int]] = {}
+        """It holds the generations that were ended during a step, which must not bring them back."""
         self._changed = threading.Condition()
 
     def has_any(self, model: Hashable) -> bool:
@@ -52,6 +58,7 @@ class SequenceStates:
     def release(self, model: Hashable, step: SequenceStep) -> None:
         with self._changed:
             self._running.discard((model, step.id))
+            self._ended_while_running.pop((model, step.id), None)
             self._changed.notify_all()
 
     def begin_step(self, model: Hashable, step: SequenceStep) -> State:
@@ -74,12 +81,12 @@ class SequenceStates:
             before = self._by_model.get(model, {}).get(step.id)
             total = self._bytes + size - (before.size if before else 0)
             if total > self._most_bytes and not step.end:
-                raise LimitError(
-                    f"the open sequences would hold {total:,} bytes, above the limit of {self._most_bytes:,} "
-                    "(half of --memory-budget); end one first"
-                )
+                limit = f"above the limit of {self._most_bytes:,} (half of --memory-budget)"
+                if size > self._most_bytes:
+                    raise LimitError(f"the sequence's state would hold {size:,} bytes, {limit}")
+                raise SequencesFullError(f"the open sequences would hold {total:,} bytes, {limit}; end one first")
             self._remove(model, step.id)
-            if not step.end:
+            if not step.end and step.generation not in self._ended_while_running.get((model, step.id), ()):
                 self._by_model.setdefault(model, {})[step.id] = _Sequence(
                     state, step.generation, size, time.monotonic()
                 )
@@ -88,6 +95,8 @@ class SequenceStates:
     def end(self, model: Hashable, step: SequenceStep) -> None:
         """Free the step's sequence, unless its id has been started again since."""
         with self._changed:
+            if (model, step.id) in self._running:
+                self._ended_while_running.setdefault((model, step.id), set()).add(step.generation)
             sequence = self._by_model.get(model, {}).get(step.id)
             if sequence and sequence.generation == step.generation:
                 self._remove(model, step.id)

@@ -7,7 +7,20 @@ from typing import Annotated
 import typer
 
 from twinfer.runtime.errors import InputError, ModelError, TwinferError
-from twinfer.service.cli import bench, devices, diff, mend, node, passes, probe, quant_compare, run, serve, triage
+from twinfer.service.cli import (
+    bench,
+    devices,
+    diff,
+    generate,
+    mend,
+    node,
+    passes,
+    probe,
+    quant_compare,
+    run,
+    serve,
+    triage,
+)
 from twinfer.service.cli.terminal import BAD_REQUEST, NO_RESULT, complain
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, add_completion=False)
@@ -16,6 +29,7 @@ for command in (
     node.node,
     devices.devices,
     run.run,
+    generate.generate,
     diff.diff,
     triage.triage,
     mend.mend,

@@ -8,7 +8,7 @@ from twinfer.service.dataplane.keys import Keys, Metadata
 from twinfer.service.errors import ForbiddenError
 
 _HEALTH = ("/v2/health/live", "/v2/health/ready")
-_GUARDED = ("/v1", "/v2", "/metrics")
+_GUARDED = ("/v1", "/v2", "/v3", "/metrics")
 """These prefixes are the API. Pages hold no data, and a browser must reach them to ask for the key."""
 
 

@@ -16,11 +16,24 @@ from twinfer.service.http import tracing
 from twinfer.service.http.access import Gate
 from twinfer.service.http.diffing import Diffing
 from twinfer.service.http.edge import Edge, problem
-from twinfer.service.http.routes import console, diff, inference, jobs, models, probes, repository, server, stored_diffs
+from twinfer.service.http.routes import (
+    console,
+    diff,
+    inference,
+    jobs,
+    models,
+    probes,
+    repository,
+    server,
+    stored_diffs,
+    text,
+)
 from twinfer.service.http.shortcut import Shortcut
 from twinfer.service.schemas.models import Problem
 
-_ROUTERS = [part.router for part in (inference, diff, stored_diffs, jobs, probes, models, repository, server, console)]
+_ROUTERS = [
+    part.router for part in (inference, text, diff, stored_diffs, jobs, probes, models, repository, server, console)
+]
 
 _SUMMARY = "Serves OpenVINO IR models from generated CPU and GPU kernels, and shows where devices disagree."
 _ERRORS: dict[int | str, dict[str, Any]] = {
@@ -80,10 +93,10 @@ def create_app(core: Core, beside: Callable[[], AbstractAsyncContextManager[None
 
 
 async def _no_such_route(request: Request, error: HTTPException) -> Response:
-    reply = problem(error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}")
+    reply = problem(request.scope, error.status_code, f"{error.detail}: {request.method} {request.scope['path'][:200]}")
     reply.headers.update(error.headers or {})
     return reply
 
 
 async def _malformed(request: Request, error: RequestValidationError) -> Response:
-    return problem(400, documents.describe(error.errors()))
+    return problem(request.scope, 400, documents.describe(error.errors()))

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from twinfer.runtime.errors import TwinferError
 from twinfer.service import documents, logs
 from twinfer.service.errors import ErrorCode, code_of, message_of
-from twinfer.service.http import bodies
+from twinfer.service.http import bodies, openai_errors
 from twinfer.service.http.access import Gate
 from twinfer.service.metrics import Metrics
 
@@ -32,14 +32,17 @@ STATUSES = {
     ErrorCode.SERVER_TIMEOUT: 504,
     ErrorCode.DISK_FULL: 507,
 }
+_INFERENCE_ROUTES = {"infer", "chat", "complete", "embed", "rerank"}
 _ADVICE = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 logger = logging.getLogger(__name__)
 
 
-def problem(status: int, message: str) -> Response:
+def problem(scope: Scope, status: int, message: str, error: Exception | None = None) -> Response:
     """Return an error reply. It is exactly application/json and never compressed, or stock clients lose the message."""
-    body = documents.dump({"error": message.encode(errors="backslashreplace").decode()})
+    message = message.encode(errors="backslashreplace").decode()
+    is_openai = openai_errors.applies_to(scope["path"].removeprefix(scope.get("root_path", "")))
+    body = documents.dump(openai_errors.describe(status, message, error) if is_openai else {"error": message})
     return Response(body, status, _ADVICE.get(status), "application/json")
 
 
@@ -76,7 +79,7 @@ class Edge:
         except asyncio.CancelledError:  # the server does this to the requests that outlast its drain
             if not status:
                 cause = "the server is stopping, and the call did not finish within --drain-timeout"
-                await problem(503, cause)(scope, receive, send_marked)
+                await problem(scope, 503, cause)(scope, receive, send_marked)
             raise
         except Exception as error:
             if not isinstance(error, TwinferError):
@@ -84,14 +87,14 @@ class Edge:
             if status:
                 raise
             cause = message_of(error)
-            await problem(STATUSES[code_of(error)], cause)(scope, receive, send_marked)
+            await problem(scope, STATUSES[code_of(error)], cause, error)(scope, receive, send_marked)
         finally:
             self._record(scope, status, cause, time.perf_counter() - started)
 
     def _record(self, scope: Scope, status: int, cause: str | None, seconds: float) -> None:
         route = getattr(scope.get("route"), "name", "none")
         self._requests[route, status] += 1
-        is_routine = status < 400 and (scope["method"] == "GET" or route == "infer")
+        is_routine = status < 400 and (scope["method"] == "GET" or route in _INFERENCE_ROUTES)
         level = logging.DEBUG if is_routine else logging.ERROR if status >= 500 else logging.INFO
         if logger.isEnabledFor(level):
             fields = {"method": scope["method"], "path": scope["path"], "status": status, "error": cause}

@@ -10,6 +10,7 @@ from typing import Any
 from twinfer.runtime.adaptation.source import ServedFiles
 from twinfer.runtime.analysis.signature import Signature, shape_text
 from twinfer.runtime.errors import ModelError
+from twinfer.runtime.generation.ports import has_recurrent_state
 from twinfer.runtime.graph import Graph
 from twinfer.service.models import side_files
 from twinfer.service.models.folders import CONFIG, LABELS, MAPPING, VersionFiles
@@ -35,6 +36,7 @@ class Model:
     rt_info: Mapping[str, Any]
     labels: list[str]
     warnings: list[str]
+    has_recurrent_state: bool = False
     statistics: Statistics = field(default_factory=Statistics)
     retired: bool = False
     """It has been deleted or replaced. Calls that already hold it may still finish."""
@@ -59,9 +61,8 @@ class Model:
         warnings += graph.warnings
         signature = _check_shapes(graph, options)
         ops = dict(sorted(Counter(node.op.type_name for node in graph.nodes).items()))
-        return Model(
-            name, version, place, files.stamp, source, options, signature, ops, graph.metadata, labels, warnings
-        )
+        facts = signature, ops, graph.metadata, labels, warnings, has_recurrent_state(graph)
+        return Model(name, version, place, files.stamp, source, options, *facts)
 
     def moved_to(self, version: int, place: Path) -> "Model":
         """Return the same model, once its staged folder has been committed."""

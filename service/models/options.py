@@ -32,7 +32,7 @@ from twinfer.service import documents
 
 GRAPH_KEYS = {"shape", "batch_size", "layout", "max_batch_size", "mean", "scale", "color_format", "precision"}
 """The options that change a model's graph."""
-_GUARDED_KEYS = sorted({*GRAPH_KEYS, "base_path", "model_version_policy", "plugin_config", "target_device"})
+_GUARDED_KEYS = sorted({*GRAPH_KEYS, "base_path", "model_version_policy", "plugin_config", "pooling", "target_device"})
 """The options whose loss to a slip of the pen would give other results."""
 OTHER_SERVERS_KEYS = {
     *("version", "stateful", "idle_sequence_cleanup", "max_sequence_number", "allow_cache"),
@@ -81,10 +81,8 @@ def _parse_precision(value: Any) -> Any:
 _Numbers = Annotated[Annotated[list[FiniteFloat], Field(min_length=1)] | None, BeforeValidator(_parse_numbers)]
 _Requests = Annotated[int, Field(ge=0, le=100_000)]
 _Streams = Annotated[Annotated[int, Field(ge=1, le=1024)] | Literal["AUTO"] | None, BeforeValidator(_parse_streams)]
-_Hint = Annotated[
-    Literal["LATENCY", "THROUGHPUT", "CUMULATIVE_THROUGHPUT"] | None,
-    BeforeValidator(lambda value: value.upper() if isinstance(value, str) else value),
-]
+_ANY_CASE = BeforeValidator(lambda value: value.upper() if isinstance(value, str) else value)
+_Hint = Annotated[Literal["LATENCY", "THROUGHPUT", "CUMULATIVE_THROUGHPUT"] | None, _ANY_CASE]
 _STREAM_KEYS = ("NUM_STREAMS", "CPU_THROUGHPUT_STREAMS", "GPU_THROUGHPUT_STREAMS")
 
 
@@ -175,6 +173,7 @@ class Options(Section):
     )
     max_batch_size: Annotated[NonNegativeInt, Field(le=1 << 20)] = 0
     dynamic_batching: DynamicBatching | None = None
+    pooling: Annotated[Literal["MEAN", "CLS", "LAST"] | None, _ANY_CASE] = None
     warm_up: bool = False
     nireq: _Requests = 0
     """The number of calls that may be in flight at once, where 0 leaves it to the server."""

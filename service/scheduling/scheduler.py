@@ -74,13 +74,19 @@ class Scheduler:
         finally:
             timer.cancel()
             call.cancel()
-            queue.callers -= 1
             if call in queue.waiting:
                 queue.waiting.remove(call)
-            if not queue.callers and model.retired:
-                self._spawn(self._unload(model))
-            elif not queue.callers and not queue.warm:
-                self._wake(device)
+            self._leave(device, queue)
+
+    @contextlib.contextmanager
+    def hold(self, model: Model, target: DeviceId) -> Iterator[None]:
+        """Count as one of the model's callers between calls too, so that it is not unloaded if it is retired."""
+        device, queue = self._find_queue(model, target)
+        queue.callers += 1
+        try:
+            yield
+        finally:
+            self._leave(device, queue)
 
     def free_sequence(self, model: Model, target: DeviceId, step: SequenceStep) -> None:
         """Have the worker drop a sequence's state, without waiting for it. If that fails, the state expires."""
@@ -128,6 +134,13 @@ class Scheduler:
         if (queue := device.queues.get((model, target))) is None:
             queue = device.queues[model, target] = ModelQueue(model, target)
         return device, queue
+
+    def _leave(self, device: DeviceQueues, queue: ModelQueue) -> None:
+        queue.callers -= 1
+        if not queue.callers and queue.model.retired:
+            self._spawn(self._unload(queue.model))
+        elif not queue.callers and not queue.warm:
+            self._wake(device)
 
     def _wake(self, device: DeviceQueues) -> None:
         """Start a task that serves the queues. The calls that arrive before it runs can share its dispatch."""

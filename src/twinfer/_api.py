@@ -5,18 +5,26 @@ from __future__ import annotations
 import os
 import threading
 import warnings
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from twinfer.runtime import diff as diffing
 from twinfer.runtime.analysis.signature import Signature
 from twinfer.runtime.devices import catalog
-from twinfer.runtime.devices.base import DeviceInfo, State
+from twinfer.runtime.devices.base import DeviceInfo, Executable, Outcome, State
 from twinfer.runtime.devices.context_pool import ContextPool
+from twinfer.runtime.errors import ModelError
+from twinfer.runtime.generation.decoding import DecodeStep
+from twinfer.runtime.generation.ports import TextTask, has_recurrent_state
 from twinfer.runtime.graph import Graph
 from twinfer.runtime.workers import DisposableWorkers, LocalTransport, ModelFiles, list_devices
+
+if TYPE_CHECKING:
+    from twinfer.runtime.generation.text_model import TextModel
 
 PathLike = str | os.PathLike[str]
 
@@ -31,25 +39,71 @@ class Model:
         self._contexts = ContextPool(self.device, catalog.find(wanted).compile(graph, wanted.precision))
         self._streams = threading.Semaphore(self._contexts.most_streams)
         self.inputs, self.outputs = self._signature.inputs, self._signature.outputs
+        self._folder: Path | None = None
+        self._has_recurrent_state = has_recurrent_state(graph)
         self.fallback_layers = 0
         """In the last call, the reference computed this many layers in the device's place."""
 
     def __call__(self, inputs: Mapping[str, Any], state: State | None = None) -> dict[str, np.ndarray]:
         """Return the outputs by name. Pass one dict as `state` to successive calls of a model that has variables."""
         arrays = self._signature.arrange(self._signature.convert_inputs(inputs.items()))
+        outputs = self._run(lambda context: context.run(arrays, state))
+        return {spec.name: array for spec, array in zip(self.outputs, outputs, strict=True)}
+
+    def generate(
+        self,
+        prompt: str | Sequence[Mapping[str, Any]],
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        seed: int | None = None,
+        stop: str | Sequence[str] | None = None,
+    ) -> Iterator[str]:
+        """Yield a language model's answer in pieces. A string is continued, and a list of messages is a chat.
+
+        The tokenizer, the chat template and the defaults are those in the folder of the model's XML.
+        """
+        text = self._text
+        text.require(TextTask.GENERATION)
+        tokens = text.encode(prompt, "prompt").ids if isinstance(prompt, str) else text.encode_chat(prompt)
+        sampling: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
+        answer = text.start(tokens, is_chat=not isinstance(prompt, str), max_tokens=max_tokens, stop=stop, **sampling)
+        state: State = {}
+
+        def run_step(step: DecodeStep) -> list[np.ndarray]:
+            return self._run(lambda context: step.run(context, state))
+
+        return answer.stream(run_step)
+
+    @cached_property
+    def _text(self) -> TextModel:
+        from twinfer.runtime.generation.text_model import TextModel
+
+        if self._folder is None:
+            raise ModelError("the model was not loaded from a file, so it has no tokenizer")
+        text = TextModel(self._folder, self._signature, self._has_recurrent_state)
+        for warning in text.warnings:
+            warnings.warn(warning, stacklevel=4)
+        return text
+
+    def _run(self, work: Callable[[Executable], Outcome]) -> list[np.ndarray]:
         with self._streams:
             context = self._contexts.take(1)
             try:
-                outcome = context.run(arrays, state)
+                outcome = work(context)
             finally:
                 self._contexts.give_back(context, 1)
         self.fallback_layers = outcome.fallback_layers
-        return {spec.name: array for spec, array in zip(self.outputs, outcome.outputs, strict=True)}
+        return outcome.outputs
 
 
 def load(xml: PathLike, device: str = "CPU", *, weights: PathLike | None = None) -> Model:
     """Read an IR and compile it. The bin is looked for beside the XML."""
-    return Model(_read(ModelFiles(xml, weights)), device)
+    model = Model(_read(ModelFiles(xml, weights)), device)
+    model._folder = Path(xml).absolute().parent
+    return model
 
 
 def _read(files: ModelFiles) -> Graph:
