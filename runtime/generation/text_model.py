@@ -50,7 +50,9 @@ class TextModel:
         self.context = self._find_context(config.context or (config.text_config and config.text_config.context) or 0)
         self._vocabulary_size = self.ports.vocabulary_size or self.tokenizer.size
         end = self._find_special("eos_token")
-        self._end_tokens = frozenset(self._defaults.eos_token_id or config.eos_token_id or {end} - {None})
+        self._end_tokens = frozenset(
+            self._defaults.eos_token_id or config.eos_token_id or ([] if end is None else [end])
+        )
         has_pad = config.pad_token_id is not None and config.pad_token_id >= 0
         self.pad_id = config.pad_token_id if has_pad else self._find_special("pad_token")
         try:

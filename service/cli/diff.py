@@ -21,7 +21,7 @@ _ENDINGS = {"match": (0, "green"), "mismatch": (terminal.FAULT_FOUND, "red"), "e
 
 
 def diff(
-    xml: options.Xml,
+    xml: options.XmlOrFolder,
     devices: Annotated[
         list[str] | None,
         Option("--device", "--devices", "-d", help="Repeat it, or use commas.", show_default="CPU,GPU"),
@@ -32,6 +32,8 @@ def diff(
     shape: options.Shapes = None,
     seed: options.Seed = 0,
     steps: options.Steps = None,
+    prompt: options.Prompt = None,
+    max_tokens: options.MaxTokens = None,
     repeat: options.Repeat = 1,
     sweep: options.Sweep = False,
     rtol: options.Rtol = None,
@@ -47,6 +49,7 @@ def diff(
 ) -> None:
     """Compare devices with a baseline. Exits 1 on a mismatch, and 3 without a result to compare."""
     from twinfer.runtime import diff as diffing
+    from twinfer.runtime.diff.prompt import apply_prompt
     from twinfer.runtime.npz import save
     from twinfer.service.cli.files import OpenModel, name_step_inputs
 
@@ -62,6 +65,7 @@ def diff(
             repeat=repeat,
             sweep=sweep,
         ).with_plugin_options(options.parse_plugin_options(option))
+        request = apply_prompt(request, prompt, max_tokens, Path(model.files.xml), model.signature)
         report = diffing.diff(model.files, request, workers, progress, model.signature)
     if save_inputs:
         save(save_inputs, name_step_inputs(report))

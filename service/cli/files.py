@@ -18,12 +18,15 @@ from twinfer.runtime.diff.request import MAX_STEPS
 from twinfer.runtime.errors import InputError
 from twinfer.runtime.workers import ModelFiles
 from twinfer.service.cli.terminal import complain
+from twinfer.service.models.folders import VersionFiles
 
 _STEP_INPUT = re.compile(r"step([0-9]{1,9})/(.+)", re.DOTALL)
 
 
 class OpenModel:
     def __init__(self, xml: Path, weights: Path | None) -> None:
+        if xml.is_dir():
+            xml = VersionFiles.at(xml).pair.xml
         self.files = ModelFiles(xml, weights)
         self.graph = self.files.read()
         for warning in self.graph.warnings:

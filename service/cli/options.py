@@ -14,6 +14,7 @@ def _in_a_folder(file: Path | None) -> Path | None:
 
 
 Xml = Annotated[Path, Argument(metavar="MODEL.xml", help="An OpenVINO IR.", exists=True, dir_okay=False)]
+XmlOrFolder = Annotated[Path, Argument(metavar="MODEL.xml", help="An OpenVINO IR, or an export folder.", exists=True)]
 Weights = Annotated[Path | None, Option(help="The bin, if it is not beside the XML.", exists=True, dir_okay=False)]
 Device = Annotated[str, Option("--device", "-d", help="A device id, such as CPU, GPU@f16 or OV:CPU.")]
 Inputs = Annotated[
@@ -30,6 +31,8 @@ Steps = Annotated[
     int | None,
     Option(min=1, max=4096, help="Calls that share one state.", show_default="16 for a stateful model without inputs"),
 ]
+Prompt = Annotated[str | None, Option(help="For a language model, text in place of tensors.")]
+MaxTokens = Annotated[int | None, Option(min=1, help="The length of the answer to --prompt.", show_default="16")]
 Repeat = Annotated[int, Option(min=1, help="Runs on the same inputs, to catch a flaky fault.")]
 Sweep = Annotated[bool, Option("--sweep", help="Try many generated shapes and masks, until one fails.")]
 Baseline = Annotated[str, Option(help="The device that the others are compared with.")]

@@ -19,7 +19,7 @@ _PROOFS = {True: " (tried: the model then matches)", False: " (tried: the device
 
 
 def triage(
-    xml: options.Xml,
+    xml: options.XmlOrFolder,
     device: options.Device,
     inputs: options.Inputs = None,
     expected: options.Expected = None,
@@ -28,6 +28,8 @@ def triage(
     shape: options.Shapes = None,
     seed: options.Seed = 0,
     steps: options.Steps = None,
+    prompt: options.Prompt = None,
+    max_tokens: options.MaxTokens = None,
     repeat: options.Repeat = 1,
     sweep: options.Sweep = False,
     output: Annotated[
@@ -48,6 +50,7 @@ def triage(
     """Find the layers that a device gets wrong, and shrink them to a reproducer. Exits 1 if there are any."""
     from twinfer.runtime import triage as triaging
     from twinfer.runtime.diff import Tolerance
+    from twinfer.runtime.diff.prompt import apply_prompt
     from twinfer.service.cli.files import OpenModel, new_folder
 
     folder = new_folder(output, "repro")
@@ -63,6 +66,7 @@ def triage(
             repeat=repeat,
             sweep=sweep,
         ).with_plugin_options(options.parse_plugin_options(option))
+        request = apply_prompt(request, prompt, max_tokens, Path(model.files.xml), model.signature)
         control = triaging.Control(lambda stage, trials: progress(f"{stage} (trial {trials})", 0, 0))
         result = triaging.triage(
             model.graph, request, workers, folder, budget=budget, synthetic=synthetic, depth=bool(html), control=control

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from fastapi import Response
 
 from twinfer.runtime.analysis.signature import Signature
 from twinfer.runtime.diff import DiffReport, DiffRequest, Tolerance, diff
+from twinfer.runtime.diff.prompt import apply_prompt
 from twinfer.runtime.diff.request import Tensors
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import DeadlineError, InputError
@@ -56,14 +58,15 @@ class Diffing:
         text, payload = bodies.split(body, json_length)
         asked = documents.parse(text, schemas.DiffRequest)
         wanted = tensors.bind_outputs(asked.outputs, model.signature, binary=False)
-        request = decode_request(asked, payload, model.signature, self._settings.timeout)
+        request = decode_request(asked, payload, model, self._settings.timeout)
         report = diff(model.source, request, self._workers, progress, model.signature)
         return _reply(model, report, wanted if asked.return_outputs else [])
 
 
 def decode_request(
-    asked: schemas.DiffRequest, payload: tensors.Payload, signature: Signature, longest_timeout: float
+    asked: schemas.DiffRequest, payload: tensors.Payload, model: Model, longest_timeout: float
 ) -> DiffRequest:
+    signature = model.signature
     request = DiffRequest(
         inputs=tensors.decode_inputs(asked.inputs, payload, signature),
         outputs=[output.name for output in asked.outputs],
@@ -81,7 +84,7 @@ def decode_request(
     payload.finish()
     request = replace(request, devices=asked.devices or request.devices)
     request.require_tuning_options()
-    return request
+    return apply_prompt(request, asked.prompt, asked.max_tokens, Path(model.source.xml), signature)
 
 
 def _decode_steps(steps: list[schemas.Step], payload: tensors.Payload, signature: Signature) -> list[Tensors]:

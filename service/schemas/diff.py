@@ -55,6 +55,10 @@ class DiffRequest(Schema):
     """Plugin options go by device id. Only those that tune arithmetic or threads are allowed."""
     steps: StepCount | StepList | None = None
     """These calls, or this many generated ones, share one state. A stateful model given no inputs takes 16."""
+    prompt: str | None = None
+    """A language model takes this text in place of tensors. Every device is fed the baseline's greedy answer."""
+    max_tokens: StepCount | None = None
+    """The answer to `prompt` has at most this many tokens; by default, 16."""
     repeat: Annotated[Count, Field(ge=1, le=MAX_REPEAT)] = 1
     """Each device runs this many times on the same inputs, to catch a flaky fault."""
     sweep: bool = False

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from scipy.special import expit, log_softmax
 from server_process import until
-from serving import adder, local_server, ok, place
+from serving import adder, local_server, ok, place, refusal
 from text_models import BEGIN, CONTEXT, VECTORS, decoder, encoder, export, greedy, logits_after, reciter, reranker
 
 from twinfer.runtime.errors import DeviceError
@@ -276,6 +276,17 @@ def test_documents_are_ranked_best_first(client):
         {"index": 1, "relevance_score": pytest.approx(expit(0.297)), "document": {"text": "ccc"}},
         {"index": 2, "relevance_score": pytest.approx(expit(0.196)), "document": {"text": "bb"}},
     ]
+
+
+def test_a_diff_on_a_prompt_feeds_every_device_the_baselines_answer(client):
+    request = {"prompt": "hi", "max_tokens": 4, "devices": ["REF@bf16"], "tolerance": {"rtol": 0.1, "atol": 0.1}}
+    report = ok(client.post("/v2/models/lm/diff", json=request))
+    assert (report["verdict"], report["steps"], report["generated"]) == ("match", 4, {})
+    expected = logits_after([BEGIN, *b"u:hi;a:", *greedy("u:hi;a:", 3).encode()])
+    for result in report["results"]:
+        np.testing.assert_allclose(result["outputs"][0]["data"], expected, rtol=0.01)
+    assert "`steps`" in refusal(client.post("/v2/models/lm/diff", json={**request, "steps": 2}))
+    assert "not for generation" in refusal(client.post("/v2/models/embed/triage", json=request))
 
 
 def test_the_command_streams_from_a_worker_process(models, capsys):

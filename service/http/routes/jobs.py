@@ -37,7 +37,7 @@ def _submit(core: Core, model: Model, body: bytes, json_length: str | None) -> J
     text, payload = bodies.split(body, json_length)
     asked = documents.parse(text, TriageRequest)
     asked = asked.model_copy(update={"timeout": asked.timeout or DEFAULT_TIMEOUT})
-    wanted = decode_request(asked, payload, model.signature, core.settings.timeout)
+    wanted = decode_request(asked, payload, model, core.settings.timeout)
     return submit_triage(core, model, wanted, asked)
 
 

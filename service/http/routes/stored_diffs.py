@@ -105,7 +105,7 @@ def _submit(core: Core, model: Model, parts: list[Part]) -> Job:
 def _request_in(parts: list[Part], model: Model, core: Core) -> DiffRequest:
     signature, limit = model.signature, core.settings.max_body
     text, payload = bodies.split(next((data for name, _, data in parts if name == "request"), b""), None)
-    wanted = decode_request(documents.parse(text, schemas.DiffRequest), payload, signature, core.settings.timeout)
+    wanted = decode_request(documents.parse(text, schemas.DiffRequest), payload, model, core.settings.timeout)
     inputs, expected = [*wanted.inputs], [*wanted.expected]
     for name, label, data in (part for part in parts if part[0] != "request"):
         if not (match := _TENSOR_PART.fullmatch(name)):
@@ -119,6 +119,8 @@ def _request_in(parts: list[Part], model: Model, core: Core) -> DiffRequest:
                 expected += signature.convert_outputs(named)
         except InputError as error:
             raise InputError(f"{label[:200]}: {error}") from None
+    if callable(wanted.steps) and (inputs or expected):
+        raise InputError("a `prompt` settles every input, so it cannot go with tensor files")
     return replace(wanted, inputs=inputs, expected=expected)
 
 
