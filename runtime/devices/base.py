@@ -57,6 +57,10 @@ class Executable(ABC):
         """
         return self
 
+    def read_variables(self, state: State) -> dict[str, np.ndarray]:
+        """Return copies of what a state's variables hold, by id, if the device has its own way to tell."""
+        return {}
+
     def sources(self) -> dict[str, str]:
         """Return the kernel source generated so far, by file name."""
         return {}

@@ -104,6 +104,9 @@ class PluginRequest:
         self._request.wait()
         return [_read_tensor(self._request.get_output_tensor(n)) for n in range(self._outputs)]
 
+    def read_variables(self) -> dict[str, PackedTensor]:
+        return {variable.name: _read_tensor(variable.state) for variable in self._request.query_state()}
+
 
 CLASSES = (Release, PluginModel, PluginRequest)
 """Their objects stay in the process that made them."""

@@ -127,6 +127,13 @@ class OpenVinoExecutable(Executable):
             raise DeviceError(f"OpenVINO failed to run the model: {str(error).strip()}") from None
         return Outcome([_unpack_tensor(*tensor) for tensor in outputs])
 
+    def read_variables(self, state: State) -> dict[str, np.ndarray]:
+        try:
+            variables = self._find_request(state).read_variables()
+        except RuntimeError as error:
+            raise DeviceError(f"OpenVINO failed to read the variables: {str(error).strip()}") from None
+        return {name: _unpack_tensor(*tensor) for name, tensor in variables.items()}
+
     def sources(self) -> dict[str, str]:
         """List the kernel that the plugin chose for each layer, as it shows no source."""
         rows = [list(_KERNEL_FACTS), *self._compiled.list_kernels(_KERNEL_FACTS)]
@@ -155,6 +162,9 @@ class _RecompilingExecutable(Executable):
 
     def run(self, inputs: Sequence[np.ndarray], state: State | None = None, deadline: float | None = None) -> Outcome:
         return self._refresh().run(inputs, state, deadline)
+
+    def read_variables(self, state: State) -> dict[str, np.ndarray]:
+        return self._refresh().read_variables(state)
 
     def sources(self) -> dict[str, str]:
         return self._refresh().sources()

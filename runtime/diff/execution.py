@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -14,7 +15,7 @@ from twinfer.runtime.diff.compare import agree
 from twinfer.runtime.diff.report import DeviceResult, status_of
 from twinfer.runtime.diff.request import REFERENCE
 from twinfer.runtime.diff.steps import StepPlan
-from twinfer.runtime.errors import InputError, TwinferError
+from twinfer.runtime.errors import DeadlineError, DeviceError, InputError, TwinferError
 from twinfer.runtime.workers import DisposableWorkers, ModelSource, SequenceStep, Worker
 
 Calls = Sequence[list[np.ndarray]]
@@ -23,6 +24,7 @@ StepOutputs = list[list[np.ndarray]]
 """These are all of the model's outputs at each step."""
 
 _RETIMED_BELOW = 60.0
+_SEQUENCE_ID = "diff"
 
 
 def find_precision(worker: Worker, device: DeviceId, model: ModelSource) -> str:
@@ -32,7 +34,19 @@ def find_precision(worker: Worker, device: DeviceId, model: ModelSource) -> str:
 
 def place_step(number: int, shares_state: bool) -> SequenceStep | None:
     """Return a call's place in the one sequence that a leased worker has. Unloading the model ends it."""
-    return SequenceStep("diff", start=not number) if shares_state else None
+    return SequenceStep(_SEQUENCE_ID, start=not number) if shares_state else None
+
+
+def query_variables(
+    worker: Worker, device: DeviceId, model: ModelSource, calls: Calls, timeout: float
+) -> Iterator[dict[str, np.ndarray]]:
+    """Make the calls, and yield after each what the device says that its variables hold, for as long as it says."""
+    with contextlib.suppress(DeviceError, DeadlineError):
+        for number, inputs in enumerate(calls):
+            worker.run(device, model, inputs, timeout, sequence=place_step(number, shares_state=True))
+            if not (variables := worker.read_variables(device, model, _SEQUENCE_ID)):
+                return
+            yield variables
 
 
 def are_identical(first: StepOutputs, second: StepOutputs) -> bool:

@@ -6,6 +6,7 @@ import contextlib
 import tempfile
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from twinfer.runtime.analysis.signature import Signature
 from twinfer.runtime.devices.base import Progress
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.diff import caveats
-from twinfer.runtime.diff.execution import Calls, DeviceRunner, Trace
+from twinfer.runtime.diff.execution import Calls, DeviceRunner, Trace, query_variables
 from twinfer.runtime.diff.report import EXPECTED, DeviceResult, DiffReport, PartedVariable
 from twinfer.runtime.diff.request import REFERENCE, DiffRequest
 from twinfer.runtime.diff.sequence_judge import SequenceJudge, Tally
@@ -157,27 +158,38 @@ class _Diff:
         return trace if self._baseline_id else None
 
     def _find_variable(self, result: DeviceResult, calls: Calls) -> PartedVariable | None:
-        """Run the steps again with the variables as outputs. Name none unless the model then fails as it did."""
-        last = result.first_mismatch_step
-        if last is None or not self._signature.stateful:
+        """Run the steps again with the variables as outputs. If that mends the fault, ask the device for them."""
+        if result.first_mismatch_step is None or not self._signature.stateful:
             return None
-        exposed, variables = expose_variables(self._graph)
-        calls, names = calls[: last + 1], [port.name for port in exposed.outputs]
+        exposed, calls = expose_variables(self._graph), calls[: result.first_mismatch_step + 1]
+        graph, device = exposed.graph, self._tested[result.device]
+        names = [port.name for port in graph.outputs]
         repeat = self._request.repeat if result.mismatched_repeats < result.repeats else 1
+        request = replace(self._request, outputs=(), expected=(), repeat=repeat)
         with tempfile.TemporaryDirectory(prefix="twinfer-") as folder, contextlib.suppress(InputError):
-            write_model(exposed, xml := Path(folder, "model.xml"))
-            request = replace(self._request, outputs=(), expected=(), repeat=repeat)
-            work = _Diff(ModelFiles(xml), exposed, Signature.of(exposed), request, self._runner)
-            device = self._baseline_id or _REFERENCE_ID
-            is_reference = device == _REFERENCE_ID
-            trace = work._run_reference(calls) if is_reference else self._runner.run("", device, work._model, calls)
-            judge = SequenceJudge(exposed, calls, names, request.tolerance, lambda way: work._run_reference(calls, way))
-            tally = Tally(judge, baselines := judge.split(trace), self._asked)
-            work._run(result.device, self._tested[result.device], calls, tally)
+            write_model(graph, xml := Path(folder, "model.xml"))
+            work = _Diff(files := ModelFiles(xml), graph, Signature.of(graph), request, self._runner)
+            judge = SequenceJudge(graph, calls, names, request.tolerance, partial(work._run_reference, calls))
+            if self._baseline_id and self._baseline_id != _REFERENCE_ID:
+                baselines = judge.split(self._runner.run(request.baseline, self._baseline_id, files, calls))
+            else:
+                baselines = judge.split(work._run_reference(calls))
+
+            def agrees(step: int, position: int, array: np.ndarray) -> bool:
+                held = replace(result, outputs={names[position]: array})
+                return step not in baselines or judge.at(step).agrees(held, baselines[step], [names[position]])
+
+            work._run(result.device, device, calls, tally := Tally(judge, baselines, self._asked))
             for step, wrong in tally.wrong_run.items():
-                for position, variable in variables.items():
-                    if not judge.at(step).agrees(wrong, baselines[step], [names[position]]):
+                for position, variable in exposed.variables.items():
+                    if not agrees(step, position, wrong.outputs[names[position]]):
                         return PartedVariable(variable, step)
+            if not tally.wrong_run:
+                with self._runner.workers.lease(device) as worker:
+                    told = query_variables(worker, device, self._model, calls, request.timeout)
+                    found = exposed.find_parted(told, agrees)
+                    worker.unload(self._model)
+                return PartedVariable(*found) if found else None
         return None
 
     def _explain_void(

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
+
+import numpy as np
 
 from twinfer.runtime.graph import Graph, Node, Port, Value
 from twinfer.runtime.ops.control.state import Assign, ReadValue
@@ -14,6 +17,22 @@ class ExposedVariables(NamedTuple):
     """Its outputs are the model's, then what each variable gives, then what each is given."""
     variables: dict[int, str]
     """The id of the variable behind each added output goes by that output's position."""
+    written: list[int]
+    """The outputs at these positions are what the variables are given."""
+
+    def find_parted(
+        self, held: Iterable[Mapping[str, np.ndarray]], agrees: Callable[[int, int, np.ndarray], bool]
+    ) -> tuple[str, int] | None:
+        """Return the first variable and step at which what a device holds is not what it should have been given.
+
+        `agrees` takes a step, an output's position, and the device's value in that output's type.
+        """
+        for step, arrays in enumerate(held):
+            for position in self.written:
+                array, dtype = arrays.get(self.variables[position]), self.graph.outputs[position].value.dtype
+                if array is not None and not agrees(step, position, dtype.cast(array)):
+                    return self.variables[position], step
+        return None
 
 
 def variable_of(node: Node) -> str | None:
@@ -31,4 +50,5 @@ def expose_variables(graph: Graph) -> ExposedVariables:
     return ExposedVariables(
         replace(graph, outputs=(*graph.outputs, *added)),
         {position: variable_of(node) or node.name for position, (node, _) in watched.items()},
+        list(watched)[len(read) :],
     )

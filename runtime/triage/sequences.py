@@ -8,6 +8,7 @@ import numpy as np
 
 from twinfer.runtime.devices.base import State
 from twinfer.runtime.devices.reference import ReferenceDevice
+from twinfer.runtime.diff.compare import agree
 from twinfer.runtime.diff.report import PartedVariable
 from twinfer.runtime.diff.steps import StepPlan
 from twinfer.runtime.diff.variables import expose_variables
@@ -49,11 +50,16 @@ def cut_short(failure: Failure) -> Failure:
 
 
 def find_variable(runner: TrialRunner, extractor: SubgraphExtractor) -> PartedVariable | None:
-    """Run the steps with the variables as outputs. Name none unless the model's own outputs are then still wrong."""
-    graph, variables = expose_variables(extractor.graph)
-    failure = runner.test(extractor.replay(graph))
-    if not failure or all(mismatch.output in variables for mismatch in failure.mismatches):
-        return None
-    return next(
-        (PartedVariable(variables[m.output], m.call) for m in failure.mismatches if m.output in variables), None
-    )
+    """Run the steps with the variables as outputs. If that mends the fault, ask the device for them."""
+    exposed = expose_variables(extractor.graph)
+    failure = runner.test(case := extractor.replay(exposed.graph))
+    if failure and any(mismatch.output not in exposed.variables for mismatch in failure.mismatches):
+        parted = (mismatch for mismatch in failure.mismatches if mismatch.output in exposed.variables)
+        return next((PartedVariable(exposed.variables[each.output], each.call) for each in parted), None)
+
+    def agrees(step: int, position: int, array: np.ndarray) -> bool:
+        bound = runner.tolerance or case.bound(step, position, array, runner.precision)
+        return agree(array, case.calls[step].expected[position], bound)
+
+    found = exposed.find_parted(runner.query_variables(extractor.whole()), agrees)
+    return PartedVariable(*found) if found else None

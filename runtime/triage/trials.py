@@ -15,7 +15,7 @@ import numpy as np
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.diff.bounds import Bound, Tolerance
 from twinfer.runtime.diff.compare import Comparison, agree, compare
-from twinfer.runtime.diff.execution import StepOutputs, are_identical, find_precision, place_step
+from twinfer.runtime.diff.execution import StepOutputs, are_identical, find_precision, place_step, query_variables
 from twinfer.runtime.diff.noise import narrow_precision
 from twinfer.runtime.diff.report import Status, status_of
 from twinfer.runtime.errors import InputError, NodeLostError, TwinferError
@@ -252,6 +252,14 @@ class TrialRunner:
             self._make_calls(case, self.device, model, [])
             return self._worker.sources(self.device, model)
         return {}
+
+    def query_variables(self, case: ReferenceCase) -> list[dict[str, np.ndarray]]:
+        """Return what the device says that its variables hold after each call, if it says."""
+        self.check()
+        self.trials += 1
+        with self._store(case) as model:
+            calls = [call.inputs for call in case.calls]
+            return list(query_variables(self._worker, self.device, model, calls, self._time_left()))
 
     def _time_left(self) -> float:
         return min(self.timeout, self.deadline - time.monotonic())

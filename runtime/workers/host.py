@@ -167,6 +167,10 @@ class Host:
     def precision(self, work: _Work) -> str | None:
         return self._load(work).contexts.executable.precision
 
+    def read_variables(self, work: _Work, step: SequenceStep) -> dict[str, np.ndarray]:
+        loaded = self._load(work)
+        return loaded.contexts.executable.read_variables(self._sequences.begin_step(loaded.key, step))
+
     def unload(self, work: _Work, thorough: bool) -> None:
         for key in list(self._loaded):
             if key[1] == work.request.model:

@@ -110,6 +110,11 @@ class Worker:
         """Return the precision that the device really took for this model, if it says."""
         return self._ask_within(DEFAULT_TIMEOUT, "precision", device, model=model)
 
+    def read_variables(self, device: DeviceId, model: ModelSource, sequence_id: int | str) -> dict[str, np.ndarray]:
+        """Return what the variables of an open sequence hold between its steps, if the device tells."""
+        arguments = (SequenceStep(sequence_id),)
+        return self._ask_within(DEFAULT_TIMEOUT, "read_variables", device, model=model, arguments=arguments)
+
     def unload(self, model: ModelSource, thorough: bool = True) -> None:
         """Free its executables and sequences. `thorough` also hands the pages back to the system, which is slower."""
         if model not in self._models or not (transport := self._find_running(None)):

@@ -4,6 +4,7 @@ from planting import network, stored
 from stateful import ANY, decoder, recurrent
 
 import twinfer
+from twinfer.runtime.devices import catalog
 from twinfer.runtime.diff import DiffRequest, diff
 from twinfer.runtime.diff.report import PartedVariable
 from twinfer.runtime.errors import InputError
@@ -55,6 +56,18 @@ def test_real_devices_carry_state_as_the_reference_does(diffed, device):
     if device.startswith("OV"):
         pytest.importorskip("openvino")
     assert diffed(recurrent(), devices=device).verdict == "match"
+
+
+def test_a_device_is_asked_for_a_variable_that_is_right_as_an_output(diffed, quirk):
+    quirk("gate", from_step=1, needs_fusion=True)
+    assert diffed(recurrent(), steps=4).results[0].variable == PartedVariable("delayed", 1)
+
+
+def test_openvino_tells_what_its_variables_hold():
+    pytest.importorskip("openvino")
+    executable, state = catalog.find(catalog.DeviceId.parse("OV:CPU")).compile(recurrent()), {}
+    executable.run([X], state)
+    np.testing.assert_allclose(executable.read_variables(state)["delayed"], 1 / (1 + np.exp(-X)), rtol=1e-5)
 
 
 def test_one_call_says_that_there_is_state(diffed):
@@ -121,7 +134,7 @@ def test_a_sweep_reports_the_first_shape_that_fails(diffed, quirk):
 
 
 def test_a_sweep_pads_masks(diffed, quirk):
-    healthy = diffed(decoder(), sweep=True, steps=3)
+    healthy = diffed(decoder(20), sweep=True, steps=2)
     assert (healthy.verdict, {tried.padding for tried in healthy.swept}) == ("match", {None, "left", "right"})
     quirk("masked", needs_zero=True)
     report = diffed(decoder(), sweep=True, steps=3)

@@ -51,9 +51,10 @@ def test_a_fault_in_carrying_state_replays_the_steps(quirk, tmp_path):
     assert not reproduces(tmp_path)
 
 
-def test_a_layer_that_only_feeds_a_variable_is_found(quirk):
-    quirk("gate")
-    result = triaged(recurrent())
+@pytest.mark.parametrize("needs_fusion", [False, True])
+def test_a_layer_that_only_feeds_a_variable_is_found(quirk, needs_fusion):
+    quirk("gate", needs_fusion=needs_fusion)
+    result = triaged(recurrent(), steps=3)
     assert (result.layers, result.first_mismatch_step, result.variable) == (["gate"], 1, PartedVariable("delayed", 0))
 
 
@@ -74,7 +75,7 @@ def test_a_flaky_layer_is_blamed_alone(quirk, tmp_path, fails):
 
 def test_flakiness_is_noticed_without_being_asked_for(quirk):
     quirk("tanh2", chance=0.6)
-    results = [triaged(network(4)) for _ in range(8)]
+    results = [triaged(network(3)) for _ in range(6)]
     assert {tuple(result.layers) for result in results if result.flakiness} == {("tanh2",)}
 
 

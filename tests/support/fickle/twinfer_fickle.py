@@ -37,6 +37,8 @@ class Quirk:
     """Some operand must hold a zero, as a padded mask does."""
     fails: bool = False
     """The call fails with an error, and nothing is scaled."""
+    needs_fusion: bool = False
+    """The model must have just one output, as further ones would undo a fusion."""
 
     def strikes(self, node, operands, result, step):
         if self.layer != node.name or step < self.from_step:
@@ -85,12 +87,16 @@ class FickleExecutable(Executable):
         results = machine.call(self._graph, *machine.inputs_of(self._graph, [np.array(x) for x in inputs]))
         return Outcome([np.array(held.array()) for held in results])
 
+    def read_variables(self, state):
+        return {name: np.array(variable.latest.array()) for name, variable in state.items() if name != VARIABLE}
+
 
 class FickleDevice(Device):
     info = DeviceInfo("FICKLE", "The reference, with faults that come and go", "none")
 
     def compile(self, graph, precision=None, progress=None):
         quirks = [Quirk(**quirk) for quirk in json.loads(Path(os.environ[VARIABLE]).read_text())]
+        quirks = [quirk for quirk in quirks if not quirk.needs_fusion or len(graph.outputs) == 1]
         return FickleExecutable(run_passes(graph, Capabilities(), precision), quirks)
 
 
