@@ -1,10 +1,14 @@
 """A sequence has one owner, and its state is bounded."""
 
 import shutil
+from dataclasses import replace
 
 import pytest
-from serving import data_of, infer, local_server, ok, place, refusal, tensor
+from building import layer, model
+from serving import data_of, infer, local_server, ok, place, refusal, tensor, upload
 
+from twinfer.runtime.boundary import constant, parameter
+from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import LimitError
 from twinfer.runtime.workers.host import Host
 from twinfer.service.examples import running_sum
@@ -87,13 +91,19 @@ def test_a_step_that_fails_after_it_ran_never_counts(client, monkeypatch, device
     def refuse(outputs):
         raise LimitError("too large")
 
-    ok(add(client, 1, sequence_start=True, device=device))
+    def add_float(x, **parameters):
+        return infer(client, "floats", tensor([x], "FP32"), sequence_id="s", **parameters)
+
+    x, variable = parameter("x", DType.f32, (1,)), {"variable_type": DType.f32, "variable_shape": (1,)}
+    total = layer("Add", layer("ReadValue", constant("zero", [0], DType.f32), variable_id="v", **variable), x)
+    upload(client, "floats", replace(model([x], total), sinks=(layer("Assign", total, variable_id="v").node,)))
+    ok(add_float(1, sequence_start=True, device=device))
     with monkeypatch.context() as patch:
         patch.setattr("twinfer.runtime.workers.host._require_sendable", refuse)
-        said = refusal(add(client, 1000))
+        said = refusal(add_float(1000))
     if device == "REF":
         assert said == "too large; sequence 's' is as it was before this call"
-        assert data_of(add(client, 1)) == [2]
+        assert data_of(add_float(1)) == [2]
     else:
         assert said == "too large; sequence 's' has ended"
-        assert "not open" in refusal(add(client, 1))
+        assert "not open" in refusal(add_float(1))
