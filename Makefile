@@ -99,7 +99,7 @@ build/bench/%/model.flops: | .venv-bench/.installed
 	.venv-bench/bin/python bench/export_openvino.py build/bench $*
 
 bench-triage: $(ENV)
-	PYTHONPATH=tests/support:tests/support/planted $(BIN)/python bench/triage.py $(ARGS)
+	PYTHONPATH=tests/support:tests/support/planted:tests/support/fickle $(BIN)/python bench/triage.py $(ARGS)
 
 soak: $(ENV)
 	PYTHONPATH=tests/support $(BIN)/python bench/soak.py $(ARGS)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 from building import layer
+from twinfer_fickle import Quirk
 from twinfer_planted import Plant
 
 from twinfer.runtime.boundary import constant, parameter
@@ -25,10 +26,19 @@ _INTEGER_DAMAGES = ("zeros", "channel", "layout", "saturate", "unwritten")
 class Planted:
     graph: Graph
     inputs: list[np.ndarray]
-    plant: Plant
+    plant: Plant | Quirk | None
+    """With None, the device is healthy."""
+    device: str = "PLANTED"
+    steps: int | None = None
+    """The model has state, and takes this many generated steps in place of `inputs`."""
+    repeat: int = 1
+    first_step: int | None = None
+    """The outputs first differ at this step."""
+    sensitive: tuple[str, ...] = ()
+    """Honest rounding ruins the model because of the first of these layers. The others feed it or read it."""
 
 
-class _Network:
+class Network:
     """A long residual network, with side branches that are added into it."""
 
     def __init__(self, rng: Rng) -> None:
@@ -56,21 +66,25 @@ class _Network:
     def join(self, value: Value) -> None:
         self.x = layer("Add", self.x, value)
 
+    def finish(self) -> tuple[Graph, list[np.ndarray]]:
+        graph = Graph(tuple(Port(x.node.name, x) for x in self.feeds), (Port("y", self.x),))
+        return graph, list(self.feeds.values())
 
-def _shape_of(net: _Network) -> Plant:
+
+def _shape_of(net: Network) -> Plant:
     shape = layer("ShapeOf", net.input(np.ones((3, 5)), DType.f32, (0, 1)), output_type=DType.i64, name="culprit")
     net.embed(layer("ReduceProd", shape, [0]))
     return Plant(shape.node.name, "zeros")
 
 
-def _shift(net: _Network) -> Plant:
+def _shift(net: Network) -> Plant:
     dtype = [DType.i16, DType.u16, DType.u64][net.rng.integers(3)]
     x = net.input(net.rng.integers(0, dtype.limits[1], ROWS, dtype.numpy), dtype)
     net.embed(layer("BitwiseLeftShift", x, constant("bits", 5, dtype), name="culprit"))
     return Plant("culprit", "narrow" if dtype is DType.u64 else "float_shift")
 
 
-def _fused_resize(net: _Network) -> Plant:
+def _fused_resize(net: Network) -> Plant:
     image = net.input(net.rng.standard_normal((1, 3, 4, 4)), DType.f32, (0, 2, 3))
     window = {"strides": (1, 1), "dilations": (1, 1), "pads_begin": (1, 1), "pads_end": (1, 1)}
     y = layer("Convolution", image, net.weight(ROWS, 3, 3, 3), name="convolution", **window)
@@ -80,7 +94,7 @@ def _fused_resize(net: _Network) -> Plant:
     return Plant("culprit", "operand_layout", ("resize", "convolution"), dynamic_only=True)
 
 
-def _empty(net: _Network) -> Plant:
+def _empty(net: Network) -> Plant:
     none = layer("Gather", net.x, net.input(np.zeros(0), DType.i32), 0, name="culprit")
     crashes = net.rng.random() < 0.5
     total = layer("ReduceSum", layer("Unsqueeze", none, [0]), [0, 1], name="total")
@@ -88,21 +102,20 @@ def _empty(net: _Network) -> Plant:
     return Plant("culprit", "crash") if crashes else Plant("total", "unwritten")
 
 
-def _complex(net: _Network) -> Plant:
+def _complex(net: Network) -> Plant:
     pairs = net.input(net.rng.standard_normal((3, ROWS, WIDTH, 2)), DType.f32)
     one = layer("Squeeze", layer("Slice", pairs, [1], [2], [1], [0]), [0], name="culprit")
     net.join(layer("ReduceL2", one, [-1]))
     return Plant("culprit", str(net.rng.choice(["gain_pair", "lose_pair"])))
 
 
-def _buried(motif: Callable[[_Network], Plant]) -> Callable[[Rng], Planted]:
+def _buried(motif: Callable[[Network], Plant]) -> Callable[[Rng], Planted]:
     def make(rng: Rng) -> Planted:
-        net = _Network(rng)
+        net = Network(rng)
         net.blocks()
         plant = motif(net)
         net.blocks()
-        graph = Graph(tuple(Port(x.node.name, x) for x in net.feeds), (Port("y", net.x),))
-        return Planted(graph, list(net.feeds.values()), plant)
+        return Planted(*net.finish(), plant)
 
     return make
 
@@ -127,7 +140,7 @@ def _random(fused: bool) -> Callable[[Rng], Planted | None]:
     return make
 
 
-FAMILIES: dict[str, tuple[int, Callable[[Rng], Planted]]] = {
+FAMILIES: dict[str, tuple[int, Callable[[Rng], Planted | None]]] = {
     "i64 ShapeOf gives zeros": (8, _buried(_shape_of)),
     "shift as floats, or narrowed": (8, _buried(_shift)),
     "fused operand in the wrong layout": (8, _buried(_fused_resize)),

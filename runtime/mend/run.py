@@ -47,7 +47,7 @@ def mend(
         Draft.open(model, output) as draft,
         TrialRunner.open(workers, device, control or Control(), budget, request.timeout) as runner,
     ):
-        runner.tolerance = request.tolerance
+        runner.tolerance, runner.repeats = request.tolerance, request.repeat
         result = _Mend(model, request, workers, runner, draft).run()
         return replace(result, trials=runner.trials, seconds=time.monotonic() - started)
 
@@ -166,11 +166,9 @@ class _Mend:
         return next(result for result in report.results if result.device == self._request.devices[0])
 
     def _measure_error(self, report: DiffReport) -> float | None:
-        outputs = self._find_tested(report).outputs
-        baseline = next((result for result in report.results if result.device == report.baseline), None)
-        if baseline is None:
-            return None
-        return max((measure_damage(outputs[name], right) for name, right in baseline.outputs.items()), default=None)
+        tested = self._find_tested(report)
+        return max((measure_damage(tested.outputs[y], right) for y, right in tested.expected.items()), default=None)
 
     def _build_case(self, report: DiffReport) -> ReferenceCase:
-        return replace(ReferenceCase.of(self._graph, list(report.inputs.values())), is_model=True)
+        steps = (list(inputs.values()) for inputs in (report.inputs, *report.later_steps))
+        return replace(ReferenceCase.of(self._graph, *steps), is_model=True)

@@ -11,7 +11,7 @@ from typer import Exit, Option
 
 from twinfer.service.cli import options, terminal
 from twinfer.service.cli.terminal import say
-from twinfer.service.cli.workers import disposable_workers
+from twinfer.service.cli.workers import add_environments, disposable_workers
 
 if TYPE_CHECKING:
     from twinfer.runtime.mend import MendResult
@@ -25,6 +25,9 @@ def mend(
     expected: options.Expected = None,
     shape: options.Shapes = None,
     seed: options.Seed = 0,
+    steps: options.Steps = None,
+    repeat: options.Repeat = 1,
+    sweep: options.Sweep = False,
     rtol: options.Rtol = None,
     atol: options.Atol = None,
     option: options.PluginOptions = None,
@@ -33,6 +36,7 @@ def mend(
     timeout: options.Timeout = options.TIMEOUT,
     as_json: options.Json = False,
     ray: options.Ray = None,
+    environments: options.Environments = None,
 ) -> None:
     """Keep a few layers in f32, so that a model survives f16 or bf16. Exits 0 if the written model matches."""
     from twinfer.runtime import mend as mending
@@ -41,13 +45,16 @@ def mend(
     from twinfer.runtime.triage import Control
     from twinfer.service.cli.files import OpenModel
 
+    add_environments(environments)
     with terminal.progress_bar("reading the model") as progress, disposable_workers(ray) as workers:
         model = OpenModel(xml, weights)
         request = replace(
-            model.request(inputs, shape, seed, expected),
+            model.request(inputs, shape, seed, expected, steps),
             devices=[device],
             tolerance=Tolerance.of(rtol, atol),
             timeout=timeout,
+            repeat=repeat,
+            sweep=sweep,
         ).with_plugin_options(options.parse_plugin_options(option))
         control = Control(lambda stage, trials: progress(f"{stage} (trial {trials})", 0, 0))
         result = mending.mend(model.files, request, workers, output, budget=budget, control=control)

@@ -7,6 +7,7 @@ import pytest
 import stock_openvino
 from building import layer, model
 from planting import network, stored
+from stateful import read, with_state
 
 from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.devices import openvino_device
@@ -88,6 +89,14 @@ def test_an_overflow_is_mended(mended):
     x = parameter("x", DType.f32, (4, 64))
     result = mended(model([x], dense(dense(dense(x, "first"), "large", 1e5), "small again", 1e-3)), "REF@f16")
     assert (result.outcome, result.error_before, "first" in result.keep_in_f32) == ("mended", np.inf, False)
+
+
+def test_a_model_that_is_ruined_only_at_later_steps_is_mended(mended):
+    x = parameter("x", DType.f32, (4, 64))
+    graph = with_state(model([x], sine_of_large_angles(read("last", (4, 64)))), last=x)
+    assert mended(graph, steps=1).outcome == "not_needed"
+    result = mended(graph, steps=3)
+    assert (result.outcome, "angles" in result.keep_in_f32, "head" in result.keep_in_f32) == ("mended", True, False)
 
 
 def test_layers_inside_a_body_are_marked(mended, tmp_path):
