@@ -6,8 +6,10 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import math
 import os
+import re
 import statistics
 import sys
 import tempfile
@@ -50,9 +52,13 @@ def load_real_model(name: str, folder: Path) -> Callable[[Rng], Planted | None]:
     return lambda rng: anywhere(graph, inputs, rng, fused=rng.random() < 0.5)
 
 
+def crashes(case: Planted) -> bool:
+    return isinstance(case.plant, twinfer_planted.Plant) and case.plant.damage == "crash"
+
+
 def shows(case: Planted) -> bool:
     """Tell whether a fault at f32 changes the model's outputs, as otherwise nobody has a reason to run triage."""
-    if not isinstance(case.plant, twinfer_planted.Plant) or case.plant.damage == "crash":
+    if not isinstance(case.plant, twinfer_planted.Plant) or crashes(case):
         return True
     reference = ReferenceCase.of(case.graph, case.inputs)
     (call,) = reference.calls
@@ -85,12 +91,14 @@ def is_right(case: Planted, result: TriageResult) -> bool:
     return layers == {case.plant.layer} and case.first_step in (None, result.first_mismatch_step)
 
 
-def score(case: Planted, workers: DisposableWorkers) -> Score:
+def score(case: Planted) -> Score:
     for device, kind in ((twinfer_planted, twinfer_planted.Plant), (twinfer_fickle, twinfer_fickle.Quirk)):
         device.write_plan(os.environ[device.VARIABLE], *([case.plant] if isinstance(case.plant, kind) else []))
     inputs = [(port.name, array) for port, array in zip(case.graph.inputs, case.inputs, strict=not case.steps)]
     request = DiffRequest(inputs, devices=[case.device], steps=case.steps, repeat=case.repeat)
-    with tempfile.TemporaryDirectory() as folder:
+    # Starting a process takes longer than most cases do, so only a crash gets one.
+    transport = None if crashes(case) else LocalTransport
+    with tempfile.TemporaryDirectory() as folder, DisposableWorkers(transport) as workers:
         write_model(case.graph, xml := Path(folder, "model.xml"))
         verdict = diff(ModelFiles(xml), request, workers).verdict
         result = triage(case.graph, request, workers, Path(folder, "repro"))
@@ -121,11 +129,9 @@ def print_table(
     print(f"\n| {' | '.join(headers)} |\n{'|---' * len(headers)}|")
     everything: list[Score] = []
     for number, (name, (count, make)) in enumerate(families.items()):
-        if options.only in name:
+        if re.search(options.only, name):
             cases = draw_cases(make, math.ceil(count * options.scale), 100 * options.seed + number)
-            # Only the first kinds can kill their process, and starting one takes longer than most cases do.
-            with DisposableWorkers(None if name in FAMILIES else LocalTransport) as workers:
-                scores = [score(case, workers) for case in cases]
+            scores = [score(case) for case in cases]
             everything += scores
             print(format_row(name, scores), flush=True)
     if everything:
@@ -138,8 +144,9 @@ def main() -> int:
     parser.add_argument("--models", type=Path, help="the folder of exported models; without it they are left out")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--scale", type=float, default=1, help="a factor on the number of cases")
-    parser.add_argument("--only", default="", help="run just the rows with this in their name")
+    parser.add_argument("--only", default="", help="run just the rows whose names match this pattern")
     options = parser.parse_args()
+    gc.freeze()  # unloading a model collects garbage, which would otherwise walk every imported module
     real = {name: (FAULTS_IN_EACH, load_real_model(name, options.models)) for name in REAL_MODELS if options.models}
     with tempfile.TemporaryDirectory() as folder:
         for device in (twinfer_planted, twinfer_fickle):

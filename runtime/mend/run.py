@@ -125,7 +125,7 @@ class _Mend:
             if self._search.are_marks_ignored(self._candidates):
                 return self._end_unmended(
                     "marks_ignored",
-                    f"The marks have no effect on this device in {precision}: with every layer marked, its outputs are "
+                    f"The device ignores this model's marks in {precision}: with every layer marked, its outputs are "
                     f"the same as with none.{in_f32}",
                 )
         return self._end_unmended("not_mended", f"No marks were found that make it match in {precision}.{in_f32}")
