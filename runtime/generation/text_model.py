@@ -115,15 +115,19 @@ class TextModel:
         stop: str | Sequence[str] | None = None,
         top_logprobs: int | None = None,
         ignore_eos: bool = False,
+        limit_name: str = "max_tokens",
         **sampling: Any,
     ) -> Generation:
-        """Begin an answer. `sampling` holds fields of Sampling, where None stands for the folder's default."""
+        """Begin an answer. `sampling` holds fields of Sampling, where None stands for the folder's default.
+
+        Errors call `max_tokens` by `limit_name`.
+        """
         room = self.context - len(prompt)
         if max_tokens is not None and max_tokens < 1:
-            raise ParameterError(f"max_tokens is {max_tokens}, but must be at least 1", "max_tokens")
+            raise ParameterError(f"{limit_name} is {max_tokens}, but must be at least 1", limit_name)
         if max_tokens is not None and max_tokens > room:
             message = f"the prompt's {len(prompt)} tokens leave {room} of the model's context of {self.context}"
-            raise ContextLengthError(f"max_tokens is {max_tokens}, but {message}", "max_tokens")
+            raise ContextLengthError(f"{limit_name} is {max_tokens}, but {message}", limit_name)
         stops = self._defaults.stop_strings if stop is None else [stop] if isinstance(stop, str) else stop
         if not all(stops):
             raise ParameterError("stop holds an empty string", "stop")

@@ -78,6 +78,8 @@ class TextPlane:
 
         folder = Path(model.source.xml).parent
         stamp = stamp_folder(folder)
+        if (known := self._read.get(model)) and known[0] == stamp:
+            return known[1]
         with self._reading:
             if model not in self._read or self._read[model][0] != stamp:
                 try:

@@ -108,8 +108,8 @@ class ChatCompletion(Completion):
             raise ParameterError("top_logprobs needs logprobs to be true", "top_logprobs")
         prompt = text.encode_chat([message.flatten() for message in request.messages], request.chat_template_kwargs)
         own: Document = {"is_chat": True, "top_logprobs": request.top_logprobs if request.logprobs else None}
-        if request.max_completion_tokens:
-            own["max_tokens"] = request.max_completion_tokens
+        if request.max_completion_tokens is not None:
+            own |= {"max_tokens": request.max_completion_tokens, "limit_name": "max_completion_tokens"}
         return [text.start(prompt, **request.list_settings(choice) | own) for choice in range(request.n)]
 
     def _open_choice(self, index: int) -> list[Document]:

@@ -7,7 +7,15 @@ import time
 import psutil
 
 from twinfer.runtime.errors import TwinferError
-from twinfer.runtime.workers import Call, CrashError, DisposableWorkers, Request, ServingWorkers, wait_in_thread
+from twinfer.runtime.workers import (
+    Call,
+    CrashError,
+    DisposableWorkers,
+    Request,
+    SequenceStep,
+    ServingWorkers,
+    wait_in_thread,
+)
 from twinfer.service.scheduling.model_queue import ModelQueue
 
 _PATIENCE_SECONDS = 5.0
@@ -35,7 +43,8 @@ class Precompiler:
         try:
             if queue.waiting and self._fits_budget(queue):
                 first = queue.waiting[0]
-                trial = Call(first.inputs, first.deadline)
+                step = SequenceStep(1, start=True, end=True) if first.decode else None
+                trial = Call(first.inputs, first.deadline, step, decode=first.decode)
                 first.forward_cancel(trial.cancel)
                 await wait_in_thread(self._run, queue, trial)
         except CrashError as error:

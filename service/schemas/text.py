@@ -118,7 +118,7 @@ class ChatRequest(GenerationRequest):
     }
 
     messages: list[ChatMessage] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: _TopCount = 0
     chat_template_kwargs: dict[str, Any] = {}

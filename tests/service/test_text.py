@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from planting import planter
 from scipy.special import expit, log_softmax
 from server_process import until
 from serving import adder, local_server, ok, place, refusal
@@ -15,7 +16,7 @@ from text_models import BEGIN, CONTEXT, VECTORS, decoder, encoder, export, greed
 
 from twinfer.runtime.errors import DeviceError
 from twinfer.runtime.generation.decoding import DecodeStep
-from twinfer.runtime.workers import LocalTransport, SequenceStep
+from twinfer.runtime.workers import LocalTransport, SequenceStep, pools
 from twinfer.runtime.workers.sequences import SequenceStates
 from twinfer.service.cli import main
 
@@ -135,7 +136,8 @@ def test_what_is_not_honoured_is_refused_by_name(client, stream):
         "top_logprobs": 2,
         "logit_bias": {9999: 1},
         "stop": [""],
-        "max_tokens": CONTEXT,
+        "max_tokens": 0,
+        "max_completion_tokens": CONTEXT,
         "messages": [{"role": "user", "content": [{"type": "image_url"}]}],
     }
     for name, value in refused.items():
@@ -193,6 +195,14 @@ def test_an_answer_outlives_its_state_and_the_retirement_of_its_model(client, mo
     before_each_step(monkeypatch, interrupt)
     assert text_of(complete(client)) == greedy("", 8)
     assert interrupted == [200]
+
+
+def test_a_first_step_is_compiled_aside_while_another_model_is_in_use(client, monkeypatch):
+    positions = []
+    before_each_step(monkeypatch, lambda step: positions.append(step.position))
+    monkeypatch.setattr(client.core.scheduler, "_would_disturb", lambda device, queue: True)
+    assert text_of(complete(client, max_tokens=2)) == greedy("", 2)
+    assert positions == [0, 0, 1]
 
 
 def test_a_step_does_not_bring_back_a_sequence_that_was_ended_meanwhile():
@@ -287,6 +297,15 @@ def test_a_diff_on_a_prompt_feeds_every_device_the_baselines_answer(client):
         np.testing.assert_allclose(result["outputs"][0]["data"], expected, rtol=0.01)
     assert "`steps`" in refusal(client.post("/v2/models/lm/diff", json={**request, "steps": 2}))
     assert "not for generation" in refusal(client.post("/v2/models/embed/triage", json=request))
+
+
+def test_the_command_traces_a_fault_from_a_prompt_to_its_layer(models, tmp_path, monkeypatch, capsys):
+    planter(monkeypatch, tmp_path)(("head", "channel"))
+    monkeypatch.setattr(pools, "ProcessTransport", lambda grace: LocalTransport())
+    flags = ["-d", "PLANTED", "--prompt", "hi", "--max-tokens", "2", "--json", "-o", str(tmp_path / "repro")]
+    with pytest.raises(SystemExit, match="1"):
+        main(["triage", str(models / "lm"), *flags])
+    assert json.loads(capsys.readouterr().out)["layers"] == ["head"]
 
 
 def test_the_command_streams_from_a_worker_process(models, capsys):

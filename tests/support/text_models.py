@@ -79,7 +79,7 @@ def decoder(table=TABLE, weight=1, state_shape=(ANY, ANY)):
     history = layer("Concat", layer("Gather", past, beams, 0), ids, axis=1)
     total = layer("ReduceSum", layer("Multiply", history, mask), [1], keep_dims=True)
     row = layer("FloorMod", layer("Add", layer("Multiply", total, weight), positions), len(table))
-    logits = layer("Gather", constant("table", table, DType.f32), row, 0)
+    logits = layer("Gather", constant("table", table, DType.f32), row, 0, name="head")
     return _graph([mask, ids, positions, beams], "logits", logits, layer("Assign", history, variable_id="past"))
 
 

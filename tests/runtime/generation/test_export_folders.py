@@ -109,6 +109,13 @@ def test_a_missing_or_broken_file_is_named(folder, name, content, cause):
         generate(folder, HELLO)
 
 
+def test_the_context_is_the_models_or_else_the_tokenizers(tmp_path):
+    for config, stated, context in [({"n_positions": 9}, 5, 9), ({}, 5, 5), ({}, 10**30, 2048)]:
+        export(tmp_path, decoder(), config=config, tokenizer_config={"model_max_length": stated})
+        with pytest.raises(twinfer.InputError, match=f"context of {context}$"):
+            generate(tmp_path, "x", max_tokens=5000)
+
+
 def test_an_encoder_does_not_generate(tmp_path):
     with pytest.raises(twinfer.InputError, match="for embeddings, not for generation"):
         generate(export(tmp_path, encoder()), "x")
