@@ -15,16 +15,18 @@ from twinfer.runtime.graph import Extent, Graph, Port
 from twinfer.runtime.ops.control.state import ReadValue
 
 Padding = Literal["left", "right"]
+"""Padding on the left spares the first token. Under a causal mask the rows before it would attend to nothing, and
+healthy devices differ there."""
 
 
 def pad_mask(mask: np.ndarray, side: Padding) -> np.ndarray:
-    """Return the mask with ever more padding in each row. The last row keeps one place, unless it is the only row."""
+    """Return the mask with ever more padding in each row. A lone row is half padding."""
     if mask.ndim != 2 or not mask.size:
         return mask
     rows, length = mask.shape
     kept = np.linspace(length, 1, rows).round() if rows > 1 else np.array([(length + 1) // 2])
     is_kept = np.arange(length) < kept[:, None]
-    return (is_kept if side == "right" else is_kept[:, ::-1]).astype(mask.dtype)
+    return (is_kept if side == "right" else is_kept[:, ::-1] | (np.arange(length) == 0)).astype(mask.dtype)
 
 
 class InputRoles:

@@ -7,6 +7,7 @@ import twinfer
 from twinfer.runtime.devices import catalog
 from twinfer.runtime.diff import DiffRequest, diff
 from twinfer.runtime.diff.report import PartedVariable
+from twinfer.runtime.diff.roles import pad_mask
 from twinfer.runtime.errors import InputError
 from twinfer.runtime.workers import DisposableWorkers, LocalTransport
 
@@ -139,6 +140,10 @@ def test_a_sweep_pads_masks(diffed, quirk):
     quirk("masked", needs_zero=True)
     report = diffed(decoder(), sweep=True, steps=3)
     assert (report.verdict, report.inputs["attention_mask"].sum(1).tolist()) == ("mismatch", [7, 4, 1])
+
+
+def test_padding_leaves_no_causal_row_with_nothing_to_attend_to():
+    assert pad_mask(np.ones((3, 5), np.int64), "left").tolist() == [[1, 1, 1, 1, 1], [1, 0, 1, 1, 1], [1, 0, 0, 0, 1]]
 
 
 def test_a_sweep_of_fixed_shapes_says_so(diffed):
