@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def mend(
-    xml: options.Xml,
+    xml: options.XmlOrFolder,
     device: options.Device,
     output: Annotated[Path, Option("--output", "-o", metavar="OUT.xml", help="The new IR. Its bin goes beside it.")],
     inputs: options.Inputs = None,
@@ -26,6 +26,8 @@ def mend(
     shape: options.Shapes = None,
     seed: options.Seed = 0,
     steps: options.Steps = None,
+    prompt: options.Prompt = None,
+    max_tokens: options.MaxTokens = None,
     repeat: options.Repeat = 1,
     sweep: options.Sweep = False,
     rtol: options.Rtol = None,
@@ -41,6 +43,7 @@ def mend(
     """Keep a few layers in f32, so that a model survives f16 or bf16. Exits 0 if the written model matches."""
     from twinfer.runtime import mend as mending
     from twinfer.runtime.diff import Tolerance
+    from twinfer.runtime.diff.prompt import apply_prompt
     from twinfer.runtime.diff.report import json_safe
     from twinfer.runtime.triage import Control
     from twinfer.service.cli.files import OpenModel
@@ -56,6 +59,7 @@ def mend(
             repeat=repeat,
             sweep=sweep,
         ).with_plugin_options(options.parse_plugin_options(option))
+        request = apply_prompt(request, prompt, max_tokens, Path(model.files.xml), model.signature)
         control = Control(lambda stage, trials: progress(f"{stage} (trial {trials})", 0, 0))
         result = mending.mend(model.files, request, workers, output, budget=budget, control=control)
     if as_json:

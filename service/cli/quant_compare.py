@@ -18,9 +18,9 @@ _GENERATED = "some inputs were generated, and ranges that were calibrated on rea
 
 
 def quant_compare(
-    original: Annotated[Path, Argument(metavar="FLOAT.xml", help="The original.", exists=True, dir_okay=False)],
+    original: Annotated[Path, Argument(metavar="FLOAT.xml", help="The original, or its export folder.", exists=True)],
     quantised: Annotated[
-        Path, Argument(metavar="QUANTISED.xml", help="Its quantised or compressed form.", exists=True, dir_okay=False)
+        Path, Argument(metavar="QUANTISED.xml", help="Its quantised or compressed form.", exists=True)
     ],
     inputs: options.Inputs = None,
     shape: options.Shapes = None,
