@@ -12,10 +12,13 @@ from planting import network, repro_command, stored
 from playwright.sync_api import expect
 from server_process import TWINFER, Server
 from serving import adder, echo, files_of, upload
+from stateful import recurrent
 
+import twinfer
 from twinfer.runtime.boundary import parameter
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Graph, Port
+from twinfer.service.console.snapshot import write_diff
 
 MARKUP = "</script><img src=x id=planted><a href='#x'>bold</a>"
 
@@ -187,6 +190,15 @@ def test_html_files_show_the_same_views_without_a_server(page, plant, tmp_path):
     plant(("Abs", "zeros"), ("BitwiseLeftShift", "narrow"))
     probed = opened("probe", "PLANTED", "--op", "Abs,BitwiseLeftShift", "--type", "i32,i64")
     assert_leads_to_the_shift(probed, tmp_path / "probed")
+
+
+def test_a_diff_of_steps_says_the_step_and_the_variable(page, plant, tmp_path):
+    plant(("gate", "scale"))
+    report = twinfer.diff(stored(recurrent(), tmp_path).xml, devices="PLANTED", steps=3)
+    write_diff(tmp_path / "out.html", "cell", report)
+    page.goto((tmp_path / "out.html").as_uri())
+    expect(page.get_by_text("first differ at step 1, and the variable delayed at step 0")).to_be_visible()
+    expect(page.get_by_text("y0 on PLANTED at step 1")).to_be_visible()
 
 
 def test_it_asks_for_each_key_and_names_what_went_wrong(page, tmp_path):
