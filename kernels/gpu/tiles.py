@@ -54,8 +54,8 @@ PLAIN = (
     Tile(32, 64, 32, 8, 4, slices=2, rate=154, step_ns=277, resident=5),
     Tile(128, 64, 16, 8, 8, slices=1, rate=180, step_ns=308, resident=3),
 )
-# The large tile's 64 accumulators spill from 128 registers, so here twice as many work items share it.
-FEW_REGISTERS = (PLAIN[0], PLAIN[1]._replace(own_columns=4))
+# Accumulators, fetched operands and their addresses must fit in 128 registers, so more work items share a tile.
+FEW_REGISTERS = (PLAIN[0]._replace(own_rows=4), PLAIN[1]._replace(own_columns=4, depth=8))
 TENSOR = (
     Tile(32, 32, 128, 32, 32, slices=4, rate=755, step_ns=532, resident=5),
     Tile(64, 64, 64, 32, 32, slices=1, rate=1018, step_ns=441, resident=5),
