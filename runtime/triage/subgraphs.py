@@ -2,7 +2,8 @@
 
 A cut changes as little around its layers as it can, since a fault may need a fusion, a layout or a dynamic
 shape: weights stay constants, dynamic dimensions stay dynamic, and only values that leave the cut are outputs.
-A variable stays only if its ReadValue and its Assign both do. Otherwise the cut is fed the state that the baseline had.
+A variable stays only if its ReadValue, its Assign and the layer that feeds that all do. Otherwise the cut is fed the
+state that the baseline had.
 """
 
 from __future__ import annotations
@@ -105,7 +106,7 @@ class SubgraphExtractor:
         """
         inside, made = set(layers), dict[Value, Value]()
         for partners in self._partners.values():
-            if not inside.issuperset(partners):
+            if not inside.issuperset([*partners, *self._list_writers(partners)]):
                 inside.difference_update(partners)
         feeds: list[tuple[Value, Value]] = []
         settled = {node for node in inside if self._can_settle(node, inside)}
@@ -135,6 +136,15 @@ class SubgraphExtractor:
         )
         calls = [ReferenceCall([v[fed] for _, fed in feeds], [v[value] for value in leaving]) for v in self.values]
         return ReferenceCase(graph, calls, frozenset(node.name for node in settled)), leaving
+
+    def _list_writers(self, partners: Sequence[Node]) -> list[Node]:
+        """Return the layers that make a variable's next value.
+
+        OpenVINO's CPU plugin can be wrong where an input goes straight to an Assign. A cut that made it so would show
+        a fault that the model does not have.
+        """
+        writers = (node.inputs[0].node for node in partners if node in self.graph.sinks)
+        return [node for node in writers if is_layer(node) and node not in self._fixed]
 
     def _leaves(self, value: Value, inside: set[Node], sealed: bool) -> bool:
         if value in self._results:

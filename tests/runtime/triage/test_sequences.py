@@ -44,7 +44,8 @@ def test_a_fault_at_a_late_step_starts_from_the_captured_state(quirk, tmp_path, 
 def test_a_fault_in_carrying_state_replays_the_steps(quirk, tmp_path):
     quirk("read_hidden", from_step=3)
     result = triaged(recurrent(), tmp_path)
-    assert (sorted(result.layers), result.faults[0].needs) == (["read_hidden", "write_hidden"], ["earlier steps"])
+    assert sorted(result.layers) == ["cell", "read_hidden", "write_hidden"]
+    assert result.faults[0].needs == ["earlier steps"]
     assert len(json.loads((tmp_path / "repro.json").read_text())["tolerances"]) == 4
     assert reproduces(tmp_path)
     quirk()
