@@ -33,6 +33,7 @@ class Generations:
         self._open: Counter[str] = Counter()
         """It counts each device's generations, the pre-empted ones included."""
         self._preempted: defaultdict[str, deque[asyncio.Event]] = defaultdict(deque)
+        self._freeing: set[asyncio.Task[None]] = set()
 
     async def run(
         self, model: Model, asked: DeviceId, generation: Generation, deadline: float
@@ -54,6 +55,8 @@ class Generations:
                         retries += not await self._wait_for_room(device.name, deadline)
                         if retries > _MOST_RETRIES:
                             raise BusyError(str(error)) from None
+                        if self._freeing:  # or the states of those that have just ended would still count
+                            await asyncio.wait(self._freeing, timeout=deadline - time.monotonic())
                     except SequenceNotOpenError:
                         retries += 1
                         if retries > _MOST_RETRIES:
@@ -73,13 +76,13 @@ class Generations:
                 step = step._replace(start=False)
                 yield generation.accept(run.outputs), run
         finally:
-            self._scheduler.free_sequence(model, device, step)
+            self._freeing.add(task := self._scheduler.free_sequence(model, device, step))
+            task.add_done_callback(self._freeing.discard)
 
     async def _wait_for_room(self, device: str, deadline: float) -> bool:
         """Wait until another generation on the device ends. Return False at once if none is running."""
         waiting = self._preempted[device]
         if self._open[device] - len(waiting) <= 1:
-            await asyncio.sleep(0.05)  # the states of those that have just ended are being freed
             return False
         waiting.append(has_room := asyncio.Event())
         try:

@@ -88,14 +88,14 @@ class Scheduler:
         finally:
             self._leave(device, queue)
 
-    def free_sequence(self, model: Model, target: DeviceId, step: SequenceStep) -> None:
+    def free_sequence(self, model: Model, target: DeviceId, step: SequenceStep) -> asyncio.Task[None]:
         """Have the worker drop a sequence's state, without waiting for it. If that fails, the state expires."""
 
         async def free() -> None:
             with contextlib.suppress(TwinferError, OSError):
                 await wait_in_thread(self._serving.end_sequence, target, model.source, step)
 
-        self._spawn(free())
+        return self._spawn(free())
 
     async def warm(self, model: Model, predecessor: Model | None) -> None:
         """Compile it wherever its predecessor is in use. Raise if its own default device cannot run it."""
