@@ -308,6 +308,14 @@ def test_the_command_traces_a_fault_from_a_prompt_to_its_layer(models, tmp_path,
     assert json.loads(capsys.readouterr().out)["layers"] == ["head"]
 
 
+def test_a_language_model_is_mended_on_a_prompt(models, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(pools, "ProcessTransport", lambda grace: LocalTransport())
+    flags = ["-d", "REF@bf16", "--prompt", "hi", "--max-tokens", "2", "--atol", "1e-5", "--json"]
+    with pytest.raises(SystemExit, match="0"):
+        main(["mend", str(models / "lm"), "-o", str(tmp_path / "out.xml"), *flags])
+    assert "head" in json.loads(capsys.readouterr().out)["keep_in_f32"]
+
+
 def test_the_command_streams_from_a_worker_process(models, capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["generate", str(models / "lm"), "-p", "hi", "-d", "REF", "--temperature", "0", "--max-tokens", "8"])
