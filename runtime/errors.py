@@ -6,6 +6,9 @@ import signal as signals
 class TwinferError(Exception):
     """The base of them all."""
 
+    ends_sequence = False
+    """The call was a sequence's step, and the state did not survive it."""
+
 
 class ModelError(TwinferError):
     """The model is broken, or uses something that is not part of the format."""

@@ -25,7 +25,7 @@ from twinfer.runtime.devices.context_pool import ContextPool
 from twinfer.runtime.devices.machine import machine_facts
 from twinfer.runtime.errors import DeadlineError, DeviceError, LimitError, NoRoomError, TwinferError, UnsupportedError
 from twinfer.runtime.workers.messages import Call, Request, Run, SequenceStep
-from twinfer.runtime.workers.sequences import SequenceNotOpenError, SequenceStates
+from twinfer.runtime.workers.sequences import SequenceStates
 from twinfer.runtime.workers.sources import ModelSource
 
 _HOLD_BACK_SECONDS = 0.01
@@ -204,7 +204,9 @@ class Host:
                     raise
                 # The device keeps the variables inside itself, as OpenVINO does, so they cannot be rolled back.
                 self._sequences.end(loaded.key, step)
-                raise SequenceNotOpenError(f"{error}; sequence {step.id!r} has ended") from error
+                failure = error if isinstance(error, TwinferError) else _blame_device(error)
+                failure.ends_sequence = True
+                raise failure from None
             return run
         finally:
             self._sequences.release(loaded.key, step)

@@ -104,7 +104,8 @@ class Sequences:
         """End the sequence unless its state is known to be untouched, and raise the error with words that say which."""
         if isinstance(error, SequenceNotOpenError):
             return await self.forget(step, model, owner)
-        if has_ended := step.start or may_have_run or isinstance(error, CrashError):
+        lost_state = isinstance(error, TwinferError) and error.ends_sequence
+        if has_ended := step.start or may_have_run or isinstance(error, CrashError) or lost_state:
             self._scheduler.free_sequence(model, owner.device, step._replace(generation=owner.generation))
             await self.forget(step, model, owner)
         if isinstance(error, TwinferError | OSError):
