@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -166,5 +167,6 @@ def test_a_server_ends_a_sequence_whose_state_died_with_the_other_process(tmp_pa
             child.kill()
             while child.status() != "zombie":
                 time.sleep(0.01)
-        assert "its state is lost; sequence 1 has ended" in refusal(step(), 500)
+        # The death is found before the step or during it, as the process's last threads happen to end.
+        assert re.fullmatch("the process of environment 'other' .*died.*; sequence 1 has ended", refusal(step(), 500))
         assert ok(step(sequence_start=True))["outputs"][0]["data"] == [2]
