@@ -43,8 +43,11 @@ fuzz-tensors: $(ENV)
 	$(@D)/bin/pip install --quiet --disable-pip-version-check --requirement $<
 	touch $@
 
+# kserve's and Triton's gRPC messages have the same names, so one process cannot import both.
+test-clients: CLIENTS = SERVER_UNDER_TEST=$(CURDIR)/$(BIN)/twinfer .venv-clients/bin/pytest --confcutdir tests/clients
 test-clients: $(ENV) .venv-clients/.installed
-	SERVER_UNDER_TEST=$(CURDIR)/$(BIN)/twinfer .venv-clients/bin/pytest --confcutdir tests/clients tests/clients $(ARGS)
+	$(CLIENTS) tests/clients --ignore tests/clients/test_triton_grpc.py $(ARGS)
+	$(CLIENTS) tests/clients/test_triton_grpc.py $(ARGS)
 
 .venv-bench/.installed: pyproject.toml constraints.txt bench/requirements.txt
 	$(PYTHON) -m venv $(@D)
