@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 
 import numpy as np
-from scipy.special import log_softmax
+import scipy
 
 from twinfer.runtime.diff.bounds import Bound
 from twinfer.runtime.diff.compare import Comparison
@@ -81,7 +81,7 @@ def _measure_divergence(got: np.ndarray, want: np.ndarray) -> float | None:
     with np.errstate(all="ignore"):
         if (want >= 0).all() and np.allclose(want.sum(1), 1, atol=1e-2):
             got, want = np.log(np.maximum(got, np.finfo(np.float32).tiny)), np.log(want)
-        log_got, log_want = log_softmax(got, 1), log_softmax(want, 1)
+        log_got, log_want = scipy.special.log_softmax(got, 1), scipy.special.log_softmax(want, 1)
         terms = np.where(np.isneginf(log_want), 0, np.exp(log_want) * (log_want - log_got))
         divergence = float(terms.sum(1).mean())
     return max(divergence, 0.0) if np.isfinite(divergence) else None
