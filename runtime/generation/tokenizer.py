@@ -28,31 +28,31 @@ class Tokenizer:
         if (text := read_text(folder, TOKENIZER)) is None:
             raise ModelError(f"there is no {TOKENIZER} beside its .xml file; copy in the exporter's whole folder")
         try:
-            editable = tokenizers.Tokenizer.from_str(text)
-            editable.padding = editable.truncation = None
-            self._compiled = editable.compile()
+            self._tokenizer = tokenizers.Tokenizer.from_str(text)
         except Exception as error:
             raise ModelError(f"{TOKENIZER} is malformed: {str(error)[:300]}") from None
-        self._is_byte_level = "ByteLevel" in repr(editable.decoder)
-        self._added = self._compiled.added_tokens
+        self._tokenizer.no_padding()
+        self._tokenizer.no_truncation()
+        self._is_byte_level = "ByteLevel" in repr(self._tokenizer.decoder)
+        self._added = self._tokenizer.get_added_tokens_decoder()
         self.special_ids = frozenset(token for token, added in self._added.items() if added.special)
-        self.size = self._compiled.get_vocab_size()
+        self.size = self._tokenizer.get_vocab_size()
 
     def encode(self, text: str | tuple[str, str], add_special_tokens: bool = True) -> tokenizers.Encoding:
         try:
-            return self._compiled.encode(text, add_special_tokens=add_special_tokens)
+            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
         except Exception as error:
             raise InputError(f"the tokenizer cannot encode the text: {str(error)[:300]}") from None
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._compiled.decode(ids)
+        return self._tokenizer.decode(ids)
 
     def find_id(self, token: str) -> int | None:
-        return self._compiled.token_to_id(token)
+        return self._tokenizer.token_to_id(token)
 
     def spell(self, token: int) -> bytes:
         """Return the bytes that one token stands for, which may be part of a character."""
-        piece = self._compiled.id_to_token(token) or ""
+        piece = self._tokenizer.id_to_token(token) or ""
         if token in self._added:
             return piece.encode()
         if self._is_byte_level and set(piece) <= _BYTE_OF_LETTER.keys():
