@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from twinfer.service.cli import options, terminal
+from twinfer.service.cli.request_flags import RequestFlags, takes_request_flags
 from twinfer.service.cli.terminal import plain, say
-from twinfer.service.cli.workers import add_environments, disposable_workers
 
 if TYPE_CHECKING:
     from twinfer.runtime.diff import Comparison, DeviceResult, DiffReport
@@ -20,53 +19,26 @@ _HEADERS = ["device", "in", "time", "output", "result", "wrong", "error", "healt
 _ENDINGS = {"match": (0, "green"), "mismatch": (terminal.FAULT_FOUND, "red"), "error": (terminal.NO_RESULT, "yellow")}
 
 
+@takes_request_flags
 def diff(
-    xml: options.XmlOrFolder,
+    flags: RequestFlags,
     devices: Annotated[
         list[str] | None,
         Option("--device", "--devices", "-d", help="Repeat it, or use commas.", show_default="CPU,GPU"),
     ] = None,
     baseline: options.Baseline = "REF",
-    inputs: options.Inputs = None,
-    expected: options.Expected = None,
-    shape: options.Shapes = None,
-    seed: options.Seed = 0,
-    steps: options.Steps = None,
-    prompt: options.Prompt = None,
-    max_tokens: options.MaxTokens = None,
-    repeat: options.Repeat = 1,
-    sweep: options.Sweep = False,
-    rtol: options.Rtol = None,
-    atol: options.Atol = None,
-    option: options.PluginOptions = None,
     save_inputs: Annotated[Path | None, Option(help="Write the inputs that were used to this .npz.")] = None,
-    weights: options.Weights = None,
     timeout: options.Timeout = options.TIMEOUT,
     as_json: options.Json = False,
     html: options.Html = None,
-    ray: options.Ray = None,
-    environments: options.Environments = None,
 ) -> None:
     """Compare devices with a baseline. Exits 1 on a mismatch, and 3 without a result to compare."""
     from twinfer.runtime import diff as diffing
-    from twinfer.runtime.diff.prompt import apply_prompt
     from twinfer.runtime.npz import save
-    from twinfer.service.cli.files import OpenModel, name_step_inputs
+    from twinfer.service.cli.files import name_step_inputs
 
-    add_environments(environments)
-    with terminal.progress_bar("reading the model") as progress, disposable_workers(ray) as workers:
-        model = OpenModel(xml, weights)
-        request = replace(
-            model.request(inputs, shape, seed, expected, steps),
-            devices=options.listed(devices) or ["CPU", "GPU"],
-            baseline=baseline,
-            tolerance=diffing.Tolerance.of(rtol, atol),
-            timeout=timeout,
-            repeat=repeat,
-            sweep=sweep,
-        ).with_plugin_options(options.parse_plugin_options(option))
-        request = apply_prompt(request, prompt, max_tokens, Path(model.files.xml), model.signature)
-        report = diffing.diff(model.files, request, workers, progress, model.signature)
+    with flags.open(options.listed(devices) or ["CPU", "GPU"], timeout, baseline) as work:
+        report = diffing.diff(work.model.files, work.request, work.workers, work.progress, work.model.signature)
     if save_inputs:
         save(save_inputs, name_step_inputs(report))
     if as_json:
@@ -76,7 +48,7 @@ def diff(
     if html:
         from twinfer.service.console.snapshot import write_diff
 
-        write_diff(html, xml.name, report)
+        write_diff(html, flags.xml.name, report)
     raise Exit(_ENDINGS[report.verdict][0])
 
 

@@ -3,65 +3,36 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from twinfer.service.cli import options, terminal
+from twinfer.service.cli.request_flags import RequestFlags, takes_request_flags
 from twinfer.service.cli.terminal import say
-from twinfer.service.cli.workers import add_environments, disposable_workers
 
 if TYPE_CHECKING:
     from twinfer.runtime.mend import MendResult
 
 
+@takes_request_flags
 def mend(
-    xml: options.XmlOrFolder,
+    flags: RequestFlags,
     device: options.Device,
     output: Annotated[Path, Option("--output", "-o", metavar="OUT.xml", help="The new IR. Its bin goes beside it.")],
-    inputs: options.Inputs = None,
-    expected: options.Expected = None,
-    shape: options.Shapes = None,
-    seed: options.Seed = 0,
-    steps: options.Steps = None,
-    prompt: options.Prompt = None,
-    max_tokens: options.MaxTokens = None,
-    repeat: options.Repeat = 1,
-    sweep: options.Sweep = False,
-    rtol: options.Rtol = None,
-    atol: options.Atol = None,
-    option: options.PluginOptions = None,
     budget: Annotated[float, Option(min=0, help="Seconds for the search, after which the best so far is used.")] = 900,
-    weights: options.Weights = None,
     timeout: options.Timeout = options.TIMEOUT,
     as_json: options.Json = False,
-    ray: options.Ray = None,
-    environments: options.Environments = None,
 ) -> None:
     """Keep a few layers in f32, so that a model survives f16 or bf16. Exits 0 if the written model matches."""
     from twinfer.runtime import mend as mending
-    from twinfer.runtime.diff import Tolerance
-    from twinfer.runtime.diff.prompt import apply_prompt
     from twinfer.runtime.diff.report import json_safe
-    from twinfer.runtime.triage import Control
-    from twinfer.service.cli.files import OpenModel
 
-    add_environments(environments)
-    with terminal.progress_bar("reading the model") as progress, disposable_workers(ray) as workers:
-        model = OpenModel(xml, weights)
-        request = replace(
-            model.request(inputs, shape, seed, expected, steps),
-            devices=[device],
-            tolerance=Tolerance.of(rtol, atol),
-            timeout=timeout,
-            repeat=repeat,
-            sweep=sweep,
-        ).with_plugin_options(options.parse_plugin_options(option))
-        request = apply_prompt(request, prompt, max_tokens, Path(model.files.xml), model.signature)
-        control = Control(lambda stage, trials: progress(f"{stage} (trial {trials})", 0, 0))
-        result = mending.mend(model.files, request, workers, output, budget=budget, control=control)
+    with flags.open([device], timeout) as work:
+        control = work.make_control()
+        result = mending.mend(work.model.files, work.request, work.workers, output, budget=budget, control=control)
     if as_json:
         terminal.print_json(json_safe(asdict(result)))
     else:

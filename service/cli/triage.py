@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
 from twinfer.service.cli import options, terminal
+from twinfer.service.cli.request_flags import RequestFlags, takes_request_flags
 from twinfer.service.cli.terminal import say
-from twinfer.service.cli.workers import add_environments, disposable_workers
 
 if TYPE_CHECKING:
     from twinfer.runtime.triage import TriageResult
@@ -18,58 +18,36 @@ if TYPE_CHECKING:
 _PROOFS = {True: " (tried: the model then matches)", False: " (tried: the device is still wrong)", None: ""}
 
 
+@takes_request_flags
 def triage(
-    xml: options.XmlOrFolder,
+    flags: RequestFlags,
     device: options.Device,
-    inputs: options.Inputs = None,
-    expected: options.Expected = None,
     baseline: options.Baseline = "REF",
-    option: options.PluginOptions = None,
-    shape: options.Shapes = None,
-    seed: options.Seed = 0,
-    steps: options.Steps = None,
-    prompt: options.Prompt = None,
-    max_tokens: options.MaxTokens = None,
-    repeat: options.Repeat = 1,
-    sweep: options.Sweep = False,
     output: Annotated[
         Path | None,
         Option("--output", "-o", help="A new folder for the reproducer.", show_default="repro, repro-2, ..."),
     ] = None,
     synthetic: Annotated[bool, Option("--synthetic", help="Make up the reproducer's weights and names.")] = False,
     budget: Annotated[float, Option(min=0, help="Seconds in all, after which the best so far is given.")] = 900.0,
-    rtol: options.Rtol = None,
-    atol: options.Atol = None,
-    weights: options.Weights = None,
     timeout: options.Timeout = 180.0,
     as_json: options.Json = False,
     html: options.Html = None,
-    ray: options.Ray = None,
-    environments: options.Environments = None,
 ) -> None:
     """Find the layers that a device gets wrong, and shrink them to a reproducer. Exits 1 if there are any."""
     from twinfer.runtime import triage as triaging
-    from twinfer.runtime.diff import Tolerance
-    from twinfer.runtime.diff.prompt import apply_prompt
-    from twinfer.service.cli.files import OpenModel, new_folder
+    from twinfer.service.cli.files import new_folder
 
     folder = new_folder(output, "repro")
-    add_environments(environments)
-    with terminal.progress_bar("reading the model") as progress, disposable_workers(ray) as workers:
-        model = OpenModel(xml, weights)
-        request = replace(
-            model.request(inputs, shape, seed, expected, steps),
-            devices=[device],
-            baseline=baseline,
-            tolerance=Tolerance.of(rtol, atol),
-            timeout=timeout,
-            repeat=repeat,
-            sweep=sweep,
-        ).with_plugin_options(options.parse_plugin_options(option))
-        request = apply_prompt(request, prompt, max_tokens, Path(model.files.xml), model.signature)
-        control = triaging.Control(lambda stage, trials: progress(f"{stage} (trial {trials})", 0, 0))
+    with flags.open([device], timeout, baseline) as work:
         result = triaging.triage(
-            model.graph, request, workers, folder, budget=budget, synthetic=synthetic, depth=bool(html), control=control
+            work.model.graph,
+            work.request,
+            work.workers,
+            folder,
+            budget=budget,
+            synthetic=synthetic,
+            depth=bool(html),
+            control=work.make_control(),
         )
     if as_json:
         terminal.print_json(asdict(result) | {"bundle": str(folder) if folder.exists() else None})
@@ -78,7 +56,7 @@ def triage(
     if html:
         from twinfer.service.console.snapshot import write_triage
 
-        write_triage(html, xml.name, model.graph, result, folder)
+        write_triage(html, flags.xml.name, work.model.graph, result, folder)
     if result.faults or result.outlier in ("baseline", "expected"):
         raise Exit(terminal.FAULT_FOUND)
     raise Exit(0 if result.complete else terminal.NO_RESULT)
