@@ -36,6 +36,10 @@ class Contraction:
     """The right operand does not depend on the row."""
 
     @property
+    def depth_size(self) -> Expr:
+        return indices.product(counter.extent for counter in self.depth)
+
+    @property
     def can_pack(self) -> bool:
         """Tell whether the right operand is made of constants, none indexed by another, as `pack_weights` needs."""
         loads = accesses(self.right)

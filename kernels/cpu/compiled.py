@@ -16,10 +16,10 @@ from twinfer.kernels.cpu.codegen_cache import KernelListing, fetch_listing
 from twinfer.kernels.cpu.gemm import write_gemm
 from twinfer.kernels.cpu.jit import MachineCode
 from twinfer.kernels.cpu.module import THREADS, Module, Writers
+from twinfer.kernels.cpu.narrow import plan_narrow_product
 from twinfer.kernels.cpu.nests import write_nest
 from twinfer.kernels.cpu.sliding import match_convolution, pad_input
 from twinfer.kernels.cpu.target import Target
-from twinfer.kernels.cpu.vnni import match_byte_product
 from twinfer.kernels.cpu.winograd import plan_winograd
 from twinfer.kernels.ir.evaluate import evaluate
 from twinfer.kernels.ir.kernel import Kernel
@@ -79,9 +79,8 @@ def _choose_writers(kernel: Kernel, target: Target) -> Writers:
     product = match_contraction(kernel)
     if product is None:
         return Writers([partial(write_nest, kernel=kernel)])
-    if in_words := match_byte_product(product, target):
-        panel = packing.pack_computed(in_words, [in_words.right], len(kernel.buffers), target)
-        return Writers([partial(write_gemm, panel=panel)])
+    if writers := plan_narrow_product(kernel, product, target):
+        return writers
     window = match_convolution(kernel)
     if window and (copy := pad_input(kernel, window)) and (easier := match_contraction(copy.product)):
         middle = partial(write_gemm, panel=packing.plan_panels(easier, target))

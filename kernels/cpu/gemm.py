@@ -19,12 +19,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
-from twinfer.kernels.cpu import access, reductions, vnni
+from twinfer.kernels.cpu import access, reductions
 from twinfer.kernels.cpu.code import LlvmValue
 from twinfer.kernels.cpu.emitter import Emitter
+from twinfer.kernels.cpu.epilogue import build_epilogue, prefetch_epilogue
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.module import SCRATCH, THREADS, Module, StageLoops
 from twinfer.kernels.cpu.nests import write_stores
@@ -32,10 +32,10 @@ from twinfer.kernels.cpu.packing import Panel
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import BOOL, F32, FALSE, I32, ONE, TRUE, ZERO, Expr, fresh_var
+from twinfer.kernels.ir.expr import BOOL, FALSE, ONE, TRUE, ZERO, Expr, fresh_var
 from twinfer.kernels.ir.kernel import Buffer
 from twinfer.kernels.ir.opcodes import Opcode
-from twinfer.kernels.ir.rewrite import Rewriter, accesses, load
+from twinfer.kernels.ir.rewrite import load
 
 _TALLEST_TILE = 8
 """Each row needs a register for its address."""
@@ -102,9 +102,7 @@ def estimate_work(panel: Panel) -> Expr:
 def tile_height(panel: Panel, target: Target) -> int:
     """Return how many rows of accumulators fit in the registers beside the operands."""
     vectors = panel.width // panel.lanes
-    operands = vectors + 2
-    if panel.right.type is I32 and not target.has_byte_products:
-        operands *= 2  # the bytes are widened first
+    operands = (vectors + 2) * panel.microkernel.registers
     return min(_TALLEST_TILE, (target.registers - operands) // vectors)
 
 
@@ -199,7 +197,7 @@ class _RowBlock(NamedTuple):
 
     @property
     def _accumulators(self) -> Buffer:
-        return replace(SCRATCH, type=self.panel.right.type)
+        return replace(SCRATCH, type=self.panel.microkernel.operands.total)
 
     def _accumulator_offset(self, row: Expr, lane: Expr) -> Expr:
         """Return where an accumulator waits for the next K block, or for the epilogue."""
@@ -218,10 +216,8 @@ class _RowBlock(NamedTuple):
         staged_at = panel.staged_offset(panel.lane)
         right = load(SCRATCH, staged_at, TRUE, _PART) if is_staged else panel.right
 
-        is_float = panel.right.type is F32
-        multiply_add = (
-            partial(code.intrinsic, "fmuladd") if is_float else partial(vnni.multiply_add, code, frame.module.target)
-        )
+        multiply_add = panel.microkernel.multiply_add
+        assert multiply_add is not None
 
         def add_products(step: Frame, accumulators: Sequence[LlvmValue]) -> list[LlvmValue]:
             rights = []
@@ -231,7 +227,7 @@ class _RowBlock(NamedTuple):
                     access.store(vector, SCRATCH, staged_at, rights[-1])
             lefts = (step.bind({product.row: _PART + row}).value(product.left) for row in range(height))
             pairs = ((left, vector) for left in lefts for vector in rights)
-            return [multiply_add(*pair, accumulator) for pair, accumulator in zip(pairs, accumulators, strict=True)]
+            return [multiply_add(code, *pair, total) for pair, total in zip(pairs, accumulators, strict=True)]
 
         vectors = panel.vectors(frame)
         offsets = [self._accumulator_offset(_PART + row, panel.lane) for row in range(height)]
@@ -247,30 +243,19 @@ class _RowBlock(NamedTuple):
             access.store(vectors[n], self._accumulators, offsets[row], accumulator)
 
     def _write_prefetches(self, frame: Frame) -> None:
-        """Prefetch what the epilogue touches, and the start of the next tile's left operand.
-
-        A tile's rows are short runs far apart, which the processor does not foresee.
-        """
+        """Prefetch what the epilogue touches, and the start of the next tile's left operand."""
         product, left = self.panel.product, self.panel.product.left
         row, inner = product.row, product.depth[-1]
-        axes = {product.batch, row, product.column}
-        places = [(store.buffer, store.offset) for store in product.kernel.stores]
-        places += [(e.value, e.args[0]) for e in accesses(*product.kernel.roots)]
         with frame.loop(row, _TILE, _TILE + self.height) as tile_row:
-            at_panel = tile_row.bind({product.column: self.panel.columns[0]})
-            for buffer, offset in places:
-                if row in offset.free and offset.free <= axes:
-                    access.prefetch(at_panel, buffer, offset, self.panel.width)
+            prefetch_epilogue(tile_row, product, self.panel.columns[0], self.panel.width)
             if left.op is Opcode.LOAD and len(product.depth) == 1:
                 ahead = tile_row.bind({row: row + self.height, inner: 0})
                 access.prefetch(ahead, left.value, left.args[0], int(min(_PREFETCHED_DEPTH, inner.extent.high)))
 
     def _write_epilogue(self, frame: Frame) -> None:
         panel, product = self.panel, self.panel.product
-        total = load(self._accumulators, self._accumulator_offset(product.row, product.column - panel.columns[0])).to(
-            F32
-        )
-        kernel = product.kernel.map_roots(Rewriter({product.dot: total}))
+        offset = self._accumulator_offset(product.row, product.column - panel.columns[0])
+        kernel = build_epilogue(product, load(self._accumulators, offset))
         width = reductions.lane_width(product.column, kernel.roots, panel.lanes)
         with frame.loop(product.row, _TILE, _TILE_END) as row:
             row.sweep(product.column, panel.columns, width, lambda inner, _: write_stores(inner, kernel))

@@ -106,7 +106,7 @@ class Module:
     def _table_entry(self, buffer: Buffer, column: int, element: str) -> LlvmValue:
         code = self.code
         slot = code.index(buffer.id)
-        if buffer != WORKSPACE:
+        if buffer.id != WORKSPACE.id:
             slot = self._entry("%slots", slot, "i64")
         return self._entry("%table", code.add(code.mul(slot, code.index(2)), code.index(column)), element)
 

@@ -13,6 +13,7 @@ from twinfer.kernels.cpu import access, reductions
 from twinfer.kernels.cpu.code import Code, LlvmValue
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.memory import CACHE_LINE
+from twinfer.kernels.cpu.microkernels import FMA, Microkernel
 from twinfer.kernels.cpu.module import SCRATCH
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.ir import functions as fn
@@ -44,11 +45,12 @@ def plan_panels(product: Contraction, target: Target) -> Panel:
 
 
 def pack_computed(product: Contraction, rights: Sequence[Expr], buffer_id: int, target: Target) -> Panel:
-    """Pack the values of the right operand, given for each value of the batch counter in terms of one constant."""
+    """Pack the values of the right operand, in terms of one constant: one expression, or one for each batch."""
     number, lane = _make_counters(product.column.extent, target)
     buffer = Buffer(buffer_id, rights[0].type, constant=True)
     column = number * lane.extent + lane
-    axes = (number, *product.depth, lane)
+    batches = [product.batch] if product.batch in rights[0].free else []
+    axes = (*batches, number, *product.depth, lane)
     extents = [axis.extent for axis in axes]
     offset = indices.flatten(axes, extents)
     size = indices.product(extents).value
@@ -122,6 +124,7 @@ class Panel:
     relayouts: tuple[Relayout, ...]
     given_k_block_length: int = 0
     given_k_block: Expr | None = None
+    microkernel: Microkernel = FMA
 
     @property
     def count(self) -> Expr:

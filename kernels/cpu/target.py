@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import sys
 from dataclasses import dataclass
 from functools import cache
 
 import llvmlite.binding as llvm
+
+_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA = 158, 0x1023, 18
 
 
 @dataclass(frozen=True)
@@ -60,7 +64,15 @@ def host() -> Target:
     triple, cpu, features = llvm.get_process_triple(), os.getenv("NUMBA_CPU_NAME"), os.getenv("NUMBA_CPU_FEATURES")
     if features is None:
         features = "" if cpu == "generic" else _host_features()
+    if "+amx-" in features and not _request_tiles():
+        features = features.replace("+amx-", "-amx-")
     return Target(triple, cpu or llvm.get_host_cpu_name(), features)
+
+
+def _request_tiles() -> bool:
+    """Ask Linux to let this process use AMX's tile registers, and tell whether it may. Without that they fault."""
+    arguments = map(ctypes.c_long, (_ARCH_PRCTL, _REQUEST_PERMISSION, _TILE_DATA))
+    return sys.platform == "linux" and ctypes.CDLL(None).syscall(*arguments) == 0
 
 
 def _host_features() -> str:
