@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from twinfer.runtime.workers import DisposableWorkers, ProcessTransport, ServingWorkers, default_memory_budget
+from twinfer.runtime.workers import DisposableWorkers, ProcessTransport, ServingWorkers
 from twinfer.service.dataplane.inference import DataPlane
 from twinfer.service.dataplane.keys import Keys
 from twinfer.service.dataplane.sequences import LocalDirectory, SequenceDirectory
@@ -40,8 +40,9 @@ class Core:
     ) -> None:
         """The workers are child processes, unless others are given."""
         self.settings = settings
-        budget = int(settings.memory_budget or default_memory_budget())
-        self.serving = serving or ServingWorkers(partial(ProcessTransport, SERVING_GRACE, budget))
+        self.serving = serving or ServingWorkers(
+            partial(ProcessTransport, SERVING_GRACE, settings.resolve_memory_budget())
+        )
         self.disposable = disposable or DisposableWorkers()
         self.store = ModelStore(settings.models)
         self.scheduler = scheduler(settings, self.serving, self.disposable)

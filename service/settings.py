@@ -106,6 +106,12 @@ class Settings(BaseSettings):
             raise ValueError("--replicas needs --ray and a port other than 0, and cannot check --tls-client-ca")
         return self
 
+    def resolve_memory_budget(self) -> int:
+        """Return the bytes that each device's worker on this machine may hold."""
+        from twinfer.runtime.workers import default_memory_budget  # `twinfer --help` needs no workers
+
+        return int(self.memory_budget or default_memory_budget())
+
     def address(self, port: int) -> str:
         return f"[{self.host}]:{port}" if ":" in self.host else f"{self.host}:{port}"
 

@@ -63,13 +63,12 @@ class Precompiler:
         weights = queue.model.source.weights
         needed = _PROCESS_BYTES + (2 * os.path.getsize(weights) if weights else 0)
         worker = self._serving.by_device.get(queue.device.name)
+        pid = worker.pid if worker else None
         try:
-            return (
-                needed + (psutil.Process(pid).memory_info().rss if (pid := worker and worker.pid) else 0)
-                <= self._budget
-            )
+            resident = psutil.Process(pid).memory_info().rss if pid else 0
         except psutil.Error:  # the worker has just died, so there is nobody to disturb
             return False
+        return resident + needed <= self._budget
 
     def _run(self, queue: ModelQueue, trial: Call) -> None:
         """Load on the server's time, as a dispatch does, and then run until the call's own deadline."""

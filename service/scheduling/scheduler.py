@@ -13,14 +13,7 @@ from typing import Any
 from twinfer.runtime.devices.catalog import DeviceId, family_of
 from twinfer.runtime.diff.generate import generate
 from twinfer.runtime.errors import DeadlineError, InputError, TwinferError
-from twinfer.runtime.workers import (
-    DisposableWorkers,
-    Run,
-    SequenceStep,
-    ServingWorkers,
-    default_memory_budget,
-    wait_in_thread,
-)
+from twinfer.runtime.workers import DisposableWorkers, Run, SequenceStep, ServingWorkers, wait_in_thread
 from twinfer.service.errors import BusyError
 from twinfer.service.models.model import Model
 from twinfer.service.scheduling.device_queues import DeviceQueues
@@ -42,8 +35,7 @@ class Scheduler:
     def __init__(self, settings: Settings, serving: ServingWorkers, disposable: DisposableWorkers) -> None:
         self._settings = settings
         self._serving = serving
-        budget = int(settings.memory_budget or default_memory_budget())
-        self._precompiler = Precompiler(serving, disposable, settings.timeout, budget)
+        self._precompiler = Precompiler(serving, disposable, settings.timeout, settings.resolve_memory_budget())
         self._devices: dict[str, DeviceQueues] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
