@@ -14,7 +14,8 @@ from twinfer.runtime.op import Held, Op
 State = dict[str, Any]
 """The variables of one sequence of calls, by id. The values mean something only to the executable that stored them.
 
-A worker counts each value's `nbytes`, if it has that, against its memory budget.
+A worker counts each value's `nbytes`, if it has that, against its memory budget. A step that fails ends its sequence
+if a value has no `nbytes`, or has a true `changes_in_place`, since the earlier state is then lost.
 """
 
 

@@ -107,6 +107,9 @@ class PluginRequest:
     def read_variables(self) -> dict[str, PackedTensor]:
         return {variable.name: _read_tensor(variable.state) for variable in self._request.query_state()}
 
+    def count_variable_bytes(self) -> int:
+        return sum(variable.state.byte_size for variable in self._request.query_state())
+
 
 CLASSES = (Release, PluginModel, PluginRequest)
 """Their objects stay in the process that made them."""

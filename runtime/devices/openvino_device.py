@@ -17,9 +17,10 @@ import numpy as np
 from twinfer.runtime import packing
 from twinfer.runtime.boundary import parameter
 from twinfer.runtime.devices.base import Device, DeviceInfo, Executable, Outcome, Progress, State
-from twinfer.runtime.devices.openvino_bridge import PluginModel, PluginRequest, Release
+from twinfer.runtime.devices.openvino_bridge import PluginModel, Release
 from twinfer.runtime.devices.openvino_options import PRECISION, configuration, list_defaults
 from twinfer.runtime.devices.openvino_remote import BridgeProcess, Proxy
+from twinfer.runtime.devices.openvino_state import SequenceRequest
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import DeviceError, InputError, UnsupportedError
 from twinfer.runtime.graph import Graph, Port
@@ -122,14 +123,14 @@ class OpenVinoExecutable(Executable):
     def run(self, inputs: Sequence[np.ndarray], state: State | None = None, deadline: float | None = None) -> Outcome:
         tensors = [_pack_tensor(array, dtype) for array, dtype in zip(inputs, self._input_types, strict=True)]
         try:
-            outputs = self._find_request(state).run(tensors, state is None)
+            outputs = self._request.run(tensors, True) if state is None else self._find_request(state).run_step(tensors)
         except RuntimeError as error:
             raise DeviceError(f"OpenVINO failed to run the model: {str(error).strip()}") from None
         return Outcome([_unpack_tensor(*tensor) for tensor in outputs])
 
     def read_variables(self, state: State) -> dict[str, np.ndarray]:
         try:
-            variables = self._find_request(state).read_variables()
+            variables = self._find_request(state).request.read_variables()
         except RuntimeError as error:
             raise DeviceError(f"OpenVINO failed to read the variables: {str(error).strip()}") from None
         return {name: _unpack_tensor(*tensor) for name, tensor in variables.items()}
@@ -142,11 +143,9 @@ class OpenVinoExecutable(Executable):
             lines.append(f"threads: {threads}")
         return {"kernels.txt": "\n".join(lines) + "\n"}
 
-    def _find_request(self, state: State | None) -> PluginRequest:
-        if state is None:
-            return self._request
-        if "request" not in state:  # the plugin keeps the variables inside it
-            state["request"] = self._compiled.create_request()
+    def _find_request(self, state: State) -> SequenceRequest:
+        if "request" not in state:
+            state["request"] = SequenceRequest(self._compiled.create_request())
         return state["request"]
 
 

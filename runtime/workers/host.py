@@ -200,7 +200,7 @@ class Host:
                 run = self._execute(work, call, loaded, state)
                 self._sequences.commit_step(loaded.key, step, state)
             except Exception as error:
-                if step.start or all(hasattr(value, "nbytes") for value in state.values()):
+                if step.start or all(map(_can_roll_back, state.values())):
                     raise
                 # The device keeps the variables inside itself, as OpenVINO does, so they cannot be rolled back.
                 self._sequences.end(loaded.key, step)
@@ -283,6 +283,10 @@ class Host:
 
 def _run_in(context: Executable, call: Call, state: State | None, deadline: float) -> Outcome:
     return call.decode.run(context, state, deadline) if call.decode else context.run(call.inputs, state, deadline)
+
+
+def _can_roll_back(value: object) -> bool:
+    return hasattr(value, "nbytes") and not getattr(value, "changes_in_place", False)
 
 
 def _acquire(lock: threading.Lock, work: _Work) -> None:

@@ -107,3 +107,18 @@ def test_a_step_that_fails_after_it_ran_never_counts(client, monkeypatch, device
     else:
         assert said == "too large; sequence 's' has ended"
         assert "not open" in refusal(add_float(1))
+
+
+def test_state_that_openvino_keeps_counts_against_the_budget(client, monkeypatch):
+    def step(identity, **parameters):
+        return infer(client, "floats", tensor([1] * 10, "FP32"), sequence_id=identity, device="OV:CPU", **parameters)
+
+    monkeypatch.setattr("twinfer.runtime.workers.host._LEAST_STATE_BYTES", 100)
+    x, variable = parameter("x", DType.f32, (10,)), {"variable_type": DType.f32, "variable_shape": (10,)}
+    total = layer("Add", layer("ReadValue", constant("zero", [0] * 10, DType.f32), variable_id="v", **variable), x)
+    upload(client, "floats", replace(model([x], total), sinks=(layer("Assign", total, variable_id="v").node,)))
+    ok(step(1, sequence_start=True))
+    ok(step(2, sequence_start=True))
+    assert "would hold 120 bytes" in refusal(step(3, sequence_start=True))
+    assert data_of(step(1, sequence_end=True)) == [2] * 10
+    ok(step(3, sequence_start=True))
