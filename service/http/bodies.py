@@ -9,6 +9,7 @@ import zlib
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 
@@ -19,12 +20,16 @@ from twinfer.service.wire.tensors import Payload
 
 HEADERS = "twinfer.headers"
 """Under this key a request's scope has its headers as a dict, which is quicker to search than Starlette's list."""
+REDIRECT_BODY = "twinfer.redirect_body"
+"""Under this key a scope's state may have a function that has the rest of the body read into a buffer."""
+_WORTH_REDIRECTING = 64 << 10
 _JSON_LENGTH = b"inference-header-content-length"
 ENCODINGS = {"gzip": 31, "x-gzip": 31, "deflate": 15}
 """Each content encoding maps to zlib's `wbits` for it."""
 _PIECE = 1 << 20
 
 Headers = Mapping[bytes, bytes]
+Body = bytes | memoryview
 
 
 async def chunks(request: Request, limit: int, flag: str) -> AsyncIterator[bytes]:
@@ -63,18 +68,34 @@ def _inflate(inflater: Any, chunk: bytes, encoding: str) -> bytes:
     return piece
 
 
-async def read(request: Request, limit: int) -> bytes:
+async def read(request: Request, limit: int) -> Body:
     headers: Headers = request.scope[HEADERS]
     if b"content-encoding" in headers:
         return b"".join([chunk async for chunk in chunks(request, limit, "--max-body")])
-    _check(int(headers.get(b"content-length", 0)), limit, "--max-body")
+    _check(length := int(headers.get(b"content-length", 0)), limit, "--max-body")
     parts, size, receive = [], 0, request.receive
     while (message := await receive())["type"] == "http.request":
         parts.append(message.get("body", b""))
         _check(size := size + len(parts[-1]), limit, "--max-body")
         if not message.get("more_body"):
             return b"".join(parts)
+        if length - size >= _WORTH_REDIRECTING and (body := await _read_rest_in_place(request, parts, length)):
+            return body
     raise ClientDisconnect
+
+
+async def _read_rest_in_place(request: Request, parts: Sequence[bytes], length: int) -> memoryview | None:
+    """Return the whole body, of which these parts have come, or None if the server can only hand over more parts."""
+    if (redirect := request.scope.get("state", {}).get(REDIRECT_BODY)) is None:
+        return None
+    start = b"".join(parts)
+    body = np.empty(length, np.uint8).data  # its pages are claimed only as the bytes come
+    if not redirect(body[len(start) :]):
+        return None
+    body[: len(start)] = start
+    if (await request.receive())["type"] != "http.request":
+        raise ClientDisconnect
+    return body
 
 
 def json_length(headers: Headers) -> str | None:
@@ -82,7 +103,7 @@ def json_length(headers: Headers) -> str | None:
     return None if (value := headers.get(_JSON_LENGTH)) is None else value.decode("latin-1")
 
 
-def split(body: bytes, json_length: str | None) -> tuple[memoryview, Payload]:
+def split(body: Body, json_length: str | None) -> tuple[memoryview, Payload]:
     whole = memoryview(body)
     if json_length is None:
         return whole, Payload(whole[:0])

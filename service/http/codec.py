@@ -45,7 +45,7 @@ class HttpCodec:
     _payload: tensors.Payload
     _binding: Binding
 
-    def __init__(self, body: bytes, headers: bodies.Headers) -> None:
+    def __init__(self, body: bodies.Body, headers: bodies.Headers) -> None:
         self._body = body
         self._headers = headers
         self._effort = 0

@@ -1,14 +1,23 @@
-"""uvicorn's HTTP protocol, with the head and the body of a small reply sent together.
+"""uvicorn's HTTP protocol, with fewer copies of a large request and fewer system calls for a small reply.
 
-Apart, they are two system calls and two packets, and the client is woken for each.
+A large body goes from the socket straight into a buffer that the application names. The head and the body of a small
+reply are sent together: apart, they are two system calls and two packets, and the client is woken for each.
 """
 
 import asyncio
+import functools
 from typing import Any, cast
 
+import httptools
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from twinfer.service.http.bodies import REDIRECT_BODY
+
 _SMALL = 16 << 10
+_FIRST_READ = HIGH_WATER_LIMIT + 4096
+"""After this much of a request uvicorn stops reading, which leaves the rest of a large body to be redirected."""
+_LATER_READ = 256 << 10
 
 
 class _Gathering:
@@ -44,6 +53,53 @@ class _Gathering:
                 self._transport.write(held)
 
 
-class Connection(HttpToolsProtocol):
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(cast(asyncio.Transport, _Gathering(transport)))
+@functools.cache
+def _get_parse_buffer() -> memoryview:
+    """Return the buffer that all connections read into. Its bytes are parsed before the event loop reads again."""
+    return memoryview(bytearray(_LATER_READ))
+
+
+class Connection(asyncio.BufferedProtocol):
+    """It wraps uvicorn's protocol, as uvloop would give a subclass of that no choice of buffer."""
+
+    def __init__(self, app_state: dict[str, Any], **settings: Any) -> None:
+        self._http = HttpToolsProtocol(app_state=app_state | {REDIRECT_BODY: self._redirect_body}, **settings)
+        self._buffer = _get_parse_buffer()
+        self._rest_of_body: memoryview | None = None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._http.connection_made(cast(asyncio.Transport, _Gathering(cast(asyncio.Transport, transport))))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._rest_of_body = None
+        self._http.connection_lost(exc)
+
+    def pause_writing(self) -> None:
+        self._http.pause_writing()
+
+    def resume_writing(self) -> None:
+        self._http.resume_writing()
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        if self._rest_of_body:
+            return self._rest_of_body
+        is_in_body = self._http.cycle is not None and self._http.cycle.more_body
+        return self._buffer if is_in_body else self._buffer[:_FIRST_READ]
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if not self._rest_of_body:
+            self._http.data_received(cast(bytes, self._buffer[:nbytes]))
+        elif nbytes < len(self._rest_of_body):
+            self._rest_of_body = self._rest_of_body[nbytes:]
+        else:
+            self._rest_of_body = None
+            self._http.on_message_complete()
+            self._http.parser = httptools.HttpRequestParser(self._http)  # the old one still waits for the body
+            self._http.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
+
+    def _redirect_body(self, rest: memoryview) -> bool:
+        """Have the rest of the body read into this buffer, unless some has been parsed since the last `receive`."""
+        cycle = self._http.cycle
+        if is_possible := cycle.more_body and not cycle.body and not self._http.pipeline:
+            self._rest_of_body = rest
+        return is_possible

@@ -35,7 +35,7 @@ class Diffing:
         self._slots = asyncio.Semaphore(_AT_ONCE)
         self._callers = 0
 
-    async def answer(self, model: Model, body: bytes, json_length: str | None) -> Response:
+    async def answer(self, model: Model, body: bodies.Body, json_length: str | None) -> Response:
         if self._callers >= _AT_ONCE + self._settings.max_queue:
             raise BusyError(f"{self._callers} diffs are already running or waiting")
         self._callers += 1
@@ -50,7 +50,7 @@ class Diffing:
             abandoned.set()
             self._callers -= 1
 
-    def _answer(self, model: Model, body: bytes, json_length: str | None, abandoned: threading.Event) -> Response:
+    def _answer(self, model: Model, body: bodies.Body, json_length: str | None, abandoned: threading.Event) -> Response:
         def progress(what: str, done: int, total: int) -> None:
             if abandoned.is_set():
                 raise DeadlineError("the caller has left")

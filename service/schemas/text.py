@@ -31,7 +31,7 @@ class TextRequest(BaseModel):
     """It changes nothing."""
 
     @classmethod
-    def parse(cls, body: bytes) -> Self:
+    def parse(cls, body: bytes | memoryview) -> Self:
         """Read a request, in which null stands for a parameter that is left out."""
         given = documents.check(documents.load(body), _AnyObject).model_extra or {}
         given = {key: value for key, value in given.items() if value is not None}

@@ -81,7 +81,7 @@ async def model_of(request: Request) -> Model:
     return await core_of(request).repository.get(request.path_params["name"], request.path_params.get("version"))
 
 
-async def body_of(request: Request) -> bytes:
+async def body_of(request: Request) -> bodies.Body:
     return await bodies.read(request, core_of(request).settings.max_body)
 
 

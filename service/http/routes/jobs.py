@@ -33,7 +33,7 @@ async def start_triage(request: Request) -> Job:
     return await asyncio.to_thread(_submit, core_of(request), model, body, json_length_of(request))
 
 
-def _submit(core: Core, model: Model, body: bytes, json_length: str | None) -> Job:
+def _submit(core: Core, model: Model, body: bodies.Body, json_length: str | None) -> Job:
     text, payload = bodies.split(body, json_length)
     asked = documents.parse(text, TriageRequest)
     asked = asked.model_copy(update={"timeout": asked.timeout or DEFAULT_TIMEOUT})

@@ -1,0 +1,91 @@
+"""A large body is read from the socket straight into one buffer, past the HTTP parser."""
+
+import contextlib
+import http.client
+import json
+import socket
+import ssl
+from urllib.parse import urlsplit
+
+import numpy as np
+import pytest
+import trustme
+from server_process import Server, until
+from serving import adder, place
+
+COUNT = 200_003
+
+
+@pytest.fixture(scope="module", params=["plain", "tls"])
+def served(request, tmp_path_factory):
+    """The server, and a function that connects to it."""
+    folder, flags = tmp_path_factory.mktemp("large"), ["--device", "REF", "--max-body", "4MB"]
+    place(adder(), folder / "models/m/1")
+    if request.param == "tls":
+        authority = trustme.CA()
+        authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(folder / "server.pem")
+        authority.configure_trust(context := ssl.create_default_context())
+        flags += ["--tls-cert", str(folder / "server.pem")]
+
+    def connect():
+        connection = socket.create_connection(("127.0.0.1", urlsplit(server.url).port), timeout=120)
+        return context.wrap_socket(connection, server_hostname="127.0.0.1") if request.param == "tls" else connection
+
+    with Server(folder / "models", *flags) as server:
+        yield server, connect
+
+
+def encode(values, model="m", extra=""):
+    """The head and the body of a request to add one to the values."""
+    inputs = [{"name": "x", "datatype": "INT64", "shape": [len(values)]}]
+    text = json.dumps({"inputs": inputs, "parameters": {"binary_data_output": True}}).encode()
+    lengths = f"Content-Length: {len(text) + values.nbytes}\r\nInference-Header-Content-Length: {len(text)}\r\n"
+    head = f"POST /v2/models/{model}/infer HTTP/1.1\r\nHost: localhost\r\n{lengths}{extra}\r\n"
+    return head.encode(), text + values.tobytes()
+
+
+def read_reply(stream):
+    status = int(stream.readline().split()[1])
+    headers = http.client.parse_headers(stream)
+    body = stream.read(int(headers.get("content-length", 0)))
+    return status, body[int(headers.get("inference-header-content-length", 0)) :]
+
+
+def test_requests_of_any_size_follow_each_other_on_one_connection(served):
+    """Each is sent before the one ahead is answered, so that no body may take a byte of the next request."""
+    small = np.arange(5)
+    sent = [np.arange(count) * count for count in (COUNT, 3, COUNT // 2, 17_000, 8_700, COUNT)]
+    with served[1]() as connection, connection.makefile("rb") as stream:
+        for large in sent:
+            connection.sendall(b"".join([*encode(large), *encode(small)]))
+            assert [read_reply(stream), read_reply(stream)] == [(200, (x + 1).tobytes()) for x in (large, small)]
+
+
+def test_bodies_that_come_in_turns_stay_apart(served):
+    sent = [np.arange(COUNT) * factor for factor in (3, 5)]
+    requests = [b"".join(encode(values)) for values in sent]
+    with served[1]() as first, served[1]() as second:
+        for start in range(0, len(requests[0]), 50_001):
+            for connection, request in zip((first, second), requests, strict=True):
+                connection.sendall(request[start : start + 50_001])
+        assert [read_reply(x.makefile("rb")) for x in (first, second)] == [(200, (x + 1).tobytes()) for x in sent]
+
+
+def test_a_refused_body_leaves_the_connection_usable(served):
+    values = np.arange(COUNT)
+    with served[1]() as connection, connection.makefile("rb") as stream:
+        for refused, status in ((encode(values, "absent"), 404), (encode(np.arange(3 * COUNT)), 413)):
+            connection.sendall(b"".join(refused))
+            assert read_reply(stream)[0] == status
+        head, body = encode(values, extra="Expect: 100-continue\r\nConnection: close\r\n")
+        connection.sendall(head)
+        assert read_reply(stream) == (100, b"")
+        connection.sendall(body)
+        assert read_reply(stream) == (200, (values + 1).tobytes())
+
+
+def test_a_body_that_is_cut_short_is_never_run(served):
+    server, connect = served
+    with contextlib.closing(connect()) as connection:
+        connection.sendall(b"".join(encode(np.arange(COUNT)))[:-1])
+    until(lambda: 499 in [line["status"] for line in server.logged("request")])
