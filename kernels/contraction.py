@@ -8,10 +8,11 @@ an implicit GEMM: the left operand is the im2col matrix as a function of its ind
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import reduce
 
 from twinfer.kernels.backend import Relayout
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import DOT, F32, ONE, SYMBOL, TRUE, U8, Expr, fresh_var, var
+from twinfer.kernels.ir.expr import DOT, F32, ONE, SYMBOL, TRUE, U8, Expr, Scalar, fresh_var, var
 from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, canonicalise
 from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, mask_accesses, substituter, walk
@@ -73,13 +74,15 @@ def match_contraction(kernel: Kernel) -> Contraction | None:
     return Contraction(kernel, dot, batch, row, column, *_order_depth(kernel, dot.args[2:], left, right))
 
 
-def pack_weights(product: Contraction, lane: Expr, panel: Expr) -> tuple[Expr, tuple[Relayout, ...]]:
+def pack_weights(
+    product: Contraction, lane: Expr, panel: Expr, holder: Scalar = U8
+) -> tuple[Expr, tuple[Relayout, ...]]:
     """Return the right operand at column `panel * width + lane`, reading constants rearranged into panels.
 
     `lane` is a counter whose extent is the width, and `panel` is any index expression. Each constant that
     moves with the column is laid out as [batch][panel][depth...][lane], less the counters that it does not
-    depend on, in its stored type, and padded with zero bits to a whole panel. 4-bit codes pair along the last
-    depth counter, so that lanes are still neighbouring bytes. The new buffers' ids follow the kernel's own.
+    depend on, in its stored type, and padded with zero bits to a whole panel. 4-bit codes that are neighbours
+    along the last depth counter fill a `holder`, or else a byte. The new buffers' ids follow the kernel's own.
     """
     width, column = lane.extent, product.column
     first_id = len(product.kernel.buffers)
@@ -94,19 +97,22 @@ def pack_weights(product: Contraction, lane: Expr, panel: Expr) -> tuple[Expr, t
         depth = [counter for counter in product.depth if counter in access.free]
         axes = [*([product.batch] if product.batch in access.free else []), panels, *depth]
         index = [panel if axis is panels else axis for axis in axes]
-        paired = access.value.nibbles and bool(depth) and depth[-1].extent.value % 2 == 0
-        if paired:
-            pair = fresh_var("code_pair", depth[-1].extent // 2)
-            low, high = (substituter({depth[-1]: pair * 2 + half})(value) for half in (0, 1))
-            value = low | high << 4
-            axes[-1], index[-1] = pair, depth[-1] // 2
+        holders = (holder, U8) if access.value.nibbles and depth else ()
+        count = next((s.bits // 4 for s in holders if indices.is_multiple(depth[-1].extent, s.bits // 4)), 1)
+        if count > 1:
+            stored, group = U8 if count == 2 else holder, fresh_var("code_pair", depth[-1].extent // count)
+            codes = (substituter({depth[-1]: group * count + n})(value).to(stored) << 4 * n for n in range(count))
+            value = reduce(Expr.__or__, codes)
+            axes[-1], index[-1] = group, depth[-1] // count
         extents = [axis.extent for axis in (*axes, lane)]
-        target = Buffer(first_id + len(relayouts), access.type, constant=True)
+        target = Buffer(first_id + len(relayouts), value.type, constant=True)
         store = Store(target, indices.flatten([*axes, lane], extents), value)
-        size = indices.product(extents).value * access.type.numpy.itemsize
+        size = indices.product(extents).value * value.type.numpy.itemsize
         relayouts.append(Relayout(access.value.id, canonicalise(Kernel((*axes, lane), (store,))).kernel, size))
         fetched = load(target, indices.flatten([*index, lane], extents), TRUE)
-        replacements[access] = fetched >> (depth[-1] % 2 * 4).to(U8) & 15 if paired else fetched
+        if count > 1:
+            fetched = (fetched >> (depth[-1] % count * 4).to(value.type) & 15).to(U8)
+        replacements[access] = fetched
     right = substituter({column: panel * width + lane})(Rewriter(replacements)(product.right))
     return right, tuple(relayouts)
 

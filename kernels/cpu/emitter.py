@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from functools import reduce
 
-from twinfer.kernels.cpu import access, elementary, operations, reductions
+from twinfer.kernels.cpu import access, bf16, elementary, operations, reductions
 from twinfer.kernels.cpu.code import LlvmValue
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.ir.expr import Expr
@@ -28,7 +28,7 @@ class Emitter(Frame):
             if e.args[0] not in self._folds:
                 self._folds[e.args[0]] = reductions.write_fold(self, e.args[0])
             return self._folds[e.args[0]][e.value]
-        for expand in (elementary.expand, self.module.legaliser.expand):
+        for expand in (bf16.expand, elementary.expand, self.module.legaliser.expand):
             if (simpler := expand(e)) is not None:
                 return self.value(simpler)
         if op is Opcode.LOAD:

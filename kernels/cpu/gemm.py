@@ -35,13 +35,13 @@ from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import BOOL, FALSE, ONE, TRUE, ZERO, Expr, fresh_var
 from twinfer.kernels.ir.kernel import Buffer
 from twinfer.kernels.ir.opcodes import Opcode
-from twinfer.kernels.ir.rewrite import load
+from twinfer.kernels.ir.rewrite import load, walk
 
 _TALLEST_TILE = 8
 """Each row needs a register for its address."""
 _TILES_IN_A_BLOCK = 40
-_FEW_ROWS = 2
-"""With no more than this, weights are decompressed in registers, since a panel would hardly be reused."""
+_FEW_ROWS, _STREAMING_HEIGHT = 8, 4
+"""With no more rows than this, weights are streamed: tiles of this height decompress them in registers."""
 _UNITS_FOR_A_THREAD = 24
 _RESTAGING_UNITS_FOR_A_THREAD = 4
 """Units are fewer where each has to stage its K blocks again."""
@@ -74,12 +74,9 @@ def write_gemm(module: Module, panel: Panel) -> StageLoops:
         frame = frame.bind(
             {**place, FIRST_ROW: fn.maximum(first_row, 0), LAST_ROW: fn.minimum(first_row + block, rows)}
         )
-        few = rows <= _FEW_ROWS
-        if not panel.is_compressed:
-            _RowBlock(panel, height, staged=not panel.is_ready).write(frame)
-        else:
-            for test, variant in ((few, _RowBlock(panel, 1)), (~few, _RowBlock(panel, height, True))):
-                frame.when(test, variant.write)
+        few = _has_few_rows(panel)
+        frame.when(few, lambda inner: _RowBlock(panel.stream(), min(height, _STREAMING_HEIGHT)).write(inner))
+        frame.when(~few, _RowBlock(panel, height, staged=not panel.is_ready).write)
     scratch = panel.staging_size + _TILES_IN_A_BLOCK * height * panel.width
     return StageLoops(product.batch.extent * panel.count * blocks, estimate_work(panel), scratch, panel.relayouts)
 
@@ -104,6 +101,13 @@ def tile_height(panel: Panel, target: Target) -> int:
     vectors = panel.width // panel.lanes
     operands = (vectors + 2) * panel.microkernel.registers
     return min(_TALLEST_TILE, (target.registers - operands) // vectors)
+
+
+def _has_few_rows(panel: Panel) -> Expr:
+    """Return the condition for streaming the weights. It is not worth compiling for an image's pixels."""
+    rows, depth = panel.product.row.extent, panel.product.depth
+    is_image = len(depth) > 1 or sum(e.op is Opcode.SYMBOL for e in walk([rows])) > 2
+    return rows <= _FEW_ROWS if panel.is_compressed or (panel.is_ready and not is_image) else FALSE
 
 
 def _shortfall(panel: Panel, height: int) -> int:
@@ -150,6 +154,8 @@ class _RowBlock(NamedTuple):
 
     def write(self, frame: Frame) -> None:
         with frame.loop(self.panel.k_block) as k_block:
+            if self.panel.is_streamed:
+                self.panel.prefetch_scales(k_block)
             k_block, is_due = self._stage_if_new(k_block) if self.staged else (k_block, FALSE)
             shortfall = fn.where(is_due, _shortfall(self.panel, self.height), 0)
             with k_block.loop(_SLOT, FIRST_ROW, LAST_ROW + shortfall, self.height) as slot:
@@ -214,15 +220,14 @@ class _RowBlock(NamedTuple):
         code = frame.code
         cells = list(itertools.product(range(height), range(panel.width // panel.lanes)))
         staged_at = panel.staged_offset(panel.lane)
-        right = load(SCRATCH, staged_at, TRUE, _PART) if is_staged else panel.right
-
+        staged = load(SCRATCH, staged_at, TRUE, _PART)
         multiply_add = panel.microkernel.multiply_add
         assert multiply_add is not None
 
-        def add_products(step: Frame, accumulators: Sequence[LlvmValue]) -> list[LlvmValue]:
+        def add_products(step: Frame, right: Expr, accumulators: Sequence[LlvmValue]) -> list[LlvmValue]:
             rights = []
             for vector in panel.vectors(step):
-                rights.append(vector.value(right))
+                rights.append(vector.value(staged if is_staged else right))
                 if stages:
                     access.store(vector, SCRATCH, staged_at, rights[-1])
             lefts = (step.bind({product.row: _PART + row}).value(product.left) for row in range(height))

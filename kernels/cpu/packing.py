@@ -11,6 +11,7 @@ from twinfer.kernels.backend import Relayout
 from twinfer.kernels.contraction import Contraction, pack_weights
 from twinfer.kernels.cpu import access, reductions
 from twinfer.kernels.cpu.code import Code, LlvmValue
+from twinfer.kernels.cpu.dequantisation import simplify_dequantisation
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.memory import CACHE_LINE
 from twinfer.kernels.cpu.microkernels import FMA, Microkernel
@@ -21,13 +22,16 @@ from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import I32, ONE, U8, ZERO, Expr, const, fresh_var
 from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, canonicalise
 from twinfer.kernels.ir.opcodes import Opcode
-from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, mask_accesses, substituter, walk
+from twinfer.kernels.ir.rewrite import accesses, load, mask_accesses, substituter, walk
 
 _K_BLOCK_VALUES = 1 << 16
 _SMALL_BYTES = 1 << 18
+_STREAMED_K_BLOCK_BYTES = 1 << 12
 _LONGEST_UNROLLED = 4
+_CODES_IN_A_WORD = 8
 
-DepthStep = Callable[[Frame, Sequence[LlvmValue]], Sequence[LlvmValue]]
+DepthStep = Callable[[Frame, Expr, Sequence[LlvmValue]], Sequence[LlvmValue]]
+"""A step of K gets the right operand there and the carried values, and returns the next step's."""
 
 
 def plan_panels(product: Contraction, target: Target) -> Panel:
@@ -36,12 +40,13 @@ def plan_panels(product: Contraction, target: Target) -> Panel:
     if not product.can_pack:
         return Panel(product, number, lane, target.lanes, ())
     product = _split_groups(product)
-    right, relayouts = pack_weights(product, lane, number)
-    product = replace(product, right=Rewriter(rule=_shift_in_words)(right))
-    inner = product.depth[-1]
-    if indices.is_multiple(inner.extent, 2) and inner % 2 in set(walk([right])) - {inner}:
-        product = _split_depth(product, 2)  # unrolled, the shift of each 4-bit code is a literal
-    return Panel(product, number, lane, target.lanes, relayouts)
+    right, relayouts = pack_weights(product, lane, number, I32)
+    product, inner = replace(product, right=right), product.depth[-1]
+    place = (inner % _CODES_IN_A_WORD * 4).to(I32)
+    if not indices.is_multiple(inner.extent, _CODES_IN_A_WORD) or place not in set(walk([right])):
+        return Panel(product, number, lane, target.lanes, relayouts)
+    product = _split_depth(product, _CODES_IN_A_WORD)
+    return Panel(product, number, lane, target.lanes, relayouts, code=product.depth[-1])
 
 
 def pack_computed(product: Contraction, rights: Sequence[Expr], buffer_id: int, target: Target) -> Panel:
@@ -98,20 +103,6 @@ def _split_depth(product: Contraction, size: int) -> Contraction:
     return replace(product, depth=(*outer, group, member), left=split(product.left), right=split(product.right))
 
 
-def _shift_in_words(e: Expr) -> Expr:
-    """Widen a byte before its code is shifted out, since vector units cannot shift bytes."""
-    if (
-        e.op is Opcode.CAST
-        and (code := e.args[0]).op is Opcode.AND
-        and code.type is U8
-        and code.args[0].op is Opcode.SHR
-    ):
-        shift, mask = code.args
-        byte, count = shift.args
-        return (byte.to(I32) >> count.to(I32) & mask.to(I32)).to(e.type)
-    return e
-
-
 @dataclass(frozen=True)
 class Panel:
     product: Contraction
@@ -125,6 +116,10 @@ class Panel:
     given_k_block_length: int = 0
     given_k_block: Expr | None = None
     microkernel: Microkernel = FMA
+    code: Expr | None = None
+    """This depth counter, if there is one, runs over the 4-bit codes in a word."""
+    is_streamed: bool = False
+    """This says whether so few rows meet the weights that fetching them takes most of the time."""
 
     @property
     def count(self) -> Expr:
@@ -183,20 +178,40 @@ class Panel:
     ) -> Sequence[LlvmValue]:
         """Take each step of a K block. In tile i of n, also prefetch that share of the next K block."""
 
-        def nested(frame: Frame, counters: Sequence[Expr], carried: Sequence[LlvmValue]) -> Sequence[LlvmValue]:
+        def nested(
+            frame: Frame, counters: Sequence[Expr], right: Expr, carried: Sequence[LlvmValue]
+        ) -> Sequence[LlvmValue]:
             if not counters:
-                if tile is not None and self.relayouts:
+                if tile is not None:
                     self._prefetch(frame, *tile)
-                return step(frame, carried)
+                return step(frame, simplify_dequantisation(right), carried)
             counter, *rest = counters
-            start, stop = self._span(counter)
-            if not rest and counter.extent.is_const and counter.extent.value <= _LONGEST_UNROLLED:
-                for position in range(counter.extent.value):
-                    carried = nested(frame.bind({counter: position}), rest, carried)
+            is_short = counter.extent.is_const and counter.extent.value <= _LONGEST_UNROLLED
+            if counter is self.code or (
+                is_short and not rest and (len(self.product.depth) > 1 or self.k_block.extent is ONE)
+            ):
+                for position in map(const, range(counter.extent.value)):
+                    carried = nested(
+                        frame.bind({counter: position}), rest, substituter({counter: position})(right), carried
+                    )
                 return carried
-            return frame.sweep(counter, (start, stop), 1, lambda inner, values: nested(inner, rest, values), carried)
+            span = self._span(counter)
+            return frame.sweep(counter, span, 1, lambda inner, values: nested(inner, rest, right, values), carried)
 
-        return nested(frame, self.product.depth, carried)
+        return nested(frame, self.product.depth, self.right, carried)
+
+    def stream(self) -> Panel:
+        """Return the panel for very few rows. Its K blocks are short, so that it is prefetched only a little ahead."""
+        length = _STREAMED_K_BLOCK_BYTES // max(1, self._measure_step(self._streams[0]))
+        return replace(self, given_k_block_length=max(1, length), is_streamed=True)
+
+    def prefetch_scales(self, frame: Frame) -> None:
+        """Prefetch the scales and zero points that follow those of the K block."""
+        outer = self.product.depth[0]
+        for e in self._streams[1:]:
+            size = self._measure_step(e) * self._k_block_length or self.width * e.type.numpy.itemsize
+            start = self._locate(e, self._span(outer)[0])
+            access.prefetch(frame, replace(e.value, type=U8), start + size, min(size, _STREAMED_K_BLOCK_BYTES))
 
     def merge_depth(self) -> Panel:
         """Return the panel with one K counter. Once it is staged, those that decompression split off only cost time."""
@@ -214,14 +229,14 @@ class Panel:
 
     def stage(self, frame: Frame) -> None:
         """Compute the K block into scratch memory."""
-        column, right = self.product.column, self.right
+        column = self.product.column
 
-        def copy_packed(step: Frame, _: Sequence[LlvmValue]) -> Sequence[LlvmValue]:
+        def copy_packed(step: Frame, right: Expr, _: Sequence[LlvmValue]) -> Sequence[LlvmValue]:
             for vector in self.vectors(step):
                 access.store(vector, SCRATCH, self.staged_offset(self.lane), vector.value(right))
             return ()
 
-        def copy_columns(step: Frame, _: Sequence[LlvmValue]) -> Sequence[LlvmValue]:
+        def copy_columns(step: Frame, right: Expr, _: Sequence[LlvmValue]) -> Sequence[LlvmValue]:
             offset = self.staged_offset(column - self.columns[0])
             width = reductions.lane_width(column, [right], self.lanes)
             return step.sweep(
@@ -288,21 +303,34 @@ class Panel:
         depth = self.product.depth
         return indices.flatten([depth[0] - self._span(depth[0])[0], *depth[1:]], [c.extent for c in depth])
 
+    @cached_property
+    def _streams(self) -> list[Expr]:
+        """Return the loads of packed constants: first the weights themselves, and then any scales and zero points."""
+        packed = [e for e in accesses(self.right) if self.lane in e.args[0].free] if self.relayouts else []
+        return sorted(packed, key=lambda e: -len(e.free))
+
+    def _locate(self, stream: Expr, position: Expr | int) -> Expr:
+        """Return the byte at which a packed constant reaches this value of the first depth counter."""
+        depth = self.product.depth
+        index = {self.lane: ZERO, **dict.fromkeys(depth, ZERO), depth[0]: fn.as_expr(position)}
+        return substituter(index)(stream.args[0]) * stream.type.numpy.itemsize
+
+    def _measure_step(self, stream: Expr) -> int:
+        """Return how many bytes of a packed constant there are for each value of the first depth counter."""
+        return int((self._locate(stream, _CODES_IN_A_WORD) - self._locate(stream, 0)).high) // _CODES_IN_A_WORD
+
     def _prefetch(self, frame: Frame, tile: Expr, tiles: Expr) -> None:
         """Prefetch the next K block's weights, which costs nothing when it is spread over this block's work."""
-        depth = self.product.depth
-        weights = [e for e in accesses(self.right) if {self.lane, depth[0]} <= e.args[0].free]
-        if not weights:
+        if not self._streams or self.product.depth[0] not in self._streams[0].free:
             return
-        stream = max(weights, key=lambda e: len(e.free))
-        start, stop = (
-            substituter({self.lane: ZERO, **dict.fromkeys(depth, ZERO), depth[0]: fn.as_expr(edge)})(stream.args[0])
-            * stream.type.numpy.itemsize
-            for edge in self._span(depth[0])
-        )
-        steps = self._inner_steps * self._k_block_length
-        stride = fn.minimum((stop - start - 1) // (steps * tiles) + 1, CACHE_LINE)
-        access.prefetch(frame, replace(stream.value, type=U8), stop + (tile * steps + self._step) * stride)
+        stream = self._streams[0]
+        start, stop = (self._locate(stream, edge) for edge in self._span(self.product.depth[0]))
+        lines = max(1, self._measure_step(stream) // (self._inner_steps.value * CACHE_LINE)) if self.is_streamed else 1
+        count = self._inner_steps * self._k_block_length * lines
+        stride = fn.minimum((stop - start - 1) // (count * tiles) + 1, CACHE_LINE)
+        for line in range(lines):
+            ahead = (tile * count + self._step * lines + line) * stride
+            access.prefetch(frame, replace(stream.value, type=U8), stop + ahead)
 
 
 def _transpose(code: Code, rows: list[LlvmValue]) -> list[LlvmValue]:

@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from emulation import PROCESSORS, describe_processor, emulate_processors
-from hand_kernels import OUT, SIZE, C, assert_close, at, computed, counters, dot, normal
+from hand_kernels import OUT, SIZE, C, assert_close, at, computed, counters, dot, mapped, normal
 
 from twinfer.kernels.cpu import jit, target
 from twinfer.kernels.cpu.backend import CpuBackend
@@ -137,3 +137,24 @@ def test_amx_is_left_alone_where_the_system_refuses_it(monkeypatch):
         monkeypatch.setattr(target, "_request_tiles", lambda: is_granted)  # noqa: B023
         found = target.host.__wrapped__()
         assert (found.has("amx-bf16"), found.has("amx-int8"), found.has("avx512bf16")) == (is_granted, is_granted, True)
+
+
+@pytest.mark.parametrize(
+    ("function", "reference"),
+    [(lambda a, b: a, None), (lambda a, b: a * b + 1.0, None), (fn.maximum, np.maximum)],
+)
+def test_each_shortcut_in_rounding_to_bf16_is_exact(function, reference):
+    upper = np.arange(1 << 16, dtype=np.uint32) << 16
+    x = (upper[:, None] | np.uint32([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])).view(np.float32).ravel()
+    y = np.random.default_rng(0).permutation(x)
+    stored = mapped(
+        CpuBackend(),
+        lambda *pair: formats.encode(function(*[formats.rounded(v, "bf16") for v in pair]), "bf16"),
+        F32,
+        x,
+        y,
+    )
+    with np.errstate(all="ignore"):
+        a, b = (v.astype(ml_dtypes.bfloat16).astype(np.float32) for v in (x, y))
+        expected = (reference or function)(a, b).astype(ml_dtypes.bfloat16).astype(np.float32)
+    np.testing.assert_array_equal(stored.view(ml_dtypes.bfloat16).astype(np.float32), expected)
