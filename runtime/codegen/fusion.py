@@ -159,6 +159,8 @@ class _Fuser:
             return len(uses) <= 3 and repeats <= 1 and not tensor.body.holds & LOOP and self._is_centred(tensor)
         if repeats > 1 and not group.holds & DOT and self._is_row_value(tensor, group, read, places):
             return True
+        if group.holds & LOOP and tensor.dtype.bits < 32 and self._follows_product(tensor):
+            return False  # the group has no room for the product, which is better stored narrow than in f32
         if not tensor.body.holds & LOOP:
             return repeats <= (2 if tensor.cost <= _CHEAP else 1)
         if repeats > 1 or any(place.loop for place in places) or group.holds & LOOP:
@@ -183,6 +185,16 @@ class _Fuser:
             return self._volume(bound_by(loops[0])) if all(e.op is Opcode.REDUCE for e in loops) else 0
         sources = {e.value for e in tensor.reads if self._size(e.value) == self._size(tensor)}
         return max((self._reduced_length(source, depth - 1) for source in sources), default=0)
+
+    def _follows_product(self, tensor: Computed, depth: int = 6) -> bool:
+        """Tell whether a tensor comes from a product element by element, with no narrow type between them."""
+        sources = {e.value for e in tensor.reads if isinstance(e.value, Computed) and e.value.dtype.bits >= 32}
+        return any(
+            source.body.holds & DOT
+            or (depth and not source.body.holds & LOOP and self._follows_product(source, depth - 1))
+            for source in sources
+            if self._size(source) == self._size(tensor)
+        )
 
     def _is_centred(self, tensor: Computed) -> bool:
         """Tell whether a tensor combines one full-size tensor with statistics of its rows."""

@@ -23,6 +23,7 @@ from twinfer.runtime.graph import ControlFlowOp, Graph, Node, Value
 from twinfer.runtime.ops.attention.scaled_dot_product import ScaledDotProductAttention
 from twinfer.runtime.ops.elementwise.activation import Clamp
 from twinfer.runtime.ops.elementwise.arithmetic import Add, Maximum, Minimum, Multiply
+from twinfer.runtime.ops.elementwise.conversion import Convert
 from twinfer.runtime.ops.elementwise.logic import Select
 from twinfer.runtime.ops.elementwise.unary import Cos, Sin, Tan
 from twinfer.runtime.ops.reduction.reduce import ReduceL1, ReduceL2, ReduceMax, ReduceMin
@@ -92,7 +93,7 @@ def _find_statistics(graph: Graph, bulk: set[Node], magnitudes: dict[Node, float
         elif Trait.SUMS in node.op.traits and _grows(operands[0].node):
             terms.add(operands[0].node)
             found.add(node)
-        elif isinstance(node.op, ReduceL1 | ReduceL2) or _guards(node, has_epsilon):
+        elif isinstance(node.op, ReduceL1 | ReduceL2) or _guards(node, epsilons):
             found.add(node)
         elif node in bulk and operands:
             bulk_operands = (x for x in operands if x.node in bulk)
@@ -101,11 +102,19 @@ def _find_statistics(graph: Graph, bulk: set[Node], magnitudes: dict[Node, float
     return epsilons | terms | found
 
 
-def _guards(node: Node, has_epsilon: bool) -> bool:
+def _guards(node: Node, epsilons: set[Node]) -> bool:
     """Tell whether the layer keeps a value from zero. A tiny factor, such as a quantiser's scale, does not."""
     if isinstance(node.op, Clamp):
         return 0 < abs(node.op.min) < _LARGEST_EPSILON or 0 < abs(node.op.max) < _LARGEST_EPSILON
-    return has_epsilon and not isinstance(node.op, Multiply) and not node.op.traits & (Trait.PRODUCT | Trait.QUANTISES)
+    if isinstance(node.op, Multiply) or node.op.traits & (Trait.PRODUCT | Trait.QUANTISES):
+        return False
+    return any(x.node in epsilons and not _has_both_signs(x.node) for x in _data_inputs(node))
+
+
+def _has_both_signs(node: Node) -> bool:
+    """Tell whether a tiny constant is no epsilon but noise, as is a bias that a folded norm has all but cancelled."""
+    layer = node.inputs[0].node.op if isinstance(node.op, Convert) else node.op
+    return isinstance(layer, Constant) and bool((layer.reference() < 0).any() and (layer.reference() > 0).any())
 
 
 def _counts(dtype: DType) -> bool:

@@ -1,5 +1,7 @@
 """`@f16` and `@bf16` blur a model's values, and must not ruin them."""
 
+import re
+
 import numpy as np
 import pytest
 from building import layer, model
@@ -111,3 +113,21 @@ def test_weights_and_activations_are_still_rounded(precision):
     (y,) = device("REF").compile(graph, precision).run([given]).outputs
     rounded = [DType[precision].cast(each).astype(np.float64) for each in (given, weights)]
     np.testing.assert_allclose(y, rounded[0] @ rounded[1], rtol=1e-6)
+
+
+def test_a_bias_that_is_only_noise_is_no_epsilon(precision):
+    x, values = parameter("x", DType.f32, (4, 80)), floats(4, 80)
+    graph = model([x], layer("ReLU", layer("Add", layer("Multiply", x, f32(0.3)), f32(floats(80) * 1e-5))))
+    (y,) = device("REF").compile(graph, precision).run([values]).outputs
+    np.testing.assert_array_equal(y, DType[precision].cast(y).astype(np.float32))
+
+
+def test_both_products_of_a_sum_are_stored_narrow(precision):
+    x = parameter("x", DType.f32, (4, 80))
+    sides = (layer("Add", layer("MatMul", x, f32(floats(80, 80) / 9)), f32(floats(80))) for _ in range(2))
+    graph = model([x], layer("Add", *sides))
+    assert_only_blurred("CPU", precision, graph, floats(4, 80))
+    executable = device("CPU").compile(graph, precision)
+    executable.run([floats(4, 80)])
+    stores_halves = [bool(re.search(r"store(\.v\d+i16| <\d+ x i16>)", text)) for text in executable.sources().values()]
+    assert stores_halves.count(True) == 2  # the input, and the product that is not fused with the sum
