@@ -39,8 +39,9 @@ class Tokenizer:
         self.size = self._tokenizer.get_vocab_size()
 
     def encode(self, text: str | tuple[str, str], add_special_tokens: bool = True) -> tokenizers.Encoding:
+        first, second = (text, None) if isinstance(text, str) else text
         try:
-            return self._tokenizer.encode(text, add_special_tokens=add_special_tokens)
+            return self._tokenizer.encode(first, second, add_special_tokens=add_special_tokens)
         except Exception as error:
             raise InputError(f"the tokenizer cannot encode the text: {str(error)[:300]}") from None
 
