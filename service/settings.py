@@ -33,7 +33,7 @@ class Settings(BaseSettings):
     config: FilePath | None = None
     """An OpenVINO Model Server config.json. By default, the one in the model folder, if any."""
     examples: bool = False
-    """Add the example models to the model folder, where they are missing."""
+    """Add the example models to the model folder. One that has been deleted stays away."""
     device: str = "CPU"
     """The device for requests and models that name none."""
     environments: str = ""

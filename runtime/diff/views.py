@@ -65,7 +65,7 @@ class Pair:
 
     def heat_map(self, text: str) -> HeatMap:
         """Map a slice, which has for each axis an index, a range to plot (two at most), or `*` for the worst."""
-        window, sides = _parse(text, self.wrong.shape)
+        window, sides = parse_slice(text, self.wrong.shape)
         error, wrong = self._errors(window), np.asarray(self.wrong[window])
         others = tuple(set(range(wrong.ndim)) - {side.axis for side in sides})
         flat = (*[1] * (2 - len(sides)), *(side.stop - side.start for side in sides))
@@ -104,7 +104,8 @@ class Pair:
         return error
 
 
-def _parse(text: str, shape: tuple[int, ...]) -> tuple[tuple[slice, ...], list[Side]]:
+def parse_slice(text: str, shape: tuple[int, ...]) -> tuple[tuple[slice, ...], list[Side]]:
+    """Return the elements that a slice covers, and the axes that it plots."""
     parts = text.replace(" ", "").split(",") if text.strip() else []
     if len(parts) != len(shape):
         raise InputError(f"the slice has {len(parts)} parts, but the output's shape is {list(shape)}")

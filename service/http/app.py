@@ -19,9 +19,11 @@ from twinfer.service.http.edge import Edge, problem
 from twinfer.service.http.routes import (
     console,
     diff,
+    follow_ups,
     inference,
     jobs,
     models,
+    previews,
     probes,
     repository,
     server,
@@ -32,7 +34,8 @@ from twinfer.service.http.shortcut import Shortcut
 from twinfer.service.schemas.models import Problem
 
 _ROUTERS = [
-    part.router for part in (inference, text, diff, stored_diffs, jobs, probes, models, repository, server, console)
+    *(part.router for part in (inference, previews, text, diff, stored_diffs, jobs, follow_ups, probes)),
+    *(part.router for part in (models, repository, server, console)),
 ]
 
 _SUMMARY = "Serves OpenVINO IR models from generated CPU and GPU kernels, and shows where devices disagree."

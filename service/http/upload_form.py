@@ -42,6 +42,7 @@ class _Form:
         self._folder = folder
         self._headers = bytearray()
         self._file: IO[bytes] | None = None
+        self._has_filename = False
 
     def parser(self, boundary: bytes) -> MultipartParser:
         return MultipartParser(
@@ -60,7 +61,10 @@ class _Form:
     def close_part(self) -> None:
         file, self._file = self._file, None
         if file:
+            is_blank = not self._has_filename and not file.tell()
             file.close()
+            if is_blank:  # a form's field that was left empty
+                Path(file.name).unlink()
 
     def _add_to_headers(self, data: bytes, start: int, end: int) -> None:
         self._headers += data[start:end]
@@ -75,6 +79,7 @@ class _Form:
             raise InputError(f"the upload has an unknown part {part[:80]!r}: {uploads.USAGE}")
         if (self._folder / target).exists():
             raise InputError(f"the upload has more than one {Path(target).suffix} file")
+        self._has_filename = bool(filename)
         self._file = (self._folder / target).open("xb")
 
     def _write(self, data: bytes, start: int, end: int) -> None:

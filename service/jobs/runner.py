@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from twinfer.runtime.diff.report import Verdict
 from twinfer.runtime.errors import TwinferError
@@ -24,8 +25,8 @@ from twinfer.service.jobs.folder import BUNDLE, DAMAGED, DELETED_SUFFIX, STOPPED
 from twinfer.service.schemas.jobs import Job, JobProgress, Kind
 
 MAX_WAITING = 32
-MAX_KEPT: dict[Kind, int] = {"triage": 500, "probe": 50, "diff": 20}
-"""Few diffs are kept, since a diff keeps every tensor."""
+MAX_KEPT: dict[Kind, int] = {"triage": 500, "probe": 50, "diff": 20, "mend": 5}
+"""Few diffs are kept, since a diff keeps every tensor, and fewer mends, which keep a whole model."""
 
 _RETRY_SECONDS = 0.5
 _ORPHAN_SECONDS = 60
@@ -57,7 +58,10 @@ class Jobs:
         self._lock = threading.Lock()
         self._closed = threading.Event()
 
-    def submit(self, model: str | None, version: int | None, device: str, work: Work, kind: Kind = "triage") -> Job:
+    def submit(
+        self, model: str | None, version: int | None, device: str, work: Work, kind: Kind = "triage", **about: Any
+    ) -> Job:
+        """Queue the work. `about` holds further fields of the job's record."""
         job = Job(
             id=uuid.uuid4().hex,
             kind=kind,
@@ -65,6 +69,7 @@ class Jobs:
             model_version=None if version is None else str(version),
             device=device,
             created=time.time(),
+            **about,
         )
         self._remove_oldest(kind)
         self.sweep()

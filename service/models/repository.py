@@ -122,6 +122,15 @@ class Repository:
         await asyncio.to_thread(self._store.delete, name)
         await self.refresh(name)
 
+    async def delete_version(self, name: str, version: str) -> None:
+        if (entry := await self.refresh(name)) is None:
+            raise NotFoundError(f"there is no model {name[:200]!r}")
+        if version not in map(str, entry.found.versions):
+            raise NotFoundError(f"model {name!r} has no version {version[:40]!r}")
+        await asyncio.to_thread(self._discovery.require_writable, name, adding=False)
+        await asyncio.to_thread(self._store.delete_version, name, int(version))
+        await self.refresh(name)
+
     async def load(self, name: str, options: Options | None = None) -> None:
         """Serve a model again, or with other options, which last until the next load or restart."""
         if options is not None and (entry := await self.refresh(name)):  # options that fail change nothing

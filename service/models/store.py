@@ -82,6 +82,18 @@ class ModelStore:
             _discard(entry)
         return True
 
+    def delete_version(self, name: str, version: int) -> None:
+        """Take one version away. The model's folder goes too, once nothing else is in it."""
+        folder = self.folder(name)
+        if numbered := versions_in(folder):
+            _discard(folder / str(version))
+        elif version in find_versions(folder):  # the folder itself is the only version
+            self.delete(name)
+        if list(numbered) == [version]:
+            with suppress(OSError):
+                (folder / _STAGING).rmdir()
+                folder.rmdir()
+
     def sweep(self) -> None:
         """Remove what killed processes left half done. A live upload holds a lock on its folder."""
         for folder in (self.root, *list_folder(self.root)):

@@ -1,6 +1,7 @@
 """A diff with its tensors, in a folder. Files are named by position, never by a name from the model."""
 
 import json
+import re
 from dataclasses import asdict
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,13 +11,14 @@ import numpy as np
 
 from twinfer.runtime import npz
 from twinfer.runtime.diff import EXPECTED, DiffReport, Tolerance
-from twinfer.runtime.diff.compare import mismatches, plain_value
-from twinfer.runtime.diff.views import HeatMap, Histogram, Pair, slice_through
+from twinfer.runtime.diff.compare import mismatches
+from twinfer.runtime.diff.views import HeatMap, Histogram, Pair, parse_slice, slice_through
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError
 from twinfer.runtime.triage.flakiness import count_repeats
 from twinfer.service.datatypes import datatype_of
 from twinfer.service.errors import NotFoundError
+from twinfer.service.results.previews import spell_value
 from twinfer.service.schemas.results import ValueRow, Values
 
 PAGE = 16
@@ -107,34 +109,54 @@ class StoredDiff:
         return self._pair(*self._locate(device, output)).histogram()
 
     def values(
-        self, device: str, output: str, start: int = 0, count: int = PAGE, mismatched: bool = False, pairs: bool = False
+        self,
+        device: str,
+        output: str,
+        start: int = 0,
+        count: int = PAGE,
+        mismatched: bool = False,
+        pairs: bool = False,
+        slice: str | None = None,
+        index: str | None = None,
     ) -> Values:
-        """Return a page of every device's values, this one's first. `mismatched` keeps the places that it got wrong."""
+        """Return a page of every device's values, this one's first.
+
+        `mismatched` keeps the places that it got wrong, and `slice` those that an error map covers. With an `index`,
+        the page starts at the first place that is not before it.
+        """
         own, n = self._locate(device, output)
         results = self.summary["results"]
         step = results[own].get("step")
         compared = [at for at, result in enumerate(results) if _has_pair(result, n) and result.get("step") == step]
         sides = {position: self._pair(position, n) for position in dict.fromkeys([own, *compared])}
-        expected, width = sides[own].expected, 2 if pairs else 1
+        expected = sides[own].expected
         if pairs and not is_pairable(self.summary["outputs"][n]):
             raise InputError(f"output {output!r} is not complex: it must be floats with a last dimension of 2")
-        shape = expected.shape[:-1] if pairs else expected.shape
-        wrong = sides[own].wrong.reshape(-1, width)
-        places = np.flatnonzero(wrong.any(1) if pairs else wrong) if mismatched else range(len(wrong))
+        wrong = sides[own].wrong.any(-1) if pairs else sides[own].wrong
+        window = () if slice is None else parse_slice(slice, expected.shape)[0][: wrong.ndim]
+        corner = [part.start for part in window] or [0] * wrong.ndim
+        inside = np.asarray(wrong[window])
+        chosen = inside if mismatched else np.broadcast_to(True, inside.shape)
+        places = np.flatnonzero(chosen) if mismatched else range(chosen.size)
+        if index is not None:
+            start = _count_before(chosen, _read_index(index, wrong.shape), corner)
 
         def row(place: int) -> ValueRow:
+            where = [int(n + first) for n, first in zip(np.unravel_index(place, chosen.shape), corner, strict=True)]
+
             def at(array: np.ndarray) -> np.ndarray:
-                return array.reshape(-1, width)[place]
+                return array[(*where, ...)].reshape(-1)
 
             return ValueRow(
-                index=[*map(int, np.unravel_index(place, shape))],
+                index=where,
                 expected=_text(at(expected)),
                 actual=[_text(at(side.actual)) for side in sides.values()],
                 wrong=[bool(at(side.wrong).any()) for side in sides.values()],
             )
 
         devices = [results[position]["device"] for position in sides]
-        return Values(devices=devices, total=len(places), rows=[row(int(at)) for at in places[start : start + count]])
+        rows = [row(int(place)) for place in places[start : start + count]]
+        return Values(devices=devices, total=len(places), start=start, rows=rows)
 
     def _locate(self, device: str, output: str) -> tuple[int, int]:
         for position, result in enumerate(self.summary["results"]):
@@ -151,6 +173,27 @@ class StoredDiff:
         return Pair(*(np.load(self._folder / f"{stem}-{n}.npy", mmap_mode="r") for stem in stems))
 
 
+def _read_index(text: str, shape: tuple[int, ...]) -> tuple[int, ...]:
+    parts = [part for part in re.split(r"[\s,]+", text.strip(" []()")) if part]
+    if len(parts) != len(shape) or not all(re.fullmatch("[0-9]{1,18}", part) for part in parts):
+        raise InputError(f"an index has one whole number for each axis of the shape {list(shape)}")
+    index = tuple(map(int, parts))
+    if any(n >= size for n, size in zip(index, shape, strict=True)):
+        raise InputError(f"the index {list(index)} lies outside the shape {list(shape)}")
+    return index
+
+
+def _count_before(chosen: np.ndarray, index: tuple[int, ...], corner: list[int]) -> int:
+    """Count the chosen places of a window that come before an index of the whole. The window starts at `corner`."""
+    count = 0
+    for place in (n - first for n, first in zip(index, corner, strict=True)):
+        count += int(np.count_nonzero(chosen[: max(place, 0)]))
+        if not 0 <= place < len(chosen):
+            break
+        chosen = chosen[place]
+    return count
+
+
 def is_pairable(output: dict[str, Any]) -> bool:
     return output["datatype"] in ("FP16", "BF16", "FP32", "FP64") and output["shape"][-1:] == [2]
 
@@ -160,5 +203,5 @@ def _has_pair(result: dict[str, Any], n: int) -> bool:
 
 
 def _text(parts: np.ndarray) -> str:
-    words = [str(part if parts.dtype.kind == "f" else plain_value(part)) for part in parts]
+    words = list(map(spell_value, parts))
     return words[0] if len(words) == 1 else f"({', '.join(words)})"

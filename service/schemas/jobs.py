@@ -1,6 +1,7 @@
 """Jobs, and the requests that start them."""
 
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -9,7 +10,7 @@ from twinfer.runtime.triage import DEFAULT_BUDGET, TriageResult
 from twinfer.service.schemas.diff import DiffRequest
 from twinfer.service.schemas.tensors import Count, Schema
 
-Kind = Literal["triage", "diff", "probe"]
+Kind = Literal["triage", "diff", "probe", "mend"]
 Budget = Annotated[float, Field(gt=0, le=86400)]
 
 
@@ -26,6 +27,12 @@ class TriageRequest(TriageOptions, DiffRequest):
 
 class TriageOfDiff(TriageOptions):
     device: str
+
+
+class MendOfDiff(Schema):
+    device: str
+    budget: Budget = DEFAULT_BUDGET
+    """The search gets this many seconds, after which the best so far is used."""
 
 
 class ProbeRequest(Schema):
@@ -61,8 +68,18 @@ class Job(Schema):
     result: TriageResult | None = None
     """Only a finished triage has a result."""
     verdict: Verdict | None = None
-    """A finished diff or probe has a verdict; its results have routes of their own."""
+    """A finished diff, probe or mend has a verdict; its results have routes of their own."""
     error: str | None = None
+    request: dict[str, Any] | None = None
+    """The job was asked this, tensors aside. A job that an older release stored has none."""
+    brought: list[str] = Field(default=[])
+    """These are the names of the files and the tensors that came with the request."""
+    origin: str | None = None
+    """The job went on from the diff with this id."""
+    model_stamp: str | None = None
+    """This tells the model's files from others that later take its name and version."""
+    model_is_current: bool | None = None
+    """The name and the version still stand for the files that the job ran. This is null where it is not known."""
 
     @property
     def is_over(self) -> bool:
@@ -71,3 +88,12 @@ class Job(Schema):
 
 class JobList(Schema):
     jobs: list[Job]
+
+
+def describe_request(asked: DiffRequest, files: Sequence[str] = ()) -> dict[str, Any]:
+    """Return the fields in which a job remembers what it was asked."""
+    steps = asked.steps if isinstance(asked.steps, list) else []
+    tensors = [*asked.inputs, *(tensor for step in steps for tensor in step.inputs), *asked.expected]
+    settings = asked.model_dump(exclude={"inputs", "expected", *(["steps"] if steps else [])}, exclude_unset=True)
+    brought = [*files, *dict.fromkeys(tensor.name for tensor in tensors)]
+    return {"request": settings | ({"steps": len(steps)} if steps else {}), "brought": brought}

@@ -17,6 +17,15 @@ class Health(Schema):
     ready: bool
 
 
+class Access(Schema):
+    admin: bool
+    """The request's key, or its lack of one, may manage models and delete jobs."""
+    max_upload: int
+    """An upload may have this many bytes."""
+    max_body: int
+    """Any other request may have this many bytes."""
+
+
 class ServerMetadata(Schema):
     name: str
     version: str

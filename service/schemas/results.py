@@ -1,6 +1,6 @@
 """Views of what a job has found."""
 
-from twinfer.service.schemas.diff import DeviceSummary, DiffFindings
+from twinfer.service.schemas.diff import DeviceSummary, DiffFindings, Generate
 from twinfer.service.schemas.tensors import Schema
 
 
@@ -37,7 +37,36 @@ class Values(Schema):
     devices: list[str]
     total: int
     """There are this many rows on all pages together."""
+    start: int = 0
+    """This many of them come before this page."""
     rows: list[ValueRow]
+
+
+class PreviewRequest(Schema):
+    device: str | None = None
+    generate: Generate = Generate()
+
+
+class OutputPreview(ComparedOutput):
+    """Values are text, so that a client whose numbers are doubles loses no digit."""
+
+    values: list[str]
+    """These are the first 64, in row-major order."""
+    minimum: str | None = None
+    """The minimum and the maximum are of the finite values."""
+    maximum: str | None = None
+    not_finite: int = 0
+    classes: list[str] | None = None
+    """If the model has a label for each value, these are the best five, as `value:index:label`."""
+
+
+class Preview(Schema):
+    device: str
+    """This device answered."""
+    fallback_layers: int
+    generated: dict[str, list[int]]
+    """The inputs that were generated had these shapes."""
+    outputs: list[OutputPreview]
 
 
 class Box(Schema):

@@ -33,6 +33,16 @@ def read(data: bytes, specs: Sequence[TensorSpec], position: int | None, key: st
 
     `key` is where the protocol lists such tensors, and `limit` bounds an archive's unpacked size.
     """
+    if not data:
+        raise InputError("the file is empty")
+    if not (named := _read_any(data, specs, position, key, limit)):
+        raise InputError("the file holds no tensor")
+    return named
+
+
+def _read_any(
+    data: bytes, specs: Sequence[TensorSpec], position: int | None, key: str, limit: int
+) -> list[tuple[str, Any]]:
     if not data.startswith((_NPY, _ZIP)):
         return _from_json(data, specs, key)
     loaded = _from_numpy(data, limit)
@@ -60,6 +70,8 @@ def _from_numpy(data: bytes, limit: int) -> np.ndarray | dict[str, np.ndarray]:
 def _from_json(data: bytes, specs: Sequence[TensorSpec], key: str) -> list[tuple[str, Any]]:
     document = documents.parse(data, _Named, "it is no .npy or .npz, and").model_extra or {}
     listed = document.get(key)
+    if listed == [] and all(spec.name != key for spec in specs):
+        return []
     if not (isinstance(listed, list) and listed and isinstance(listed[0], dict)):
         floats = {name for spec in specs if spec.dtype.is_float for name in (spec.name, *spec.aliases)}
         return [(name, _floats(name, values) if name in floats else values) for name, values in document.items()]

@@ -47,7 +47,12 @@ def test_only_the_admin_key_changes_what_is_served(models, keys):
             "/v1/config/reload",
         ):
             assert "admin key" in refusal(client.post(path), 403)
-        assert "admin key" in refusal(client.delete("/v2/models/m"), 403)
+        for method, path in (("DELETE", "models/m"), ("DELETE", "models/m/versions/1"), ("GET", "jobs/0/mended.zip")):
+            assert "admin key" in refusal(client.request(method, f"/v2/{path}"), 403)
+        assert [ok(client.get("/v2/access", headers=bearer(key)))["admin"] for key in ("use", "manage")] == [
+            False,
+            True,
+        ]
         ok(client.get("/v2/models/m"))
 
 

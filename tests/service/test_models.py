@@ -217,3 +217,21 @@ def test_a_slip_in_a_key_is_refused_in_an_upload_and_named_in_what_is_stored(cli
     upload(client, "m", adder())
     (models / "m/1/config.json").write_text('{"batchsize": 2}')
     assert ok(load(client))["warnings"] == ["option 'batchsize' is not honoured"]
+
+
+def test_one_version_can_be_deleted_served_or_not(client, models):
+    for amount in (1, 2):
+        upload(client, "add", adder(amount))
+    (broken := models / "add/3").mkdir()
+    (broken / "model.xml").write_text("<net")
+    assert ok(client.delete("/v2/models/add/versions/3")) == {"deleted": "add", "version": "3"}
+    for version in ("3", "01", "..%2Fadd", "latest"):
+        assert client.delete(f"/v2/models/add/versions/{version}").status_code in (404, 405)
+    assert data_of(infer(client, "add", tensor([0]))) == [2]
+    ok(client.delete("/v2/models/add/versions/2"))
+    assert data_of(infer(client, "add", tensor([0]))) == [1]
+    ok(client.delete("/v2/models/add/versions/1"))
+    assert not (models / "add").exists()
+    place(adder(), models / "flat")
+    ok(client.delete("/v2/models/flat/versions/1"))
+    assert ok(client.post("/v2/repository/index")) == []

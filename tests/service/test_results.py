@@ -7,8 +7,8 @@ import zipfile
 import numpy as np
 import pytest
 from building import layer, model
-from planting import network
-from serving import adder, echo, finished, local_server, ok, refusal, tensor, upload
+from planting import large_angles, network
+from serving import ANY, adder, echo, files_of, finished, local_server, ok, refusal, tensor, upload
 
 from twinfer.runtime.boundary import parameter
 from twinfer.runtime.diff.views import Pair
@@ -151,3 +151,89 @@ def test_triage_of_a_diff_keeps_its_expected_outputs(client):
     diffed = finished(client, start(client, "add", inputs=[tensor([1])], expected=[tensor([5], name="y0")]))
     result = ok(client.get(finished(client, client.post(f"{diffed}/triage", json={"device": "REF"}))))["result"]
     assert (result["finding"], result["outlier"]) == ("none", "expected")
+
+
+@pytest.mark.parametrize("part", ["input", "input.0", "expected"])
+def test_a_file_without_tensors_is_refused_by_name(client, part):
+    upload(client, "add", adder())
+    for content in (b"", b"{}", saved(np.savez), b'{"inputs": [], "outputs": []}'):
+        assert refusal(start(client, "add", [(part, ("mine.dat", content))])).startswith("mine.dat: the file ")
+    finished(client, start(client, "add", [(part, (None, ""))]))  # a form's blank field is no file
+
+
+def test_two_files_for_one_tensor_are_refused(client):
+    upload(client, "add", adder())
+    for part in ("input.0", "expected.0"):
+        files = [(part, (name, saved(np.save, [1]))) for name in ("a.npy", "b.npy")]
+        assert refusal(start(client, "add", files)).startswith("b.npy: ")
+
+
+def test_values_keep_to_a_slice_and_start_at_an_index(client):
+    upload(client, "echo", echo(DType.f32, (3, 4, 2)))
+    given = np.arange(24, dtype=np.float32).reshape(3, 4, 2)
+    expected = np.where(given % 5 == 0, -1, given)
+    url = finished(
+        client, start(client, "echo", [("input", saved(np.save, given)), ("expected", saved(np.save, expected))])
+    )
+
+    def page(**query):
+        found = ok(view(client, url, "values", count=3, **query))
+        return found["total"], found["start"], [row["actual"][0] for row in found["rows"]]
+
+    assert page(slice="1,1:3,:") == (4, 0, ["10.0", "11.0", "12.0"])
+    assert page(slice="*,:,1", mismatched=True) == (2, 0, ["5.0", "15.0"])
+    assert page(index="[2, 0, 1]") == (24, 17, ["17.0", "18.0", "19.0"])
+    assert page(index="1,0,0", mismatched=True) == (5, 2, ["10.0", "15.0", "20.0"])
+    assert page(index="1,0,1", slice=":,2:,0") == (6, 2, ["12.0", "14.0", "20.0"])
+    assert page(index="2,3", slice="2,:,:", pairs=True) == (4, 3, ["(22.0, 23.0)"])
+    for index in ("1,1", "3,0,0", "-1,0,0"):
+        assert "shape [3, 4, 2]" in refusal(view(client, url, "values", index=index))
+
+
+def test_a_job_remembers_its_request_and_knows_its_model(client):
+    upload(client, "add", adder(1))
+    diffed = finished(
+        client, start(client, "add", [("expected", ("y.npy", saved(np.save, [2])))], inputs=[tensor([1])])
+    )
+    triaged = finished(client, client.post(f"{diffed}/triage", json={"device": "REF"}))
+    job = ok(client.get(triaged))
+    assert (job["request"]["devices"], job["brought"], job["model_is_current"]) == (["REF"], ["y.npy", "x"], True)
+    assert diffed.endswith(job["origin"])
+    client.delete("/v2/models/add")
+    upload(client, "add", adder(2))
+    assert [job["model_is_current"] for job in ok(client.get("/v2/jobs"))["jobs"]] == [False, False]
+
+
+def test_a_diffs_baseline_can_be_triaged(plant, client):
+    plant(("tanh0", "scale"))
+    upload(client, "net", network(1))
+    diffed = finished(client, start(client, "net", baseline="PLANTED"))
+    result = ok(client.get(finished(client, client.post(f"{diffed}/triage", json={"device": "PLANTED"}))))["result"]
+    assert (result["finding"], result["layers"], result["outlier"]) == ("op", ["tanh0"], "device")
+
+
+@pytest.mark.parametrize("config", [{}, {"shape": "(2,64)"}])
+def test_a_mend_of_a_diff_gives_a_model_that_matches(client, config):
+    upload(client, "angles", large_angles(), **config)
+    diffed = finished(client, start(client, "angles", devices=["REF@bf16"]))
+    url = finished(client, client.post(f"{diffed}/mend", json={"device": "REF@bf16"}))
+    result = ok(client.get(f"{url}/mend"))
+    assert (result["outcome"], "angles" in result["keep_in_f32"]) == ("mended", True)
+    stored = ok(client.post("/v2/models/mended/versions", files={"zip": client.get(f"{url}/mended.zip").content}), 201)
+    assert stored["inputs"][0]["shape"] == [2 if config else 4, 64]
+    verdicts = [finished(client, start(client, name, devices=["REF@bf16"])) for name in ("angles", "mended")]
+    assert [ok(client.get(job))["verdict"] for job in verdicts] == ["mismatch", "match"]
+
+
+def test_a_preview_generates_what_is_left_out_and_names_classes(client):
+    a, b = parameter("a", DType.u64, (ANY,)), parameter("b", DType.f32, (3,))
+    files = files_of(model([a, b], a, layer("Log", b))) | {"labels": b"cat\ndog\nowl"}
+    ok(client.post("/v2/models/two/versions", files=files), 201)
+    request = ("request", (None, json.dumps({"generate": {"shapes": {"a": [70]}}})))
+    reply = ok(client.post("/v2/models/two/preview", files=[request, ("input", b'{"b": [1, 0, 1]}')]))
+    wide, logs = reply["outputs"]
+    assert (reply["device"], reply["generated"], len(wide["values"])) == ("REF", {"a": [70]}, 64)
+    assert (logs["values"], logs["minimum"], logs["not_finite"]) == (["0.0", "-inf", "0.0"], "0.0", 1)
+    assert logs["classes"] == ["0.0:0:cat", "0.0:2:owl", "-inf:1:dog"]
+    reply = ok(client.post("/v2/models/two/preview", files=[("input", json.dumps({"a": [2**64 - 1, 1]}))]))
+    assert reply["outputs"][0]["maximum"] == str(2**64 - 1)

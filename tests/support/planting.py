@@ -48,3 +48,11 @@ def stored(graph, folder, name="model"):
 
 def repro_command(folder):
     return [sys.executable, str(folder / "repro.py")]
+
+
+def large_angles():
+    """Rounding ruins its output, unless the product `angles` is kept in f32."""
+    rng, x = np.random.default_rng(0), parameter("x", DType.f32, (4, 64))
+    first, second = (constant(f"gain{gain}", rng.standard_normal((64, 64)) * gain / 8, DType.f32) for gain in (1, 400))
+    hidden = layer("Tanh", layer("MatMul", x, first, name="first"), name="tanh")
+    return model([x], layer("Sin", layer("MatMul", hidden, second, name="angles"), name="sin"))

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from fastapi import APIRouter, Depends, Request
+from fastapi import APIRouter, Depends, Path, Request
 from pydantic import BaseModel
 from starlette.convertors import Convertor, register_url_convertor
 from starlette.requests import ClientDisconnect
@@ -31,6 +31,7 @@ class _ModelName(Convertor[str]):
 register_url_convertor("model", _ModelName())
 MODEL = "/v2/models/{name:model}"
 VERSION = MODEL + "/versions/{version}"
+_EXAMPLES = {"name": "shift", "version": "1"}
 
 _WATCH_AFTER = 0.05
 """Most calls are over sooner, and are spared the cost of a task that watches their connection."""
@@ -44,7 +45,8 @@ def model_route(router: APIRouter, method: str, tail: str, **options: Any) -> Ca
     def register(endpoint: Endpoint) -> Endpoint:
         for path, names in ((MODEL, ["name"]), (VERSION, ["name", "version"])):
             parameters = [
-                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}} for name in names
+                {"name": name, "in": "path", "required": True, "schema": {"type": "string"}, "example": _EXAMPLES[name]}
+                for name in names
             ]
             described = {
                 **options,
@@ -62,6 +64,11 @@ def takes(schema: type[BaseModel], example: dict[str, Any], required: bool = Fal
     described = schema.model_json_schema(ref_template="#/components/schemas/{model}")
     content = {"application/json": {"schema": described, "example": example}}
     return {"requestBody": {"required": required, "content": content}}
+
+
+def prefilled(example: str) -> Any:
+    """Return the annotation of a path parameter that the OpenAPI page fills in."""
+    return Path(openapi_examples={example: {"value": example}})
 
 
 def core_of(request: Request) -> Core:

@@ -2,6 +2,7 @@
 
 import asyncio
 from pathlib import Path
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse, PlainTextResponse
@@ -18,7 +19,7 @@ from twinfer.service.jobs import BUNDLE
 from twinfer.service.models.model import Model
 from twinfer.service.results import bundles
 from twinfer.service.results.drawing import draw_faults
-from twinfer.service.schemas.jobs import Job, JobList, TriageOptions, TriageRequest
+from twinfer.service.schemas.jobs import Job, JobList, TriageOptions, TriageRequest, describe_request
 from twinfer.service.schemas.results import Drawings
 
 router = APIRouter(tags=["Triage"])
@@ -26,7 +27,7 @@ router = APIRouter(tags=["Triage"])
 _DRAWINGS = "graph.json"
 
 
-@model_route(router, "POST", "/triage", status_code=202, openapi_extra=takes(TriageRequest, {"devices": ["GPU"]}, True))
+@model_route(router, "POST", "/triage", status_code=202, openapi_extra=takes(TriageRequest, {"devices": ["CPU"]}, True))
 async def start_triage(request: Request) -> Job:
     """Start a job that finds the layers at fault on one device, explains the fault and shrinks it to a reproducer."""
     body, model = await body_of(request), await model_of(request)
@@ -38,10 +39,10 @@ def _submit(core: Core, model: Model, body: bodies.Body, json_length: str | None
     asked = documents.parse(text, TriageRequest)
     asked = asked.model_copy(update={"timeout": asked.timeout or DEFAULT_TIMEOUT})
     wanted = decode_request(asked, payload, model, core.settings.timeout)
-    return submit_triage(core, model, wanted, asked)
+    return submit_triage(core, model, wanted, asked, **describe_request(asked))
 
 
-def submit_triage(core: Core, model: Model, wanted: DiffRequest, asked: TriageOptions) -> Job:
+def submit_triage(core: Core, model: Model, wanted: DiffRequest, asked: TriageOptions, **about: Any) -> Job:
     # What is wrong with the request is refused now, and does not become a failed job.
     device_of(wanted)
     wanted.given(model.signature)
@@ -63,18 +64,29 @@ def submit_triage(core: Core, model: Model, wanted: DiffRequest, asked: TriageOp
         (folder / _DRAWINGS).write_text(draw_faults(graph, result.faults).model_dump_json(), encoding="utf-8")
         return result
 
-    return core.jobs.submit(model.name, model.version, wanted.devices[0], work)
+    return core.jobs.submit(model.name, model.version, wanted.devices[0], work, model_stamp=model.stamp, **about)
+
+
+def _check_model(core: Core, job: Job) -> Job:
+    """Return the job, saying whether its model's name and version still stand for the same files."""
+    if job.model_stamp is None or not core.ready:
+        return job
+    entry = core.repository.entries.get(job.model_name or "")
+    version = entry.found.versions.get(int(job.model_version or 0)) if entry else None
+    return job.model_copy(update={"model_is_current": version is not None and version.stamp == job.model_stamp})
 
 
 @router.get("/v2/jobs")
 def list_jobs(request: Request) -> JobList:
     """List the jobs, newest first."""
-    return JobList(jobs=core_of(request).jobs.all())
+    core = core_of(request)
+    return JobList(jobs=[_check_model(core, job) for job in core.jobs.all()])
 
 
 @router.get("/v2/jobs/{id}")
 def get_job(request: Request, id: str) -> Job:
-    return core_of(request).jobs.get(id)
+    core = core_of(request)
+    return _check_model(core, core.jobs.get(id))
 
 
 @router.post("/v2/jobs/{id}/cancel")

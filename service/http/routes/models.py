@@ -1,11 +1,11 @@
 """Uploading, describing and deleting models."""
 
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Request
 
 from twinfer.service.http import bodies, upload_form
-from twinfer.service.http.routes.common import ADMIN, MODEL, core_of, model_of, model_route
+from twinfer.service.http.routes.common import ADMIN, MODEL, VERSION, core_of, model_of, model_route, prefilled
 from twinfer.service.models import describe
 from twinfer.service.schemas.models import ModelList, ModelMetadata, ModelReady, ModelSummary
 
@@ -38,7 +38,7 @@ async def list_models(request: Request) -> ModelList:
     dependencies=ADMIN,
     openapi_extra={"requestBody": {"required": True, "content": {"multipart/form-data": {"schema": _FORM}}}},
 )
-async def upload(name: str, request: Request) -> ModelMetadata:
+async def upload(name: Annotated[str, prefilled("mine")], request: Request) -> ModelMetadata:
     """Add the model's next version. It is checked first, and safe on disk by the time of the reply."""
     core = core_of(request)
     limit = core.settings.max_upload
@@ -72,6 +72,13 @@ async def delete(name: str, request: Request) -> dict[str, str]:
     """Remove every version from the disk, and free the model's memory."""
     await core_of(request).repository.delete(name)
     return {"deleted": name}
+
+
+@router.delete(VERSION, dependencies=ADMIN)
+async def delete_version(name: str, version: str, request: Request) -> dict[str, str]:
+    """Remove one version from the disk, whether it is served or not. The newest of the others takes over."""
+    await core_of(request).repository.delete_version(name, version)
+    return {"deleted": name, "version": version}
 
 
 @model_route(router, "GET", "/ready")

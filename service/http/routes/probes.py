@@ -21,7 +21,11 @@ router = APIRouter(tags=["Probe"])
 _TIMEOUT = 60.0
 
 
-@router.post("/v2/probe", status_code=202, openapi_extra=takes(ProbeRequest, {"device": "GPU", "ops": ["Add"]}, True))
+@router.post(
+    "/v2/probe",
+    status_code=202,
+    openapi_extra=takes(ProbeRequest, {"device": "CPU", "ops": ["Add"], "types": ["i64"]}, True),
+)
 async def start_probe(request: Request) -> Job:
     """Start a job that runs each op's samples on one device, and shrinks what fails to reproducers."""
     return await asyncio.to_thread(_submit, core_of(request), await document_of(request, ProbeRequest))
@@ -48,7 +52,7 @@ def _submit(core: Core, asked: ProbeRequest) -> Job:
         )
         return report.verdict
 
-    return core.jobs.submit(None, None, asked.device, work, "probe")
+    return core.jobs.submit(None, None, asked.device, work, "probe", request=asked.model_dump(exclude_unset=True))
 
 
 @router.get("/v2/jobs/{id}/probe", response_model=ProbeReport)

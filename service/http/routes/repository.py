@@ -1,11 +1,11 @@
 """Triton's repository extension, and OpenVINO Model Server's routes for its configuration."""
 
 import asyncio
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Request, Response
 
-from twinfer.service.http.routes.common import ADMIN, core_of, document_of, takes
+from twinfer.service.http.routes.common import ADMIN, core_of, document_of, prefilled, takes
 from twinfer.service.models import describe
 from twinfer.service.models.loading import load_model
 from twinfer.service.schemas.models import IndexEntry, IndexRequest, LoadRequest, ModelMetadata
@@ -22,7 +22,7 @@ async def index(request: Request) -> list[IndexEntry]:
 
 
 @router.post("/v2/repository/models/{name:model}/load", dependencies=ADMIN, openapi_extra=takes(LoadRequest, {}))
-async def load(name: str, request: Request) -> ModelMetadata:
+async def load(name: Annotated[str, prefilled("shift")], request: Request) -> ModelMetadata:
     """Serve a model that was unloaded, or with other options. Files that come with it are stored as new versions."""
     core, parameters = core_of(request), (await document_of(request, LoadRequest)).parameters
     return await load_model(core.repository, core.store, name, parameters.config, parameters.model_extra or {})

@@ -8,9 +8,10 @@ from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from twinfer.service.dataplane.metadata import describe_server
-from twinfer.service.errors import UnavailableError
+from twinfer.service.errors import ForbiddenError, UnavailableError
+from twinfer.service.http import bodies
 from twinfer.service.http.routes.common import core_of
-from twinfer.service.schemas.models import Device, Devices, Health, ServerMetadata
+from twinfer.service.schemas.models import Access, Device, Devices, Health, ServerMetadata
 
 router = APIRouter(tags=["Server"])
 
@@ -32,6 +33,18 @@ async def ready(request: Request) -> Health:
 @router.get("/v2")
 async def server_metadata() -> ServerMetadata:
     return describe_server()
+
+
+@router.get("/v2/access")
+async def access(request: Request) -> Access:
+    """Say what this key may do and send, so that a client can know before it sends a large file."""
+    core = core_of(request)
+    try:
+        core.keys.require_admin(request.scope[bodies.HEADERS])
+        is_admin = True
+    except ForbiddenError:
+        is_admin = False
+    return Access(admin=is_admin, max_upload=core.settings.max_upload, max_body=core.settings.max_body)
 
 
 @router.get("/v2/devices")

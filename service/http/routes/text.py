@@ -3,7 +3,7 @@
 import asyncio
 import base64
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Request, Response
 
@@ -13,7 +13,7 @@ from twinfer.service.dataplane.offload import offload_if_large
 from twinfer.service.errors import NotFoundError
 from twinfer.service.http import bodies
 from twinfer.service.http.completions import ChatCompletion, Completion, TextCompletion, describe_run
-from twinfer.service.http.routes.common import Endpoint, WhileConnected, body_of, core_of, takes
+from twinfer.service.http.routes.common import Endpoint, WhileConnected, body_of, core_of, prefilled, takes
 from twinfer.service.http.routes.event_stream import EventStream
 from twinfer.service.schemas import text as schemas
 
@@ -35,7 +35,7 @@ def _route(
                 endpoint,
                 methods=["POST" if schema else "GET"],
                 operation_id=f"{endpoint.__name__}_{prefix}",
-                openapi_extra=takes(schema, {"model": "mine", **example}, required=True) if schema else None,
+                openapi_extra=takes(schema, example, required=True) if schema else None,
             )
         return endpoint
 
@@ -54,20 +54,20 @@ async def _answer(request: Request, completion: Completion) -> Response:
         return bodies.reply(await completion.reply())
 
 
-@_route("/chat/completions", schemas.ChatRequest, messages=[{"role": "user", "content": "Why is the sky blue?"}])
+@_route("/chat/completions", schemas.ChatRequest, model="parrot", messages=[{"role": "user", "content": "Hello!"}])
 async def chat(request: Request) -> Response:
     """Generate the assistant's next message. With `stream`, the reply is server-sent events."""
     return await _answer(request, ChatCompletion(core_of(request).text, await _read(request, schemas.ChatRequest)))
 
 
-@_route("/completions", schemas.CompletionRequest, prompt="Once upon a time")
+@_route("/completions", schemas.CompletionRequest, model="parrot", prompt="Once upon a time")
 async def complete(request: Request) -> Response:
     """Continue a text, with no chat template. With `stream`, the reply is server-sent events."""
     asked = await _read(request, schemas.CompletionRequest)
     return await _answer(request, TextCompletion(core_of(request).text, asked))
 
 
-@_route("/embeddings", schemas.EmbeddingsRequest, input=["A cat sleeps."])
+@_route("/embeddings", schemas.EmbeddingsRequest, model="letter-counts", input=["A cat sleeps."])
 async def embed(request: Request) -> Response:
     """Return a vector of unit length for each text."""
     plane = core_of(request).text
@@ -89,7 +89,7 @@ async def embed(request: Request) -> Response:
     return await offload_if_large(len(vectors) * size, bodies.reply, reply)
 
 
-@_route("/rerank", schemas.RerankRequest, query="Where is the cat?", documents=["A cat sleeps.", "Rates rose."])
+@_route("/rerank", schemas.RerankRequest, model="letter-overlap", query="cat", documents=["A cat.", "Prices rose."])
 async def rerank(request: Request) -> Response:
     """Order documents by their relevance to a query, the best first."""
     plane = core_of(request).text
@@ -115,7 +115,7 @@ async def list_text_models(request: Request) -> Response:
 
 
 @_route("/models/{name:path}")
-async def describe_text_model(request: Request, name: str) -> Response:
+async def describe_text_model(request: Request, name: Annotated[str, prefilled("parrot")]) -> Response:
     """Describe one model that takes text."""
     for model in await _describe_models(request):
         if model["id"] == name:
