@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,11 +11,15 @@ import numpy as np
 from twinfer.runtime.boundary import Parameter
 from twinfer.runtime.deadline import WatchedDeadline, check_deadline
 from twinfer.runtime.devices.base import Device, DeviceInfo, Executable, Outcome, Progress, State
+from twinfer.runtime.devices.deferred_weights import apply_by_rows, read_whole
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Graph, Node, Port, Value
 from twinfer.runtime.interpreter import HostTensor, blame_layer, copy_array, run_reference
 from twinfer.runtime.op import Held, Op, as_list
 from twinfer.runtime.passes.pipeline import Capabilities, run_passes
+
+Adjust = Callable[[Node, int, Held], Held]
+"""It gives what a layer takes in place of its operand at this position."""
 
 
 @dataclass
@@ -30,22 +34,33 @@ class ReferenceMachine:
     def apply(self, op: Op, *inputs: Held, fixed: Sequence[int] = ()) -> list[Held]:
         check_deadline(self.deadline)
         with WatchedDeadline(self.deadline):
-            return as_list(op.drive(self, *inputs)) if op.reference is None else [*run_reference(op, inputs)]
+            if result := apply_by_rows(op, inputs):
+                return [result]
+            operands = [read_whole(held) for held in inputs]
+            return as_list(op.drive(self, *operands)) if op.reference is None else [*run_reference(op, operands)]
 
-    def call(self, graph: Graph, *inputs: Held) -> list[Held]:
+    def call(self, graph: Graph, *inputs: Held, adjust: Adjust | None = None) -> list[Held]:
+        wanted = {port.value for port in graph.outputs}
+        results = {value: held for value, held in self.walk(graph, inputs, adjust) if value in wanted}
+        return [read_whole(results[port.value]) for port in graph.outputs]
+
+    def walk(self, graph: Graph, inputs: Sequence[Held], adjust: Adjust | None = None) -> Iterator[tuple[Value, Held]]:
+        """Yield each value as it is computed. None is kept once its last user has run."""
         check_deadline(self.deadline)
         values = {port.value: held for port, held in zip(graph.inputs, inputs, strict=True)}
-        last_user: dict[Value, Node | None] = {value: node for node in graph.nodes for value in node.inputs}
-        last_user.update((port.value, None) for port in graph.outputs)
+        last_user = {value: node for node in graph.nodes for value in node.inputs}
+        yield from list(values.items())
         for node in graph.nodes:
-            if not isinstance(node.op, Parameter):
-                with blame_layer(node):
-                    results = self.apply(node.op, *(values[value] for value in node.inputs))
-                values.update(zip(node.outputs, results, strict=True))
-            for value in node.inputs:
-                if last_user[value] is node:
+            if isinstance(node.op, Parameter):
+                continue
+            operands = [adjust(node, n, values[x]) if adjust else values[x] for n, x in enumerate(node.inputs)]
+            with blame_layer(node):
+                results = dict(zip(node.outputs, self.apply(node.op, *operands), strict=True))
+            yield from results.items()
+            values.update(results)
+            for value in (*node.inputs, *results):
+                if last_user.get(value, node) is node:
                     values.pop(value, None)
-        return [values[port.value] for port in graph.outputs]
 
     def inputs_of(self, graph: Graph, arrays: Sequence[np.ndarray]) -> list[Held]:
         return [self.hold(array, port.value.dtype) for port, array in zip(graph.inputs, arrays, strict=True)]

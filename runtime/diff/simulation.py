@@ -17,6 +17,7 @@ from twinfer.runtime.diff.noise import HALVES, varying
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Graph, Node, Value
 from twinfer.runtime.op import Op, Operand, op
+from twinfer.runtime.ops.elementwise.base import Elementwise
 from twinfer.runtime.ops.elementwise.conversion import Convert
 from twinfer.runtime.passes.pipeline import Capabilities, run_passes
 from twinfer.runtime.shapes import Shape
@@ -115,7 +116,7 @@ class _Perturbation(Op):
 
 
 @op()
-class _Round(_Perturbation):
+class _Round(_Perturbation, Elementwise):
     """Rounds floats to a narrower type's grid, stretched by a scale. Values that the type holds stay exact."""
 
     narrow: DType

@@ -123,25 +123,33 @@ class WeightsWriter:
     """This writer appends constants to a bin, and stores equal bytes once."""
 
     _ALIGNMENT = 8
+    _SAMPLED = 1 << 14
+    """About this many bytes of a large constant are hashed, as hashing them all takes longer than writing them."""
+    _COMPARED = 8
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._offsets: dict[bytes, int] = {}
+        self._written: dict[tuple[int, bytes], list[tuple[np.ndarray, int]]] = {}
+        """These are the bytes so far with their offsets, by their length and a digest of a sample of them."""
 
     def add(self, constant: Constant) -> dict[str, str]:
         """Append a constant, and return the attributes of its <data>."""
         is_text = constant.element_type is DType.string
-        data = _encode_strings(constant.data) if is_text else np.ascontiguousarray(constant.data).data
-        digest = hashlib.sha256(data).digest()
-        if digest not in self._offsets:
+        data = np.frombuffer(
+            _encode_strings(constant.data) if is_text else np.ascontiguousarray(constant.data), np.uint8
+        )
+        sample = data[:: len(data) // self._SAMPLED | 1].tobytes()
+        alike = self._written.setdefault((len(data), hashlib.sha256(sample).digest()), [])
+        offset = next((at for other, at in alike[-self._COMPARED :] if np.array_equal(other, data)), None)
+        if offset is None:
             self._file.write(bytes(-self._file.tell() % self._ALIGNMENT))
-            self._offsets[digest] = self._file.tell()
+            alike.append((data, offset := self._file.tell()))
             # OpenVINO cannot read even an empty constant from an empty bin.
-            self._file.write(data if len(data) or self._file.tell() else bytes(1))
+            self._file.write(data.data if len(data) or offset else bytes(1))
         return {
             "element_type": str(constant.element_type),
             "shape": attributes.shape_text(constant.shape),
-            "offset": str(self._offsets[digest]),
+            "offset": str(offset),
             "size": str(len(data)),
         }
 

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from twinfer.runtime.devices.reference import ReferenceMachine
+from twinfer.runtime.devices.reference import Adjust, ReferenceMachine
 from twinfer.runtime.errors import OperandError, TwinferError
 from twinfer.runtime.graph import ControlFlowOp, Graph, Node
 from twinfer.runtime.op import Held
@@ -64,8 +64,8 @@ class _Recorder(ReferenceMachine):
         super().__init__({}, deadline)
         self.calls: dict[Graph, tuple[list[ReferenceCall], deque[ReferenceCall]]] = {}
 
-    def call(self, graph: Graph, *inputs: Held) -> list[Held]:
-        results = ReferenceMachine(self.state, self.deadline).call(graph, *inputs)
+    def call(self, graph: Graph, *inputs: Held, adjust: Adjust | None = None) -> list[Held]:
+        results = ReferenceMachine(self.state, self.deadline).call(graph, *inputs, adjust=adjust)
         first, last = self.calls.setdefault(graph, ([], deque(maxlen=_ITERATIONS_KEPT)))
         call = ReferenceCall([held.array() for held in inputs], [held.array() for held in results])
         (first if len(first) < _ITERATIONS_KEPT else last).append(call)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
 import ml_dtypes
@@ -17,6 +17,7 @@ from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import ControlFlowOp, Graph, Node, Value
 from twinfer.runtime.triage.case import ReferenceCase
 from twinfer.runtime.triage.ddmin import ddmin
+from twinfer.runtime.triage.recording import RecordedCall
 from twinfer.runtime.triage.result import Fault
 from twinfer.runtime.triage.trials import BudgetError, Failure
 
@@ -117,7 +118,7 @@ def _word(damage: float) -> str:
     return "with NaNs or infinities" if math.isinf(damage) else f"{damage:.0%} wrong"
 
 
-def find_first_overflow(layers: Sequence[Node], values: Mapping[Value, np.ndarray], precision: str) -> str | None:
+def find_first_overflow(layers: Sequence[Node], values: RecordedCall, precision: str) -> str | None:
     """Return the first of these layers, or of those that feed them, whose right values the precision cannot hold."""
     limit = float(ml_dtypes.finfo(DType[precision].numpy).max)
     for value in (value for node in layers for value in (*node.inputs, *node.outputs)):

@@ -8,11 +8,10 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from functools import cache
+from itertools import islice
 
 import numpy as np
 
-from twinfer.runtime.boundary import Parameter
 from twinfer.runtime.devices.base import State
 from twinfer.runtime.devices.reference import ReferenceMachine
 from twinfer.runtime.diff import noise
@@ -21,8 +20,9 @@ from twinfer.runtime.diff.compare import mismatches
 from twinfer.runtime.diff.deviation import rms
 from twinfer.runtime.diff.simulation import Rounding, round_to
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.errors import OperandError, TwinferError
-from twinfer.runtime.graph import Node, Value
+from twinfer.runtime.errors import TwinferError
+from twinfer.runtime.graph import Graph, Node
+from twinfer.runtime.interpreter import HostTensor
 from twinfer.runtime.op import Held
 from twinfer.runtime.traits import Trait
 from twinfer.runtime.triage.case import ReferenceCase
@@ -42,13 +42,7 @@ def is_rounding(failure: Failure) -> bool:
 def find_unexplained(failure: Failure) -> Mismatch | None:
     """Return the first mismatch that rounding does not account for."""
     case, precision = failure.case, failure.precision
-    run_to = cache(lambda call: list(_nudged_runs(case, case.list_inputs(call), precision)))
-
-    def nudged(call: int) -> list[list[np.ndarray]]:
-        if case.shares_state:
-            return [run[call] for run in run_to(failure.mismatches[-1].call)]
-        return [run[0] for run in run_to(call)]
-
+    nudged = _NudgedRuns(case, precision)
     for mismatch in failure.mismatches:
         if mismatch.comparison.disagreement:
             return mismatch
@@ -56,7 +50,7 @@ def find_unexplained(failure: Failure) -> Mismatch | None:
         # This is not the mismatch's own bound, as a caller's tolerance may be tighter than any device can meet.
         bound = case.bound(mismatch.call, mismatch.output, actual, precision, generous=True)
         if (wrong := mismatches(actual, expected, bound)).any():
-            others = [run[mismatch.output] for run in nudged(mismatch.call)]
+            others = [run[mismatch.output] for run in nudged.list_outputs(mismatch.call)]
             others = [other for other in others if other.shape == expected.shape]
             if not _is_within_reach(actual, expected, wrong, others, is_measured=isinstance(bound, MeasuredNoise)):
                 return mismatch
@@ -103,42 +97,49 @@ def _distance(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return np.where(same, 0, np.nan_to_num(np.abs(x - y), nan=np.inf, posinf=np.inf))
 
 
-def _nudged_runs(
-    case: ReferenceCase, calls: Sequence[Sequence[np.ndarray]], precision: str | None
-) -> Iterator[list[list[np.ndarray]]]:
-    """Yield runs in opposite pairs, so that a value beside a threshold crosses it in one run or the other."""
-    for seed in range(2):
-        for direction in (1, -1):
-            with contextlib.suppress(TwinferError, OperandError), np.errstate(all="ignore"):
-                rng, state, level = np.random.default_rng(seed), State(), noise.precision_level(precision)
-                yield [_run(case, inputs, state, rng, direction, level) for inputs in calls]
+class _NudgedRuns:
+    """The runs come in opposite pairs, so that a value beside a threshold crosses it in one run or the other."""
+
+    def __init__(self, case: ReferenceCase, precision: str | None) -> None:
+        self._case, self._level = case, noise.precision_level(precision)
+        self._runs: list[Iterator[list[np.ndarray]]] = []
+        self._call = -1
+        self._outputs: list[list[np.ndarray]] = []
+
+    def list_outputs(self, call: int) -> list[list[np.ndarray]]:
+        """Return a call's outputs in each run that gets that far. No later call is asked for before an earlier one."""
+        if call != self._call:
+            case = self._case
+            if not (case.shares_state and self._runs):
+                calls = [each.inputs for each in (case.calls if case.shares_state else [case.calls[call]])]
+                self._runs = [_nudge(case.graph, calls, seed, way, self._level) for seed in (0, 1) for way in (1, -1)]
+            skipped = call - self._call - 1 if case.shares_state else 0
+            self._outputs = [outputs for run in self._runs for outputs in islice(run, skipped, skipped + 1)]
+            self._call = call
+        return self._outputs
 
 
-def _run(
-    case: ReferenceCase,
-    inputs: Sequence[np.ndarray],
-    state: State,
-    rng: np.random.Generator,
-    direction: int,
-    level: float,
-) -> list[np.ndarray]:
-    graph, machine = case.graph, ReferenceMachine(state)
-    live = noise.varying(graph)
-    held = dict(zip((port.value for port in graph.inputs), machine.inputs_of(graph, inputs), strict=True))
+def _nudge(
+    graph: Graph, calls: Sequence[Sequence[np.ndarray]], seed: int, direction: int, level: float
+) -> Iterator[list[np.ndarray]]:
+    """Yield the outputs of calls that share one state, in which every operand that may be rounded is a little off."""
+    rng, state, live = np.random.default_rng(seed), State(), noise.varying(graph)
 
-    def operand(node: Node, position: int, value: Value) -> Held:
-        traits = node.op.traits
+    def adjust(node: Node, position: int, held: Held) -> Held:
+        value, traits = node.inputs[position], node.op.traits
         rounds = node.op.widens and Trait.EXACT not in traits and (position == 0 or Trait.ALL_DATA in traits)
         is_data = value.node in live or (node in live and Trait.ADDS in traits)
         if not value.dtype.is_float or not is_data or not (rounds or (level and value.dtype.bits > 16)):
-            return held[value]
-        array = held[value].array().astype(np.float64)
+            return held
+        array = held.array().astype(np.float64)
         size = max(level, min(noise.level_of(value.dtype), noise.level_of(DType.bf16))) * _NUDGE
         shares = rng.uniform(-0.5, 0.5, array.shape)
-        return machine.hold(array * (1 + direction * size * (shares + np.copysign(0.5, shares))), value.dtype)
+        nudged = array * (1 + direction * size * (shares + np.copysign(0.5, shares)))
+        return HostTensor(value.dtype.cast(nudged), value.dtype)
 
-    for node in graph.nodes:
-        if not isinstance(node.op, Parameter):
-            results = machine.apply(node.op, *(operand(node, *pair) for pair in enumerate(node.inputs)))
-            held.update(zip(node.outputs, results, strict=True))
-    return [held[port.value].array() for port in graph.outputs]
+    with contextlib.suppress(TwinferError):
+        for inputs in calls:
+            machine = ReferenceMachine(state)
+            with np.errstate(all="ignore"):
+                results = machine.call(graph, *machine.inputs_of(graph, inputs), adjust=adjust)
+            yield [held.array() for held in results]

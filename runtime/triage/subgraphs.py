@@ -8,6 +8,7 @@ state that the baseline had.
 
 from __future__ import annotations
 
+import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -16,14 +17,17 @@ import numpy as np
 
 from twinfer.runtime.analysis.shape_inference import infer
 from twinfer.runtime.boundary import Constant, Parameter, constant, parameter
-from twinfer.runtime.devices.base import State
-from twinfer.runtime.devices.reference import evaluate
 from twinfer.runtime.diff.noise import varying
 from twinfer.runtime.diff.variables import variable_of
+from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import DeclaredShape, Extent, Graph, Node, Port, Value
 from twinfer.runtime.interpreter import HostTensor, run_reference
+from twinfer.runtime.ir.mapping import map_file
 from twinfer.runtime.traits import Trait
 from twinfer.runtime.triage.case import ReferenceCall, ReferenceCase, is_layer
+from twinfer.runtime.triage.recording import find_fixed, record_calls
+
+_MAPPED_ABOVE = 1 << 20
 
 
 class SubgraphExtractor:
@@ -34,26 +38,16 @@ class SubgraphExtractor:
         self.position = order | {sink: order[sink.inputs[0].node] + 0.5 for sink in graph.sinks}
         self._partners: dict[str | None, list[Node]] = defaultdict(list)
         self.users: dict[Value, list[Node]] = defaultdict(list)
-        self._fixed: set[Node] = set()
+        self._fixed = find_fixed(graph)
         for node in graph.nodes:
             if (variable := variable_of(node)) is not None:
                 self._partners[variable].append(node)
             for value in node.inputs:
                 self.users[value].append(node)
-            if (
-                node.op.foldable
-                and not isinstance(node.op, Parameter)
-                and all(v.node in self._fixed for v in node.inputs)
-            ):
-                self._fixed.add(node)
         self._inferred, self._varying = infer(graph), varying(graph)
         self._results = {port.value for port in graph.outputs}
-        self.values: list[dict[Value, np.ndarray]] = []
-        """This holds, for each call, the reference's value of everything."""
-        state, weights = State(), dict[Value, np.ndarray]()
-        for inputs in calls:
-            self.values.append(evaluate(graph, inputs, deadline, state) | weights)
-            weights = weights or {value: self.values[0][value] for node in self._fixed for value in node.outputs}
+        self.values = record_calls(graph, calls, self._fixed, deadline)
+        """This gives, for each call, the reference's value of everything."""
 
     def whole(self, is_model: bool = False) -> ReferenceCase:
         return self.replay(self.graph, is_model)
@@ -155,10 +149,13 @@ class SubgraphExtractor:
         return not inside.issuperset(users)
 
     def _stand_in(self, value: Value, fed: Value) -> Value:
-        node, arrays = value.node, [values[fed] for values in self.values]
+        node = value.node
         if isinstance(node.op, Constant) or (isinstance(node.op, Parameter) and fed == value):
             return value
         name = f"{node.name}:{value.port}" + "/quantised" * (fed != value)
+        if fed.node in self._fixed:
+            return _map_constant(name, self.values[0][fed], value.dtype)
+        arrays = [values[fed] for values in self.values]
         if node not in self._varying and all(np.array_equal(arrays[0], other) for other in arrays[1:]):
             return constant(name, arrays[0], value.dtype)
         return parameter(name, value.dtype, self._shape(fed, arrays))
@@ -194,3 +191,14 @@ class SubgraphExtractor:
 
     def _sort(self, nodes: Iterable[Node]) -> list[Node]:
         return sorted(nodes, key=self.position.__getitem__)
+
+
+def _map_constant(name: str, array: np.ndarray, dtype: DType) -> Value:
+    """Return a constant whose bytes, if they are many, are in a file. Each fault that is found keeps its cut."""
+    op = Constant.of(array, dtype)
+    if dtype is not DType.string and op.data.nbytes > _MAPPED_ABOVE:
+        with tempfile.TemporaryFile(prefix="twinfer-") as file:
+            file.write(op.data.data)
+            file.flush()
+            op = replace(op, data=map_file(file))
+    return Value(Node(name, op))

@@ -21,6 +21,7 @@ class _Conversion(Op):
     """A conversion has nothing to compute, as every op's results are rounded to their declared type."""
 
     types = (*PLAIN, *NARROW)
+    widens = False
     choices = (
         "Floats round to nearest, ties to even. Integers wrap. "
         "A float becomes an integer by dropping its fraction and saturating, with NaN as 0. "
