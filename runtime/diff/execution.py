@@ -6,6 +6,7 @@ import contextlib
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -65,6 +66,10 @@ class Trace:
 
 Inspect = Callable[[DeviceResult, StepOutputs], None]
 """It is shown each run of the steps, as they are too many to keep."""
+RunStep = Callable[[list[np.ndarray], int], list[np.ndarray]]
+"""It runs one step of a sequence, given its inputs and its number. Step 0 starts from fresh state."""
+Sequel = Callable[[StepOutputs, RunStep], None]
+"""It is shown the first run of the steps, and may make further calls while the model is still loaded."""
 
 
 @dataclass(frozen=True)
@@ -82,13 +87,18 @@ class DeviceRunner:
         calls: Calls | StepPlan,
         repeat: int = 1,
         inspect: Inspect | None = None,
+        sequel: Sequel | None = None,
     ) -> Trace:
         """Make the calls, or let the device settle a plan's. Raise InputError if the reference refuses the inputs."""
         trace = Trace(DeviceResult(name, "ok", options=dict(device.options)))
         try:
             self._announce(name, "starting")
             with self.workers.lease(device) as worker:
-                self._repeat(_Session(self, worker, name, device, model), trace, calls, repeat, inspect)
+                session = _Session(self, worker, name, device, model)
+                self._repeat(session, trace, calls, repeat, inspect)
+                if sequel:
+                    sequel(trace.steps, partial(session.call, shares_state=True))
+                worker.unload(model, thorough=session.spent > 1)
         except _RefusedError as refused:
             raise refused.error from None
         except TwinferError as error:
@@ -124,7 +134,6 @@ class DeviceRunner:
             session.replay(calls, outputs := [])
             varies = varies or not are_identical(outputs, trace.steps)
             trace.result = replace(trace.result, repeats=trace.result.repeats + 1)
-        worker.unload(session.model, thorough=session.spent > 1)
         trace.result = replace(
             trace.result, fallback_layers=session.fallback_layers, seconds=session.seconds, varies=varies
         )
@@ -156,13 +165,13 @@ class _Session:
 
     def replay(self, calls: Calls, outputs: StepOutputs) -> None:
         for inputs in calls:
-            outputs.append(self._call(inputs, len(outputs), self.runner.is_stateful and len(calls) > 1))
+            outputs.append(self.call(inputs, len(outputs), self.runner.is_stateful and len(calls) > 1))
 
     def settle(self, plan: StepPlan, outputs: StepOutputs) -> None:
         inputs: list[np.ndarray] | None = plan.calls[0]
         while inputs is not None:
             try:
-                outputs.append(self._call(inputs, len(outputs), self.runner.is_stateful))
+                outputs.append(self.call(inputs, len(outputs), self.runner.is_stateful))
             except InputError as error:
                 if self.device.name != REFERENCE and not plan.may_stop_at(len(outputs)):
                     raise
@@ -173,7 +182,7 @@ class _Session:
             except TwinferError as error:
                 raise _RefusedError(error) from None
 
-    def _call(self, inputs: list[np.ndarray], step: int, shares_state: bool) -> list[np.ndarray]:
+    def call(self, inputs: list[np.ndarray], step: int, shares_state: bool) -> list[np.ndarray]:
         def progress(what: str, done: int, total: int) -> None:
             if self.runner.progress:
                 self.runner.progress(f"{self.name}: {what}", done, total)

@@ -59,7 +59,7 @@ def add_figures(
         comparison,
         top1_agreement=_measure_agreement(got, want, 1),
         top5_agreement=_measure_agreement(got, want, _TOP) if want.shape[1] > _TOP else None,
-        kl_divergence=_measure_divergence(got, want),
+        kl_divergence=measure_divergence(got, want),
     )
 
 
@@ -76,7 +76,7 @@ def _measure_agreement(got: np.ndarray, want: np.ndarray, count: int) -> float:
     return float(np.mean(np.take_along_axis(want, chosen, 1) >= least))
 
 
-def _measure_divergence(got: np.ndarray, want: np.ndarray) -> float | None:
+def measure_divergence(got: np.ndarray, want: np.ndarray) -> float | None:
     """Return the mean KL divergence of rows of logits, or of probabilities. It is None where it is infinite."""
     with np.errstate(all="ignore"):
         if (want >= 0).all() and np.allclose(want.sum(1), 1, atol=1e-2):

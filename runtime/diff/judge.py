@@ -11,9 +11,9 @@ import numpy as np
 from twinfer.runtime.diff import noise
 from twinfer.runtime.diff.bounds import Bound, Tolerance
 from twinfer.runtime.diff.calibration import Calibration
-from twinfer.runtime.diff.compare import agree, compare
+from twinfer.runtime.diff.compare import Comparison, agree, compare
 from twinfer.runtime.diff.figures import add_figures, holds_scores
-from twinfer.runtime.diff.report import DeviceResult
+from twinfer.runtime.diff.report import DeviceResult, StepAgreement
 from twinfer.runtime.diff.simulation import Rounding
 from twinfer.runtime.errors import InputError
 from twinfer.runtime.graph import Graph
@@ -34,7 +34,7 @@ class Judge:
 
     def judge(self, result: DeviceResult, baseline: DeviceResult) -> DeviceResult:
         """Return the result with a comparison for each of the baseline's outputs."""
-        bounds = {name: self._bound(name, result, baseline) for name in baseline.outputs}
+        bounds = {name: self.bound(name, result, baseline) for name in baseline.outputs}
         comparisons = []
         for name, bound in bounds.items():
             sides = result.outputs[name], baseline.outputs[name]
@@ -45,9 +45,17 @@ class Judge:
 
     def agrees(self, result: DeviceResult, baseline: DeviceResult, names: Sequence[str]) -> bool:
         """Tell whether these outputs of the result match the baseline's."""
-        return all(agree(result.outputs[n], baseline.outputs[n], self._bound(n, result, baseline)) for n in names)
+        return all(agree(result.outputs[n], baseline.outputs[n], self.bound(n, result, baseline)) for n in names)
 
-    def _bound(self, name: str, result: DeviceResult, baseline: DeviceResult) -> Bound:
+    def measure(self, result: DeviceResult, baseline: DeviceResult) -> StepAgreement:
+        """Return in brief how the result agrees with the baseline."""
+        bounds = {name: self.bound(name, result, baseline) for name in baseline.outputs}
+        found = [compare(name, result.outputs[name], baseline.outputs[name], bounds[name]) for name in bounds]
+        worst = max(found, key=lambda c: (not c.match, c.relative_error or 0), default=Comparison("", True, 0, 0))
+        return StepAgreement(result.step, worst.match, worst.relative_error, worst.healthy_error)
+
+    def bound(self, name: str, result: DeviceResult, baseline: DeviceResult) -> Bound:
+        """Return the bound that one output of the result is held to."""
         if self._tolerance:
             return self._tolerance
         coarsest = max(result.precision, baseline.precision, key=noise.precision_level)

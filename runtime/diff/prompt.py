@@ -2,19 +2,100 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from twinfer.runtime.analysis.signature import Signature
+from twinfer.runtime.diff.report import PromptSummary
 from twinfer.runtime.diff.request import MAX_STEPS, DiffRequest, Step, Tensors
 from twinfer.runtime.diff.steps import DEFAULT_STEPS
-from twinfer.runtime.errors import InputError, ModelError
-from twinfer.runtime.generation.engine import Generation
-from twinfer.runtime.generation.ports import TextTask
+from twinfer.runtime.errors import DeviceError, InputError, ModelError
+from twinfer.runtime.generation.ports import TextPorts, TextTask
+from twinfer.runtime.generation.sampling import Sampling
+
+if TYPE_CHECKING:
+    from twinfer.runtime.generation.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A prompt is a request's `steps`. The first step takes all of its tokens, so step n gives token n's logits."""
+
+    text: str
+    tokens: Sequence[int]
+    is_chat: bool
+    max_tokens: int
+    end_tokens: frozenset[int]
+    sampling: Sampling
+    """It is greedy, with the penalties that the folder sets."""
+    tokenizer: Tokenizer
+    ports: TextPorts
+    logits: str
+    """The output of this name holds the logits."""
+
+    def __call__(self, steps: Sequence[Step]) -> Tensors | None:
+        """Return the inputs of the step after these, or None once the answer has ended."""
+        answer = [step.inputs[self.ports.inputs["input_ids"].name].item() for step in steps[1:]]
+        if steps:
+            answer.append(self.choose(steps[-1].outputs[self.logits], answer))
+        if self._has_ended(answer):
+            return None
+        names = (spec.name for spec in self.ports.inputs.values())
+        return list(zip(names, self._make_inputs(answer), strict=True))
+
+    def summarise(self) -> PromptSummary:
+        return PromptSummary(self.text, len(self.tokens), self.max_tokens)
+
+    def score(self, logits: np.ndarray, answer: Sequence[int]) -> np.ndarray:
+        """Return a score for each token that may follow the answer so far, from that step's output."""
+        if logits.ndim != 3 or not logits.size or self.ports.vocabulary_size not in (None, logits.shape[2]):
+            raise DeviceError(f"no token can be chosen from logits of shape {list(logits.shape)}")
+        return self.sampling.penalise(logits[0, -1], np.array([*self.tokens, *answer]), len(self.tokens))
+
+    def choose(self, logits: np.ndarray, answer: Sequence[int]) -> int:
+        return int(self.score(logits, answer).argmax())
+
+    def read_answer(self, logits: Sequence[np.ndarray]) -> list[int]:
+        """Return the answer of the device that settled the steps, from its logits at each."""
+        answer: list[int] = []
+        for each in logits:
+            answer.append(self.choose(each, answer))
+        return answer
+
+    def generate(self, run: Callable[[list[np.ndarray], int], list[np.ndarray]]) -> list[int]:
+        """Return the answer of a device that is fed its own tokens. `run` takes a step's inputs and its number."""
+        assert self.ports.token_output is not None
+        answer: list[int] = []
+        while not self._has_ended(answer):
+            answer.append(self.choose(run(self._make_inputs(answer), len(answer))[self.ports.token_output], answer))
+        return answer
+
+    def spell(self, token: int) -> str:
+        """Return one token's text, with escapes for bytes that are only part of a character."""
+        return self.tokenizer.spell(token).decode(errors="backslashreplace")
+
+    def decode(self, answer: Sequence[int]) -> list[str]:
+        """Return the text that each token adds to an answer."""
+        from twinfer.runtime.generation.tokenizer import Detokenizer
+
+        detokenizer = Detokenizer(self.tokenizer, () if self.is_chat else self.tokens)
+        *pieces, last = ("" if token in self.end_tokens else detokenizer.push(token) for token in answer)
+        return [*pieces, last + detokenizer.decode_pending()]
+
+    def _has_ended(self, answer: Sequence[int]) -> bool:
+        return len(answer) == self.max_tokens or not self.end_tokens.isdisjoint(answer[-1:])
+
+    def _make_inputs(self, answer: Sequence[int]) -> list[np.ndarray]:
+        mask = np.ones((1, len(self.tokens) + len(answer)), np.int64)
+        return self.ports.make_inputs(np.array([answer[-1:] or self.tokens]), mask)
+
+
+def prompt_of(request: DiffRequest) -> Prompt | None:
+    return request.steps if isinstance(request.steps, Prompt) else None
 
 
 def apply_prompt(
@@ -37,23 +118,15 @@ def apply_prompt(
     except ModelError as error:
         raise ModelError(f"the model cannot take a `prompt`: {error}") from None
     text.require(TextTask.GENERATION)
+    assert text.ports.token_output is not None
+    logits = signature.outputs[text.ports.token_output].name
+    if request.outputs and text.ports.token_output not in map(signature.output_index, request.outputs):
+        raise InputError(f"a `prompt` is judged by {logits!r}, so `outputs` cannot leave that out")
     is_chat = text.template is not None
     tokens = text.encode_chat([{"role": "user", "content": prompt}]) if is_chat else text.encode(prompt, "prompt").ids
     count = min(DEFAULT_STEPS, text.context - len(tokens)) if max_tokens is None else max_tokens
-    generation = text.start(tokens, is_chat=is_chat, max_tokens=count, temperature=0)
-    assert text.ports.token_output is not None
-    logits = signature.outputs[text.ports.token_output].name
-    return replace(request, steps=partial(_choose_next_step, generation, logits))
-
-
-def _choose_next_step(generation: Generation, logits: str, steps: Sequence[Step]) -> Tensors | None:
-    """Return the inputs of the step after these. The first step takes the whole prompt, so step n gives token n."""
-    specs = generation.ports.inputs
-    fed = np.concatenate([np.empty(0, np.int64), *(step.inputs[specs["input_ids"].name][0] for step in steps)])
-    new = generation.tokens
-    if steps:
-        new = [generation.sampling.choose_token(steps[-1].outputs[logits][0, -1], fed, generation.prompt_length)]
-        if len(steps) == generation.max_tokens or new[0] in generation.end_tokens:
-            return None
-    inputs = generation.ports.make_inputs(np.array([new]), np.ones((1, len(fed) + len(new)), np.int64))
-    return [(spec.name, array) for spec, array in zip(specs.values(), inputs, strict=True)]
+    greedy = text.start(tokens, is_chat=is_chat, max_tokens=count, temperature=0)
+    steps = Prompt(
+        prompt, tokens, is_chat, count, greedy.end_tokens, greedy.sampling, text.tokenizer, text.ports, logits
+    )
+    return replace(request, steps=steps)

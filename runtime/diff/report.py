@@ -16,6 +16,7 @@ from twinfer.runtime.workers import CrashError
 
 Status = Literal["ok", "unsupported", "failed", "crashed", "timeout"]
 Verdict = Literal["match", "mismatch", "error"]
+TokenOutcome = Literal["same", "near_tie", "wrong"]
 
 EXPECTED = "expected"
 """This stands for a device's id where the baseline is the caller's own tensors."""
@@ -38,6 +39,58 @@ class PartedVariable:
     id: str
     step: int
     """It differs in this step, which may be before the outputs do."""
+
+
+@dataclass(frozen=True)
+class StepAgreement:
+    step: int
+    match: bool
+    relative_error: float | None
+    """This is of the output that is furthest off, and is None where that output's comparison has none."""
+    healthy_error: float | None
+    """Honest rounding gave this error at that output, if it was measured."""
+
+
+@dataclass(frozen=True)
+class PromptSummary:
+    text: str
+    tokens: int
+    """The prompt has this many tokens, those of a chat template included."""
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class TokenAgreement:
+    """The token that a device chooses after the baseline's answer so far, beside the baseline's own choice."""
+
+    position: int
+    """Tokens count from 0, as steps do."""
+    outcome: TokenOutcome
+    """A near tie is another token, but one that a healthy device might choose too."""
+    expected: str
+    actual: str
+    expected_id: int
+    actual_id: int | None
+    """This is None if the device's logits have the wrong shape."""
+    match: bool
+    """This step's logits are within their bound."""
+    margin: float | None = None
+    """The baseline's logit for its own token is this far above its logit for the device's."""
+    relative_error: float | None = None
+    kl_divergence: float | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a device says to a prompt."""
+
+    text: str | None
+    """The device writes this when it is fed its own tokens. It is None if the device fails on those."""
+    pieces: list[str]
+    """The text has a piece for each token."""
+    tokens: list[TokenAgreement] = field(default_factory=list)
+    """There is one for each token of the baseline's answer. The baseline itself has none."""
+    first_wrong_token: int | None = None
 
 
 @dataclass(frozen=True)
@@ -72,6 +125,10 @@ class DeviceResult:
     repeats: int = 0
     """The device ran all of the steps this many times."""
     mismatched_repeats: int = 0
+    agreement: tuple[StepAgreement, ...] = ()
+    """A diff of several steps has an entry for each that the baseline has outputs for."""
+    answer: Answer | None = None
+    """A diff on a prompt has this."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +146,7 @@ class DiffReport:
     """These are the inputs of the steps after the first."""
     swept: tuple[SweptInputs, ...] = ()
     """A sweep tried these inputs. The report is of the last if that failed, and else of the first."""
+    prompt: PromptSummary | None = None
 
     @property
     def verdict(self) -> Verdict:
@@ -101,6 +159,8 @@ class DiffReport:
         results = [
             {key: value for key, value in vars(result).items() if key not in ("outputs", "bounds", "expected")}
             | {"variable": result.variable and asdict(result.variable)}
+            | {"agreement": [asdict(step) for step in result.agreement]}
+            | {"answer": result.answer and asdict(result.answer)}
             | {"comparisons": [asdict(comparison) for comparison in result.comparisons]}
             for result in self.results
         ]
@@ -111,6 +171,7 @@ class DiffReport:
                 "generated": {name: self.inputs[name].shape for name in self.generated},
                 "steps": 1 + len(self.later_steps),
                 "swept": [asdict(inputs) for inputs in self.swept],
+                "prompt": self.prompt and asdict(self.prompt),
                 "warnings": self.warnings,
                 "results": results,
             }

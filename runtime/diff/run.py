@@ -15,7 +15,9 @@ from twinfer.runtime.analysis.signature import Signature
 from twinfer.runtime.devices.base import Progress
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.diff import caveats
+from twinfer.runtime.diff.answers import AnswerJudge
 from twinfer.runtime.diff.execution import Calls, DeviceRunner, Trace, query_variables
+from twinfer.runtime.diff.prompt import prompt_of
 from twinfer.runtime.diff.report import EXPECTED, DeviceResult, DiffReport, PartedVariable
 from twinfer.runtime.diff.request import REFERENCE, DiffRequest
 from twinfer.runtime.diff.sequence_judge import SequenceJudge, Tally
@@ -94,33 +96,39 @@ class _Diff:
         )
         baselines = judge.split(trace) if trace else {len(calls) - 1: self._describe_expected()}
         tallies = {name: Tally(judge, baselines) for name, other in self._tested.items() if other != self._baseline_id}
-        traces = {name: self._run(name, self._tested[name], calls, tally) for name, tally in tallies.items()}
+        prompt = prompt_of(self._request)
+        answers = AnswerJudge(prompt, judge, baselines) if prompt and baselines else None
+        traces = {name: self._run(name, self._tested[name], calls, tally, answers) for name, tally in tallies.items()}
         parted = (tally.first_step for tally in tallies.values() if tally.first_step is not None)
         step = min(parted, default=len(calls) - 1)
         if trace:
-            baseline = replace(baselines.get(step, trace.result), device=self._request.baseline)
+            answer = answers.describe_baseline() if answers else None
+            baseline = replace(baselines.get(step, trace.result), device=self._request.baseline, answer=answer)
         else:
             baseline = replace(baselines[step], step=step)
-        results = [
-            tallies[name].summarise(traces[name], step) if name in tallies else replace(baseline, device=name)
-            for name in self._tested
-        ]
-        results = [replace(result, variable=self._find_variable(result, calls)) for result in results]
+
+        def summarise(name: str) -> DeviceResult:
+            result = tallies[name].summarise(traces[name], step)
+            if answers and result.status == "ok":
+                result = replace(result, answer=answers.judge(name, tallies[name].choose_run(traces[name])))
+            return replace(result, variable=self._find_variable(result, calls))
+
+        results = [summarise(name) if name in tallies else replace(baseline, device=name) for name in self._tested]
         void = self._explain_void(calls[step], baseline, results, bool(plan.generated))
         warnings = [
             *caveats.doubt_baseline(baseline, {} if self._request.tolerance else judge.at(step).levels),
             *self._doubt_request(plan, results),
             *([f"nothing was compared: {void}"] if void else []),
             *self._arbitrate(calls, baselines, results, judge),
+            *(answers.doubt() if answers else ()),
         ]
         if self._baseline_id not in self._tested.values():
             results.append(baseline)
         devices = results[:-1] if self._expected else results
         warnings += [doubt for result in devices for doubt in caveats.doubt_device(result)]
         first, *later = map(plan.name_inputs, range(len(calls)))
-        return DiffReport(
-            baseline.device, tuple(results), first, plan.generated, tuple(warnings), bool(void), tuple(later)
-        )
+        report = DiffReport(baseline.device, tuple(results), first, plan.generated, tuple(warnings), bool(void))
+        return replace(report, later_steps=tuple(later), prompt=prompt.summarise() if prompt else None)
 
     def _name_output(self, name: str) -> str:
         return self._signature.outputs[self._signature.output_index(name)].name
@@ -136,9 +144,12 @@ class _Diff:
             self._last_reference = [*calls], self._runner.run(REFERENCE, _REFERENCE_ID, self._model, calls)
         return self._last_reference[1]
 
-    def _run(self, name: str, device: DeviceId, calls: Calls, tally: Tally) -> Trace:
-        if device != _REFERENCE_ID:
-            return self._runner.run(name, device, self._model, calls, self._request.repeat, tally.add)
+    def _run(
+        self, name: str, device: DeviceId, calls: Calls, tally: Tally, answers: AnswerJudge | None = None
+    ) -> Trace:
+        if device != _REFERENCE_ID or answers:
+            sequel = partial(answers.take_own_answer, name) if answers else None
+            return self._runner.run(name, device, self._model, calls, self._request.repeat, tally.add, sequel)
         trace = self._run_reference(calls)
         trace = Trace(replace(trace.result, device=name), trace.steps)
         if trace.steps:

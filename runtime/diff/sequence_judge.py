@@ -69,20 +69,26 @@ class Tally:
             if self.first_step is None or step < self.first_step:
                 self.first_step, self.wrong_run = step, run
 
+    def choose_run(self, trace: Trace) -> dict[int, DeviceResult]:
+        """Return the run that goes wrong soonest, or the first if none does."""
+        return self.wrong_run or self._judge.split(trace)
+
     def summarise(self, trace: Trace, step: int) -> DeviceResult:
         """Return the device's result at its first wrong step, or at this step if it has none."""
         if trace.result.status != "ok":
             return trace.result
         step = step if self.first_step is None else self.first_step
-        outputs = (self.wrong_run or self._judge.split(trace))[step].outputs
-        result = replace(trace.result, step=step, outputs=outputs)
+        run = self.choose_run(trace)
+        result = replace(trace.result, step=step, outputs=run[step].outputs)
         if not (baseline := self._baselines.get(step)):
             return result
+        judged = self._baselines.items() if len(run) > 1 else ()
         return replace(
             self._judge.at(step).judge(result, baseline),
             expected=baseline.outputs,
             first_mismatch_step=self.first_step,
             mismatched_repeats=self._wrong_runs,
+            agreement=tuple(self._judge.at(n).measure(run[n], right) for n, right in judged),
         )
 
     def _agrees(self, result: DeviceResult) -> bool:

@@ -45,7 +45,7 @@ class Sampling:
 
     def choose_token(self, logits: np.ndarray, tokens: np.ndarray, prompt_length: int) -> int:
         """Return the token that follows `tokens`. The draw depends only on the seed and on the position."""
-        scores = self._penalise(logits, tokens, prompt_length)
+        scores = self.penalise(logits, tokens, prompt_length)
         if self.temperature < _GREEDY_BELOW:
             return int(scores.argmax())
         weights = np.exp((scores - scores.max()) / self.temperature)
@@ -54,7 +54,7 @@ class Sampling:
         draw = np.random.default_rng([self.seed % 2**64, len(tokens)]).random()
         return int(candidates[np.searchsorted(totals, draw * totals[-1], side="right")])
 
-    def _penalise(self, logits: np.ndarray, tokens: np.ndarray, prompt_length: int) -> np.ndarray:
+    def penalise(self, logits: np.ndarray, tokens: np.ndarray, prompt_length: int) -> np.ndarray:
         scores = logits.astype(np.float64)
         if (penalty := self.repetition_penalty) != 1:
             seen = scores[tokens]

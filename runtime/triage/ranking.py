@@ -23,12 +23,11 @@ RUINOUS = (1.0, RUINED)
 _ALL_HARM = (1.0, float("inf"))
 
 
-def measure_harm(suspects: Suspects, whole: Failure) -> Harm:
-    """Give the reference the device's wrong values at these layers alone, and see what reaches the model's outputs."""
+def measure_harm(suspects: Suspects, whole: Failure, call: int) -> Harm:
+    """Give the reference the device's wrong values at these layers alone, and see what reaches this call's outputs."""
     failure = suspects.failure
     if not whole.is_wrong or not failure.is_wrong:
         return _ALL_HARM if (failure.status, failure.signal) == (whole.status, whole.signal) else NO_HARM
-    call = whole.mismatches[0].call
     wrong_values = dict(zip(suspects.exposed, failure.outputs[call], strict=False))
 
     def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:

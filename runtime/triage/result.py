@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Literal
 
-from twinfer.runtime.diff.report import PartedVariable
+from twinfer.runtime.diff.report import PartedVariable, TokenAgreement
 
 Finding = Literal["none", "rounding", "precision", "op", "interaction", "crash", "unsupported"]
 Outlier = Literal["device", "baseline", "expected", "reference"]
@@ -120,3 +120,5 @@ class TriageResult:
     """The model's outputs are first wrong at this step, counted from 0."""
     variable: PartedVariable | None = None
     flakiness: Flakiness | None = None
+    wrong_token: TokenAgreement | None = None
+    """On a prompt, this is the first token that the device gets wrong by more than a near tie."""

@@ -179,10 +179,11 @@ class _Triage:
         if not (whole := self._model.failure) or len(self._found) < 2:
             return
         harms: dict[int, Harm] = {}
+        seen_at = token.position if (token := self._result.wrong_token) else whole.call
         with contextlib.suppress(BudgetError):
             for fault, suspects, _ in self._found[:_MOST_RANKED]:
                 self._runner.check()
-                harms[id(fault)] = measure_harm(suspects, whole) if suspects else RUINOUS
+                harms[id(fault)] = measure_harm(suspects, whole, seen_at) if suspects else RUINOUS
         self._found.sort(key=lambda finding: harms.get(id(finding.fault), NO_HARM), reverse=True)
 
     def compare_with_baseline(self) -> None:

@@ -8,8 +8,10 @@ import numpy as np
 
 from twinfer.runtime.devices.base import State
 from twinfer.runtime.devices.reference import ReferenceDevice
+from twinfer.runtime.diff.answers import judge_token
 from twinfer.runtime.diff.compare import agree
-from twinfer.runtime.diff.report import PartedVariable
+from twinfer.runtime.diff.prompt import Prompt
+from twinfer.runtime.diff.report import PartedVariable, TokenAgreement
 from twinfer.runtime.diff.steps import StepPlan
 from twinfer.runtime.diff.variables import expose_variables
 from twinfer.runtime.errors import InputError
@@ -34,11 +36,23 @@ def settle_steps(graph: Graph, plan: StepPlan, deadline: float) -> ReferenceCase
     return ReferenceCase(graph, calls, is_model=True)
 
 
-def cut_short(failure: Failure) -> Failure:
-    """Drop the steps after the first that fails by more than rounding."""
-    last = failure.call
-    if failure.is_wrong and len(failure.case.calls) > 1:
-        last = (find_unexplained(failure) or failure.mismatches[-1]).call
+def find_wrong_token(prompt: Prompt, failure: Failure) -> TokenAgreement | None:
+    """Return the first token that the device gets wrong by more than a near tie."""
+    logits = [port.name for port in failure.case.graph.outputs].index(prompt.logits)
+    answer = prompt.read_answer([call.expected[logits] for call in failure.case.calls])
+    tokens = (
+        judge_token(prompt, answer[: mismatch.call], *failure.sides(mismatch), mismatch.bound)
+        for mismatch in failure.mismatches
+        if mismatch.output == logits
+    )
+    return next((token for token in tokens if token.outcome == "wrong"), None)
+
+
+def cut_short(failure: Failure, last: int | None = None) -> Failure:
+    """Drop the steps after the last, which by default is the first that fails by more than rounding."""
+    if last is None:
+        is_in_doubt = failure.is_wrong and len(failure.case.calls) > 1
+        last = (find_unexplained(failure) or failure.mismatches[-1]).call if is_in_doubt else failure.call
     if last == len(failure.case.calls) - 1:
         return failure
     return replace(

@@ -11,6 +11,7 @@ import numpy as np
 
 from twinfer.runtime.analysis.signature import Signature, admits
 from twinfer.runtime.devices.reference import ReferenceDevice
+from twinfer.runtime.diff.prompt import prompt_of
 from twinfer.runtime.diff.request import REFERENCE, DiffRequest
 from twinfer.runtime.diff.steps import StepPlan
 from twinfer.runtime.diff.sweep import NOTHING_TO_VARY, SweptInputs, plan_sweep
@@ -21,7 +22,7 @@ from twinfer.runtime.triage.case import ReferenceCase
 from twinfer.runtime.triage.outlier import Dissent, check_baseline, check_expected
 from twinfer.runtime.triage.result import TriageResult
 from twinfer.runtime.triage.rounding import is_rounding
-from twinfer.runtime.triage.sequences import cut_short, settle_steps
+from twinfer.runtime.triage.sequences import cut_short, find_wrong_token, settle_steps
 from twinfer.runtime.triage.subgraphs import SubgraphExtractor
 from twinfer.runtime.triage.trials import BudgetError, Failure, TrialRunner
 
@@ -120,7 +121,10 @@ class WholeModel:
             self._result.notes.append(
                 f"The model first fails at step {self.failure.call} of {len(whole.calls)}, counted from 0."
             )
-            self.failure = cut_short(self.failure)
+            if prompt := prompt_of(self._request):
+                self._result.wrong_token = find_wrong_token(prompt, self.failure)
+            token = self._result.wrong_token
+            self.failure = cut_short(self.failure, token.position if token else None)
             calls = self.failure.case.calls
         else:
             is_quantised = any(Trait.QUANTISES in node.op.traits for node in whole.layers)

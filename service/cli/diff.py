@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from twinfer.service.cli import options, terminal
+from twinfer.service.cli.answers import print_answers
 from twinfer.service.cli.request_flags import RequestFlags, takes_request_flags
 from twinfer.service.cli.terminal import plain, say
 
@@ -66,6 +67,8 @@ def _print(report: DiffReport) -> None:
     for result in report.results:
         for line in _details(result, bool(report.later_steps)):
             say(line)
+    if report.prompt:
+        print_answers(report)
     for warning in report.warnings:
         terminal.complain("warning", warning)
     say(f"{report.verdict} (baseline {report.baseline})", f"bold {_ENDINGS[report.verdict][1]}")

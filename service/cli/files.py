@@ -96,6 +96,8 @@ def _tensors(arguments: Sequence[str], specs: Sequence[TensorSpec]) -> Iterator[
         loaded = _load(path)
         if isinstance(loaded, np.ndarray):
             yield name or _default_name(position, specs, text), loaded
+        elif not loaded:
+            raise InputError(f"{path} holds no arrays")
         elif not name:
             yield from loaded.items()
         elif name in loaded or len(loaded) == 1:

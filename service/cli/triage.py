@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from twinfer.service.cli import options, terminal
+from twinfer.service.cli.answers import describe_token
 from twinfer.service.cli.request_flags import RequestFlags, takes_request_flags
 from twinfer.service.cli.terminal import say
 
@@ -63,6 +64,8 @@ def triage(
 
 
 def _print(result: TriageResult, folder: Path) -> None:
+    if token := result.wrong_token:
+        say(f"The first wrong token is {describe_token(token)}.")
     if not result.faults:
         say(f"{result.finding}: {result.explanation}", "bold yellow" if result.outlier else "bold green")
     for fault in result.faults:

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from twinfer.runtime.diff import Comparison
-from twinfer.runtime.diff.report import PartedVariable, Status, Verdict
+from twinfer.runtime.diff.report import Answer, PartedVariable, PromptSummary, Status, StepAgreement, Verdict
 from twinfer.runtime.diff.request import MAX_REPEAT, MAX_STEPS
 from twinfer.runtime.diff.sweep import SweptInputs
 from twinfer.service.schemas.tensors import Count, RequestedOutputs, RequestTensors, Schema, Shape, TypedTensor
@@ -93,6 +93,10 @@ class DeviceSummary(Schema):
     repeats: int = 0
     """The device ran all of the steps this many times."""
     mismatched_repeats: int = 0
+    agreement: list[StepAgreement] = Field(default=[])
+    """A diff of several steps has an entry for each that the baseline has outputs for."""
+    answer: Answer | None = None
+    """In a diff on a prompt, this is the device's own text, and its agreement with the baseline at each token."""
 
 
 class DeviceResult(DeviceSummary):
@@ -109,6 +113,7 @@ class DiffFindings(Schema):
     """This many calls shared one state."""
     swept: list[SweptInputs] = Field(default=[])
     """A sweep tried these inputs. The report is of the last if that failed, and else of the first."""
+    prompt: PromptSummary | None = None
 
 
 class DiffReply(DiffFindings):

@@ -17,6 +17,7 @@ from twinfer.runtime.analysis.signature import Signature
 from twinfer.runtime.devices import catalog
 from twinfer.runtime.devices.base import DeviceInfo, Executable, Outcome, State
 from twinfer.runtime.devices.context_pool import ContextPool
+from twinfer.runtime.diff.prompt import apply_prompt
 from twinfer.runtime.errors import ModelError
 from twinfer.runtime.generation.decoding import DecodeStep
 from twinfer.runtime.generation.ports import TextTask, has_recurrent_state
@@ -139,6 +140,8 @@ def diff(
     steps: int | Sequence[Mapping[str, Any]] | None = None,
     repeat: int = 1,
     sweep: bool = False,
+    prompt: str | None = None,
+    max_tokens: int | None = None,
 ) -> diffing.DiffReport:
     """Compare devices with a baseline. `isolate` runs them in worker processes, so that a crash is only a result."""
     model = ModelFiles(xml, weights)
@@ -156,5 +159,6 @@ def diff(
         repeat=repeat,
         sweep=sweep,
     )
+    request = apply_prompt(request, prompt, max_tokens, Path(xml), signature)
     with DisposableWorkers(None if isolate else LocalTransport) as workers:
         return diffing.diff(model, request, workers, signature=signature)

@@ -9,6 +9,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import FileResponse
 
 from twinfer.runtime.diff import EXPECTED, DiffRequest
+from twinfer.runtime.diff.prompt import apply_prompt
 from twinfer.runtime.diff.report import Verdict
 from twinfer.runtime.diff.request import REFERENCE
 from twinfer.runtime.mend import MendResult
@@ -49,8 +50,9 @@ async def _follow_up(request: Request, diff_id: str, device: str) -> _FollowUp:
     options = {name: options for name in (baseline, device) if (options := stored.options(name))}
 
     def build() -> DiffRequest:
-        return DiffRequest(
-            steps=[model.signature.convert_inputs(zip(names, inputs, strict=True)) for inputs in steps],
+        prompt = stored.summary.get("prompt") or {}
+        wanted = DiffRequest(
+            steps=None if prompt else [model.signature.convert_inputs(zip(names, x, strict=True)) for x in steps],
             repeat=stored.repeat(device),
             outputs=[output["name"] for output in stored.summary["outputs"]],
             devices=[device],
@@ -60,6 +62,8 @@ async def _follow_up(request: Request, diff_id: str, device: str) -> _FollowUp:
             tolerance=stored.tolerance,
             timeout=min(DEFAULT_TIMEOUT, core.settings.timeout),
         )
+        xml = Path(model.source.xml)
+        return apply_prompt(wanted, prompt.get("text"), prompt.get("max_tokens"), xml, model.signature)
 
     settings = (job.request or {}) | {"devices": [device], "baseline": baseline, "options": options}
     about = {"origin": diff_id, "request": settings, "brought": job.brought}
