@@ -9,6 +9,7 @@ import typer
 from twinfer.runtime.errors import InputError, ModelError, TwinferError
 from twinfer.service.cli import (
     bench,
+    convert,
     devices,
     diff,
     generate,
@@ -28,6 +29,7 @@ for command in (
     serve.serve,
     node.node,
     devices.devices,
+    convert.convert,
     run.run,
     generate.generate,
     diff.diff,

@@ -14,7 +14,7 @@ from twinfer.runtime.errors import (
 )
 
 if TYPE_CHECKING:
-    from twinfer._api import Model, add_environment, devices, diff, load
+    from twinfer._api import Model, add_environment, convert, devices, diff, load
 
 __all__ = [
     "DeadlineError",
@@ -26,6 +26,7 @@ __all__ = [
     "TwinferError",
     "UnsupportedError",
     "add_environment",
+    "convert",
     "devices",
     "diff",
     "load",

@@ -22,6 +22,7 @@ from twinfer.runtime.errors import ModelError
 from twinfer.runtime.generation.decoding import DecodeStep
 from twinfer.runtime.generation.ports import TextTask, has_recurrent_state
 from twinfer.runtime.graph import Graph
+from twinfer.runtime.pytorch.sources import require_torch
 from twinfer.runtime.workers import DisposableWorkers, LocalTransport, ModelFiles, list_devices
 
 if TYPE_CHECKING:
@@ -112,6 +113,18 @@ def _read(files: ModelFiles) -> Graph:
     for warning in graph.warnings:
         warnings.warn(warning, stacklevel=3)
     return graph
+
+
+def convert(module: Any, example_inputs: Any, xml: PathLike, *, dynamic_shapes: Any = None) -> None:
+    """Write a PyTorch module as IR. An ExportedProgram may stand in its place, and then needs no examples.
+
+    The sizes are those of the examples, but for the ones that `dynamic_shapes` frees, as in `torch.export.export`.
+    """
+    require_torch()
+    from twinfer.runtime.pytorch.programs import export_module, write_program
+
+    for warning in write_program(export_module(module, example_inputs, dynamic_shapes), Path(xml)).warnings:
+        warnings.warn(warning, stacklevel=2)
 
 
 def add_environment(name: str, python: PathLike) -> None:

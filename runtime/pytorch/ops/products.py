@@ -1,0 +1,121 @@
+"""Matrix products, attention and distances."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from twinfer.runtime.graph import Value
+from twinfer.runtime.pytorch.builder import Builder, Tensor, as_number
+from twinfer.runtime.pytorch.registry import decomposes, translates
+from twinfer.runtime.pytorch.sizes import is_same
+
+
+@translates("mm", "bmm", "matmul", "mv", "dot", "_int_mm")
+def multiply(b: Builder, out: Tensor, x: Tensor, y: Tensor, *_: Any) -> Value | None:
+    if is_same(x.shape[-1], 0):
+        return None
+    dtype = torch.int32 if out.dtype is torch.bool else as_number(out.dtype)
+    return b.layer("MatMul", b.read(x, dtype), b.read(y, dtype))
+
+
+def multiply_parts(b: Builder, product: Callable[[Tensor, Tensor], Tensor], x: Tensor, y: Tensor) -> Tensor:
+    """Apply to complex tensors a product that is linear in each of its factors."""
+    (p, q), (r, s) = b.split(x), b.split(y)
+    return torch.complex(product(p, r) - product(q, s), product(p, s) + product(q, r))
+
+
+@translates("mm", "bmm", "matmul", "mv", "dot", kind="complex")
+def multiply_complex(b: Builder, out: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return multiply_parts(b, torch.matmul, x, y)
+
+
+@translates("linear")
+def linear(b: Builder, out: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if weight.ndim != 2 or is_same(x.shape[-1], 0):
+        return NotImplemented
+    product = b.layer("MatMul", x, weight, transpose_b=True)
+    return product if bias is None else b.layer("Add", product, bias)
+
+
+def _accumulate(start: Tensor, product: Tensor, beta: Any, alpha: Any) -> Tensor:
+    """A beta of 0 ignores the start, even if that holds NaN."""
+    if not (product.is_floating_point() or product.is_complex()):
+        beta, alpha = int(beta), int(alpha)
+    product = product if alpha == 1 else product * alpha
+    return product if beta == 0 else product + (start if beta == 1 else start * beta)
+
+
+@decomposes("addmm.default", "addmv", "baddbmm.default", kind="any")
+def add_product(start: Tensor, x: Tensor, y: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    return _accumulate(start, x @ y, beta, alpha)
+
+
+@decomposes("addbmm", kind="any")
+def add_products(start: Tensor, x: Tensor, y: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
+    return _accumulate(start, (x @ y).sum(0), beta, alpha)
+
+
+@decomposes("_trilinear", kind="any")
+def trilinear(*arguments: Any) -> Tensor:
+    factors = []
+    for x, dims in zip(arguments[:3], arguments[3:6], strict=True):
+        for dim in sorted(dims):
+            x = x.unsqueeze(dim)
+        factors.append(x)
+    return (factors[0] * factors[1] * factors[2]).sum(arguments[6])
+
+
+@translates("scaled_dot_product_attention")
+def attend(
+    b: Builder,
+    out: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    dropout: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    if dropout or not 3 <= query.ndim == key.ndim == value.ndim or any(is_same(n, 0) for n in key.shape[-2:]):
+        return NotImplemented
+    if enable_gqa:
+        key, value = (_repeat_heads(x, query.shape[-3]) for x in (key, value))
+    if mask is not None:
+        mask = torch.atleast_2d(mask if mask.dtype is torch.bool else mask.to(query.dtype))
+    extras: list[Any] = [] if mask is None else [mask]
+    if scale is not None:
+        extras = [b.read(0, query.dtype) if mask is None else mask, b.read(scale, query.dtype)]
+    result = b.layer("ScaledDotProductAttention", query, key, value, *extras, causal=is_causal)
+    if mask is None:
+        return result
+    # A query that may attend to no key gives NaN in IR, and zeros in PyTorch.
+    attends = (mask if mask.dtype is torch.bool else mask != -math.inf).any(-1, keepdim=True)
+    return b.layer("Select", attends, result, b.read(0, out.dtype))
+
+
+def _repeat_heads(x: Tensor, heads: Any) -> Tensor:
+    *batch, own, length, width = x.shape
+    if is_same(own, heads):
+        return x
+    return x.unsqueeze(-3).expand(*batch, own, heads // own, length, width).reshape(*batch, heads, length, width)
+
+
+@decomposes("_cdist_forward")
+def measure_distances(x: Tensor, y: Tensor, p: float, _: Any) -> Tensor:
+    return _measure(x.unsqueeze(-2) - y.unsqueeze(-3), p)
+
+
+@decomposes("_pdist_forward")
+def measure_pairs(x: Tensor, p: float = 2) -> Tensor:
+    pairs: Sequence[Tensor] = torch.triu_indices(x.shape[0], x.shape[0], 1)
+    return _measure(x[pairs[0]] - x[pairs[1]], p)
+
+
+def _measure(differences: Tensor, p: float) -> Tensor:
+    return differences.sum(-1) if is_same(differences.shape[-1], 0) else torch.linalg.vector_norm(differences, p, -1)
