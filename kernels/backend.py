@@ -100,6 +100,8 @@ class Backend(ABC):
     """This says whether the back end multiplies 8-bit integers faster than floats."""
     prefers_wide_products = False
     """This says whether one wide GEMM fills the device better than several narrow ones."""
+    has_lockstep = False
+    """This says whether the back end runs kernels that are `in_lockstep`."""
     default_stream = Stream()
     """This stream has the whole device, and is shared by all who open none of their own."""
 

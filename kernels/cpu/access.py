@@ -14,6 +14,7 @@ from twinfer.kernels.ir.kernel import Buffer
 from twinfer.kernels.ir.rewrite import substituter
 
 _MOST_ZEROS = 1 << 14
+_NEIGHBOURHOOD = 1 << 12
 
 
 class _Place(NamedTuple):
@@ -127,13 +128,16 @@ def _address_or_zeros(e: Expr, place: _Place, mask: LlvmValue) -> LlvmValue:
     """Mask a load by choosing between its address and that of some zeros.
 
     Steps that change more often than the mask come after the choice, so that the loop over a padded pixel's
-    channels runs through a row of zeros, with no test in it.
+    channels runs through a row of zeros, with no test in it. So does a short literal step to a vector, so that the
+    neighbouring pixels of a row share one choice.
     """
     frame, buffer = place.frame, e.value
     later = ZERO
     for step, term in frame.terms(e.args[0]):
         if step.scope.depth > mask.scope.depth and term.low >= 0 and term.high < _MOST_ZEROS:
             later += term
+        elif term.is_const and place.width > 1:
+            later += term % _NEIGHBOURHOOD
     zeros = frame.module.zeros((int(later.high) + place.width) * buffer.type.numpy.itemsize)
     address = frame.code.select(mask, _address(frame, buffer, e.args[0] - later), zeros)
     for step, _ in frame.terms(later):

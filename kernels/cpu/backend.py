@@ -26,6 +26,7 @@ _CACHED_KERNELS = 2048
 
 class CpuBackend(Backend):
     source_suffix = ".ll"
+    has_lockstep = True
 
     def __init__(self, threads: int | None = None, checked: bool = False, target: Target | None = None) -> None:
         """With `checked`, code tests every load and store against its buffer's size, as does TWINFER_BOUNDS_CHECK=1."""

@@ -43,7 +43,7 @@ def _describe(kernel: Kernel) -> object:
     numbers = {e: n for n, e in enumerate(kernel.walk())}
     expressions = [(str(e.op), e.type.name, e.value, [numbers[arg] for arg in e.args]) for e in numbers]
     parts = [[numbers[e] for e in part] for part in (kernel.axes, kernel.serial, kernel.roots)]
-    return expressions, parts, [store.buffer for store in kernel.stores]
+    return expressions, parts, [store.buffer for store in kernel.stores], kernel.in_lockstep
 
 
 def _hash_generator() -> str:

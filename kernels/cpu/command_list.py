@@ -13,6 +13,7 @@ from twinfer.kernels.backend import BackendError, CommandList, Launch, Stream
 from twinfer.kernels.cpu.compiled import CpuKernel
 from twinfer.kernels.cpu.memory import HostMemory, address_of
 from twinfer.kernels.cpu.module import SCRATCH, TABLE_HEADER
+from twinfer.kernels.cpu.run_layout import STEP_FIELDS
 from twinfer.kernels.cpu.runs import CpuRun
 from twinfer.kernels.cpu.thread_pool import ThreadPool, execute_alone
 
@@ -114,29 +115,31 @@ class CpuCommandList(CommandList):
 
 
 def _list_steps(launches: Sequence[Launch], slots: np.ndarray, arguments: tuple[int, ...], threads: int) -> _StepList:
-    lists = [(threads, *[arguments[n] for n in launch.arguments]) for launch in launches]
-    values = np.array([value for listed in lists for value in listed], np.int64)
-    slots_at, values_at = slots.ctypes.data, values.ctypes.data
+    slots_at = slots.ctypes.data
+    values: list[int] = []
     steps, owners = [], []
     work = parallel_work = scratch = workspace = 0
-    for n, (launch, listed) in enumerate(zip(launches, lists, strict=True)):
+    for n, launch in enumerate(launches):
         assert isinstance(launch.compiled, CpuKernel)
+        listed = (threads, *[arguments[position] for position in launch.arguments])
         for stage in launch.compiled.measure_stages(listed):
-            if stage.units > 0:
-                steps.append((stage.address, stage.units, slots_at, values_at + 8))
+            for number in range(stage.rounds if stage.units > 0 else 0):
+                steps.append((stage.address, stage.units, slots_at, 8 * (len(values) + 2)))
+                values += number, *listed
                 owners.append(n)
                 work += stage.work
                 parallel_work += stage.work if stage.units > 1 else 0
                 scratch = max(scratch, stage.scratch)
                 workspace = max(workspace, stage.workspace)
         slots_at += 8 * len(launch.memories)
-        values_at += 8 * len(listed)
+    table, kept = np.array(steps, np.int64).reshape(-1, STEP_FIELDS), np.array(values, np.int64)
+    table[:, -1] += kept.ctypes.data
     itemsize = SCRATCH.type.numpy.itemsize
     useful_threads = max(1, parallel_work // _WORK_FOR_A_THREAD)
     return _StepList(
-        HostMemory(np.array(steps, np.int64)),
+        HostMemory(table),
         owners,
-        values,
+        kept,
         scratch * itemsize,
         workspace * itemsize,
         useful_threads,

@@ -13,8 +13,10 @@ from twinfer.kernels.backend import CompiledKernel
 from twinfer.kernels.contraction import match_contraction
 from twinfer.kernels.cpu import packing
 from twinfer.kernels.cpu.codegen_cache import KernelListing, fetch_listing
+from twinfer.kernels.cpu.depthwise import match_depthwise, write_depthwise
 from twinfer.kernels.cpu.gemm import write_gemm
 from twinfer.kernels.cpu.jit import MachineCode
+from twinfer.kernels.cpu.lockstep import write_lockstep
 from twinfer.kernels.cpu.module import THREADS, Module, Writers
 from twinfer.kernels.cpu.narrow import plan_narrow_product
 from twinfer.kernels.cpu.nests import write_nest
@@ -36,6 +38,7 @@ class MeasuredStage(NamedTuple):
     work: int
     scratch: int
     workspace: int
+    rounds: int
 
 
 class CpuKernel(CompiledKernel):
@@ -58,10 +61,10 @@ class CpuKernel(CompiledKernel):
     def measure_stages(self, arguments: tuple[int, ...]) -> list[MeasuredStage]:
         """Return the stages of a launch, given the number of threads followed by the launch's arguments."""
         known = {symbol: arguments[symbol.value[0] + 1] for symbol in self._symbols}
-        workspace = evaluate(self._listing.workspace, known)
+        workspace = self._listing.workspace
         return [
             MeasuredStage(
-                code.address, evaluate(s.units, known), evaluate(s.work, known), evaluate(s.scratch, known), workspace
+                code.address, *(evaluate(e, known) for e in (s.units, s.work, s.scratch, workspace, s.rounds))
             )
             for code, s in zip(self.functions, self._listing.stages, strict=True)
         ]
@@ -76,6 +79,10 @@ def _write_listing(kernel: Kernel, target: Target, checked: bool) -> KernelListi
 
 
 def _choose_writers(kernel: Kernel, target: Target) -> Writers:
+    if kernel.in_lockstep:
+        return Writers([partial(write_lockstep, kernel=kernel)])
+    if depthwise := match_depthwise(kernel):
+        return Writers([partial(write_depthwise, found=depthwise)])
     product = match_contraction(kernel)
     if product is None:
         return Writers([partial(write_nest, kernel=kernel)])

@@ -4,8 +4,8 @@
 
 does the units of work from `begin` up to `end`. `table` holds an address and a size for each of the run's
 memories, and `slots` the position there of each of the kernel's buffers. `arguments` holds its symbols.
-Just before it is the number of threads; just before `table`, a flag for an access out of bounds and then the
-entry of the workspace. `scratch` belongs to the calling thread. Just before it are its size, and a
+Just before it is the number of threads, and before that the round; just before `table`, a flag for an access out of
+bounds and then the entry of the workspace. `scratch` belongs to the calling thread. Just before it are its size, and a
 note that the kernel may leave for its next call, which is 0 when a launch starts.
 """
 
@@ -19,11 +19,12 @@ from twinfer.kernels.backend import Relayout
 from twinfer.kernels.cpu.code import Code, LlvmValue
 from twinfer.kernels.cpu.jit import ENTRY
 from twinfer.kernels.cpu.target import Target
-from twinfer.kernels.ir.expr import F32, ZERO, Expr, symbol
+from twinfer.kernels.ir.expr import F32, ONE, ZERO, Expr, symbol
 from twinfer.kernels.ir.kernel import Buffer
 from twinfer.kernels.ir.legalise import Legaliser
 
 THREADS = symbol(-1, 1)
+ROUND = symbol(-2, 0)
 TABLE_HEADER, SCRATCH_HEADER = 3, 8
 SIZE, NOTE = -1, -2
 SCRATCH = Buffer(-2, F32)
@@ -41,6 +42,8 @@ class StageLoops:
     scratch: Expr = ZERO
     """The stage uses this many elements of SCRATCH."""
     relayouts: tuple[Relayout, ...] = ()
+    rounds: Expr = ONE
+    """The stage runs this many times, each after the one before has finished on every thread."""
 
 
 class Writers(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,10 +12,11 @@ from twinfer.kernels.cpu import access, reductions
 from twinfer.kernels.cpu.emitter import Emitter
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.module import Module, StageLoops
+from twinfer.kernels.cpu.weights import WeightPacker, can_pack
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices, polynomials
-from twinfer.kernels.ir.expr import LOOP, MEMORY, ONE, TRUE, Expr, Like, fresh_var
-from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, canonicalise
+from twinfer.kernels.ir.expr import LOOP, MEMORY, ONE, Expr, Like, fresh_var
+from twinfer.kernels.ir.kernel import Kernel
 from twinfer.kernels.ir.loops import Nest, loop_nest
 from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, walk
@@ -71,28 +73,17 @@ def write_stores(frame: Frame, kernel: Kernel) -> None:
 
 
 def _transpose_weights(kernel: Kernel) -> tuple[Kernel, tuple[Relayout, ...]]:
-    """Lay out along the last axis the weights that many points would gather, as in a depthwise convolution."""
-    if not any(e.holds & LOOP for e in kernel.roots):
+    """Lay out along the last axis the weights that many points would gather."""
+    if not any(e.holds & LOOP for e in kernel.roots) or not kernel.axes or kernel.serial:
         return kernel, ()
-    relayouts: list[Relayout] = []
-    first_id = len(kernel.buffers)
+    packer, lane = WeightPacker(kernel), kernel.axes[-1]
     transposed = {}
-    for e in accesses(*kernel.roots) if kernel.axes and not kernel.serial else ():
-        offset, lane = e.args[0], kernel.axes[-1]
-        is_weight = e.value.constant and e.args[1] is TRUE and not offset.holds and lane in offset.free
-        if not is_weight or access.lane_stride(offset, lane, 1) is ONE or not all(c.args for c in offset.free):
-            continue
-        counters = (*sorted(offset.free - {lane}, key=lambda counter: counter.value), lane)
-        extents = [counter.extent for counter in counters]
-        size = indices.product(extents).value * e.type.numpy.itemsize
-        if 0 < size <= _LARGEST_TRANSPOSED and not offset.free.issuperset(kernel.axes) and e.free == offset.free:
-            buffer = Buffer(first_id + len(relayouts), e.type, constant=True)
-            place = indices.flatten(counters, extents)
-            relayouts.append(
-                Relayout(e.value.id, canonicalise(Kernel(counters, (Store(buffer, place, e),))).kernel, size)
-            )
-            transposed[e] = load(buffer, place)
-    return kernel.map_roots(Rewriter(transposed, enter=lambda e: e.holds & MEMORY)), tuple(relayouts)
+    for e in filter(can_pack, accesses(*kernel.roots)):
+        is_gathered = lane in e.free and access.lane_stride(e.args[0], lane, 1) is not ONE
+        size = math.prod(counter.extent.value for counter in e.free) * e.type.numpy.itemsize
+        if is_gathered and size <= _LARGEST_TRANSPOSED and not e.free.issuperset(kernel.axes):
+            transposed[e] = packer.pack(e, lane)
+    return kernel.map_roots(Rewriter(transposed, enter=lambda e: e.holds & MEMORY)), packer.relayouts
 
 
 def _anchor_loads(kernel: Kernel) -> Kernel:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from twinfer.kernels.cpu.code import Code, LlvmValue, element_type
-from twinfer.kernels.ir.expr import INDEX, Expr, Scalar
+from twinfer.kernels.ir.expr import F64, INDEX, Expr, Scalar
 from twinfer.kernels.ir.opcodes import Opcode
 
 _FARTHEST_INDEX = 1 << 60
@@ -85,11 +85,26 @@ def _on_floats(code: Code, op: Opcode, args: list[LlvmValue]) -> LlvmValue:
 def _index_division(code: Code, e: Expr, x: LlvmValue, divisor: LlvmValue) -> LlvmValue:
     if divisor.width > 1:  # an idle lane is outside the bounds that proved the divisor positive
         divisor = code.intrinsic("umax", divisor, code.index(1))
+    if _is_count(e.args[0]) and e.args[1].is_closed and not divisor.is_literal:
+        quotient = _divide_by_reciprocal(code, x, divisor)
+        return quotient if e.op is Opcode.QUOT else code.binary("sub", x, code.mul(quotient, divisor))
     if x.width > 1 and divisor.is_literal and max(arg.high for arg in e.args) < 1 << 31:
         # Vector units can multiply by the reciprocal only in 32 bits.
         narrow = code.binary(_ON_UNSIGNED[e.op], code.convert("trunc", x, "i32"), divisor._replace(element="i32"))
         return code.convert("zext", narrow, "i64")
     return code.binary(_ON_UNSIGNED[e.op], x, divisor)
+
+
+def _is_count(e: Expr) -> bool:
+    """Tell whether an index is a loop's counter or a quotient of one, and so far below 2⁵¹."""
+    return e.op is Opcode.VAR or (e.op is Opcode.FLOORDIV and _is_count(e.args[0]))
+
+
+def _divide_by_reciprocal(code: Code, x: LlvmValue, divisor: LlvmValue) -> LlvmValue:
+    """Divide by a size with no division in the loop. Adding a half makes that exact below 2⁵¹."""
+    reciprocal = code.binary("fdiv", code.literal(1, F64), code.convert("sitofp", divisor, "double"))
+    middle = code.binary("fadd", code.convert("sitofp", x, "double"), code.literal(0.5, F64))
+    return code.convert("fptosi", code.binary("fmul", middle, reciprocal), "i64")
 
 
 def _cast(code: Code, value: LlvmValue, source: Scalar, target: Scalar) -> LlvmValue:

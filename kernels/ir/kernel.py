@@ -40,6 +40,8 @@ class Kernel:
     """The axes are counters. The one that moves fastest through the output comes last."""
     stores: tuple[Store, ...]
     serial: tuple[Expr, ...] = ()
+    in_lockstep: bool = False
+    """If this is set, all points finish one point of `serial` before any starts the next. Only the CPU offers it."""
 
     @property
     def roots(self) -> list[Expr]:
@@ -136,4 +138,4 @@ def canonicalise(kernel: Kernel) -> KernelCall:
 
     stores = (Store(buffers[s.buffer], convert(s.offset), convert(s.value), convert(s.mask)) for s in kernel.stores)
     numbered = Kernel(tuple(map(convert, kernel.axes)), tuple(stores), tuple(map(convert, kernel.serial)))
-    return KernelCall(numbered, tuple(buffers), tuple(arguments))
+    return KernelCall(replace(numbered, in_lockstep=kernel.in_lockstep), tuple(buffers), tuple(arguments))

@@ -72,7 +72,7 @@ class _Planner:
             )
             for change in tensor.changes
         )
-        return [copy, Kernel(tuple(c for c in tensor.parallel if not c.is_const), stores, serial)]
+        return [copy, Kernel(tuple(c for c in tensor.parallel if not c.is_const), stores, serial, tensor.in_lockstep)]
 
     def _map(self, tensor: Tensor, axes: Index, body: Expr) -> Kernel:
         body = Rewriter(rule=self._with_counters_split, enter=lambda e: e.holds & LOOP)(body)

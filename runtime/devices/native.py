@@ -69,7 +69,8 @@ class NativeDevice(Device):
 
     @property
     def capabilities(self) -> Capabilities:
-        return Capabilities(True, self.backend.multiplies_bytes, self.backend.prefers_wide_products)
+        backend = self.backend
+        return Capabilities(True, backend.multiplies_bytes, backend.prefers_wide_products, backend.has_lockstep)
 
     def compile(self, graph: Graph, precision: str | None = None, progress: Progress | None = None) -> Executable:
         for port in () if self.backend.has_f64 else (*graph.inputs, *graph.outputs):

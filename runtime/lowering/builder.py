@@ -81,17 +81,19 @@ class Builder:
         parallel: Sequence[Dim],
         serial: Sequence[Dim],
         writes: Callable[[Tensor, Index, Index], Write | list[Write]],
+        in_lockstep: bool = False,
     ) -> Tensor:
         """Return a copy of `base` changed in place: for scatters, scans and whatever else is a matter of order.
 
         For every index `p` of `parallel` at once, and for each index `s` of `serial` in row-major order,
         `writes(current, p, s)` says what to store, and may read `current`. Different `p` must never touch
-        an element that one of them writes. Each stored value is rounded to the type of `base`.
+        an element that one of them writes. Each stored value is rounded to the type of `base`. With
+        `in_lockstep`, which only the CPU offers, each may also read what any other wrote at an earlier `s`.
         """
         if base.is_empty or any(dim == 0 for dim in (*parallel, *serial)):
             return base
         axes, p, s = self._counters(base.shape), self._counters(parallel), self._counters(serial)
-        current = Updated(*self._identity(base.dtype, base.shape), axes, base.at(*axes), p, s)
+        current = Updated(*self._identity(base.dtype, base.shape), axes, base.at(*axes), p, s, [], in_lockstep)
         stores = writes(current, p, s)
         for position, value, where in stores if isinstance(stores, list) else [stores]:
             stored = rounded(value if isinstance(value, Expr) else fn.as_expr(value, base.scalar), base.dtype)

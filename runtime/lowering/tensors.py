@@ -256,3 +256,4 @@ class Updated(Tensor):
     parallel: Index
     serial: Index
     changes: list[Change] = field(default_factory=list)
+    in_lockstep: bool = False

@@ -16,6 +16,7 @@ from twinfer.runtime.passes.folding import fold_constants
 from twinfer.runtime.passes.int8 import lower_int8
 from twinfer.runtime.passes.precision import reduce_precision
 from twinfer.runtime.passes.projections import merge_projections
+from twinfer.runtime.passes.recurrence import lower_sequences
 
 SKIP_VARIABLE = "TWINFER_SKIP_PASSES"
 COERCE, INT8, FUSE = "coerce", "int8", "fuse"
@@ -28,6 +29,7 @@ class Capabilities:
     compiles: bool = False
     multiplies_bytes: bool = False
     prefers_wide_products: bool = False
+    has_lockstep: bool = False
 
 
 class Pass(NamedTuple):
@@ -44,6 +46,7 @@ def list_passes(capabilities: Capabilities, precision: str | None) -> list[Pass]
         Pass("round", _with_bodies(partial(reduce_precision, precision=precision)), precision not in (None, "f32")),
         Pass(INT8, lower_int8, capabilities.multiplies_bytes),
         Pass("fold", _with_bodies(fold_constants), capabilities.compiles),
+        Pass("recur", _with_bodies(lower_sequences), capabilities.has_lockstep),
         Pass("merge", _with_bodies(merge_projections), capabilities.prefers_wide_products),
     ]
 

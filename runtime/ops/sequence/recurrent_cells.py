@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -12,7 +13,7 @@ from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import Expr
 from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.lowering.builder import Builder
-from twinfer.runtime.lowering.tensors import Tensor
+from twinfer.runtime.lowering.tensors import Index, Tensor
 from twinfer.runtime.op import Op, Operand, common_type, op
 from twinfer.runtime.ops.samples import Feed, Sample, normal
 from twinfer.runtime.shapes import Dim, Shape, require, same_shape
@@ -84,7 +85,7 @@ class Cell(Recurrent):
     def _activate(self, which: int, x: np.ndarray) -> np.ndarray:
         return _ON_ARRAYS[self.activations[which]](np.clip(x, -self.clip, self.clip) if self.clip > 0 else x)
 
-    def _lower_activation(self, which: int, x: Expr) -> Expr:
+    def activate_gate(self, x: Expr, which: int = 0) -> Expr:
         return _ON_ELEMENTS[self.activations[which]](fn.clamp(x, -self.clip, self.clip) if self.clip > 0 else x)
 
     def _split_gates(self, k: Builder, x: Tensor, count: int) -> list[Tensor]:
@@ -101,9 +102,26 @@ class Cell(Recurrent):
         return product if b is None else k.map(product.shape, lambda i: product.at(*i) + b.at(*i[:-2], i[-1]))
 
     def advance(
-        self, k: Builder, projected: Tensor, states: Sequence[Tensor], r: Tensor, b: Tensor | None
+        self, k: Builder, projected: Tensor, states: Sequence[Tensor], r: Tensor, extras: Sequence[Tensor]
     ) -> list[Tensor]:
-        """Return the next states, unrounded."""
+        """Return the next states, unrounded. The extras hold a value for each hidden unit: biases, or peepholes."""
+        sums = self._split_gates(k, _project(k, states[0], r, 0, self.gates * self.hidden_size), self.gates)
+        inputs = self._split_gates(k, projected, self.gates)
+
+        def element(i: Index, which: int) -> Expr:
+            parts = ([x.at(*i) for x in tensors] for tensors in (inputs, sums, states))
+            return self.combine_gates(*parts, [x.at(*i[:-2], i[-1]) for x in extras])[which]
+
+        return [k.map(states[0].shape, partial(element, which=which)) for which in range(self.states)]
+
+    def list_extra_biases(self, k: Builder, b: Tensor | None) -> list[Tensor]:
+        """Return the blocks of the bias that are no part of the input's term."""
+        return [] if b is None else self._split_gates(k, b, self.bias_size // self.hidden_size)[self.gates :]
+
+    def combine_gates(
+        self, inputs: Sequence[Expr], sums: Sequence[Expr], states: Sequence[Expr], extras: Sequence[Expr]
+    ) -> list[Expr]:
+        """Return one hidden unit's next states, given each gate's term from the input and from the hidden state."""
         raise NotImplementedError
 
 
@@ -144,16 +162,12 @@ class RNNCell(Cell):
         return [self._activate(0, x @ w.T + h @ r.T + b)]
 
     def lower(self, k: Builder, x: Tensor, h: Tensor, w: Tensor, r: Tensor, b: Tensor | None = None) -> list[Tensor]:
-        return self.advance(k, self.project_input(k, x, w, b), [h], r, b)
+        return self.advance(k, self.project_input(k, x, w, b), [h], r, self.list_extra_biases(k, b))
 
-    def advance(
-        self, k: Builder, projected: Tensor, states: Sequence[Tensor], r: Tensor, b: Tensor | None
-    ) -> list[Tensor]:
-        return [
-            k.elementwise(
-                lambda u, v: self._lower_activation(0, u + v), projected, _project(k, states[0], r, 0, self.hidden_size)
-            )
-        ]
+    def combine_gates(
+        self, inputs: Sequence[Expr], sums: Sequence[Expr], states: Sequence[Expr], extras: Sequence[Expr]
+    ) -> list[Expr]:
+        return [self.activate_gate(inputs[0] + sums[0])]
 
 
 @op(3)
@@ -182,26 +196,28 @@ class GRUCell(RNNCell):
         return [(1 - update) * self._activate(1, x @ wh.T + recurrent + bh) + update * h]
 
     def advance(
-        self, k: Builder, projected: Tensor, states: Sequence[Tensor], r: Tensor, b: Tensor | None
+        self, k: Builder, projected: Tensor, states: Sequence[Tensor], r: Tensor, extras: Sequence[Tensor]
     ) -> list[Tensor]:
+        if self.linear_before_reset:
+            return super().advance(k, projected, states, r, extras)
         (h,) = states
         size = self.hidden_size
-        count = 3 if self.linear_before_reset else 2
-        from_input = self._split_gates(k, projected, 3)
-        from_state = self._split_gates(k, _project(k, h, r, 0, count * size), count)
-        update, reset = (
-            k.elementwise(lambda u, v: self._lower_activation(0, u + v), from_input[n], from_state[n]) for n in range(2)
-        )
-        if not self.linear_before_reset:
-            recurrent = _project(k, k.elementwise(Expr.__mul__, reset, h), r, 2 * size, size)
-        elif b is None:
-            recurrent = k.elementwise(Expr.__mul__, reset, from_state[2])
-        else:
-            recurrent = k.map(
-                h.shape, lambda i: reset.at(*i) * (from_state[2].at(*i) + b.at(*i[:-2], i[-1] + 3 * size))
-            )
-        candidate = k.elementwise(lambda u, v: self._lower_activation(1, u + v), from_input[2], recurrent)
-        return [k.elementwise(lambda z, new, old: (1 - z) * new + z * old, update, candidate, h)]
+        inputs = self._split_gates(k, projected, 3)
+        sums = self._split_gates(k, _project(k, h, r, 0, 2 * size), 2)
+        update, reset = (k.elementwise(lambda u, v: self.activate_gate(u + v), inputs[n], sums[n]) for n in range(2))
+        recurrent = _project(k, k.elementwise(Expr.__mul__, reset, h), r, 2 * size, size)
+        return [k.elementwise(lambda z, u, v, old: self.blend(z, u + v, old), update, inputs[2], recurrent, h)]
+
+    def combine_gates(
+        self, inputs: Sequence[Expr], sums: Sequence[Expr], states: Sequence[Expr], extras: Sequence[Expr]
+    ) -> list[Expr]:
+        """It holds only with `linear_before_reset`. Otherwise the last sum needs every unit's reset gate."""
+        update, reset = (self.activate_gate(inputs[n] + sums[n]) for n in range(2))
+        return [self.blend(update, inputs[2] + reset * sum(extras, sums[2]), states[0])]
+
+    def blend(self, update: Expr, candidate: Expr, old: Expr) -> Expr:
+        """Return the next hidden state, given the update gate and the candidate before its activation."""
+        return (1 - update) * self.activate_gate(candidate, 1) + update * old
 
 
 @op(1, 4)
@@ -260,29 +276,18 @@ class LSTMCell(Cell):
         b: Tensor | None = None,
         p: Tensor | None = None,
     ) -> list[Tensor]:
-        return self.advance(k, self.project_input(k, x, w, b), [h, c], r, b, p)
+        peepholes = [] if p is None else self._split_gates(k, p, 3)
+        return self.advance(k, self.project_input(k, x, w, b), [h, c], r, peepholes)
 
-    def advance(
-        self,
-        k: Builder,
-        projected: Tensor,
-        states: Sequence[Tensor],
-        r: Tensor,
-        b: Tensor | None,
-        p: Tensor | None = None,
-    ) -> list[Tensor]:
-        h, c = states
-        sums = k.elementwise(Expr.__add__, projected, _project(k, h, r, 0, 4 * self.hidden_size))
-        f, i, candidate, o = self._split_gates(k, sums, 4)
+    def combine_gates(
+        self, inputs: Sequence[Expr], sums: Sequence[Expr], states: Sequence[Expr], extras: Sequence[Expr]
+    ) -> list[Expr]:
+        f, i, candidate, o = map(Expr.__add__, inputs, sums)
 
-        def gate(total: Tensor, peephole: int, cell: Tensor) -> Tensor:
-            if p is not None:
-                total = k.elementwise(lambda t, u, v: t + u * v, total, self._split_gates(k, p, 3)[peephole], cell)
-            return k.elementwise(lambda t: self._lower_activation(0, t), total)
+        def gate(total: Expr, peephole: int, cell: Expr) -> Expr:
+            return self.activate_gate(total + extras[peephole] * cell if extras else total)
 
-        forget = gate(f, 0, c)
-        input_gate = k.elementwise(lambda v: 1 - v, forget) if self.input_forget else gate(i, 1, c)
-        c = k.elementwise(
-            lambda u, old, v, new: u * old + v * self._lower_activation(1, new), forget, c, input_gate, candidate
-        )
-        return [k.elementwise(lambda u, v: u * _ON_ELEMENTS[self.activations[2]](v), gate(o, 2, c), c), c]
+        forget = gate(f, 0, states[1])
+        input_gate = 1 - forget if self.input_forget else gate(i, 1, states[1])
+        c = forget * states[1] + input_gate * self.activate_gate(candidate, 1)
+        return [gate(o, 2, c) * _ON_ELEMENTS[self.activations[2]](c), c]

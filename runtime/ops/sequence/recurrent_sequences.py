@@ -1,23 +1,24 @@
 """These ops run a recurrent cell along a batch of sequences, forwards, backwards or both.
 
-On a device the host drives three programs, none of which depends on the length: one projects the
-inputs of every step in a single GEMM, one takes a step, and one puts the results in order.
+One GEMM projects the inputs of every step. A device that has lockstep kernels then takes all the steps in one. On any
+other the host drives three programs, none of which depends on the length: to project, to take a step, and to put the
+results in order.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import fields
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from twinfer.kernels.ir import functions as fn
-from twinfer.kernels.ir.expr import INDEX, Expr
+from twinfer.kernels.ir.expr import INDEX, Expr, Like
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.lowering.builder import Builder
-from twinfer.runtime.lowering.tensors import Index, Tensor
+from twinfer.runtime.lowering.tensors import Index, Tensor, Write
 from twinfer.runtime.machine import Machine
 from twinfer.runtime.op import Held, Op, Operand, op, require_integers
 from twinfer.runtime.ops.control.bodies import concatenate
@@ -111,7 +112,8 @@ class _Step(_Stage):
 
         sized = [k.map(shape, lambda i, state=state: state.at(*i)) for state in states]  # type: ignore[misc]
         projected_now = k.map((*shape[:2], self.cell.gates * self.cell.hidden_size), current)
-        return list(map(while_running, self.cell.advance(k, projected_now, sized, r, b), sized))
+        advanced = self.cell.advance(k, projected_now, sized, r, self.cell.list_extra_biases(k, b))
+        return list(map(while_running, advanced, sized))
 
 
 @op()
@@ -138,6 +140,58 @@ class _CollectOutputs(_Stage):
             return k.map(state_shape, lambda i: state.at(i[1], i[0], i[2]))
 
         return [k.map(shape, hidden), *map(last, states)]
+
+
+@op()
+class _AllSteps(_Stage):
+    """Its kernel fills a history of the states, whose first slot holds the initial ones."""
+
+    def lower(self, k: Builder, x: Tensor, *rest: Tensor) -> list[Tensor]:
+        *firsts, lengths, w, r, b = rest
+        cell, (batch, steps, _), size = self.cell, x.shape, self.cell.hidden_size
+        projected, *firsts = _ProjectInputs(cell=cell, direction=self.direction).lower(k, x, w, b, *firsts)
+        extras = cell.list_extra_biases(k, b)
+        resets_first = isinstance(cell, GRUCell) and not cell.linear_before_reset
+
+        def start(i: Index) -> Expr:
+            return fn.pick(i[1], [state.at(*i[2:], where=i[0].eq(0)) for state in firsts])
+
+        def take_step(history: Tensor, place: Index, turn: Index) -> list[Write]:
+            (direction, row, unit), (now, phase) = place, turn
+            length = _read_length(lengths, row, steps)
+            position = fn.clamp(self._mirror(direction, now, length), 0, steps - 1)
+            inputs = [projected.at(direction, row, position, unit + n * size) for n in range(cell.gates)]
+            states = [history.at(now, n, *place) for n in range(cell.states)]
+
+            def multiply(gate: Like) -> Expr:
+                return k.dot(
+                    [size],
+                    lambda d: history.at(now, phase, direction, row, *d),
+                    lambda d: r.at(direction, unit + gate * size, *d),
+                )
+
+            def keep(n: int, new: Expr) -> Write:
+                return Write((now + 1, n, *place), fn.where(now < length, new, states[n]))
+
+            if resets_first:
+                # The first phase puts the reset state in the next plane, for the second phase to multiply.
+                assert isinstance(cell, GRUCell)
+                gated, other = multiply(phase + 1), multiply(0)
+                waiting = [cell.activate_gate(inputs[1] + gated) * states[0], cell.activate_gate(inputs[0] + other)]
+                new = keep(0, cell.blend(history.at(now, 2, *place), inputs[2] + gated, states[0]))
+                kept = [Write((now, n, *place), value, phase.eq(0)) for n, value in enumerate(waiting, 1)]
+                return [*kept, new._replace(where=phase.eq(1))]
+            sums = list(map(multiply, range(cell.gates)))
+            news = cell.combine_gates(inputs, sums, states, [extra.at(direction, unit) for extra in extras])
+            return [keep(n, new) for n, new in enumerate(news)]
+
+        places = self._state_shapes(batch)[0]
+        empty = k.map((steps + 1, 3 if resets_first else cell.states, *places), start)
+        history = k.update(empty, places, (steps, 1 + resets_first), take_step, in_lockstep=True)
+        hidden = k.map((steps + 1, *places), lambda i: history.at(i[0], 0, *i[1:]))
+        lasts = (k.map(places, partial(lambda i, n: history.at(steps, n, *i), n=n)) for n in range(cell.states))
+        joined = k.reshape(hidden, ((steps + 1) * self._directions, batch, size))
+        return _CollectOutputs(cell=cell, direction=self.direction).lower(k, x, lengths, joined, *lasts)
 
 
 @op()
@@ -253,3 +307,20 @@ class LSTMSequence(_Sequence):
         self, x: Operand, h: Operand, c: Operand, lengths: Operand, w: Operand, r: Operand, b: Operand
     ) -> list[Shape]:
         return self._shapes(x, [h, c], lengths, w, r, b)
+
+
+def _define_in_lockstep(driven: type[_Sequence]) -> type[_Sequence]:
+    @op(name=driven.type_name)
+    class InLockstep(driven):  # type: ignore[valid-type, misc]
+        drive = None
+
+        def lower(self, k: Builder, *operands: Tensor) -> list[Tensor]:
+            return _AllSteps(cell=self.cell, direction=self.direction).lower(k, *operands)
+
+    return InLockstep
+
+
+IN_LOCKSTEP: dict[type[Op], type[Op]] = {
+    driven: _define_in_lockstep(driven) for driven in (RNNSequence, GRUSequence, LSTMSequence)
+}
+"""Each sequence has a twin that is lowered to a lockstep kernel, and needs no host between its steps."""

@@ -1,0 +1,46 @@
+"""Lays out weights along the vector lanes, for the kernels that are not a GEMM."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from twinfer.kernels.backend import Relayout
+from twinfer.kernels.ir import indices
+from twinfer.kernels.ir.expr import SYMBOL, TRUE, Expr
+from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, canonicalise
+from twinfer.kernels.ir.rewrite import accesses, load
+
+
+class WeightPacker:
+    """A packer collects the relayouts of one kernel, whose buffers they follow."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self._first_id = len(kernel.buffers)
+        self.relayouts: tuple[Relayout, ...] = ()
+
+    def pack(self, weight: Expr, lane: Expr, inner: Sequence[Expr] = (), width: int | None = None) -> Expr:
+        """Return a load of the weight's values from a copy in which the lane is contiguous.
+
+        The `inner` counters come just before the lane. With a width, the lane is cut into panels that come before them.
+        """
+        outer = sorted(weight.free.difference([lane, *inner]), key=lambda counter: str(counter.value))
+        counters = (*outer, *inner, lane)
+        index, extents = list(counters), [counter.extent for counter in counters]
+        if width is not None:
+            index[-1], extents[-1] = lane % width, indices.from_terms({(): width})
+            index.insert(len(outer), lane // width)
+            extents.insert(len(outer), (lane.extent + width - 1) // width)
+        buffer = Buffer(self._first_id + len(self.relayouts), weight.type, constant=True)
+        place = indices.flatten(index, extents)
+        copy = canonicalise(Kernel(counters, (Store(buffer, place, weight),))).kernel
+        size = indices.product(extents).value * weight.type.numpy.itemsize
+        self.relayouts += (Relayout(accesses(weight)[0].value.id, copy, size),)
+        return load(buffer, place)
+
+
+def can_pack(weight: Expr) -> bool:
+    """Tell whether an expression is a function of one load of a constant, over counters of fixed extents."""
+    loads = accesses(weight)
+    if len(loads) != 1 or not loads[0].value.constant or loads[0].args[1] is not TRUE or weight.holds & SYMBOL:
+        return False
+    return all(counter.args and counter.extent.value > 0 for counter in weight.free)
