@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from twinfer.runtime.choices import list_choices
 from twinfer.runtime.op import Op
 from twinfer.runtime.ops.registry import definitions
 
@@ -31,10 +32,12 @@ def route(definition: type[Op]) -> str:
     return "kernels" if definition.lower else "steered" if definition.drive else "fallback"
 
 
+def choices(definition: type[Op]) -> str:
+    return " ".join(choice.text for choice in list_choices(definition.choices)).replace("|", "\\|")
+
+
 def page() -> str:
-    rows = (
-        (d.type_name, ", ".join(map(str, d.versions)), route(d), d.choices.replace("|", "\\|")) for d in definitions()
-    )
+    rows = ((d.type_name, ", ".join(map(str, d.versions)), route(d), choices(d)) for d in definitions())
     return INTRODUCTION + "".join(f"| {' | '.join(row)} |\n" for row in rows)
 
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar, dataclass_tr
 
 import numpy as np
 
+from twinfer.runtime.choices import Choices
 from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.errors import OperandError
 from twinfer.runtime.shapes import Dim, Shape, require, volume
@@ -98,9 +99,9 @@ class Op:
     """False hands floats to the reference in their own type, as suits an op that only moves them."""
     foldable: ClassVar[bool] = True
     """False keeps the op from being computed once at compile time, even on constant inputs."""
-    choices: ClassVar[str] = ""
+    choices: ClassVar[Choices] = ()
     """This tells users, in a sentence or two, what twinfer does where the specification is silent or OpenVINO departs
-    from it."""
+    from it. A Choice is quoted only for the cases that meet its condition."""
 
     if TYPE_CHECKING:
         dtypes: ClassVar[Any]

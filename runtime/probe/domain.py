@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from twinfer.runtime.choices import When
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import TwinferError
 from twinfer.runtime.traits import Trait
 from twinfer.runtime.triage.case import ReferenceCase
+from twinfer.runtime.triage.choices import find_choices
 from twinfer.runtime.triage.operands import LayerValues, find_wrong_elements, list_layer_values
 from twinfer.runtime.triage.trials import Failure
 
@@ -25,6 +27,7 @@ _NEGATIVE_INDICES_SINCE = {
 }
 _ZERO_FILL_SINCE = {"Gather": 8}
 """From this version on, the specification says that an index out of range gives zeros."""
+_SATURATING = (When.FLOAT_TO_INTEGER, When.INTEGERS_AS_FLOATS)
 
 
 @dataclass(frozen=True)
@@ -139,7 +142,7 @@ def _list_undefined_elements(layer: LayerValues) -> Iterator[_Elements]:
     has_no_value = ~np.isfinite(exact) if layer.result_type.is_integer else np.isnan(exact)
     yield _Elements("an operand is outside the function's domain", is_finite & has_no_value)
     yield _Elements("the result's type has no NaN", np.isnan(exact) & ~np.isnan(layer.result.astype(np.float64)))
-    if "saturating" in op.choices and (DType.of(operands[0]).is_float or "wrap" not in op.choices):
+    if any(choice.when in _SATURATING for choice in find_choices(layer)):
         misfits = layer.find_misfits()
         yield _Elements("the result does not fit its integer type", np.asarray(misfits))
 

@@ -7,7 +7,7 @@ from typing import NamedTuple, get_args
 
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.probe.report import Certainty, Group, Harm
-from twinfer.runtime.triage.choices import has_special_values, list_choices
+from twinfer.runtime.triage.choices import has_special_values, quote_choices
 from twinfer.runtime.triage.explain import find_cause
 from twinfer.runtime.triage.operands import find_working_type, list_values_at_fault
 from twinfer.runtime.triage.trials import Failure
@@ -55,7 +55,9 @@ def assess(failure: Failure, is_undefined: bool) -> tuple[Certainty, Harm]:
         return "doubtful" if is_undefined else "certain", "crash"
     layers = list_values_at_fault(failure)
     is_special = failure.is_wrong and has_special_values(layers)
-    certainty: Certainty = "doubtful" if is_undefined else "likely" if is_special or list_choices(layers) else "certain"
+    certainty: Certainty = (
+        "doubtful" if is_undefined else "likely" if is_special or quote_choices(layers) else "certain"
+    )
     if not failure.is_wrong:
         return certainty, "error"
     cause, error = find_cause(failure), failure.mismatches[0].comparison.relative_error

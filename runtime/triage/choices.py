@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from twinfer.runtime.choices import Choice, When, list_choices
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.traits import Trait
 from twinfer.runtime.triage.operands import LayerValues, list_values_at_fault
@@ -14,8 +14,6 @@ from twinfer.runtime.triage.trials import Failure
 
 MOST_LAYERS = 30
 """The values inside a larger case are not looked at."""
-
-_SENTENCE_END = re.compile(r"(?<=\.)\s+")
 
 
 def _has_negative_integer(arrays: Sequence[np.ndarray]) -> bool:
@@ -48,42 +46,38 @@ def _has_shorter_indices(layer: LayerValues) -> bool:
     return bool(np.delete(shorter, vars(layer.node.op)["axis"]).any())
 
 
-_TOPICS: dict[str, Callable[[LayerValues], object]] = {
-    r"^Floats round": lambda layer: layer.result_type.is_float,
-    r"^A float becomes an integer": lambda layer: layer.result_type.is_integer and not _takes_integers(layer),
-    r"in f8e4m3|^The last two take": lambda layer: layer.result_type.is_float and layer.result_type.bits <= 8,
-    r"^Narrow floats": lambda layer: layer.result_type.is_float and layer.result_type.bits < 32,
-    r"^Version 1|in version 1": lambda layer: layer.node.op.version == 1,
-    r"of nothing is (-?inf|NaN)|an empty tensor": lambda layer: any(array.size == 0 for array in layer.operands),
-    r"divided by zero": lambda layer: _takes_integers(layer) and (layer.operands[1] == 0).any(),
-    r"^The least integer": _has_least_integer,
-    r"^Integers? (sums )?wrap": _may_wrap,
-    r"^A count that is negative": lambda layer: layer.find_bad_shifts().any(),
-    r"^A right shift": lambda layer: "Right" in layer.node.op.type_name and _has_negative_integer(layer.operands[:1]),
-    r"^A negative index": _has_odd_index,
-    r"^An index that is out of range": _has_bad_index,
-    r"^Off the axis": _has_shorter_indices,
-    r"^A k above": lambda layer: layer.operands[1].item() > layer.operands[0].shape[vars(layer.node.op)["axis"]],
-    r"^A negative integer": lambda layer: _has_negative_integer(layer.operands),
-    r"^A negative|negative power": lambda layer: _has_negative_integer(layer.operands[1:]),
-    r"^(On integers|Integers|The squares of integers|Blends of integers)": _takes_integers,
-    r"^(All |A |A score that is )?NaNs? (?!beats)": lambda layer: layer.has_float(np.isnan),
+_CONDITIONS: dict[When, Callable[[LayerValues], object]] = {
+    When.ALWAYS: lambda layer: True,
+    When.VERSION_1: lambda layer: layer.node.op.version == 1,
+    When.EMPTY: lambda layer: any(array.size == 0 for array in layer.operands),
+    When.NAN: lambda layer: layer.has_float(np.isnan),
+    When.FLOAT_RESULT: lambda layer: layer.result_type.is_float,
+    When.NARROW_FLOAT_RESULT: lambda layer: layer.result_type.is_float and layer.result_type.bits < 32,
+    When.BYTE_FLOAT_RESULT: lambda layer: layer.result_type.is_float and layer.result_type.bits <= 8,
+    When.FLOAT_TO_INTEGER: lambda layer: layer.result_type.is_integer and not _takes_integers(layer),
+    When.INTEGERS: _takes_integers,
+    When.INTEGERS_AS_FLOATS: _takes_integers,
+    When.OVERFLOW: _may_wrap,
+    When.LEAST_INTEGER: _has_least_integer,
+    When.ZERO_DIVISOR: lambda layer: _takes_integers(layer) and (layer.operands[1] == 0).any(),
+    When.NEGATIVE_INTEGER: lambda layer: _has_negative_integer(layer.operands[:1]),
+    When.NEGATIVE_ARGUMENT: lambda layer: _has_negative_integer(layer.operands[1:]),
+    When.BAD_SHIFT: lambda layer: layer.find_bad_shifts().any(),
+    When.BAD_INDEX: _has_bad_index,
+    When.NEGATIVE_OR_BAD_INDEX: _has_odd_index,
+    When.SHORT_INDICES: _has_shorter_indices,
+    When.LARGE_COUNT: lambda layer: layer.operands[1].item() > layer.operands[0].shape[vars(layer.node.op)["axis"]],
 }
-"""A sentence is about the first of these that it matches, and applies if the test holds. Any other always applies."""
 
 
-def _applies(sentence: str, layer: LayerValues) -> bool:
-    return next((bool(test(layer)) for pattern, test in _TOPICS.items() if re.search(pattern, sentence)), True)
+def find_choices(layer: LayerValues) -> list[Choice]:
+    """Return those of an op's choices that a layer's values meet."""
+    return [choice for choice in list_choices(layer.node.op.choices) if _CONDITIONS[choice.when](layer)]
 
 
-def list_choices(layers: Sequence[LayerValues]) -> list[str]:
-    """Return the documented choices that these values meet, each as "Op: sentence"."""
-    quoted = (
-        f"{layer.node.op.type_name}: {sentence}"
-        for layer in layers
-        for sentence in _SENTENCE_END.split(" ".join(layer.node.op.choices.split()))
-        if sentence and _applies(sentence, layer)
-    )
+def quote_choices(layers: Sequence[LayerValues]) -> list[str]:
+    """Return the choices that these values meet, each as "Op: sentence"."""
+    quoted = (f"{layer.node.op.type_name}: {choice.text}" for layer in layers for choice in find_choices(layer))
     return list(dict.fromkeys(quoted))
 
 
@@ -98,7 +92,7 @@ def describe_basis(failure: Failure) -> str:
     if len(failure.case.layers) > MOST_LAYERS:
         return "The expected values follow the specification, and where that is silent, twinfer's documented choices."
     layers = list_values_at_fault(failure)
-    if choices := list_choices(layers):
+    if choices := quote_choices(layers):
         return f"The expected values follow the specification, and these choices of twinfer's. {' '.join(choices)}"
     if failure.is_wrong and has_special_values(layers):
         return "The expected values follow the specification, and IEEE 754 for NaN and infinities."

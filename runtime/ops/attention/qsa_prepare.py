@@ -9,6 +9,7 @@ import numpy as np
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import INDEX, Expr
+from twinfer.runtime.choices import Choice, When
 from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Index, Tensor
@@ -28,7 +29,10 @@ class QSAPrepare(Op):
     key_block_size: int
     epsilon: float = 1e-6
 
-    choices = "A negative length counts as 0. Lengths that need more past blocks than there are, are an error."
+    choices = (
+        Choice("A negative length counts as 0.", When.NEGATIVE_ARGUMENT),
+        "Lengths that need more past blocks than there are, are an error.",
+    )
 
     def validate(self) -> None:
         require(self.key_block_size >= 2, f"key_block_size must be 2 or more, not {self.key_block_size}")

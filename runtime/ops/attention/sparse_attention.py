@@ -12,6 +12,7 @@ import numpy as np
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import INDEX, Expr
+from twinfer.runtime.choices import Choice, When
 from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Index, Tensor
@@ -49,7 +50,10 @@ class SparseAttentionIndexer(Op):
     token_budget: int
     num_selection_heads: int = 1
 
-    choices = "A score that is NaN counts as -inf. Blocks beyond those in block_index_keys are not seen."
+    choices = (
+        Choice("A score that is NaN counts as -inf.", When.NAN),
+        "Blocks beyond those in block_index_keys are not seen.",
+    )
 
     def validate(self) -> None:
         size, budget = self.key_block_size, self.token_budget

@@ -11,6 +11,7 @@ import numpy as np
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import Expr
+from twinfer.runtime.choices import Choice, When
 from twinfer.runtime.dtypes import FLOATS, NUMBERS, DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Index, Tensor
@@ -38,7 +39,7 @@ class _GroupedConvolution(Windowed):
     is_grouped: ClassVar[bool] = False
 
     types = (*FLOATS, DType.i32, DType.i64, DType.i8, DType.u8)
-    choices = "Integer sums wrap."
+    choices = Choice("Integer sums wrap.", When.OVERFLOW)
 
     def split_groups(self, x: Sequence[Dim], w: Sequence[Dim], inputs_at: int) -> tuple[Any, Any]:
         """Return the shapes of the input and the weights, each with an axis for the groups."""
@@ -167,9 +168,12 @@ class _Transposed(_GroupedConvolution):
 
     traits = Trait.PRODUCT
     choices = (
-        "As in OpenVINO, an output_shape sets the padding only with same_upper or same_lower. Otherwise pads_begin "
-        "holds, and the end is cut. An output_shape larger than the full result adds zeros at the end. "
-        f"{_GroupedConvolution.choices}"
+        (
+            "As in OpenVINO, an output_shape sets the padding only with same_upper or same_lower. Otherwise "
+            "pads_begin holds, and the end is cut. An output_shape larger than the full result adds zeros at the "
+            "end."
+        ),
+        _GroupedConvolution.choices,
     )
 
     def validate(self) -> None:

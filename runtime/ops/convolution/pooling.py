@@ -14,6 +14,7 @@ import numpy as np
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import I64, U64, ZERO, Expr
+from twinfer.runtime.choices import Choice, When
 from twinfer.runtime.dtypes import FLOATS, NUMBERS, DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Index, Tensor
@@ -172,9 +173,11 @@ class AvgPool(_Pool):
 
     traits = Trait.SUMS
     choices = (
-        "What a rounded-up window covers beyond the input counts as padding, unless no padding is stated. "
-        "A mean of nothing is 0. "
-        "Integers are summed in 64 bits, and their mean rounds to nearest, ties to even."
+        (
+            "What a rounded-up window covers beyond the input counts as padding, unless no padding is stated. A "
+            "mean of nothing is 0."
+        ),
+        Choice("Integers are summed in 64 bits, and their mean rounds to nearest, ties to even.", When.INTEGERS),
     )
 
     def dtypes(self, x: DType) -> DType:

@@ -10,6 +10,7 @@ import scipy
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import Expr
+from twinfer.runtime.choices import KEEPS_NAN
 from twinfer.runtime.dtypes import FLOATS, NUMBERS, DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Tensor
@@ -26,7 +27,7 @@ from twinfer.runtime.traits import Trait
 class Relu(Unary):
     traits = Trait.EXACT | Trait.BOUNDED_BY_INPUT
     accepts, types = ANY_NUMBER, NUMBERS
-    choices = "NaN stays NaN."
+    choices = KEEPS_NAN
 
     def formula(self, x: np.ndarray) -> np.ndarray:
         return np.where(x < 0, 0, x)

@@ -11,6 +11,7 @@ import numpy as np
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import Expr
+from twinfer.runtime.choices import WRAPS, Choice, When
 from twinfer.runtime.dtypes import FLOATS, INTEGERS, NUMBERS, SIGNED, DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Tensor
@@ -24,7 +25,7 @@ from twinfer.runtime.traits import Trait
 class _Arithmetic(Binary):
     accepts = ANY_NUMBER
     types = NUMBERS
-    choices = "Integers wrap."
+    choices = WRAPS
 
 
 @op(1)
@@ -69,7 +70,7 @@ class SquaredDifference(_Arithmetic):
 class Maximum(_Arithmetic):
     traits = Trait.EXACT | Trait.ALL_DATA
     formula, element = np.maximum, staticmethod(fn.maximum)
-    choices = "NaN on either side gives NaN."
+    choices = Choice("NaN on either side gives NaN.", When.NAN)
 
 
 @op(1)
@@ -81,7 +82,10 @@ class Minimum(_Arithmetic):
 
 @op()
 class _Division(_Arithmetic):
-    choices = "An integer divided by zero gives 0, with a remainder of 0. The least integer divided by -1 wraps."
+    choices = (
+        Choice("An integer divided by zero gives 0, with a remainder of 0.", When.ZERO_DIVISOR),
+        Choice("The least integer divided by -1 wraps.", When.LEAST_INTEGER),
+    )
 
     samples: ClassVar[Sequence[Sample]] = (
         Sample(normal(2, 1, 19), uniform(1, 4, 3, 1)),
@@ -127,7 +131,7 @@ class FloorMod(_Division):
 @op(1)
 class Power(_Arithmetic):
     traits = Trait.GROWS
-    choices = "Integers wrap. An integer to a negative power gives 0, unless it is 1 or -1."
+    choices = (WRAPS, Choice("An integer to a negative power gives 0, unless it is 1 or -1.", When.NEGATIVE_ARGUMENT))
 
     def formula(self, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         if a.dtype.kind == "f":

@@ -7,6 +7,7 @@ from dataclasses import field
 import ml_dtypes
 import numpy as np
 
+from twinfer.runtime.choices import WRAPS, Choice, When
 from twinfer.runtime.dtypes import NARROW, PLAIN, SIGNED, DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Tensor
@@ -23,9 +24,15 @@ class _Conversion(Op):
     types = (*PLAIN, *NARROW)
     widens = False
     choices = (
-        "Floats round to nearest, ties to even. Integers wrap. "
-        "A float becomes an integer by dropping its fraction and saturating, with NaN as 0. "
-        "Too large a value is NaN in f8e4m3, and saturates in f8e8m0, f4e2m1 and nf4. The last two take NaN as 0."
+        Choice("Floats round to nearest, ties to even.", When.FLOAT_RESULT),
+        WRAPS,
+        Choice(
+            "A float becomes an integer by dropping its fraction and saturating, with NaN as 0.", When.FLOAT_TO_INTEGER
+        ),
+        Choice(
+            "Too large a value is NaN in f8e4m3, and saturates in f8e8m0, f4e2m1 and nf4. The last two take NaN as 0.",
+            When.BYTE_FLOAT_RESULT,
+        ),
     )
 
 

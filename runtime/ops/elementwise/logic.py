@@ -11,6 +11,7 @@ import numpy as np
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import BOOL, Expr
+from twinfer.runtime.choices import Choice, When
 from twinfer.runtime.dtypes import INTEGERS, PLAIN, DType
 from twinfer.runtime.op import Operand, common_type, op
 from twinfer.runtime.ops.elementwise.base import ANY_INTEGER, ANY_NUMBER, AT_THE_LIMITS, Binary, Broadcasting, Unary
@@ -187,11 +188,14 @@ class BitwiseNot(Unary):
     samples = Unary.samples[:2]
 
 
+_SHIFTS_OUT = Choice("A count that is negative, or the width or more, shifts every bit out.", When.BAD_SHIFT)
+
+
 @op()
 class _Shift(Binary):
     traits = Trait.EXACT | Trait.SHIFTS
     accepts, types = ANY_INTEGER, INTEGERS
-    choices = "A count that is negative, or the width or more, shifts every bit out. A right shift keeps the sign."
+    choices = _SHIFTS_OUT
 
     samples = (
         Sample(uniform(0, 8, 2, 1, 19), uniform(0, 4, 3, 1)),
@@ -207,6 +211,7 @@ class BitwiseLeftShift(_Shift):
 @op(15)
 class BitwiseRightShift(_Shift):
     formula, element = np.right_shift, operator.rshift
+    choices = (_SHIFTS_OUT, Choice("It keeps the sign.", When.NEGATIVE_INTEGER))
 
 
 def _mask(*shape: int) -> Feed:

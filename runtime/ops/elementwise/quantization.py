@@ -10,6 +10,7 @@ import numpy as np
 from twinfer.kernels.ir import formats
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import Expr
+from twinfer.runtime.choices import KEEPS_NAN
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Tensor
@@ -30,7 +31,7 @@ class FakeQuantize(Broadcasting):
 
     promoted_inputs = range(5)
     traits = Trait.QUANTISES
-    choices = "A value half way between two levels takes the even one. NaN stays NaN."
+    choices = ("A value half way between two levels takes the even one.", KEEPS_NAN)
 
     def validate(self) -> None:
         require(self.levels >= 2, f"there must be two levels or more, not {self.levels}")
@@ -78,7 +79,7 @@ class FakeConvert(Elementwise):
     destination_type: Literal["f8e4m3", "f8e5m2"] = "f8e4m3"
 
     traits = Trait.QUANTISES
-    choices = "Values beyond the emulated type's range saturate, infinities too. NaN stays NaN."
+    choices = ("Values beyond the emulated type's range saturate, infinities too.", KEEPS_NAN)
 
     def shapes(self, x: Operand, scale: Operand, shift: Operand | None = None) -> Shape:
         require_spreads(scale.shape, x.shape, "the scale's shape")

@@ -12,6 +12,7 @@ import scipy
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import F32, F64, U64, Expr
+from twinfer.runtime.choices import KEEPS_NAN, WRAPS, Choice, When
 from twinfer.runtime.dtypes import FLOATS, INTEGERS, NUMBERS
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Tensor
@@ -35,20 +36,20 @@ class _Exact(Unary):
 class Abs(_Exact):
     traits = Trait.EXACT | Trait.BOUNDED_BY_INPUT
     formula, element = np.abs, operator.abs
-    choices = "The least integer stays as it is."
+    choices = Choice("The least integer stays as it is.", When.LEAST_INTEGER)
 
 
 @op(1)
 class Negative(_Exact):
     traits = Trait.EXACT | Trait.BOUNDED_BY_INPUT
     formula, element = np.negative, operator.neg
-    choices = "Integers wrap."
+    choices = WRAPS
 
 
 @op(1)
 class Sign(_Exact):
     formula = np.sign
-    choices = "NaN stays NaN."
+    choices = KEEPS_NAN
 
     def element(self, x: Expr) -> Expr:
         return fn.where(fn.isnan(x), x, (x > 0).to(x.type) - (x < 0).to(x.type))
@@ -104,7 +105,10 @@ class Real(Unary):
 
     accepts = ANY_NUMBER
     types = NUMBERS
-    choices = "On integers it is computed in f64 and rounded to nearest, saturating; outside its domain it gives 0."
+    choices = Choice(
+        "On integers it is computed in f64 and rounded to nearest, saturating; outside its domain it gives 0.",
+        When.INTEGERS_AS_FLOATS,
+    )
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         return self.formula(x) if x.dtype.kind == "f" else np.rint(self.formula(x.astype(np.float64)))
@@ -127,7 +131,7 @@ class Real(Unary):
 @op(1)
 class Sqrt(Real):
     formula, element = np.sqrt, staticmethod(fn.sqrt)
-    choices = "A negative integer gives 0."
+    choices = Choice("A negative integer gives 0.", When.NEGATIVE_INTEGER)
 
     def reference(self, x: np.ndarray) -> np.ndarray:
         return np.sqrt(x) if x.dtype.kind == "f" else nearest_roots(np.maximum(x, 0))

@@ -12,6 +12,7 @@ import numpy as np
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import Expr
+from twinfer.runtime.choices import Choice, When
 from twinfer.runtime.dtypes import FLOATS, NUMBERS, DType
 from twinfer.runtime.interpreter import HostTensor, check_size
 from twinfer.runtime.lowering.builder import Builder, placed
@@ -49,9 +50,12 @@ class _Resize(Op):
 
     types = (*FLOATS, DType.u8, DType.i8, DType.i32)
     choices = (
-        "A scale is read as the simplest fraction that rounds to it in f32, and pixels are chosen exactly. "
-        "Blends of integers round to nearest and saturate. `area` weighs pixels by how much of them is covered. "
-        "As in OpenVINO, an axis whose length does not change is not resampled, whatever the scale and the mode."
+        "A scale is read as the simplest fraction that rounds to it in f32, and pixels are chosen exactly.",
+        Choice("Blends of integers round to nearest and saturate.", When.INTEGERS),
+        (
+            "`area` weighs pixels by how much of them is covered. As in OpenVINO, an axis whose length does not "
+            "change is not resampled, whatever the scale and the mode."
+        ),
     )
 
     def validate(self) -> None:
@@ -168,9 +172,13 @@ class Interpolate1(_Resize):
 
     promoted_inputs = (0,)
     choices = (
-        f"{_Resize.choices} Version 1 follows OpenVINO too: sizes go with the axes in ascending order, and `linear` "
-        "has no antialiasing below rank 5. Without align_corners and pads it uses half-pixel coordinates, except on "
-        "axes 2 and 3 of a rank of 4."
+        *_Resize.choices,
+        Choice(
+            "Version 1 follows OpenVINO too: sizes go with the axes in ascending order, and `linear` has no "
+            "antialiasing below rank 5.",
+            When.VERSION_1,
+        ),
+        "Without align_corners and pads it uses half-pixel coordinates, except on axes 2 and 3 of a rank of 4.",
     )
 
     def dtypes(self, x: DType, sizes: DType) -> DType:

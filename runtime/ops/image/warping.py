@@ -10,6 +10,7 @@ import numpy as np
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import INDEX, Expr
+from twinfer.runtime.choices import Choice, When
 from twinfer.runtime.dtypes import FLOATS, NUMBERS, DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Index, Tensor
@@ -35,8 +36,12 @@ class GridSample(Op):
 
     traits = Trait.ALL_DATA
     choices = (
-        "align_corners puts -1 and 1 on the centres of the outermost pixels. `nearest` finds its pixel in f32, "
-        "with ties to even. A NaN coordinate lies far before the image. Blends of integers drop their fraction."
+        (
+            "align_corners puts -1 and 1 on the centres of the outermost pixels. `nearest` finds its pixel in f32, "
+            "with ties to even."
+        ),
+        Choice("A NaN coordinate lies far before the image.", When.NAN),
+        Choice("Blends of integers drop their fraction.", When.INTEGERS),
     )
 
     def dtypes(self, x: DType, grid: DType) -> DType:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from twinfer.kernels.ir.expr import Expr
+from twinfer.runtime.choices import WRAPS
 from twinfer.runtime.dtypes import NUMBERS, DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Index, Tensor
@@ -39,7 +40,7 @@ class Einsum(Op):
 
     traits = Trait.ALL_DATA
     types = NUMBERS
-    choices = "Integers wrap."
+    choices = WRAPS
 
     def validate(self) -> None:
         inputs, output = self._parse_subscripts()

@@ -7,6 +7,7 @@ from typing import TypeVar
 import numpy as np
 
 from twinfer.kernels.ir.expr import I64, INDEX, Expr
+from twinfer.runtime.choices import WRAPS
 from twinfer.runtime.dtypes import NUMBERS, DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Index, Tensor
@@ -48,7 +49,7 @@ class MatMul(Op):
 
     traits = Trait.PRODUCT | Trait.ALL_DATA
     types = NUMBERS
-    choices = "Integers wrap."
+    choices = WRAPS
 
     def dtypes(self, a: DType, b: DType) -> DType:
         return common_type(a, b, among=ANY_NUMBER)

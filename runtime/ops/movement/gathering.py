@@ -9,6 +9,7 @@ import numpy as np
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import Expr
+from twinfer.runtime.choices import Choice, When
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.lowering.builder import Builder, placed
 from twinfer.runtime.lowering.tensors import Index, Tensor
@@ -31,7 +32,10 @@ from twinfer.runtime.traits import Trait
 Address = Callable[[Index], tuple[Index, Expr]]
 """An Address maps an index of what is gathered or scattered to its place in the data, and whether that place exists."""
 
-_OUTSIDE_IS_ZERO = "A negative index counts from the end, and one that is out of range gives zero, in every version."
+_OUTSIDE_IS_ZERO = Choice(
+    "A negative index counts from the end, and one that is out of range gives zero, in every version.",
+    When.NEGATIVE_OR_BAD_INDEX,
+)
 _UNCHECKED = "indices out of range"
 
 
@@ -95,7 +99,10 @@ class GatherElements(Movement):
     axis: int = 0
 
     traits = Trait.COPY | Trait.BOUNDED_BY_INPUT | Trait.INDEXES
-    choices = "An index that is out of range gives zero. Off the axis, the indices may be shorter than the data."
+    choices = (
+        Choice("An index that is out of range gives zero.", When.BAD_INDEX),
+        Choice("Off the axis, the indices may be shorter than the data.", When.SHORT_INDICES),
+    )
 
     def shapes(self, x: Operand, indices: Operand) -> Shape:
         axis = axis_of(self.axis, x.rank)

@@ -8,6 +8,7 @@ import numpy as np
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import Expr
+from twinfer.runtime.choices import Choice, When
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Index, Tensor
@@ -32,7 +33,7 @@ from twinfer.runtime.shapes import Dim, Shape, greatest, identical, require
 class Pad(Movement):
     pad_mode: Literal["constant", "edge", "reflect", "symmetric"] = "constant"
 
-    choices = "A negative pad crops in version 1 too."
+    choices = Choice("A negative pad crops in version 1 too.", When.VERSION_1)
 
     def dtypes(self, x: DType, *controls: DType) -> DType:
         require_controls(controls[:2], first=1)

@@ -8,6 +8,7 @@ import numpy as np
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import INDEX, Expr
+from twinfer.runtime.choices import Choice, When
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.lowering.builder import Builder, placed
 from twinfer.runtime.lowering.tensors import Index, Tensor
@@ -23,7 +24,9 @@ class Reverse(Movement):
     mode: Literal["index", "mask"] = "index"
 
     traits = Trait.VIEW
-    choices = "A negative axis counts from the end, and an axis that is named twice is reversed once."
+    choices = Choice(
+        "A negative axis counts from the end, and an axis that is named twice is reversed once.", When.NEGATIVE_ARGUMENT
+    )
 
     def dtypes(self, x: DType, *controls: DType) -> DType:
         if self.mode == "index":

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from twinfer.runtime.choices import Choice, When
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import OperandError
 from twinfer.runtime.lowering.builder import Builder, placed
@@ -81,7 +82,7 @@ class Broadcast(Movement):
 @op(1)
 class Tile(Movement):
     traits = Trait.COPY | Trait.SELECTS | Trait.BOUNDED_BY_INPUT
-    choices = "A negative number of repeats counts as 0."
+    choices = Choice("A negative number of repeats counts as 0.", When.NEGATIVE_ARGUMENT)
 
     def shapes(self, x: Operand, repeats: Operand) -> Shape:
         counts = listed(repeats, "the repeats")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from twinfer.kernels.ir import functions as fn
+from twinfer.runtime.choices import Choice, When
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.lowering.builder import Builder, placed
 from twinfer.runtime.lowering.tensors import Tensor
@@ -65,8 +66,9 @@ class Reshape(Movement):
     special_zero: bool = False
 
     traits = Trait.VIEW
-    choices = (
-        "For an empty tensor, -1 is worked out from the axes that are not copied, and is 0 if another target size is."
+    choices = Choice(
+        "For an empty tensor, -1 is worked out from the axes that are not copied, and is 0 if another target size is.",
+        When.EMPTY,
     )
 
     def shapes(self, x: Operand, target: Operand) -> Shape:

@@ -10,6 +10,7 @@ import numpy as np
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import BOOL, Expr, const
 from twinfer.kernels.ir.opcodes import Opcode
+from twinfer.runtime.choices import Choice, When
 from twinfer.runtime.dtypes import NUMBERS, PLAIN, DType
 from twinfer.runtime.lowering.builder import Builder, placed
 from twinfer.runtime.lowering.elements import natural_dtype
@@ -86,8 +87,11 @@ class _Writes(NamedTuple):
 class _Scatter(Op):
     types = EVERY_TYPE
     choices = (
-        "A negative index counts from the end, and an update whose index is out of range is dropped. "
-        "Updates apply in row-major order, so the last one for an element stays."
+        Choice(
+            "A negative index counts from the end, and an update whose index is out of range is dropped.",
+            When.NEGATIVE_OR_BAD_INDEX,
+        ),
+        "Updates apply in row-major order, so the last one for an element stays.",
     )
 
     def dtypes(self, x: DType, indices: DType, updates: DType, axis: DType | None = None) -> DType:

@@ -11,6 +11,7 @@ import scipy
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import Expr
 from twinfer.kernels.ir.opcodes import Opcode
+from twinfer.runtime.choices import Choice, When
 from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.lowering.builder import Builder, placed
 from twinfer.runtime.lowering.tensors import Index, Tensor
@@ -295,7 +296,9 @@ class GroupNormalization(Op):
 class BatchNormInference(Op):
     epsilon: float = 0.0
 
-    choices = "Version 1 also takes its inputs as OpenVINO writes them: gamma and beta before the data."
+    choices = Choice(
+        "Version 1 also takes its inputs as OpenVINO writes them: gamma and beta before the data.", When.VERSION_1
+    )
 
     def dtypes(self, *operands: DType) -> DType:
         return common_type(*operands, among=FLOATS)

@@ -9,6 +9,7 @@ import numpy as np
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import Expr
+from twinfer.runtime.choices import WRAPS, Choice, When
 from twinfer.runtime.dtypes import NUMBERS, DType
 from twinfer.runtime.lowering.builder import Builder, Reduction, placed
 from twinfer.runtime.lowering.tensors import Tensor
@@ -105,7 +106,7 @@ class _Reduce(Op):
 @op(1)
 class ReduceSum(_Reduce):
     traits = Trait.SUMS
-    choices = "Integers wrap."
+    choices = WRAPS
 
     def formula(self, x: np.ndarray, axes: Axes) -> np.ndarray:
         return x.sum(axes)
@@ -125,7 +126,10 @@ class ReduceProd(_Reduce):
 class ReduceMax(_Reduce):
     traits = Trait.EXACT
     kind = "max"
-    choices = "NaN wins. The maximum of nothing is -inf, or the least integer."
+    choices = (
+        Choice("NaN wins.", When.NAN),
+        Choice("The maximum of nothing is -inf, or the least integer.", When.EMPTY),
+    )
 
     def formula(self, x: np.ndarray, axes: Axes) -> np.ndarray:
         return x.max(axes, initial=-np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).min)
@@ -135,7 +139,10 @@ class ReduceMax(_Reduce):
 class ReduceMin(_Reduce):
     traits = Trait.EXACT
     kind = "min"
-    choices = "NaN wins. The minimum of nothing is inf, or the greatest integer."
+    choices = (
+        Choice("NaN wins.", When.NAN),
+        Choice("The minimum of nothing is inf, or the greatest integer.", When.EMPTY),
+    )
 
     def formula(self, x: np.ndarray, axes: Axes) -> np.ndarray:
         return x.min(axes, initial=np.inf if x.dtype.kind == "f" else np.iinfo(x.dtype).max)
@@ -145,7 +152,8 @@ class ReduceMin(_Reduce):
 class ReduceMean(_Reduce):
     traits = Trait.SUMS
     choices = (
-        "Integers are summed in 64 bits, and the fraction is dropped. The mean of nothing is NaN, or the integer 0."
+        Choice("Integers are summed in 64 bits, and the fraction is dropped.", When.INTEGERS),
+        Choice("The mean of nothing is NaN, or the integer 0.", When.EMPTY),
     )
 
     def formula(self, x: np.ndarray, axes: Axes) -> np.ndarray:
@@ -159,7 +167,7 @@ class ReduceMean(_Reduce):
 @op(4)
 class ReduceL1(_Reduce):
     is_norm = True
-    choices = f"{ReduceSum.choices} {_ABSOLUTE}"
+    choices = (ReduceSum.choices, _ABSOLUTE)
 
     def formula(self, x: np.ndarray, axes: Axes) -> np.ndarray:
         return np.abs(x).sum(axes)
@@ -171,7 +179,10 @@ class ReduceL1(_Reduce):
 @op(4)
 class ReduceL2(_Reduce):
     is_norm = True
-    choices = f"The squares of integers are summed in 64 bits, and the root is rounded to nearest. {_ABSOLUTE}"
+    choices = (
+        Choice("The squares of integers are summed in 64 bits, and the root is rounded to nearest.", When.INTEGERS),
+        _ABSOLUTE,
+    )
 
     def formula(self, x: np.ndarray, axes: Axes) -> np.ndarray:
         if x.dtype.kind == "f":

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import F32, F64, INDEX, Expr
+from twinfer.runtime.choices import WRAPS, Choice, When
 from twinfer.runtime.dtypes import FLOATS, NUMBERS, DType
 from twinfer.runtime.lowering.builder import Builder, placed
 from twinfer.runtime.lowering.tensors import Index, Tensor, Write
@@ -28,7 +29,7 @@ class CumSum(Op):
     traits = Trait.SUMS
     promoted_inputs = (0,)
     types = NUMBERS
-    choices = "Integers wrap. Narrow floats are summed in f32."
+    choices = (WRAPS, Choice("Narrow floats are summed in f32.", When.NARROW_FLOAT_RESULT))
 
     def dtypes(self, x: DType, axis: DType | None = None) -> DType:
         require_integers(axis=axis)
@@ -84,7 +85,10 @@ class Histc(Op):
 
     types = NUMBERS
     widens = False
-    choices = "Integers are binned in f64, and narrow floats in f32. A count too large for an integer type wraps."
+    choices = (
+        Choice("Integers are binned in f64, and narrow floats in f32.", When.INTEGERS),
+        "A count too large for an integer type wraps.",
+    )
 
     def validate(self) -> None:
         require(self.bins >= 1, f"bins must be positive, not {self.bins}")

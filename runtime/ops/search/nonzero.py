@@ -6,6 +6,7 @@ import numpy as np
 
 from twinfer.kernels.ir.expr import I64, INDEX, Expr
 from twinfer.kernels.ir.indices import unflatten
+from twinfer.runtime.choices import Choice, When
 from twinfer.runtime.dtypes import FLOATS, NARROW, PLAIN, DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Index, Tensor, Write
@@ -25,7 +26,7 @@ class NonZero(Op):
 
     traits = Trait.EXACT
     types = (*PLAIN, *NARROW)
-    choices = "NaN is not zero. As in OpenVINO, a scalar counts as a list of one."
+    choices = (Choice("NaN is not zero.", When.NAN), "As in OpenVINO, a scalar counts as a list of one.")
 
     def validate(self) -> None:
         require_index_types(output_type=self.output_type)

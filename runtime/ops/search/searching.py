@@ -8,6 +8,7 @@ import numpy as np
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import F64, I64, U64, Expr, Like
+from twinfer.runtime.choices import Choice, When
 from twinfer.runtime.dtypes import NUMBERS, DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Index, Tensor
@@ -17,7 +18,7 @@ from twinfer.runtime.ops.samples import Feed, Sample, fixed, given, normal, wide
 from twinfer.runtime.shapes import Dim, Shape, choose, require, same_shape
 from twinfer.runtime.traits import Trait
 
-_NAN_LAST = "NaN comes after every number. A list that is not sorted is bisected all the same."
+_NAN_LAST = (Choice("NaN comes after every number.", When.NAN), "A list that is not sorted is bisected all the same.")
 
 
 def count_leading(k: Builder, length: Like, longest: Dim, holds: Callable[[Expr, Expr], Expr]) -> Expr:

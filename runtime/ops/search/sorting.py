@@ -8,6 +8,7 @@ import numpy as np
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import F32, I32, I64, INDEX, TRUE, Expr
+from twinfer.runtime.choices import Choice, When
 from twinfer.runtime.dtypes import FLOATS, NUMBERS, DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Index, Tensor, Write
@@ -102,8 +103,9 @@ class TopK(Op):
     traits = Trait.EXACT | Trait.BOUNDED_BY_INPUT
     types = NUMBERS
     choices = (
-        'It is always stable, and sort="none" sorts by value. NaN is below every number, in both modes. '
-        "A k above the length of the axis takes the whole axis."
+        'It is always stable, and sort="none" sorts by value.',
+        Choice("NaN is below every number, in both modes.", When.NAN),
+        Choice("A k above the length of the axis takes the whole axis.", When.LARGE_COUNT),
     )
 
     def validate(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from twinfer.runtime.choices import Choice, When
 from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.op import Op, Operand, op, require_integers
 from twinfer.runtime.ops.movement.base import EVERY_TYPE, RANK_8, axis_in, edge, require_index_types
@@ -20,7 +21,10 @@ class Unique(Op):
 
     traits = Trait.EXACT
     types = EVERY_TYPE
-    choices = "All NaNs count as one value, which sorts last. So do 0 and -0, of which the first one is kept."
+    choices = (
+        Choice("All NaNs count as one value, which sorts last.", When.NAN),
+        "0 and -0 count as one value, of which the first is kept.",
+    )
 
     def validate(self) -> None:
         require_index_types(index_element_type=self.index_element_type, count_element_type=self.count_element_type)

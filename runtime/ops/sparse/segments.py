@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from twinfer.runtime import limits
+from twinfer.runtime.choices import Choice, When
 from twinfer.runtime.dtypes import NUMBERS, DType
 from twinfer.runtime.op import Op, Operand, common_type, op, require_integers
 from twinfer.runtime.ops.movement.base import LARGEST, as_signed, edge, listed, require_single
@@ -109,9 +110,10 @@ class _Bags(Op):
     traits = Trait.INDEXES
     types = NUMBERS
     widens = False  # the table may be huge, so only the rows that are named are widened
-    choices = (
-        "A negative index counts from the end, one that is out of range adds zeros, "
-        "and a mean of integers is rounded towards zero."
+    choices = Choice(
+        "A negative index counts from the end, one that is out of range adds zeros, and a mean of integers is "
+        "rounded towards zero.",
+        When.NEGATIVE_OR_BAD_INDEX,
     )
 
     def _check_types(self, table: DType, weights: DType | None, **indices: DType | None) -> DType:
@@ -163,7 +165,7 @@ def _gather_rows(table: np.ndarray, indices: np.ndarray) -> np.ndarray:
 
 @op(3)
 class EmbeddingBagOffsetsSum(_Bags):
-    choices = _Bags.choices + " Each offset is clamped between the one before it and the number of indices."
+    choices = (_Bags.choices, "Each offset is clamped between the one before it and the number of indices.")
 
     def dtypes(
         self, table: DType, indices: DType, offsets: DType, default: DType | None = None, weights: DType | None = None

@@ -5,6 +5,7 @@ import pytest
 from building import layer, model
 
 from twinfer.runtime.boundary import constant, parameter
+from twinfer.runtime.choices import When, list_choices
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.ir.reader import read_model
 from twinfer.runtime.ops.registry import definitions
@@ -14,7 +15,7 @@ from twinfer.runtime.probe.cases import cases
 from twinfer.runtime.probe.domain import find_violation
 from twinfer.runtime.probe.report import CaseResult
 from twinfer.runtime.triage.case import ReferenceCase
-from twinfer.runtime.triage.choices import list_choices
+from twinfer.runtime.triage.choices import find_choices, quote_choices
 from twinfer.runtime.triage.operands import list_layer_values
 from twinfer.runtime.triage.trials import TrialRunner
 from twinfer.runtime.workers import DisposableWorkers, LocalTransport
@@ -87,11 +88,13 @@ def test_an_input_outside_the_domain_is_found_and_can_be_repaired(case, reason):
         (case_of("Gather", f32(1, 2), i32(1)), []),
         (case_of("ReduceMax", f32(np.nan, 2)), ["NaN wins."]),
         (case_of("Convert", f32(1.5), destination_type=DType.f16), ["Floats round to nearest, ties to even."]),
+        (case_of("BitwiseLeftShift", i32(-3), i32(1)), []),
+        (case_of("BitwiseRightShift", i32(-3), i32(1)), ["It keeps the sign."]),
         (case_of("Divide", i32(3), i32(0)), ["An integer divided by zero gives 0, with a remainder of 0."]),
     ],
 )
 def test_only_the_choice_that_a_case_meets_is_quoted(case, quoted):
-    assert [choice.partition(": ")[2] for choice in list_choices(list_layer_values(case))] == quoted
+    assert [choice.partition(": ")[2] for choice in quote_choices(list_layer_values(case))] == quoted
 
 
 def test_false_alarms_are_kept_apart(run):
@@ -186,5 +189,5 @@ def test_every_op_s_first_sample_can_be_checked_and_its_choices_chosen():
         for variant in variants(definition)[:1]:
             case = ReferenceCase.of(*variant.case())
             find_violation(case)
-            quoted = list_choices(list_layer_values(case))
-            assert all(choice.partition(": ")[2] in " ".join(definition.choices.split()) for choice in quoted)
+            always = {choice for choice in list_choices(definition.choices) if choice.when is When.ALWAYS}
+            assert all(always <= set(find_choices(layer)) for layer in list_layer_values(case)[-1:])
