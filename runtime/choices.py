@@ -48,7 +48,7 @@ class Choice(NamedTuple):
     when: When = When.ALWAYS
 
 
-Choices = str | Choice | Sequence[str | Choice]
+Choices = str | Choice | Sequence["Choices"]
 """Plain text is a choice that always applies."""
 
 WRAPS = Choice("Integers wrap.", When.OVERFLOW)
@@ -56,5 +56,8 @@ KEEPS_NAN = Choice("NaN stays NaN.", When.NAN)
 
 
 def list_choices(choices: Choices) -> list[Choice]:
-    listed = [choices] if isinstance(choices, str | Choice) else choices
-    return [Choice(each) if isinstance(each, str) else each for each in listed if each]
+    if isinstance(choices, Choice):
+        return [choices]
+    if isinstance(choices, str):
+        return [Choice(choices)] if choices else []
+    return [choice for each in choices for choice in list_choices(each)]

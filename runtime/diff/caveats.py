@@ -13,6 +13,7 @@ from twinfer.runtime.diff.bounds import RUINED, Noise
 from twinfer.runtime.diff.report import DeviceResult
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Graph
+from twinfer.runtime.wording import count_of
 
 
 def doubt_baseline(baseline: DeviceResult, levels: Mapping[str, float]) -> Iterator[str]:
@@ -39,7 +40,7 @@ def doubt_device(result: DeviceResult) -> Iterator[str]:
     elif result.varies:
         yield f"{result.device} gave different outputs on two runs of the same inputs"
     if result.fallback_layers:
-        yield f"the reference computed {result.fallback_layers} layers in place of {result.device}"
+        yield f"the reference computed {count_of(result.fallback_layers, 'layer')} in place of {result.device}"
     for comparison in result.comparisons:
         name, healthy, bound = comparison.output, comparison.healthy_error, result.bounds[comparison.output]
         if healthy and healthy > RUINED / 2:

@@ -20,6 +20,7 @@ from twinfer.runtime.triage import DEFAULT_BUDGET, Control
 from twinfer.runtime.triage.case import ReferenceCase
 from twinfer.runtime.triage.trials import BudgetError, Failure, TrialRunner
 from twinfer.runtime.triage.workaround import find_workaround
+from twinfer.runtime.wording import count_of
 from twinfer.runtime.workers import DisposableWorkers, ModelFiles
 
 _MOST_SEARCHES = 3
@@ -84,7 +85,7 @@ class _Mend:
             return self._end_unmended("not_precision", "The outputs are wrong in f32 too, so this is not rounding.")
         if self._find_marks():
             self._doubt_device(self._find_tested(before))
-            count = f"{len(self._result.keep_in_f32)} of {len(self._candidates)} layers"
+            count = f"{len(self._result.keep_in_f32)} of {count_of(len(self._candidates), 'layer')}"
             return self._end("mended", f"The written model keeps {count} in f32, and matches in {precision}.")
         return self._explain_failure(" It matches in f32." if exact.verdict == "match" else "")
 

@@ -15,6 +15,7 @@ from twinfer.runtime.triage.case import ReferenceCase
 from twinfer.runtime.triage.ddmin import ddmin
 from twinfer.runtime.triage.precision import mark_precise
 from twinfer.runtime.triage.trials import Failure, TrialRunner
+from twinfer.runtime.wording import count_of
 
 MENDED = RUINED / 4
 """The search aims for a relative error below this, so that other inputs have room before they are ruined."""
@@ -72,7 +73,7 @@ class MarkSearch:
         return bool(outputs[0]) and len(outputs[0]) == len(outputs[1]) and all(map(agree, *outputs))
 
     def _mends(self, names: list[str]) -> bool:
-        self._runner.announce(f"keeping {len(names)} layers in f32")
+        self._runner.announce(f"keeping {count_of(len(names), 'layer')} in f32")
         if not names or not all(self._is_good(case, self._try(case, names)) for case in self.cases):
             return False
         self.kept = names

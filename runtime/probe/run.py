@@ -24,6 +24,7 @@ from twinfer.runtime.triage.rounding import is_rounding
 from twinfer.runtime.triage.shrink import shrink
 from twinfer.runtime.triage.subgraphs import SubgraphExtractor
 from twinfer.runtime.triage.trials import BudgetError, Control, Failure, TrialRunner
+from twinfer.runtime.wording import count_of
 from twinfer.runtime.workers import DisposableWorkers
 
 _SHRINK_EFFORT = 25
@@ -51,7 +52,7 @@ def probe(
             with contextlib.suppress(BudgetError):
                 for done, case in enumerate(chosen):
                     if progress:
-                        progress(f"{len(report.groups)} faults so far; {case.name}", done, len(chosen))
+                        progress(f"{count_of(len(report.groups), 'fault')} so far; {case.name}", done, len(chosen))
                     prober.run(case)
                     if time.monotonic() - saved > _SAVE_EVERY:
                         report.write(folder)

@@ -19,6 +19,7 @@ from twinfer.runtime.triage.explain import SENTENCES
 from twinfer.runtime.triage.operands import find_working_type, list_layer_values
 from twinfer.runtime.triage.result import Fault
 from twinfer.runtime.triage.trials import Failure
+from twinfer.runtime.wording import count_of
 
 _LAYERS_SHOWN = 30
 _ELEMENTS_SHOWN = 16
@@ -120,7 +121,7 @@ def _tabulate_differences(failure: Failure) -> Iterator[str]:
             rows.append([str(index), *(str(array[tuple(index)]) for array in (*operands, expected, actual))])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        title = f"{mismatch.comparison.output} differs in {len(wrong)} of {actual.size} elements"
+        title = f"{mismatch.comparison.output} differs in {len(wrong)} of {count_of(actual.size, 'element')}"
         yield "\n".join([title + (f"; the first {_ELEMENTS_SHOWN}:" if len(wrong) > _ELEMENTS_SHOWN else ":"), *lines])
 
 

@@ -25,6 +25,7 @@ from twinfer.runtime.triage.rounding import is_rounding
 from twinfer.runtime.triage.sequences import cut_short, find_wrong_token, settle_steps
 from twinfer.runtime.triage.subgraphs import SubgraphExtractor
 from twinfer.runtime.triage.trials import BudgetError, Failure, TrialRunner
+from twinfer.runtime.wording import count_of
 
 
 class _Attempt(NamedTuple):
@@ -62,7 +63,9 @@ class WholeModel:
         if runner.precision and (runner.device.precision or "f32") not in (runner.precision, "default"):
             self._result.notes.append(f"The device really computed in {runner.precision}, and was judged as that.")
         if runner.fallback_layers:
-            self._result.notes.append(f"The reference computed {runner.fallback_layers} layers in the device's place.")
+            self._result.notes.append(
+                f"The reference computed {count_of(runner.fallback_layers, 'layer')} in the device's place."
+            )
         for doubt in plan.doubt():
             self._result.notes.append(_as_sentence(doubt))
         if self.failure and self.failure.is_wrong:

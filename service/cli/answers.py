@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from twinfer.runtime.wording import count_of
 from twinfer.service.cli import terminal
 from twinfer.service.cli.terminal import plain, say
 
@@ -36,7 +37,7 @@ def describe_token(token: TokenAgreement) -> str:
 
 def _count_tokens(answer: Answer) -> str:
     same, ties, wrong = (sum(token.outcome == outcome for token in answer.tokens) for outcome in _COLOURS)
-    return f"of the baseline's {len(answer.tokens)} tokens, {same} the same, {ties} a near tie and {wrong} wrong"
+    return f"of {count_of(len(answer.tokens), 'token')}, {same} the same, {ties} a near tie and {wrong} wrong"
 
 
 def _list_rows(device: str, answer: Answer) -> list[list[object]]:

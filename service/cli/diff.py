@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
+from twinfer.runtime.wording import count_of
 from twinfer.service.cli import options, terminal
 from twinfer.service.cli.answers import print_answers
 from twinfer.service.cli.request_flags import RequestFlags, takes_request_flags
@@ -59,7 +60,7 @@ def _print(report: DiffReport) -> None:
     if report.swept:
         padding = report.swept[-1].padding if report.verdict != "match" else None
         ending = f"; the last has masks padded on the {padding}" if padding else ""
-        say(f"the sweep tried {len(report.swept)} sets of inputs{ending}")
+        say(f"the sweep tried {count_of(len(report.swept), 'set')} of inputs{ending}")
     if report.later_steps:
         shown = sorted({result.step for result in report.results if result.status == "ok"})
         say(f"{1 + len(report.later_steps)} steps, counted from 0; the table shows step {', '.join(map(str, shown))}")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
+from twinfer.runtime.wording import count_of
 from twinfer.service.cli import options, terminal
 from twinfer.service.cli.request_flags import RequestFlags, takes_request_flags
 from twinfer.service.cli.terminal import say
@@ -54,7 +55,7 @@ def _print(result: MendResult) -> None:
     for note in result.notes:
         terminal.complain("note", note)
     written = f"Wrote {result.output}" if result.output else "Wrote nothing"
-    say(f"{written}. {result.device}: {result.trials} trials in {result.seconds:.1f} s")
+    say(f"{written}. {result.device}: {count_of(result.trials, 'trial')} in {result.seconds:.1f} s")
 
 
 def _spell_error(error: float | None) -> str:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 from rich.text import Text
 from typer import Argument, Exit, Option
 
+from twinfer.runtime.wording import count_of
 from twinfer.service.cli import options, terminal
 from twinfer.service.cli.terminal import plain, say
 from twinfer.service.cli.workers import add_environments, disposable_workers
@@ -68,7 +69,7 @@ def probe(
     if not report.complete:
         terminal.complain("warning", "the budget was spent before every case had run")
     counts = ", ".join(f"{count} {outcome}" for outcome, count in report.counts().most_common())
-    say(f"{report.device['id']}: {counts or 'no cases'}; {len(report.groups)} faults; reports in {folder}")
+    say(f"{report.device['id']}: {counts or 'no cases'}; {count_of(len(report.groups), 'fault')}; reports in {folder}")
     if html:
         from twinfer.service.console.snapshot import write_probe
 
@@ -81,7 +82,7 @@ def _print_false_alarms(report: ProbeReport) -> None:
     if counts:
         say("Not faults, as the specification defines no one answer:", "bold yellow")
     for (op, reason), count in sorted(counts.items()):
-        say(f"  {op}: {reason} ({_count_cases(count)})")
+        say(f"  {op}: {reason} ({count_of(count, 'case')})")
 
 
 def _print_findings(report: ProbeReport, folder: Path) -> None:
@@ -89,11 +90,7 @@ def _print_findings(report: ProbeReport, folder: Path) -> None:
         ops = " → ".join(group.fault.ops)
         say(f"{place}. {ops} of {group.type}: {group.harm}, {group.certainty}", "bold red")
         say(f"  {group.fault.explanation}")
-        say(f"  {folder / (group.fault.reproducer or '')} ({_count_cases(len(group.cases))})")
-
-
-def _count_cases(count: int) -> str:
-    return "1 case" if count == 1 else f"{count} cases"
+        say(f"  {folder / (group.fault.reproducer or '')} ({count_of(len(group.cases), 'case')})")
 
 
 def _print_grid(report: ProbeReport) -> None:
@@ -115,7 +112,7 @@ def probe_compare(before: Report, after: Report) -> None:
 
     old, new = ProbeReport.read(before), ProbeReport.read(after)
     for label, report in (("before", old), ("after", new)):
-        say(f"{label}: {report.device.get('id')}, {report.device.get('driver')}, {len(report.cases)} cases")
+        say(f"{label}: {report.device.get('id')}, {report.device.get('driver')}, {count_of(len(report.cases), 'case')}")
     if old.seed != new.seed:
         terminal.complain("warning", "the probes used different seeds, so their cases had different values")
     if changed := changes(old, new):
@@ -123,5 +120,5 @@ def probe_compare(before: Report, after: Report) -> None:
         terminal.print_table(["case", "before", "after", ""], rows)
     worse = sum(is_regression(*pair) for pair in changed)
     shared = len({case.name for case in old.cases} & {case.name for case in new.cases})
-    say(f"of {shared} cases in both, {len(changed)} changed and {worse} got worse")
+    say(f"of {count_of(shared, 'case')} in both, {len(changed)} changed and {worse} got worse")
     raise Exit(terminal.FAULT_FOUND if worse else 0 if shared else terminal.NO_RESULT)

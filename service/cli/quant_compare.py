@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from twinfer.runtime.wording import count_of
 from twinfer.service.cli import options, terminal
 from twinfer.service.cli.terminal import say
 
@@ -59,7 +60,7 @@ def _print(report: QuantisationReport, top: int) -> None:
     if (worst := next(iter(report.layers), None)) and worst.source:
         origin = "the weights from" if worst.cause == "weights" else "the quantiser"
         say(f"The worst layer's own error is {worst.own_error:.2%}, mostly from {origin} {worst.source}.", "bold")
-    say(f"{len(report.layers)} layers and {len(report.quantisers)} quantisers were measured.")
+    say(f"{count_of(len(report.layers), 'layer')} and {count_of(len(report.quantisers), 'quantiser')} were measured.")
     for side, names in (("float", report.unpaired.original), ("quantised", report.unpaired.quantised)):
         if names:
             more = f", and {len(names) - top} more" if len(names) > top else ""

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
+from twinfer.runtime.wording import count_of
 from twinfer.service.cli import options
 from twinfer.service.cli.terminal import complain, print_json, print_table, progress_bar, say
 from twinfer.service.cli.workers import add_environments
@@ -57,4 +58,4 @@ def run(
     print_table(["output", "type", "shape", "values"], rows)
     say(f"computed by {result.device}")
     if result.fallback_layers:
-        complain("warning", f"the reference computed {result.fallback_layers} layers in the device's place")
+        complain("warning", f"the reference computed {count_of(result.fallback_layers, 'layer')} in the device's place")

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
 
+from twinfer.runtime.wording import count_of
 from twinfer.service.cli import options, terminal
 from twinfer.service.cli.answers import describe_token
 from twinfer.service.cli.request_flags import RequestFlags, takes_request_flags
@@ -90,4 +91,4 @@ def _print(result: TriageResult, folder: Path) -> None:
     if result.varies and not result.flakiness:
         terminal.complain("note", "The device's outputs vary from run to run.")
     precision = f" in {result.computed_in}" if result.computed_in else ""
-    say(f"{result.device}{precision}: {result.trials} trials in {result.seconds:.1f} s")
+    say(f"{result.device}{precision}: {count_of(result.trials, 'trial')} in {result.seconds:.1f} s")

@@ -11,7 +11,7 @@ import numpy as np
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import Expr
-from twinfer.runtime.choices import Choice, When
+from twinfer.runtime.choices import Choice, Choices, When
 from twinfer.runtime.dtypes import FLOATS, NUMBERS, DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Index, Tensor
@@ -39,7 +39,7 @@ class _GroupedConvolution(Windowed):
     is_grouped: ClassVar[bool] = False
 
     types = (*FLOATS, DType.i32, DType.i64, DType.i8, DType.u8)
-    choices = Choice("Integer sums wrap.", When.OVERFLOW)
+    choices: ClassVar[Choices] = Choice("Integer sums wrap.", When.OVERFLOW)
 
     def split_groups(self, x: Sequence[Dim], w: Sequence[Dim], inputs_at: int) -> tuple[Any, Any]:
         """Return the shapes of the input and the weights, each with an axis for the groups."""

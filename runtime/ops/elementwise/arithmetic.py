@@ -11,7 +11,7 @@ import numpy as np
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import Expr
-from twinfer.runtime.choices import WRAPS, Choice, When
+from twinfer.runtime.choices import WRAPS, Choice, Choices, When
 from twinfer.runtime.dtypes import FLOATS, INTEGERS, NUMBERS, SIGNED, DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Tensor
@@ -25,7 +25,7 @@ from twinfer.runtime.traits import Trait
 class _Arithmetic(Binary):
     accepts = ANY_NUMBER
     types = NUMBERS
-    choices = WRAPS
+    choices: ClassVar[Choices] = WRAPS
 
 
 @op(1)

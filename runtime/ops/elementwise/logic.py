@@ -11,7 +11,7 @@ import numpy as np
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import BOOL, Expr
-from twinfer.runtime.choices import Choice, When
+from twinfer.runtime.choices import Choice, Choices, When
 from twinfer.runtime.dtypes import INTEGERS, PLAIN, DType
 from twinfer.runtime.op import Operand, common_type, op
 from twinfer.runtime.ops.elementwise.base import ANY_INTEGER, ANY_NUMBER, AT_THE_LIMITS, Binary, Broadcasting, Unary
@@ -195,7 +195,7 @@ _SHIFTS_OUT = Choice("A count that is negative, or the width or more, shifts eve
 class _Shift(Binary):
     traits = Trait.EXACT | Trait.SHIFTS
     accepts, types = ANY_INTEGER, INTEGERS
-    choices = _SHIFTS_OUT
+    choices: ClassVar[Choices] = _SHIFTS_OUT
 
     samples = (
         Sample(uniform(0, 8, 2, 1, 19), uniform(0, 4, 3, 1)),

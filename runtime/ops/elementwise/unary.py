@@ -12,7 +12,7 @@ import scipy
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import F32, F64, U64, Expr
-from twinfer.runtime.choices import KEEPS_NAN, WRAPS, Choice, When
+from twinfer.runtime.choices import KEEPS_NAN, WRAPS, Choice, Choices, When
 from twinfer.runtime.dtypes import FLOATS, INTEGERS, NUMBERS
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Tensor
@@ -105,7 +105,7 @@ class Real(Unary):
 
     accepts = ANY_NUMBER
     types = NUMBERS
-    choices = Choice(
+    choices: ClassVar[Choices] = Choice(
         "On integers it is computed in f64 and rounded to nearest, saturating; outside its domain it gives 0.",
         When.INTEGERS_AS_FLOATS,
     )

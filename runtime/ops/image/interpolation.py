@@ -6,13 +6,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import field
 from fractions import Fraction
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import Expr
-from twinfer.runtime.choices import Choice, When
+from twinfer.runtime.choices import Choice, Choices, When
 from twinfer.runtime.dtypes import FLOATS, NUMBERS, DType
 from twinfer.runtime.interpreter import HostTensor, check_size
 from twinfer.runtime.lowering.builder import Builder, placed
@@ -49,7 +49,7 @@ class _Resize(Op):
     cube_coeff: float = -0.75
 
     types = (*FLOATS, DType.u8, DType.i8, DType.i32)
-    choices = (
+    choices: ClassVar[Choices] = (
         "A scale is read as the simplest fraction that rounds to it in f32, and pixels are chosen exactly.",
         Choice("Blends of integers round to nearest and saturate.", When.INTEGERS),
         (
@@ -172,7 +172,7 @@ class Interpolate1(_Resize):
 
     promoted_inputs = (0,)
     choices = (
-        *_Resize.choices,
+        _Resize.choices,
         Choice(
             "Version 1 follows OpenVINO too: sizes go with the axes in ascending order, and `linear` has no "
             "antialiasing below rank 5.",

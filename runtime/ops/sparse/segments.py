@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 
 from twinfer.runtime import limits
-from twinfer.runtime.choices import Choice, When
+from twinfer.runtime.choices import Choice, Choices, When
 from twinfer.runtime.dtypes import NUMBERS, DType
 from twinfer.runtime.op import Op, Operand, common_type, op, require_integers
 from twinfer.runtime.ops.movement.base import LARGEST, as_signed, edge, listed, require_single
@@ -110,7 +110,7 @@ class _Bags(Op):
     traits = Trait.INDEXES
     types = NUMBERS
     widens = False  # the table may be huge, so only the rows that are named are widened
-    choices = Choice(
+    choices: ClassVar[Choices] = Choice(
         "A negative index counts from the end, one that is out of range adds zeros, and a mean of integers is "
         "rounded towards zero.",
         When.NEGATIVE_OR_BAD_INDEX,
