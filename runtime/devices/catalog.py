@@ -9,12 +9,13 @@ import re
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 from twinfer.runtime.devices import environments, openvino_options
 from twinfer.runtime.devices.base import Device
 from twinfer.runtime.errors import InputError
+from twinfer.runtime.frameworks import FRAMEWORKS, Framework
 
 ENTRY_POINTS = "twinfer.devices"
 """An entry point `NAME` is a function that returns devices whose ids are `NAME`, `NAME.0` or `NAME:anything`."""
@@ -52,6 +53,12 @@ def _plugins() -> Sequence[Device]:
     from twinfer.runtime.devices.openvino_device import openvino_devices
 
     return openvino_devices()
+
+
+def _framework(framework: Framework) -> Sequence[Device]:
+    from twinfer.runtime.devices.framework_device import FrameworkDevice
+
+    return [FrameworkDevice(framework)]
 
 
 @dataclass(frozen=True)
@@ -173,6 +180,7 @@ _BUILT_IN = {
     "CPU": Family(_cpu, caches_kernels=True),
     "GPU": Family(_gpus, caches_kernels=True),
     "OV": _OpenVino(_plugins, (*_NARROW, "default")),
+    **{family: Family(partial(_framework, framework), ("f32",)) for family, framework in FRAMEWORKS.items()},
 }
 _OTHER = Family(list, precisions=())
 """Nothing is known of a family that an entry point adds."""
@@ -192,7 +200,8 @@ def _entry_points() -> dict[str, importlib.metadata.EntryPoint]:
 
 
 def families() -> list[str]:
-    return [*_BUILT_IN, *_entry_points()]
+    """Return the families whose devices run an IR, which the frameworks' do not."""
+    return [family for family in (*_BUILT_IN, *_entry_points()) if family not in FRAMEWORKS]
 
 
 def list_environment_families() -> list[str]:
@@ -225,7 +234,7 @@ def _find_named(family: str, name: str) -> Device:
         family = f"{name.partition('/')[0]}/{family}"
     elif "/" in name:
         raise InputError(f"unknown device {name!r}: an id with a node needs --ray")
-    elif family not in families():
+    elif family not in families() and family not in FRAMEWORKS:
         raise InputError(f"there is no device {name}; the families here are {', '.join(families())}")
     present = devices_of(family)
     for device in present:

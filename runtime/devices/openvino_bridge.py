@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import importlib
 import os
 import pickle
 import platform
@@ -63,6 +64,30 @@ class Release:
     def compile(self, xml: str, plugin: str, config: dict[str, str]) -> PluginModel:
         core = self._open_core()
         return PluginModel(core.compile_model(core.read_model(xml), plugin, config))
+
+    def convert(self, source: str, xml: str) -> None:
+        """Convert a .pt2 or an .onnx file as OpenVINO's users do, and keep the weights' types."""
+        ov = _import_openvino()
+        loaded = importlib.import_module("torch").export.load(source) if source.lower().endswith(".pt2") else source
+        try:
+            model = ov.convert_model(loaded)
+        except Exception as error:  # its front ends raise errors of many classes
+            raise RuntimeError(str(error).strip() or type(error).__name__) from None
+        for parameter in model.get_parameters():
+            if parameter.get_element_type().is_dynamic():
+                if parameter.output(0).get_target_inputs():
+                    raise RuntimeError(f"input {parameter.get_friendly_name()!r} is given no element type")
+                model.remove_parameter(parameter)  # it stands for an argument that the export made a constant
+        ov.save_model(model, xml, compress_to_fp16=False)
+
+    def evaluate(self, xml: str, inputs: list[PackedTensor]) -> list[PackedTensor]:
+        """Run a model on OpenVINO's own reference implementations, which not every op has."""
+        ov, model = _import_openvino(), self._open_core().read_model(xml)
+        model.reshape({port: ov.PartialShape(list(tensor[1])) for port, tensor in zip(model.inputs, inputs)})  # noqa: B905
+        outputs = [ov.Tensor(port.get_element_type(), [0]) for port in model.outputs]
+        if not model.evaluate(outputs, [_make_tensor(*tensor) for tensor in inputs]):
+            raise RuntimeError("an op has no reference implementation")
+        return [_read_tensor(tensor) for tensor in outputs]
 
 
 class PluginModel:

@@ -106,6 +106,21 @@ class OpenVinoDevice(Device):
             return _RecompilingExecutable(self._open_release, compile_with)
         return compile_with(self._open_release())
 
+    def convert(self, source: Path, xml: Path) -> None:
+        """Write the IR that this release's converter makes of a framework's file."""
+        try:
+            self._open_release().convert(str(source), str(xml))
+        except RuntimeError as error:
+            raise UnsupportedError(str(error)) from None
+
+    def evaluate(self, xml: Path, inputs: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Run an IR on this release's reference implementations, and not on the plugin."""
+        try:
+            outputs = self._open_release().evaluate(str(xml), [_pack_tensor(x, DType.of(x)) for x in inputs])
+        except RuntimeError as error:
+            raise UnsupportedError(str(error)) from None
+        return [_unpack_tensor(*tensor) for tensor in outputs]
+
     def _compile_graph(self, release: Release, graph: Graph, config: dict[str, str]) -> PluginModel:
         with tempfile.TemporaryDirectory(prefix="twinfer-") as folder:
             write_model(graph, xml := Path(folder, "model.xml"))

@@ -17,7 +17,7 @@ from twinfer.runtime.diff.report import DeviceResult, status_of
 from twinfer.runtime.diff.request import REFERENCE
 from twinfer.runtime.diff.steps import StepPlan
 from twinfer.runtime.errors import DeadlineError, DeviceError, InputError, TwinferError
-from twinfer.runtime.workers import DisposableWorkers, ModelSource, SequenceStep, Worker
+from twinfer.runtime.workers import DisposableWorkers, ModelSource, RoutedSource, SequenceStep, Worker
 
 Calls = Sequence[list[np.ndarray]]
 """These are the inputs of each step."""
@@ -93,6 +93,7 @@ class DeviceRunner:
         trace = Trace(DeviceResult(name, "ok", options=dict(device.options)))
         try:
             self._announce(name, "starting")
+            model = model.route_to(device) if isinstance(model, RoutedSource) else model
             with self.workers.lease(device) as worker:
                 session = _Session(self, worker, name, device, model)
                 self._repeat(session, trace, calls, repeat, inspect)

@@ -28,7 +28,7 @@ from twinfer.runtime.diff.variables import expose_variables
 from twinfer.runtime.errors import DeviceError, InputError
 from twinfer.runtime.graph import Graph
 from twinfer.runtime.ir.writer import write_model
-from twinfer.runtime.workers import DisposableWorkers, ModelFiles, ModelSource
+from twinfer.runtime.workers import DisposableWorkers, ModelFiles, ModelSource, RoutedSource
 
 _REFERENCE_ID = DeviceId.parse(REFERENCE)
 
@@ -236,6 +236,9 @@ class _Diff:
         """Where a device differs from a baseline other than the reference, say if the reference differs from it too."""
         disputes = [(r, names) for r in results if (names := [c.output for c in r.comparisons if not c.match])]
         if not disputes or self._baseline_id == _REFERENCE_ID:
+            return
+        if isinstance(self._model, RoutedSource):  # the reference runs a converted model, which may be what is wrong
+            yield "the converter or the device may be at fault; triage says which"
             return
         with contextlib.suppress(InputError):
             if not (references := judge.split(self._run_reference(calls))):

@@ -41,12 +41,12 @@ def _synthesise(case: ReferenceCase, rng: np.random.Generator) -> ReferenceCase:
         if node.name in case.settled:
             settled.add(name)
         if isinstance(node.op, Constant):
-            return [constant(name, _draw_like(node.op.reference(), node.dtypes[0], rng), node.dtypes[0])]
+            return [constant(name, draw_like(node.op.reference(), node.dtypes[0], rng), node.dtypes[0])]
         return replace(node, name=name, inputs=inputs).outputs
 
     graph = case.graph.rewritten(rule)
     calls = [
-        [_draw_like(array, port.value.dtype, rng) for array, port in zip(call.inputs, graph.inputs, strict=True)]
+        [draw_like(array, port.value.dtype, rng) for array, port in zip(call.inputs, graph.inputs, strict=True)]
         for call in case.calls
     ]
     inputs = tuple(Port(f"x{n}", port.value) for n, port in enumerate(graph.inputs))
@@ -54,7 +54,7 @@ def _synthesise(case: ReferenceCase, rng: np.random.Generator) -> ReferenceCase:
     return ReferenceCase.of(Graph(inputs, outputs), *calls, settled=frozenset(settled))
 
 
-def _draw_like(array: np.ndarray, dtype: DType, rng: np.random.Generator) -> np.ndarray:
+def draw_like(array: np.ndarray, dtype: DType, rng: np.random.Generator) -> np.ndarray:
     """Draw values over the same range. A tensor of a few values is kept: it is likely a shape, an axis or a scale."""
     if dtype is DType.string:
         return np.array([b"w%d" % n for n in range(array.size)], object).reshape(array.shape)

@@ -7,7 +7,7 @@ from typing import Literal
 
 from twinfer.runtime.diff.report import PartedVariable, TokenAgreement
 
-Finding = Literal["none", "rounding", "precision", "op", "interaction", "crash", "unsupported"]
+Finding = Literal["none", "rounding", "precision", "op", "interaction", "crash", "unsupported", "conversion"]
 Outlier = Literal["device", "baseline", "expected", "reference"]
 
 
@@ -52,6 +52,14 @@ class Fault:
     """This says why the device's makers may not see it as a fault."""
     inside: list[str] = field(default_factory=list)
     """The layers are in the body of these Loop, TensorIterator or If layers, the outermost first."""
+    sources: list[str | None] = field(default_factory=list)
+    """For a converted model, this describes the source operator of each layer, or has None where that is unknown."""
+    converter: str | None = None
+    """This converter, named with its release, is at fault. `layers` and `ops` are then of the source graph."""
+    converted_layers: list[str] = field(default_factory=list)
+    """The converter made these layers of the source operators at fault."""
+    cancelled_by: str | None = None
+    """This device makes an opposite error, and so gives the framework's result from the wrong IR."""
 
 
 @dataclass

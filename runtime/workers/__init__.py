@@ -6,7 +6,7 @@ from twinfer.runtime.workers.messages import MAX_CALLS, Call, Request, Run, Sequ
 from twinfer.runtime.workers.pools import DisposableWorkers, Listing, ServingWorkers, list_devices
 from twinfer.runtime.workers.process import ProcessTransport
 from twinfer.runtime.workers.sequences import SequenceNotOpenError, SequencesFullError
-from twinfer.runtime.workers.sources import ModelFiles, ModelSource
+from twinfer.runtime.workers.sources import ModelFiles, ModelSource, RoutedSource
 from twinfer.runtime.workers.transport import (
     INLINE_COPY_BYTES,
     Connect,
@@ -32,6 +32,7 @@ __all__ = [
     "PendingCall",
     "ProcessTransport",
     "Request",
+    "RoutedSource",
     "Run",
     "SequenceNotOpenError",
     "SequenceStep",

@@ -120,6 +120,9 @@ class Host:
     def ping(self, work: _Work) -> None:
         """Do nothing, which shows that the process still runs Python."""
 
+    def perform(self, work: _Work, task: Callable[[], Any]) -> Any:
+        return task()
+
     def load(self, work: _Work) -> int:
         """Compile the model, and return how many calls are worth running side by side on its device."""
         return self._load(work).contexts.most_streams

@@ -6,8 +6,9 @@ import os
 from collections.abc import Hashable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
+from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.graph import Graph
 from twinfer.runtime.ir.reader import read_model
 from twinfer.runtime.ir.weights import bin_beside
@@ -17,6 +18,14 @@ class ModelSource(Hashable, Protocol):
     """A source gives a worker its graph. It is small, picklable and hashable, and equal ones give the same graph."""
 
     def read(self) -> Graph: ...
+
+
+@runtime_checkable
+class RoutedSource(ModelSource, Protocol):
+    """This model reaches each device in a form of its own, such as through one converter or another."""
+
+    def route_to(self, device: DeviceId) -> ModelSource:
+        """Return what the device is to run, or raise the reason why there is nothing."""
 
 
 @dataclass(frozen=True)

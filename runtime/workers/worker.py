@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -72,6 +72,10 @@ class Worker:
 
     def describe(self, device: DeviceId) -> DeviceInfo:
         return self._ask_within(_START_TIMEOUT, "describe", device)
+
+    def perform(self, task: Callable[[], Any], timeout: float = DEFAULT_TIMEOUT) -> Any:
+        """Return the result of a picklable function that may crash or hang, such as another project's converter."""
+        return self._ask_within(timeout, "perform", arguments=(task,))
 
     def load(
         self, device: DeviceId, model: ModelSource, timeout: float = DEFAULT_TIMEOUT, progress: Progress | None = None

@@ -28,19 +28,18 @@ def diff(
         list[str] | None,
         Option("--device", "--devices", "-d", help="Repeat it, or use commas.", show_default="CPU,GPU"),
     ] = None,
-    baseline: options.Baseline = "REF",
+    baseline: options.Baseline = None,
     save_inputs: Annotated[Path | None, Option(help="Write the inputs that were used to this .npz.")] = None,
     timeout: options.Timeout = options.TIMEOUT,
     as_json: options.Json = False,
     html: options.Html = None,
 ) -> None:
     """Compare devices with a baseline. Exits 1 on a mismatch, and 3 without a result to compare."""
-    from twinfer.runtime import diff as diffing
     from twinfer.runtime.npz import save
     from twinfer.service.cli.files import name_step_inputs
 
     with flags.open(options.listed(devices) or ["CPU", "GPU"], timeout, baseline) as work:
-        report = diffing.diff(work.model.files, work.request, work.workers, work.progress, work.model.signature)
+        report = work.model.diff(work.request, work.workers, work.progress)
     if save_inputs:
         save(save_inputs, name_step_inputs(report))
     if as_json:

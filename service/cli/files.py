@@ -8,15 +8,19 @@ import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from twinfer.runtime.analysis.signature import Signature, TensorSpec
-from twinfer.runtime.diff import DiffReport, DiffRequest
+from twinfer.runtime.devices.base import Progress
+from twinfer.runtime.diff import DiffReport, DiffRequest, diff
 from twinfer.runtime.diff.generate import generate
-from twinfer.runtime.diff.request import MAX_STEPS
+from twinfer.runtime.diff.request import MAX_STEPS, REFERENCE
 from twinfer.runtime.errors import InputError
-from twinfer.runtime.workers import ModelFiles
+from twinfer.runtime.frameworks import find_framework
+from twinfer.runtime.triage import TriageResult, triage
+from twinfer.runtime.workers import DisposableWorkers, ModelFiles
 from twinfer.service.cli.terminal import complain
 from twinfer.service.models.folders import VersionFiles
 
@@ -24,14 +28,25 @@ _STEP_INPUT = re.compile(r"step([0-9]{1,9})/(.+)", re.DOTALL)
 
 
 class OpenModel:
+    baseline = REFERENCE
+    """Devices are compared with this one, unless the user names another."""
+
     def __init__(self, xml: Path, weights: Path | None) -> None:
         if xml.is_dir():
             xml = VersionFiles.at(xml).pair.xml
-        self.files = ModelFiles(xml, weights)
+        if find_framework(xml):
+            raise ask_for_ir(xml)
+        self.path, self.files = xml, ModelFiles(xml, weights)
         self.graph = self.files.read()
         for warning in self.graph.warnings:
             complain("warning", warning)
         self.signature = Signature.of(self.graph)
+
+    def diff(self, request: DiffRequest, workers: DisposableWorkers, progress: Progress) -> DiffReport:
+        return diff(self.files, request, workers, progress, self.signature)
+
+    def triage(self, request: DiffRequest, workers: DisposableWorkers, bundle: Path, **options: Any) -> TriageResult:
+        return triage(self.graph, request, workers, bundle, **options)
 
     def request(
         self,
@@ -62,6 +77,10 @@ class OpenModel:
             complain("warning", f"the inputs are of {len(request.steps)} steps, and only the first is run")
             request = replace(request, inputs=request.steps[0], steps=None)
         return generate(self.graph, *request.given(self.signature), seed)
+
+
+def ask_for_ir(source: Path) -> InputError:
+    return InputError(f"this command takes an IR, which `twinfer convert {source.name} -o MODEL.xml` writes")
 
 
 def name_step_inputs(report: DiffReport) -> dict[str, np.ndarray]:

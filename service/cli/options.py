@@ -14,7 +14,14 @@ def _in_a_folder(file: Path | None) -> Path | None:
 
 
 Xml = Annotated[Path, Argument(metavar="MODEL.xml", help="An OpenVINO IR.", exists=True, dir_okay=False)]
-XmlOrFolder = Annotated[Path, Argument(metavar="MODEL.xml", help="An OpenVINO IR, or an export folder.", exists=True)]
+XmlOrFolder = Annotated[
+    Path,
+    Argument(
+        metavar="MODEL.xml",
+        help="An OpenVINO IR or an export folder; for diff and triage, also a .pt2 or an .onnx.",
+        exists=True,
+    ),
+]
 Weights = Annotated[Path | None, Option(help="The bin, if it is not beside the XML.", exists=True, dir_okay=False)]
 Device = Annotated[str, Option("--device", "-d", help="A device id, such as CPU, GPU@f16 or OV:CPU.")]
 Inputs = Annotated[
@@ -35,7 +42,9 @@ Prompt = Annotated[str | None, Option(help="For a language model, text in place 
 MaxTokens = Annotated[int | None, Option(min=1, help="The length of the answer to --prompt.", show_default="16")]
 Repeat = Annotated[int, Option(min=1, help="Runs on the same inputs, to catch a flaky fault.")]
 Sweep = Annotated[bool, Option("--sweep", help="Try many generated shapes and masks, until one fails.")]
-Baseline = Annotated[str, Option(help="The device that the others are compared with.")]
+Baseline = Annotated[
+    str | None, Option(help="The device that the others are compared with.", show_default="REF, or the framework")
+]
 Rtol = Annotated[float | None, Option(min=0, help="With --atol, replaces the default tolerance.")]
 Atol = Annotated[float | None, Option(min=0, help="With --rtol, replaces the default tolerance.")]
 Timeout = Annotated[float, Option(min=0, help="Seconds that a device gets, compiling included.")]

@@ -7,7 +7,6 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from twinfer.service.cli import options, terminal
@@ -54,25 +53,28 @@ class RequestFlags:
     environments: options.Environments = None
 
     @contextlib.contextmanager
-    def open(self, devices: Sequence[str], timeout: float, baseline: str = "REF") -> Iterator[OpenRequest]:
+    def open(self, devices: Sequence[str], timeout: float, baseline: str | None = None) -> Iterator[OpenRequest]:
         """Read the model and make the request. The workers and the progress bar last as long as the context."""
         from twinfer.runtime.diff import Tolerance
         from twinfer.runtime.diff.prompt import apply_prompt
-        from twinfer.service.cli.files import OpenModel
+        from twinfer.service.cli.source_files import open_any_model
 
         add_environments(self.environments)
-        with terminal.progress_bar("reading the model") as progress, disposable_workers(self.ray) as workers:
-            model = OpenModel(self.xml, self.weights)
+        with (
+            terminal.progress_bar("reading the model") as progress,
+            disposable_workers(self.ray) as workers,
+            open_any_model(self.xml, self.weights, timeout) as model,
+        ):
             request = replace(
                 model.request(self.inputs, self.shape, self.seed, self.expected, self.steps),
                 devices=devices,
-                baseline=baseline,
+                baseline=baseline or model.baseline,
                 tolerance=Tolerance.of(self.rtol, self.atol),
                 timeout=timeout,
                 repeat=self.repeat,
                 sweep=self.sweep,
             ).with_plugin_options(options.parse_plugin_options(self.option))
-            request = apply_prompt(request, self.prompt, self.max_tokens, Path(model.files.xml), model.signature)
+            request = apply_prompt(request, self.prompt, self.max_tokens, model.path.absolute(), model.signature)
             yield OpenRequest(model, request, workers, progress)
 
 

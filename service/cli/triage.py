@@ -24,7 +24,7 @@ _PROOFS = {True: " (tried: the model then matches)", False: " (tried: the device
 def triage(
     flags: RequestFlags,
     device: options.Device,
-    baseline: options.Baseline = "REF",
+    baseline: options.Baseline = None,
     output: Annotated[
         Path | None,
         Option("--output", "-o", help="A new folder for the reproducer.", show_default="repro, repro-2, ..."),
@@ -36,13 +36,11 @@ def triage(
     html: options.Html = None,
 ) -> None:
     """Find the layers that a device gets wrong, and shrink them to a reproducer. Exits 1 if there are any."""
-    from twinfer.runtime import triage as triaging
     from twinfer.service.cli.files import new_folder
 
     folder = new_folder(output, "repro")
     with flags.open([device], timeout, baseline) as work:
-        result = triaging.triage(
-            work.model.graph,
+        result = work.model.triage(
             work.request,
             work.workers,
             folder,
@@ -74,6 +72,10 @@ def _print(result: TriageResult, folder: Path) -> None:
         bodies = "".join(f", in the body of {name}" for name in reversed(fault.inside))
         say(f"{fault.finding}: {layers}{bodies}", "bold red")
         say(f"  {fault.explanation}")
+        if fault.converter:
+            say(f"  The converter is that of {fault.converter}.")
+        for source in dict.fromkeys(filter(None, fault.sources)):
+            say(f"  Source: {source}")
         if fault.baseline:
             say(f"  {fault.baseline.sentence}")
         if fault.needs and fault.finding != "precision":
