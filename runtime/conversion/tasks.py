@@ -38,6 +38,12 @@ def read_outline(source: Path) -> Outline:
     return _open(source).outline
 
 
+def list_external_data(source: Path) -> list[str]:
+    from twinfer.runtime.frameworks import onnx_file
+
+    return onnx_file.list_external_data(onnx_file.read_onnx(source))
+
+
 def print_graph(source: Path) -> str:
     return _open(source).print_graph()
 

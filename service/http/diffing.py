@@ -10,7 +10,7 @@ import numpy as np
 from fastapi import Response
 
 from twinfer.runtime.analysis.signature import Signature
-from twinfer.runtime.diff import DiffReport, DiffRequest, Tolerance, diff
+from twinfer.runtime.diff import DiffReport, DiffRequest, Tolerance
 from twinfer.runtime.diff.prompt import apply_prompt
 from twinfer.runtime.diff.request import Tensors
 from twinfer.runtime.dtypes import DType
@@ -20,6 +20,7 @@ from twinfer.service import documents
 from twinfer.service.datatypes import datatype_of
 from twinfer.service.errors import BusyError
 from twinfer.service.http import bodies
+from twinfer.service.models.comparing import choose_baseline, diff_model, needs_original
 from twinfer.service.models.model import Model
 from twinfer.service.schemas import diff as schemas
 from twinfer.service.settings import Settings
@@ -59,7 +60,7 @@ class Diffing:
         asked = documents.parse(text, schemas.DiffRequest)
         wanted = tensors.bind_outputs(asked.outputs, model.signature, binary=False)
         request = decode_request(asked, payload, model, self._settings.timeout)
-        report = diff(model.source, request, self._workers, progress, model.signature)
+        report = diff_model(model, request, self._workers, progress)
         return _reply(model, report, wanted if asked.return_outputs else [])
 
 
@@ -70,7 +71,7 @@ def decode_request(
     request = DiffRequest(
         inputs=tensors.decode_inputs(asked.inputs, payload, signature),
         outputs=[output.name for output in asked.outputs],
-        baseline=asked.baseline,
+        baseline=asked.baseline if "baseline" in asked.model_fields_set else choose_baseline(model),
         expected=[(tensor.name, tensors.decode(tensor, payload)[1]) for tensor in asked.expected],
         tolerance=Tolerance.of(asked.tolerance.rtol, asked.tolerance.atol) if asked.tolerance else None,
         seed=asked.generate.seed,
@@ -84,6 +85,7 @@ def decode_request(
     payload.finish()
     request = replace(request, devices=asked.devices or request.devices)
     request.require_tuning_options()
+    needs_original(model, request)
     return apply_prompt(request, asked.prompt, asked.max_tokens, Path(model.source.xml), signature)
 
 

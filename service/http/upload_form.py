@@ -1,6 +1,7 @@
 """Streams an upload's multipart form into a staged folder, without holding it in memory."""
 
 import asyncio
+import itertools
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import IO
@@ -10,9 +11,10 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from twinfer.runtime.errors import InputError
 from twinfer.service.models import uploads
-from twinfer.service.models.folders import BIN, CONFIG, LABELS, XML
+from twinfer.service.models.folders import BIN, CONFIG, LABELS, ORIGINAL, XML
 
-_TARGETS = {"xml": XML, "bin": BIN, "zip": uploads.ZIP, "config": CONFIG, "labels": LABELS}
+_TARGETS = {"xml": XML, "bin": BIN, "zip": uploads.ZIP, "config": CONFIG, "labels": LABELS, "onnx": ORIGINAL}
+_DATA_SUFFIXES = ("data", "onnx_data")
 
 
 async def receive(chunks: AsyncIterator[bytes], content_type: str, folder: Path, limit: int) -> list[str]:
@@ -31,7 +33,7 @@ async def receive(chunks: AsyncIterator[bytes], content_type: str, folder: Path,
         form.close_part()
     if not form.ended:
         raise InputError("the upload stops before its closing boundary")
-    return await asyncio.to_thread(uploads.unpack, folder, limit)
+    return await asyncio.to_thread(uploads.unpack, folder, limit, form.data)
 
 
 class _Form:
@@ -39,7 +41,10 @@ class _Form:
 
     def __init__(self, folder: Path) -> None:
         self.ended = False
+        self.data: dict[Path, Path] = {}
+        """These parts may be an ONNX model's external data. They go by the client's names for them."""
         self._folder = folder
+        self._numbers = itertools.count()
         self._headers = bytearray()
         self._file: IO[bytes] | None = None
         self._has_filename = False
@@ -73,12 +78,23 @@ class _Form:
         lines, self._headers = self._headers.split(b"\n"), bytearray()
         disposition = next((line for line in lines if line.lower().startswith(b"content-disposition")), b"")
         _, options = parse_options_header(bytes(disposition))
-        part, filename = (options.get(key, b"").decode(errors="replace").lower() for key in (b"name", b"filename"))
-        target = _TARGETS.get(part) or _TARGETS.get(filename.rpartition(".")[2])
+        part, filename = (options.get(key, b"").decode(errors="replace") for key in (b"name", b"filename"))
+        part, suffix = part.lower(), filename.lower().rpartition(".")[2]
+        if "pt2" in (part, suffix):
+            raise InputError(uploads.NO_PT2)
+        target = _TARGETS.get("onnx" if suffix == "onnx" and part != "data" else part)
+        if not target and (part == "data" or suffix in _DATA_SUFFIXES):
+            target = f"{uploads.DATA}/{next(self._numbers)}"
+        target = target or _TARGETS.get(suffix)
         if target is None:
             raise InputError(f"the upload has an unknown part {part[:80]!r}: {uploads.USAGE}")
         if (self._folder / target).exists():
             raise InputError(f"the upload has more than one {Path(target).suffix} file")
+        if filename and (target == BIN or target.startswith(uploads.DATA)):
+            if Path(filename) in self.data:
+                raise InputError(f"the upload has more than one file {filename[:80]!r}")
+            self.data[Path(filename)] = self._folder / target
+        (self._folder / target).parent.mkdir(exist_ok=True)
         self._has_filename = bool(filename)
         self._file = (self._folder / target).open("xb")
 

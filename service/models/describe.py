@@ -21,6 +21,7 @@ def metadata(model: Model, versions: list[str]) -> ModelMetadata:
         inputs=list(map(_tensor_metadata, model.signature.inputs)),
         outputs=list(map(_tensor_metadata, model.signature.outputs)),
         stateful=model.signature.stateful,
+        converted_from="onnx" if model.original else None,
         ops=dict(model.ops),
         rt_info=dict(model.rt_info),
         warnings=list(map(_printable, model.warnings)),

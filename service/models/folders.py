@@ -16,13 +16,15 @@ from twinfer.runtime.adaptation.source import stamp_files
 from twinfer.runtime.errors import ModelError
 
 XML, BIN, CONFIG, LABELS, MAPPING = "model.xml", "model.bin", "config.json", "labels.txt", "mapping_config.json"
+ORIGINAL = "source/model.onnx"
+"""A version that was uploaded as ONNX keeps that file here, with its external data."""
 VERSION_PATTERN = r"[1-9][0-9]{0,17}"
 
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 _EXPORTED_MODEL = "openvino_model"
 _OTHER_BINS = re.compile(r"(pytorch|adapter)_model.*|training_args|.*tokenizer", re.IGNORECASE)
 """The stems of the .bin files that exporters leave beside a model, and that are not its weights."""
-_OTHER_FORMATS = {".onnx", ".pb", ".pdmodel", ".tflite", ".gguf", ".safetensors", ".pt", ".pt2", ".zip", ".pbtxt"}
+_OTHER_FORMATS = {".pb", ".pdmodel", ".tflite", ".gguf", ".safetensors", ".pt", ".pt2", ".zip", ".pbtxt"}
 
 
 def _mode(path: Path) -> int:
@@ -84,6 +86,8 @@ def explain_skip(path: Path) -> str | None:
         return "a version's folder is named by a number from 1, with no leading zero"
     if _is_xml(path):
         return "an .xml file is served from a model's version folder, or from a model's folder that has no versions"
+    if path.suffix.lower() == ".onnx":
+        return "a model in this folder is an OpenVINO IR; upload an .onnx file, and it is converted to one"
     if path.suffix.lower() in _OTHER_FORMATS:
         return f"{path.suffix} files are not read; a model is an OpenVINO IR, and its options are in config.json"
     return None

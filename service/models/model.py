@@ -13,7 +13,7 @@ from twinfer.runtime.errors import ModelError
 from twinfer.runtime.generation.ports import has_recurrent_state
 from twinfer.runtime.graph import Graph
 from twinfer.service.models import side_files
-from twinfer.service.models.folders import CONFIG, LABELS, MAPPING, VersionFiles
+from twinfer.service.models.folders import CONFIG, LABELS, MAPPING, ORIGINAL, VersionFiles, is_file
 from twinfer.service.models.options import GRAPH_KEYS, Options
 from twinfer.service.statistics import Statistics
 
@@ -37,6 +37,7 @@ class Model:
     labels: list[str]
     warnings: list[str]
     has_recurrent_state: bool = False
+    is_converted: bool = False
     statistics: Statistics = field(default_factory=Statistics)
     retired: bool = False
     """It has been deleted or replaced. Calls that already hold it may still finish."""
@@ -61,8 +62,13 @@ class Model:
         warnings += graph.warnings
         signature = _check_shapes(graph, options)
         ops = dict(sorted(Counter(node.op.type_name for node in graph.nodes).items()))
-        facts = signature, ops, graph.metadata, labels, warnings, has_recurrent_state(graph)
+        facts = signature, ops, graph.metadata, labels, warnings, has_recurrent_state(graph), is_file(place / ORIGINAL)
         return Model(name, version, place, files.stamp, source, options, *facts)
+
+    @property
+    def original(self) -> Path | None:
+        """Return the ONNX file that this version was converted from, if it was."""
+        return self.place / ORIGINAL if self.is_converted else None
 
     def moved_to(self, version: int, place: Path) -> "Model":
         """Return the same model, once its staged folder has been committed."""

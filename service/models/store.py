@@ -123,7 +123,7 @@ def _stage_in(parent: Path) -> Iterator[Path]:
 
 
 def _commit(folder: Path, staged: Path, at_least: int) -> int:
-    for path in (*staged.iterdir(), staged):
+    for path in (*staged.rglob("*"), staged):
         _sync(path)
     version = None
     while version is None:

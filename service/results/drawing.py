@@ -26,7 +26,7 @@ def draw_faults(graph: Graph, faults: Sequence[Fault]) -> Drawings:
 
 def _list_outermost(fault: Fault) -> list[str]:
     """Return the fault's layers, or the model's own layer that has them in its body."""
-    return fault.inside[:1] or fault.layers
+    return fault.converted_layers if fault.converter else fault.inside[:1] or fault.layers
 
 
 class _Neighbourhoods:

@@ -44,6 +44,7 @@ class DiffRequest(Schema):
     devices: Annotated[list[str], Field(min_length=1, max_length=64)] | None = None
     """These devices are under test; by default, CPU and GPU are."""
     baseline: str = "REF"
+    """If this is left out for a model that was uploaded as ONNX, it is ORT:CPU."""
     expected: RequestTensors = Field(default=[])
     """If outputs from elsewhere are given, they are the baseline."""
     tolerance: Tolerance | None = None

@@ -67,6 +67,8 @@ class ModelMetadata(Schema):
     inputs: list[TensorMetadata]
     outputs: list[TensorMetadata]
     stateful: bool
+    converted_from: str | None = None
+    """This is "onnx" for a version that was uploaded so."""
     ops: dict[str, int]
     """The number of layers of each type."""
     rt_info: dict[str, Any]

@@ -12,18 +12,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from twinfer.runtime import diff as diffing
 from twinfer.runtime.analysis.signature import Signature
 from twinfer.runtime.devices import catalog
 from twinfer.runtime.devices.base import DeviceInfo, Executable, Outcome, State
 from twinfer.runtime.devices.context_pool import ContextPool
-from twinfer.runtime.diff.prompt import apply_prompt
 from twinfer.runtime.errors import ModelError
 from twinfer.runtime.generation.decoding import DecodeStep
 from twinfer.runtime.generation.ports import TextTask, has_recurrent_state
 from twinfer.runtime.graph import Graph
 from twinfer.runtime.pytorch.sources import require_torch
-from twinfer.runtime.workers import DisposableWorkers, LocalTransport, ModelFiles, list_devices
+from twinfer.runtime.workers import LocalTransport, ModelFiles, list_devices
 
 if TYPE_CHECKING:
     from twinfer.runtime.generation.text_model import TextModel
@@ -134,44 +132,3 @@ def add_environment(name: str, python: PathLike) -> None:
 
 def devices() -> list[DeviceInfo]:
     return list(list_devices(LocalTransport).devices)
-
-
-def diff(
-    xml: PathLike,
-    inputs: Mapping[str, Any] | None = None,
-    *,
-    devices: Sequence[str] = ("CPU", "GPU"),
-    baseline: str = "REF",
-    expected: Mapping[str, Any] | None = None,
-    rtol: float | None = None,
-    atol: float | None = None,
-    seed: int = 0,
-    shapes: Mapping[str, Sequence[int]] | None = None,
-    weights: PathLike | None = None,
-    isolate: bool = False,
-    options: Mapping[str, Mapping[str, Any]] | None = None,
-    steps: int | Sequence[Mapping[str, Any]] | None = None,
-    repeat: int = 1,
-    sweep: bool = False,
-    prompt: str | None = None,
-    max_tokens: int | None = None,
-) -> diffing.DiffReport:
-    """Compare devices with a baseline. `isolate` runs them in worker processes, so that a crash is only a result."""
-    model = ModelFiles(xml, weights)
-    signature = Signature.of(_read(model))
-    request = diffing.DiffRequest(
-        inputs=signature.convert_inputs((inputs or {}).items()),
-        devices=[devices] if isinstance(devices, str) else devices,
-        baseline=baseline,
-        expected=signature.convert_outputs((expected or {}).items()),
-        tolerance=diffing.Tolerance.of(rtol, atol),
-        seed=seed,
-        shapes=shapes or {},
-        options=options or {},
-        steps=[signature.convert_inputs(step.items()) for step in steps] if isinstance(steps, Sequence) else steps,
-        repeat=repeat,
-        sweep=sweep,
-    )
-    request = apply_prompt(request, prompt, max_tokens, Path(xml), signature)
-    with DisposableWorkers(None if isolate else LocalTransport) as workers:
-        return diffing.diff(model, request, workers, signature=signature)

@@ -1,6 +1,7 @@
 """Jobs that go on from a stored diff, with its tensors and settings: a triage, and a mend."""
 
 import asyncio
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from twinfer.runtime.triage import DEFAULT_TIMEOUT, Control
 from twinfer.service.errors import ConflictError, NotFoundError
 from twinfer.service.http.routes.common import ADMIN, core_of, document_of, takes
 from twinfer.service.http.routes.jobs import submit_triage
+from twinfer.service.models.comparing import needs_original
 from twinfer.service.models.model import Model
 from twinfer.service.results import stored_mend
 from twinfer.service.results.stored_diff import StoredDiff
@@ -83,7 +85,8 @@ async def mend_diff(request: Request, id: str) -> Job:
     """Start a search for the layers to keep in f32, on a stored diff's steps, baseline, tolerance and options."""
     core, asked = core_of(request), await document_of(request, MendOfDiff)
     model, wanted, about = await _follow_up(request, id, asked.device)
-    wanted.resolve_devices()  # a wrong id is refused now, and does not become a failed job
+    if needs_original(model, wanted):  # this also refuses a wrong id now, so that it does not become a failed job
+        wanted = replace(wanted, baseline=REFERENCE)
 
     def work(control: Control, folder: Path) -> Verdict:
         return stored_mend.mend_into(folder, model.source, wanted, core.disposable, asked.budget, control)

@@ -16,6 +16,7 @@ from twinfer.service.http import bodies
 from twinfer.service.http.diffing import decode_request
 from twinfer.service.http.routes.common import ADMIN, body_of, core_of, json_length_of, model_of, model_route, takes
 from twinfer.service.jobs import BUNDLE
+from twinfer.service.models.comparing import needs_original, triage_original
 from twinfer.service.models.model import Model
 from twinfer.service.results import bundles
 from twinfer.service.results.drawing import draw_faults
@@ -51,17 +52,17 @@ def submit_triage(core: Core, model: Model, wanted: DiffRequest, asked: TriageOp
     graph = model.source.read()  # now, as the model may be deleted while the job waits
 
     def work(control: Control, folder: Path) -> TriageResult:
-        result = triage(
-            graph,
-            wanted,
-            core.disposable,
-            folder / BUNDLE,
-            budget=asked.budget,
-            synthetic=asked.synthetic,
-            depth=True,
-            control=control,
-        )
-        (folder / _DRAWINGS).write_text(draw_faults(graph, result.faults).model_dump_json(), encoding="utf-8")
+        options: dict[str, Any] = {
+            "budget": asked.budget,
+            "synthetic": asked.synthetic,
+            "depth": True,
+            "control": control,
+        }
+        if needs_original(model, wanted):
+            result, drawn = triage_original(model, wanted, core.disposable, folder / BUNDLE, **options)
+        else:
+            result, drawn = triage(graph, wanted, core.disposable, folder / BUNDLE, **options), graph
+        (folder / _DRAWINGS).write_text(draw_faults(drawn, result.faults).model_dump_json(), encoding="utf-8")
         return result
 
     return core.jobs.submit(model.name, model.version, wanted.devices[0], work, model_stamp=model.stamp, **about)

@@ -15,6 +15,8 @@ _PARTS = {
     "xml": "The model, an IR of version 10 or 11",
     "bin": "Its weights, if it has any",
     "zip": "Both in one archive, in place of the two",
+    "onnx": "An ONNX model, in place of the IR. It is converted, and kept",
+    "data": "A file of that model's external data, under its own name. Repeat it",
     "config": "Options for this version, in JSON",
     "labels": "Class names, one to a line",
 }

@@ -9,7 +9,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
-from twinfer.runtime.diff import DiffRequest, diff
+from twinfer.runtime.diff import DiffRequest
 from twinfer.runtime.diff.report import Verdict
 from twinfer.runtime.diff.views import HeatMap, Histogram
 from twinfer.runtime.errors import InputError
@@ -20,6 +20,7 @@ from twinfer.service.http import bodies
 from twinfer.service.http.diffing import decode_request
 from twinfer.service.http.routes.common import core_of, model_of, model_route
 from twinfer.service.http.tensor_form import EXPECTED, INPUT, TensorForm, takes_form
+from twinfer.service.models.comparing import diff_model
 from twinfer.service.models.model import Model
 from twinfer.service.results.stored_diff import PAGE, StoredDiff, store
 from twinfer.service.schemas import diff as schemas
@@ -50,7 +51,7 @@ def _submit(core: Core, model: Model, form: TensorForm) -> Job:
         def progress(what: str, done: int, total: int) -> None:
             control.announce(f"{what} ({done} of {total})" if total else what, 0)
 
-        report = diff(model.source, wanted, core.disposable, progress, model.signature)
+        report = diff_model(model, wanted, core.disposable, progress)
         control.announce("storing the outputs", 0)
         store(folder, report, wanted.tolerance, model.stamp, wanted.repeat)
         return report.verdict
