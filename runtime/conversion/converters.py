@@ -32,7 +32,11 @@ class Converter:
     def choose(framework: Framework, device: DeviceId) -> Converter:
         if framework is TORCH and device.family != "OV":
             return Converter()
-        return Converter(DeviceId.parse(f"{device.site}/OV:CPU" if device.site.startswith("+") else "OV:CPU"))
+        return Converter.of_openvino(device.site if device.site.startswith("+") else "")
+
+    @staticmethod
+    def of_openvino(environment: str = "") -> Converter:
+        return Converter(DeviceId.parse(f"{environment}/OV:CPU" if environment else "OV:CPU"))
 
     def describe(self) -> str:
         return self.open_plugin().info.driver if self.plugin else f"twinfer {importlib.metadata.version('twinfer')}"

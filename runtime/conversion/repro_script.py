@@ -65,7 +65,7 @@ def run_openvino(source: Any, inputs: list[np.ndarray], settings: dict[str, Any]
 def run_twinfer(source: Any, inputs: list[np.ndarray], settings: dict[str, Any]) -> list[np.ndarray]:
     twinfer = importlib.import_module("twinfer")
     with tempfile.TemporaryDirectory() as folder:
-        twinfer.convert(source.module(), source.example_inputs[0], xml := Path(folder, "model.xml"))
+        twinfer.convert(source, None, xml := Path(folder, "model.xml"))
         model = twinfer.load(xml, "REF")
         return list(model({port.name: x for port, x in zip(model.inputs, inputs, strict=True)}).values())
 

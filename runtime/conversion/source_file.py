@@ -34,7 +34,7 @@ class SourceFile:
         converted: ModelSource | None = None,
         folder: Path | None = None,
     ) -> None:
-        """`converted` is the IR that the devices of this environment are to run, if the file has been converted.
+        """`converted` is the IR that OpenVINO's converter has made of the file already, if it has.
 
         A file that goes through only one converter may name the `folder` for its IR.
         """
@@ -50,7 +50,7 @@ class SourceFile:
         self.signature = self.outline.signature
         self._conversions: dict[Converter, ModelSource | TwinferError] = {}
         if converted:
-            self._conversions[Converter.choose(framework, DeviceId.parse("REF"))] = converted
+            self._conversions[Converter.of_openvino()] = converted
 
     def convert(self, converter: Converter) -> ModelSource | TwinferError:
         """Return the converted model, or the error with which the converter failed."""

@@ -133,7 +133,7 @@ def _translate(program: ExportedProgram, variables: Collection[str]) -> tuple[Tr
             if spec.kind is OutputKind.BUFFER_MUTATION:
                 next(values[name] for name in weights if targets[name] == spec.target).copy_(result)
         returned = [result for spec, result in results if spec.kind is OutputKind.USER_OUTPUT]
-        outputs = _name_outputs(program, returned, [name for name in values if name not in weights])
+        outputs = name_outputs(program, returned, [name for name in values if name not in weights])
         sinks = [b.layers.make("Assign", b.pack(values[n]), variable_id=targets[n]) for n in variables]
         translation = interpreter.finish(outputs, "model", sinks)
     _check_assumptions(tracer)
@@ -188,7 +188,7 @@ def _name_parts(name: str, result: Any) -> Iterator[tuple[str, Any]]:
         yield name, result
 
 
-def _name_outputs(program: ExportedProgram, results: Sequence[Any], inputs: Collection[str]) -> dict[str, Any]:
+def name_outputs(program: ExportedProgram, results: Sequence[Any], inputs: Collection[str]) -> dict[str, Any]:
     """Name outputs by their keys if the program returns a mapping, and otherwise by their positions."""
     tree = program.call_spec.out_spec
     kept = [result for result in results if _is_output(result)]

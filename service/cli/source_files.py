@@ -8,14 +8,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from twinfer.runtime.conversion.converters import Converter
 from twinfer.runtime.conversion.diff import diff_source
 from twinfer.runtime.conversion.source_file import SourceFile
 from twinfer.runtime.conversion.triage import triage_source
 from twinfer.runtime.conversion.worker import FrameworkWorker
 from twinfer.runtime.devices.base import Progress
 from twinfer.runtime.diff import DiffReport, DiffRequest
-from twinfer.runtime.errors import InputError
+from twinfer.runtime.errors import InputError, TwinferError, UnsupportedError
 from twinfer.runtime.frameworks import find_framework
+from twinfer.runtime.ir.writer import write_model
 from twinfer.runtime.triage import TriageResult
 from twinfer.runtime.workers import DEFAULT_TIMEOUT, DisposableWorkers, ModelFiles
 from twinfer.service.cli.files import OpenModel, ask_for_ir
@@ -38,6 +40,15 @@ class OpenSource(OpenModel):
     def triage(self, request: DiffRequest, workers: DisposableWorkers, bundle: Path, **options: Any) -> TriageResult:
         result, self.graph = triage_source(self._source, request, workers, bundle, **options)
         return result
+
+
+def convert_onnx(path: Path, xml: Path) -> None:
+    if xml.suffix.lower() != ".xml" or not xml.parent.is_dir():
+        raise InputError(f"the output is an .xml file in a folder that exists, which {xml} is not")
+    with FrameworkWorker() as worker:
+        if isinstance(converted := SourceFile(path, worker).convert(Converter.of_openvino()), TwinferError):
+            raise UnsupportedError(f"OpenVINO does not convert the model: {converted}")
+        write_model(converted.read(), xml)
 
 
 @contextlib.contextmanager

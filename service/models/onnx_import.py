@@ -11,7 +11,6 @@ from twinfer.runtime.conversion import tasks
 from twinfer.runtime.conversion.converters import Converter
 from twinfer.runtime.conversion.source_file import CONVERTER_FAILURES
 from twinfer.runtime.conversion.worker import FrameworkWorker
-from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.errors import InputError, ModelError
 from twinfer.runtime.frameworks import ONNX
 from twinfer.service.errors import TooLargeError
@@ -41,7 +40,7 @@ def import_onnx(folder: Path, sent: SentFiles, limit: int) -> list[Path]:
             room = limit - original.stat().st_size
             for location, name in found.items():
                 room -= _store(sent[name], original.parent, location, room)
-            worker.call(tasks.convert, original, Converter.choose(ONNX, DeviceId.parse("REF")), folder / XML)
+            worker.call(tasks.convert, original, Converter.of_openvino(), folder / XML)
         except CONVERTER_FAILURES as error:
             raise ModelError(
                 f"OpenVINO does not convert the model: {_hide(original.parent, error)}\n"

@@ -1,0 +1,168 @@
+"""Diff and triage from a framework's model. The faults are real ones of OpenVINO's converter, or planted in ours."""
+
+import runpy
+
+import numpy as np
+import onnx
+import onnx_models
+import pytest
+import torch
+from torch.nn import functional
+
+import twinfer
+from twinfer.runtime.pytorch import programs
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+X = torch.linspace(-2, 3, 12).reshape(3, 4)
+
+
+def module(function):
+    class Program(torch.nn.Module):
+        def forward(self, *values):
+            return function(*values)
+
+    return Program()
+
+
+def loses_tiny_values(a):
+    return torch.tanh(torch.log1p(a.cos() * 1e-8) * 1e8) + a
+
+
+@pytest.fixture
+def triage(tmp_path):
+    def run(model, inputs=None, device="OV:CPU", **settings):
+        model = module(model) if callable(model) and not isinstance(model, torch.nn.Module) else model
+        return twinfer.triage(model, inputs, device=device, output=tmp_path / "repro", isolate=False, **settings)
+
+    return run
+
+
+@pytest.fixture
+def reproduce(tmp_path, capsys):
+    def run(folder="."):
+        with pytest.raises(SystemExit) as ending:
+            runpy.run_path(tmp_path / "repro" / folder / "repro.py", run_name="__main__")
+        return ending.value.code, capsys.readouterr().out
+
+    return run
+
+
+def test_each_device_gets_the_model_through_its_own_converter():
+    report = twinfer.diff(module(loses_tiny_values), (X,), devices=["REF", "OV:CPU"])
+    matches = {result.device: [c.match for c in result.comparisons] for result in report.results}
+    assert (report.baseline, matches) == ("TORCH:CPU", {"REF": [True], "OV:CPU": [False], "TORCH:CPU": []})
+    assert not any("wrong side" in warning for warning in report.warnings)
+
+
+def test_a_failed_conversion_is_that_device_s_result():
+    report = twinfer.diff(module(torch.diagonal), (X,), devices=["OV:CPU", "REF"])
+    assert [result.status for result in report.results] == ["unsupported", "ok", "ok"]
+    assert report.verdict == "error" and "aten.diagonal" in report.results[0].error
+
+
+def test_a_program_s_buffers_carry_on_from_step_to_step():
+    class Total(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(3, 4))
+
+        def forward(self, x):
+            return self.total.add_(x) * 1
+
+    report = twinfer.diff(Total(), (X,), devices=["REF"], steps=3)
+    assert report.verdict == "match"
+    np.testing.assert_allclose(report.results[-1].outputs["output"], 3 * X.numpy(), 1e-6)
+
+
+def test_a_silent_fault_is_traced_to_its_operator(triage, reproduce, tmp_path):
+    result = triage(loses_tiny_values, (X,))
+    (fault,) = result.faults
+    assert (result.finding, result.layers, fault.ops) == ("conversion", ["log1p"], ["aten.log1p.default"])
+    assert fault.cause == "zeros" and __file__ in fault.sources[0] and not fault.cancelled_by
+    assert [layer.rpartition("/")[2] for layer in fault.converted_layers] == ["Add", "Log"]
+    assert "twinfer" not in (tmp_path / "repro/repro.py").read_text()
+    status, said = reproduce()
+    assert status == 1 and "MISMATCH: output 0: 12 of 12 wrong" in said
+
+
+def test_every_refused_operator_is_named(triage, reproduce):
+    result = triage(lambda a: a.sin().diagonal().exp() + a.digamma().sum() + a.diagonal(1), (X,))
+    assert sorted(result.layers) == ["diagonal", "diagonal_1", "digamma"]
+    assert [(fault.finding, fault.cause) for fault in result.faults] == [("conversion", "unsupported")] * 2
+    assert all(reproduce(fault.reproducer)[0] == 1 for fault in result.faults)
+
+
+def test_two_errors_that_cancel_are_noticed(triage, reproduce):
+    image = torch.rand(1, 1, 16, 16, generator=torch.Generator().manual_seed(0))
+    result = triage(lambda a: functional.interpolate(a * 2, (5, 5), mode="bicubic", antialias=True), (image,))
+    converter, device = result.faults
+    assert (result.finding, converter.cancelled_by, device.finding) == ("conversion", "OV:CPU", "op")
+    assert result.layers == converter.layers and device.sources == converter.sources
+    status, said = reproduce()
+    assert status == 1 and "wrong" in said
+
+
+def test_a_device_s_fault_has_its_source_operator(triage):
+    result = triage(lambda a: a.flip(0), (torch.tensor([2**40, 3]),))
+    assert result.finding == "op" and result.faults[0].sources[0].startswith("flip (aten.flip.default) at ")
+
+
+def test_a_fault_is_found_among_writes_in_place(triage):
+    def program(a):
+        b = a.cos()
+        b[:, 1:].mul_(1e-9)
+        return (b[:, 1:].log1p() * 1e9).relu_()
+
+    assert triage(program, (X,)).layers == ["log1p"]
+
+
+def test_magnified_rounding_is_not_blamed_on_the_converter(triage):
+    values = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
+    assert triage(lambda a: ((a @ a) * 1e6).sin(), (values,), device="REF").finding == "rounding"
+
+
+def test_a_random_operator_is_not_blamed_on_the_converter(triage):
+    result = triage(lambda a: a + torch.rand(3, 4), (X,))
+    assert result.finding != "conversion" and "not checked" in result.notes[0]
+
+
+def test_twinfer_s_own_front_end_is_judged_alike(triage, reproduce, monkeypatch):
+    translate = programs.translate_program
+
+    def mistranslate(program):
+        for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.cos.default):
+            node.target = torch.ops.aten.sin.default
+        return translate(program)
+
+    monkeypatch.setattr(programs, "translate_program", mistranslate)
+    result = triage(lambda a: (a * 2).cos() + 1, (X,), device="REF")
+    assert result.layers == ["cos"] and result.faults[0].converter.startswith("twinfer")
+    assert reproduce()[0] == 1
+    monkeypatch.undo()
+    assert reproduce()[0] == 0
+
+
+@pytest.mark.parametrize("text, name", [(onnx_models.ANTIALIASED, "shrink"), (onnx_models.REFUSED, "determinant")])
+def test_an_onnx_node_is_named_and_reproduced(triage, reproduce, tmp_path, text, name):
+    result = triage(onnx_models.save(tmp_path / "net.ONNX", text), device="REF")
+    assert (result.finding, result.layers) == ("conversion", [name])
+    assert len(onnx.load(tmp_path / "repro/model.onnx").graph.node) == 1
+    assert reproduce()[0] == 1
+
+
+def test_a_synthetic_reproducer_has_none_of_the_model_s_names_or_values(triage, reproduce, tmp_path):
+    x = np.random.default_rng(0).random((1, 1, 16, 16), np.float32)
+    triage(onnx_models.save(tmp_path / "net.onnx", onnx_models.ANTIALIASED), {"x": x}, synthetic=True)
+    assert not any(b"shrink" in file.read_bytes() for file in (tmp_path / "repro").iterdir())
+    assert not np.allclose(np.load(tmp_path / "repro/inputs.npz")["call0_0"], np.cos(x), atol=1e-2)
+    assert reproduce()[0] == 1
+
+
+def test_a_healthy_onnx_model_is_cleared_at_both_stages(triage, tmp_path):
+    result = triage(onnx_models.save(tmp_path / "net.onnx", onnx_models.HEALTHY))
+    assert result.finding == "none" and "agrees with ONNX Runtime" in result.explanation
+
+
+def test_another_framework_s_device_is_refused(tmp_path):
+    with pytest.raises(twinfer.InputError, match="whose framework is ORT:CPU"):
+        twinfer.diff(onnx_models.save(tmp_path / "net.onnx", onnx_models.HEALTHY), baseline="TORCH:CPU")
