@@ -107,7 +107,7 @@ def explain_failure(failure: ConversionFailure) -> tuple[str, str, str | None]:
     actual, expected = failure.actual[position], failure.expected[position]
     wrong = mismatches(actual, expected, bound)
     cause, worst = _find_cause(actual[wrong], expected[wrong]), comparison.worst[0]
-    claim = f"{_SENTENCES[cause]}: {comparison.where}" if comparison.where else _SENTENCES[cause]
+    claim = f"{_SENTENCES[cause]}: {comparison.where}" if comparison.where and cause == "values" else _SENTENCES[cause]
     example = f"{list(worst.index)} is {worst.actual}, and {worst.expected} in {failure.source.framework.name}"
     return cause, f"{claim} ({comparison.mismatched} of {comparison.total} wrong; {example}).", comparison.where
 

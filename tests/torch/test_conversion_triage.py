@@ -108,12 +108,16 @@ def test_a_device_s_fault_has_its_source_operator(triage):
 
 
 def test_a_fault_is_found_among_writes_in_place(triage):
+    assert triage(lambda a: (a.cos().mul_(1e-9).log1p() * 1e9).relu_(), (X,)).layers == ["log1p"]
+
+
+def test_a_lost_write_to_a_view_names_the_view_and_the_write(triage):
     def program(a):
         b = a.cos()
-        b[:, 1:].mul_(1e-9)
-        return (b[:, 1:].log1p() * 1e9).relu_()
+        b[:, 1:].mul_(3)
+        return b.exp()
 
-    assert triage(program, (X,)).layers == ["log1p"]
+    assert triage(program, (X,)).layers == ["slice_1", "mul_"]
 
 
 def test_magnified_rounding_is_not_blamed_on_the_converter(triage):
