@@ -31,6 +31,8 @@ def expand(e: Expr) -> Expr | None:
         return None
     if e.op is Opcode.POW and e.args[1] is const(3, F32):
         return e.args[0] * e.args[0] * e.args[0]
+    if e.op is Opcode.ADD and e.args[0].op is Opcode.EXP and e.args[1] is const(1, F32):
+        return _one_plus_exp(e.args[0].args[0])
     approximate = {Opcode.EXP: _exp, Opcode.LOG: _log, Opcode.TANH: _tanh, Opcode.ERF: _erf}.get(e.op)
     return approximate(e.args[0]) if approximate else None
 
@@ -55,12 +57,12 @@ def _power_of_two(n: Expr) -> Expr:
     return fn.bitcast(n * (1 << 23) + (127 << 23), F32)
 
 
-def _exp_parts(x: Expr) -> tuple[Expr, Expr]:
-    """Return some f and whole n with exp(x) = f * 2 ** n."""
+def _exp_parts(x: Expr, spare: int = 0) -> tuple[Expr, Expr]:
+    """Return some f and whole n with exp(x) = f * 2 ** n, where f takes over `spare` doublings."""
     shifted = fn.fma(x, math.log2(math.e), _ROUNDER)
     n = shifted - _ROUNDER
     rest = fn.fma(n, -_LN2_LOW, fn.fma(n, -_LN2_HIGH, x))
-    return _polynomial(rest, _EXP), fn.bitcast(shifted, I32) - _ROUNDER_BITS
+    return _polynomial(rest, [c * 2**spare for c in _EXP]), fn.bitcast(shifted, I32) - (_ROUNDER_BITS + spare)
 
 
 def _exp(x: Expr) -> Expr:
@@ -69,6 +71,12 @@ def _exp(x: Expr) -> Expr:
     fraction, n = _exp_parts(fn.where(vanishes, 0.0, _at_most(x, 89.0)))
     # Two steps, since the result may be subnormal or infinite where neither factor is.
     return fn.where(vanishes, 0.0, fraction * _power_of_two(n >> 1) * _power_of_two(n - (n >> 1)))
+
+
+def _one_plus_exp(x: Expr) -> Expr:
+    """Return the denominator of a sigmoid, in which no power is small enough to matter that is not a normal number."""
+    fraction, n = _exp_parts(fn.where(x < -32.0, -32.0, _at_most(x, 89.0)), spare=1)
+    return fn.fma(fraction, _power_of_two(n), 1.0)
 
 
 def _log(x: Expr) -> Expr:

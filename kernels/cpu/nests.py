@@ -6,16 +6,17 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 
 from twinfer.kernels.backend import Relayout
-from twinfer.kernels.cpu import access, reductions
+from twinfer.kernels.cpu import access, last_axis, reductions
 from twinfer.kernels.cpu.emitter import Emitter
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.module import Module, StageLoops
 from twinfer.kernels.cpu.weights import WeightPacker, can_pack
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices, polynomials
-from twinfer.kernels.ir.expr import LOOP, MEMORY, ONE, Expr, Like, fresh_var
+from twinfer.kernels.ir.expr import INDEX, LOOP, MEMORY, ONE, ZERO, Expr, Like, fresh_var
 from twinfer.kernels.ir.kernel import Kernel
 from twinfer.kernels.ir.loops import Nest, loop_nest
 from twinfer.kernels.ir.opcodes import Opcode
@@ -30,14 +31,29 @@ _USUAL_SIZE = 64
 
 def write_nest(module: Module, kernel: Kernel) -> StageLoops:
     kernel, relayouts = _transpose_weights(kernel)
-    return replace(write_points(module, loop_nest(kernel), write_stores), relayouts=relayouts)
+    nest = loop_nest(kernel)
+    *outer, last = nest.kernel.axes
+    by_rows = Nest(replace(nest.kernel, axes=tuple(outer)), (), tuple(outer), ())
+    if last_axis.can_interleave(nest.kernel):
+        lanes = outer[-1], module.target.lanes
+        return write_points(module, by_rows, partial(last_axis.write_interleaved, plane=last), lanes, last.extent)
+    if outer and len(pieces := last_axis.cut_pieces(nest.kernel)) > 1:
+        return write_points(module, by_rows, lambda frame, _: _write_pieces(frame, pieces), (None, 1), last.extent)
+    return replace(write_points(module, nest, write_stores), relayouts=relayouts)
 
 
-def write_points(module: Module, nest: Nest, write_point: Callable[[Frame, Kernel], None]) -> StageLoops:
+def write_points(
+    module: Module,
+    nest: Nest,
+    write_point: Callable[[Frame, Kernel], None],
+    lanes: tuple[Expr | None, int] | None = None,
+    point_size: Expr = ONE,
+) -> StageLoops:
+    """`lanes` is the axis to vectorise with its width, if the caller has chosen. A point stores `point_size` values."""
     kernel = _anchor_loads(nest.kernel)
     axes = kernel.axes
-    lane, width = _choose_lanes(nest, module.target.lanes)
-    inner_work = _point_work(kernel)
+    lane, width = lanes or _choose_lanes(nest, module.target.lanes)
+    inner_work = _point_work(kernel) * point_size
     split, chunk = _split(nest, inner_work)
     if axes[split] is lane:
         chunk = -(-chunk // width) * width
@@ -72,6 +88,36 @@ def write_stores(frame: Frame, kernel: Kernel) -> None:
             access.store(frame, store.buffer, store.offset, value, store.mask)
 
 
+def _write_pieces(frame: Frame, pieces: Sequence[Kernel]) -> None:
+    def write(piece: Kernel) -> None:
+        axis = piece.axes[-1]
+        width = reductions.lane_width(axis, piece.roots, _count_lanes(piece, axis, frame.module.target.lanes))
+        frame.sweep(axis, (0, axis.extent), width, lambda inner, _: write_stores(inner, piece))
+
+    for piece in pieces:
+        write(piece)
+
+
+def _count_lanes(kernel: Kernel, axis: Expr, floats: int) -> int:
+    """Return the lanes to give an axis: more than a register's floats, if it only runs through narrower values."""
+    moving = list(walk(kernel.roots, lambda e: axis in e.free))
+    offsets = [*(e.args[0] for e in moving if e.op is Opcode.LOAD), *(store.offset for store in kernel.stores)]
+    uses_index = any(
+        e.type is not INDEX and e.op not in (Opcode.LOAD, Opcode.REDUCE) and any(arg.type is INDEX for arg in e.args)
+        for e in moving
+    )
+    if uses_index or any((indices.linear(offset, axis) or [None])[0] not in (ZERO, ONE) for offset in offsets):
+        return floats
+    return (
+        floats
+        * 32
+        // min(
+            32,
+            max(8, *(e.type.bits for e in moving if e.type is not INDEX), *(s.value.type.bits for s in kernel.stores)),
+        )
+    )
+
+
 def _transpose_weights(kernel: Kernel) -> tuple[Kernel, tuple[Relayout, ...]]:
     """Lay out along the last axis the weights that many points would gather."""
     if not any(e.holds & LOOP for e in kernel.roots) or not kernel.axes or kernel.serial:
@@ -100,7 +146,7 @@ def _choose_lanes(nest: Nest, most: int) -> tuple[Expr | None, int]:
     """Return the output's contiguous axis and a vector width, unless the reductions are better off with the lanes."""
     kernel = nest.kernel
     for axis in reversed(kernel.axes):
-        width = reductions.lane_width(axis, kernel.roots, most)
+        width = reductions.lane_width(axis, kernel.roots, _count_lanes(kernel, axis, most))
         if width > 1 and access.lane_stride(kernel.stores[0].offset, axis, width) is ONE:
             for e in nest.reductions:
                 gathers = any(stride is not ONE for stride in reductions.strides(e, axis, width))

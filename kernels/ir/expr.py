@@ -367,6 +367,8 @@ def cast(x: Expr, scalar: Scalar) -> Expr:
         return x.ne(0)
     if x.op is Opcode.CAST and x.type is I64 and x.args[0].type is INDEX:
         return cast(x.args[0], scalar)
+    if x.op is Opcode.CAST and x.type is F32 and x.args[0].type is scalar and scalar.bits <= 16:
+        return x.args[0]
     if scalar is INDEX:
         if x.is_const:
             return const(apply(Opcode.CAST, INDEX, x.type, x.value))

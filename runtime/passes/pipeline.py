@@ -13,7 +13,7 @@ from twinfer.runtime.graph import ControlFlowOp, Graph, Node, Value
 from twinfer.runtime.passes.coercion import coerce_operands
 from twinfer.runtime.passes.decompression import widen_decompression
 from twinfer.runtime.passes.folding import fold_constants
-from twinfer.runtime.passes.int8 import lower_int8
+from twinfer.runtime.passes.int8.lowering import lower_int8
 from twinfer.runtime.passes.precision import reduce_precision
 from twinfer.runtime.passes.projections import merge_projections
 from twinfer.runtime.passes.recurrence import lower_sequences

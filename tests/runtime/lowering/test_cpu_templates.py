@@ -1,4 +1,4 @@
-"""Depthwise convolutions and recurrent sequences on the CPU, at the sizes where their templates change course."""
+"""The CPU's templates other than the GEMM, at the sizes where they change course."""
 
 import numpy as np
 import pytest
@@ -90,3 +90,21 @@ def test_a_sequence_is_the_same_few_kernels_at_any_length_and_batch(cpu, kind, g
         check(executable, graph, *inputs)
         launches.add(len(executable.profile(inputs)))
     assert len(launches) == 1
+
+
+@pytest.mark.parametrize(("dtype", "planes"), [(DType.f32, 3), (DType.u8, 2), (DType.i64, 4)])
+def test_planes_are_interleaved(cpu, dtype, planes):
+    x = parameter("x", dtype, (2, planes, FREE))
+    graph = model([x], layer("Transpose", x, [0, 2, 1]))
+    executable = cpu.compile(graph)
+    for length in (5000, 1, 16, 21):
+        check(executable, graph, dtype.cast(abs(normal(2, planes, length, scale=50))))
+    assert "gather" not in "".join(executable.sources().values())
+
+
+@pytest.mark.parametrize("dtype", [DType.f32, DType.u8])
+def test_pieces_of_the_last_axis_are_joined(cpu, dtype):
+    widths = 70, 1, 16, 5
+    pieces = [parameter(f"x{width}", dtype, (3, width)) for width in widths]
+    graph = model(pieces, layer("Concat", *pieces, axis=1))
+    check(cpu.compile(graph), graph, *(dtype.cast(abs(normal(3, width, scale=50))) for width in widths))
