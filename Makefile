@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ENV := .venv/.installed
 
-.PHONY: docs proto serve env test test-all test-browser fuzz-ir fuzz-tensors test-clients test-fleet test-intel bench bench-gpu bench-fleet bench-serve bench-streams bench-triage soak record-release lint format constraints constraints-ray clean
+.PHONY: docs proto serve env test test-all test-browser fuzz-ir fuzz-tensors test-clients test-fleet test-torch test-torch-sample test-intel bench bench-gpu bench-fleet bench-serve bench-streams bench-torch bench-triage soak record-release lint format constraints constraints-ray clean
 
 serve: $(ENV)
 	$(BIN)/twinfer serve --examples $(ARGS)
@@ -73,6 +73,24 @@ bench-gpu:
 
 test-fleet: .venv-fleet/.installed .venv-ov2024/.installed
 	tests/fleet/isolated.sh .venv-fleet/bin/pytest tests/fleet $(ARGS)
+
+# PyTorch is heavy too.
+.venv-torch/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt \
+		--editable '.[openvino,torch]' httpx onnx onnxruntime pytest pytest-xdist torch==2.13.0
+	touch $@
+
+test-torch-sample: .venv-torch/.installed
+	.venv-torch/bin/pytest -n 2 tests/torch $(ARGS)
+
+# Every sample of PyTorch's op_db takes hours of CPU time: make test-torch SWEEP_ARGS="--samples 4"
+test-torch: test-torch-sample
+	rm -f build/op_db.jsonl
+	.venv-torch/bin/python tests/torch/sweep.py build/op_db.jsonl $(SWEEP_ARGS)
+
+bench-torch: .venv-bench/.installed
+	.venv-bench/bin/python bench/pytorch_models.py $(ARGS)
 
 # Intel's CPU runtime names a library that is not where pip puts it, so it is announced afresh.
 .venv-intel/.installed: tests/intel/requirements.txt

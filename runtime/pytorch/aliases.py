@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,10 +23,16 @@ Held = Value | Pair
 
 class View(NamedTuple):
     parent: Slot
-    take: Callable[[torch.Tensor], torch.Tensor]
-    """It takes the view of a tensor like the parent."""
-    put: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-    """Given the parent and new contents of the view, it returns the parent's new contents."""
+    operator: Any
+    call: tuple[Sequence[Any], Mapping[str, Any]]
+    """These are the operator's arguments after the parent."""
+    part: int | None
+    """The view is this one of a list that the operator returns."""
+
+    def take(self, parent: torch.Tensor) -> torch.Tensor:
+        """Take the same view of a tensor like the parent."""
+        result = self.operator(parent, *self.call[0], **self.call[1])
+        return result if self.part is None else result[self.part]
 
 
 @dataclass(eq=False)
@@ -50,7 +56,6 @@ class Slot:
 class Aliases:
     def __init__(self) -> None:
         self._slots: dict[int, Slot] = {}
-        self.writes = 0
 
     def __getitem__(self, tensor: torch.Tensor) -> Slot:
         return self._slots[id(tensor)]
@@ -70,10 +75,7 @@ class Aliases:
         return slot.held
 
     def write(self, tensor: torch.Tensor, contents: torch.Tensor) -> None:
-        """Give a tensor new contents, which have its shape and its type."""
+        """Give new contents to a tensor that is no view."""
         slot = self[tensor]
-        while slot.view:
-            slot, contents = slot.view.parent, slot.view.put(slot.view.parent.tensor, contents)
         slot.held = self.read(contents)
         slot.version += 1
-        self.writes += 1

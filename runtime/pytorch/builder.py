@@ -11,7 +11,7 @@ import torch
 
 from twinfer.runtime.boundary import Constant
 from twinfer.runtime.graph import Value
-from twinfer.runtime.pytorch.aliases import Aliases, Held, Pair
+from twinfer.runtime.pytorch.aliases import Aliases, Held, Pair, View
 from twinfer.runtime.pytorch.elements import get_element_type
 from twinfer.runtime.pytorch.layers import Layers
 from twinfer.runtime.pytorch.sizes import Sizes, get_fixed, is_fixed, is_same
@@ -64,8 +64,8 @@ class Builder:
         op = self.read(x).node.op
         return op.reference() if isinstance(op, Constant) else None
 
-    def bind(self, tensor: Tensor, held: Held, *view: Any) -> Tensor:
-        self.aliases.bind(tensor, held, *view)
+    def bind(self, tensor: Tensor, held: Held, view: View | None = None) -> Tensor:
+        self.aliases.bind(tensor, held, view)
         self.sizes.learn_shape(tensor.shape, held.real if isinstance(held, Pair) else held)
         return tensor
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -136,7 +137,9 @@ def _declare_size(size: Any) -> int | Extent:
         return int(get_fixed(size))
     bounds = size.node.shape_env.bound_sympy(size.node.expr)
     # PyTorch reasons as if every size were 2 or more, but its programs take 0 and 1 too.
-    low = int(bounds.lower) if bounds.lower > 2 else 0
+    ranges = size.node.shape_env.var_to_range
+    least = size.node.expr.xreplace({s: sympy.S.Zero for s in size.node.expr.free_symbols if ranges[s].lower <= 2})
+    low = max(int(size.node.shape_env.bound_sympy(least).lower), 0)
     return Extent(low, int(bounds.upper) if bounds.upper < 2**31 else None)
 
 

@@ -30,26 +30,6 @@ _INVERSES: dict[str, Callable[..., Tensor]] = {
 }
 
 
-def describe_view(b: Builder, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], part: int | None) -> View:
-    """Return how an operator's result, or one part of a list of results, depends on its first argument."""
-    rest = args[1:]
-
-    def take(parent: Tensor) -> Tensor:
-        result = operator(parent, *rest, **kwargs)
-        return result if part is None else result[part]
-
-    def put(parent: Tensor, new: Tensor) -> Tensor:
-        if inverse := _INVERSES.get(get_names(operator)[1]):
-            return inverse(parent, new, *rest, **kwargs)
-        # The same view of the parent's positions says where each element goes.
-        with b.paused():
-            positions = torch.empty_strided(parent.shape, parent.stride(), dtype=torch.int64)
-        b.bind(positions, b.reshape(torch.arange(parent.numel()), parent.shape))
-        return parent.flatten().index_put([take(positions).flatten()], new.flatten()).view(parent.shape)
-
-    return View(b.aliases[args[0]], take, put)
-
-
 def mutate(b: Builder, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """Run an operator that works in place or has `out` arguments through its functional twin, or decline."""
     schema, name = operator._schema, operator.overloadpacket.__name__
@@ -82,7 +62,10 @@ def _store(b: Builder, target: Tensor, result: Tensor) -> None:
     if result.ndim != target.ndim or (is_same(target.numel(), 0) and not is_same(result.numel(), 0)):
         _replace(b, target, result.to(target.dtype, copy=True))
     else:
-        b.aliases.write(target, result.to(target.dtype))
+        slot, contents = b.aliases[target], result.to(target.dtype)
+        while slot.view:
+            slot, contents = slot.view.parent, _put(b, slot.view, contents)
+        b.aliases.write(slot.tensor, contents)
     # A fake tensor remembers what it was made from, and what `item` and `nonzero` gave.
     target.constant = b.aliases[target].root.tensor.constant = None
     target.fake_mode.epoch += 1
@@ -94,3 +77,15 @@ def _replace(b: Builder, target: Tensor, new: Tensor) -> None:
         target.resize_([new.untyped_storage().nbytes() // new.element_size()])
         target.as_strided_(new.shape, new.stride(), new.storage_offset())
     b.aliases.move(new, target)
+
+
+def _put(b: Builder, view: View, new: Tensor) -> Tensor:
+    """Return the contents of a view's parent, after a write to the view."""
+    parent, (args, kwargs) = view.parent.tensor, view.call
+    if inverse := _INVERSES.get(get_names(view.operator)[1]):
+        return inverse(parent, new, *args, **kwargs).to(parent.dtype)
+    # The same view of the parent's positions says where each element goes.
+    with b.paused():
+        positions = torch.empty_strided(parent.shape, parent.stride(), dtype=torch.int64)
+    b.bind(positions, b.reshape(torch.arange(parent.numel()), parent.shape))
+    return parent.flatten().index_put([view.take(positions).flatten()], new.flatten()).view(parent.shape)

@@ -101,6 +101,9 @@ class Sizes:
                 "Divide", layers.apply("Subtract", find(), self._compute(offset)), self._compute(slope)
             )
 
+    def knows(self, number: Any) -> bool:
+        return is_fixed(number) or number.node.expr.free_symbols <= self._known.keys()
+
     def learn_shape(self, shape: Sequence[Any], value: Value) -> None:
         def find(axis: int) -> Callable[[], Value]:
             return lambda: self.measure(value, axis)

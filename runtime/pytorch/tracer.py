@@ -16,10 +16,10 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from twinfer.runtime.graph import Value
-from twinfer.runtime.pytorch.aliases import Held, Pair
+from twinfer.runtime.pytorch.aliases import Held, Pair, View
 from twinfer.runtime.pytorch.builder import Builder, Tensor
 from twinfer.runtime.pytorch.elements import get_element_type, to_array
-from twinfer.runtime.pytorch.mutation import describe_view, mutate
+from twinfer.runtime.pytorch.mutation import mutate
 from twinfer.runtime.pytorch.registry import LINEAR, find_rule, get_names
 from twinfer.runtime.pytorch.sizes import is_fixed, is_same
 from twinfer.runtime.pytorch.sources import Source
@@ -140,7 +140,9 @@ class Tracer(TorchDispatchMode):
                     with b.paused():
                         outs[n] = x = aten.alias(x)
                 part = n if isinstance(out, list | tuple) else None
-                b.bind(x, held, describe_view(b, operator, args, kwargs, part) if operator.is_view else None)
+                b.bind(
+                    x, held, View(b.aliases[args[0]], operator, (args[1:], kwargs), part) if operator.is_view else None
+                )
             elif x is not None:
                 b.sizes.learn(x, partial(b.read, result))
         return type(out)(outs) if isinstance(out, list | tuple) else outs[0]

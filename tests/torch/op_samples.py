@@ -6,20 +6,25 @@ import tempfile
 import traceback
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
-import openvino as ov
 import torch
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
 from torch.utils import _pytree as pytree
 
 import twinfer
+from twinfer.runtime.devices.openvino_bridge import _import_openvino
 from twinfer.runtime.pytorch.elements import to_array, to_tensor
 from twinfer.runtime.pytorch.sources import MissingOperatorError
 
+ov = _import_openvino()
+
 TYPES = {"f32": torch.float32, "i64": torch.int64, "bool": torch.bool, "complex64": torch.complex64}
-ENTRIES = {".".join(filter(None, (entry.name, entry.variant_test_name))): entry for entry in op_db}
+ENTRIES = {
+    ".".join(filter(None, (entry.name, entry.variant_test_name))): entry for entry in common_methods_invocations.op_db
+}
 PASS, REFUSED, FAILED, WRONG, UNEXPORTED = "pass", "refused", "failed", "wrong", "not exported"
 
 RANDOM = (
@@ -72,15 +77,8 @@ def is_size(x):
 def call(entry, arguments):
     first, args, kwargs = arguments
     # Some entries seed the generator around the call, which export cannot trace.
-    with patched_seeding():
+    with mock.patch.object(common_methods_invocations, "wrapper_set_seed", lambda op, *a, **k: op(*a, **k)):
         return [y for y in pytree.tree_leaves(entry.op(first, *args, **kwargs)) if y is not None]
-
-
-def patched_seeding():
-    from unittest import mock
-
-    module = "torch.testing._internal.common_methods_invocations"
-    return mock.patch(f"{module}.wrapper_set_seed", lambda op, *args, **kwargs: op(*args, **kwargs))
 
 
 def is_left_out(name):
