@@ -70,7 +70,9 @@ class _TileGemm:
         self._batches = [product.batch] if product.batch in product.right.free else []
         self._panel = tiles.locate_panel(self.packed, sum(self._batches, ZERO) * tiles.packed_words)
         self.packed_words = indices.product(batch.extent for batch in self._batches) * tiles.packed_words
-        self._sums = Matrix(replace(SCRATCH, type=tiles.microkernel.operands.total), FREE_SCRATCH, const(tiles.width))
+        sums = replace(SCRATCH, type=tiles.microkernel.operands.total)
+        self._sums = Matrix(sums, FREE_SCRATCH, const(tiles.width)).shift(SIDE)
+        self._in_place = tiles.locate_left()
         self._staged = Matrix(WORDS, self._sums.locate(HEIGHT), tiles.row_words)
 
     def pack_right(self) -> Kernel:
@@ -86,16 +88,17 @@ class _TileGemm:
         top = Emitter(module)
         with use_tiles(top, rows), code.loop(module.begin, module.end) as loop:
             unit = top.bind({_UNIT: loop.counter}).bind({product.batch: batch, self.tiles.panel: panel, **span})
-            note = unit.value(_UNIT // panels + 1)
-            unit, is_new = unit.name_value(code.binary("icmp ne", module.swap_note(note), note), BOOL)
-            unit.when(is_new, self._stage_rows)
+            if self._in_place is None:
+                note = unit.value(_UNIT // panels + 1)
+                unit, is_new = unit.name_value(code.binary("icmp ne", module.swap_note(note), note), BOOL)
+                unit.when(is_new, self._stage_rows)
             with unit.loop(_TILE, _FIRST_ROW, _LAST_ROW, HEIGHT) as tile:
                 self._prefetch_epilogue(tile)
                 self._multiply(tile)
                 self._write_epilogue(tile)
         products = indices.product([product.batch.extent, product.column.extent, product.depth_size, rows + SIDE])
         work = products // _PRODUCTS_FOR_A_LOAD
-        return StageLoops(indices.product(counts), work, self._staged.locate(block), relayouts)
+        return StageLoops(indices.product(counts), work, self._staged.locate(0 if self._in_place else block), relayouts)
 
     def _choose_block(self) -> Expr:
         """Return the rows in a block. A thread fetches least when its share of the output is about square.
@@ -118,9 +121,9 @@ class _TileGemm:
             self.tiles.stage_row(row, self._staged.locate(self.product.row - _FIRST_ROW))
 
     def _multiply(self, frame: Frame) -> None:
-        operands = self._staged.shift(_TILE - _FIRST_ROW), self._panel
+        left = self._in_place.shift(_TILE) if self._in_place else self._staged.shift(_TILE - _FIRST_ROW)
         prefetch = self._prefetch_next_panel if self.packed_words.high > _CACHED_WORDS // 4 else None
-        self.tiles.multiply(frame, _TILE_END - _TILE, operands, self._sums, after_step=prefetch)
+        self.tiles.multiply(frame, (_TILE, _TILE_END), (left, self._panel), self._sums, after_step=prefetch)
 
     def _prefetch_next_panel(self, frame: Frame) -> None:
         """Prefetch a step's share of the next panel, which all the block's tiles fetch between them."""

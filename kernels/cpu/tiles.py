@@ -26,8 +26,9 @@ from twinfer.kernels.cpu.module import SCRATCH
 from twinfer.kernels.cpu.words import join_word
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import FALSE, I32, ZERO, Expr, Like, const, fresh_var
+from twinfer.kernels.ir.expr import FALSE, I32, MEMORY, ONE, TRUE, ZERO, Expr, Like, const, fresh_var
 from twinfer.kernels.ir.kernel import Buffer, Kernel, Store
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import load, mask_accesses, substituter
 
 SIDE = 16
@@ -105,6 +106,20 @@ class TileProduct:
             parts.append(fn.where(inside, mask_accesses(value, inside), 0))
         return Kernel((self.panel, word, lane), (Store(panel.buffer, panel.locate(word, lane), join_word(parts)),))
 
+    def locate_left(self) -> Matrix | None:
+        """Return the left operand where it lies, if its rows are evenly spaced runs of whole lines."""
+        product, count = self.product, self._in_a_word
+        left, (inner, *others) = product.left, product.depth
+        if others or left.op is not Opcode.LOAD or left.args[1] is not TRUE or left.args[0].holds & MEMORY:
+            return None
+        along = indices.linear(left.args[0], inner)
+        down = along and indices.linear(along[1], product.row)
+        if not along or not down or along[0] is not ONE or not indices.is_multiple(inner.extent, SIDE * count):
+            return None
+        stride, start = down
+        is_in_words = indices.is_multiple(stride, count) and indices.is_multiple(start, count)
+        return Matrix(replace(left.value, type=I32), start // count, stride // count) if is_in_words else None
+
     def stage_row(self, frame: Frame, first_word: Expr) -> None:
         """Copy the frame's row of the left operand to scratch."""
         product = self.product
@@ -136,14 +151,21 @@ class TileProduct:
     def multiply(
         self,
         frame: Frame,
-        rows: Expr,
+        span: tuple[Expr, Expr],
         operands: tuple[Matrix, Matrix],
         sums: Matrix,
         steps: tuple[Like, Like | None] = (0, None),
         after_step: Callable[[Frame], None] | None = None,
     ) -> None:
-        """Write the micro-kernel for up to HEIGHT staged rows and a panel, over all the steps of K or some of them."""
-        left, right = operands
+        """Write the micro-kernel for a span of up to HEIGHT rows and a panel, over all the steps of K or some of them.
+
+        The left operand and the sums are given from the span's first row. Rows that lie outside scratch must not be
+        overrun, so there the last tile is moved back, and its sums may start up to SIDE rows before the others.
+        """
+        (left, right), (first, stop) = operands, span
+        tops, height = [ZERO, const(SIDE)], fn.minimum(self.product.row.extent, SIDE)
+        if left.buffer.id != SCRATCH.id:
+            tops = [fn.minimum(top, self.product.row.extent - height - first) for top in tops]
 
         def write(frame: Frame, strips: int) -> None:
             cells = list(itertools.product(range(strips), range(self.width // SIDE)))
@@ -153,16 +175,16 @@ class TileProduct:
                 for strip, half in cells:
                     left_tile, right_tile = _FIRST_LEFT_TILE + strip, _FIRST_RIGHT_TILE + half
                     if not half:
-                        _move_tile(step, "tileloadd64", left_tile, left.shift(strip * SIDE, self.step * SIDE))
+                        _move_tile(step, "tileloadd64", left_tile, left.shift(tops[strip], self.step * SIDE), height)
                     if not strip:
                         _move_tile(step, "tileloadd64", right_tile, right.shift(self.step * SIDE, half * SIDE))
                     _call(step, self.microkernel.instruction, 2 * strip + half, left_tile, right_tile)
                 if after_step:
                     after_step(step)
             for strip, half in cells:
-                _move_tile(frame, "tilestored64", 2 * strip + half, sums.shift(strip * SIDE, half * SIDE))
+                _move_tile(frame, "tilestored64", 2 * strip + half, sums.shift(tops[strip], half * SIDE))
 
-        is_tall = rows > SIDE if self.product.row.extent.high > SIDE else FALSE
+        is_tall = stop - first > SIDE if self.product.row.extent.high > SIDE else FALSE
         frame.when(is_tall, partial(write, strips=2))
         frame.when(~is_tall, partial(write, strips=1))
 
@@ -171,10 +193,10 @@ def count_parts(size: Expr, part: Like) -> Expr:
     return (size - 1) // fn.maximum(part, 1) + 1
 
 
-def _move_tile(frame: Frame, instruction: str, tile: int, place: Matrix) -> None:
+def _move_tile(frame: Frame, instruction: str, tile: int, place: Matrix, height: Like = SIDE) -> None:
     if frame.module.checked:
-        for corner in (ZERO, SIDE - 1):
-            frame.value(load(place.buffer, place.locate(corner, corner)))
+        for corner in (place.start, place.locate(height - 1, SIDE - 1)):
+            frame.value(load(place.buffer, corner))
     address = frame.module.address(place.buffer)
     for term, _ in frame.terms(place.start):
         address = frame.code.advanced(address, "i32", term)
