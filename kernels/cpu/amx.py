@@ -17,17 +17,18 @@ from functools import partial
 
 from twinfer.kernels.backend import Relayout
 from twinfer.kernels.contraction import Contraction
-from twinfer.kernels.cpu import access, reductions
+from twinfer.kernels.cpu import access
 from twinfer.kernels.cpu.emitter import Emitter
 from twinfer.kernels.cpu.epilogue import build_epilogue, prefetch_epilogue
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.microkernels import Microkernel
 from twinfer.kernels.cpu.module import SCRATCH, THREADS, WORKSPACE, Module, StageLoops, Writers
-from twinfer.kernels.cpu.nests import write_nest, write_stores
+from twinfer.kernels.cpu.nests import write_nest
+from twinfer.kernels.cpu.packing import note_staged
 from twinfer.kernels.cpu.tiles import FREE_SCRATCH, HEIGHT, SIDE, WORDS, Matrix, TileProduct, count_parts, use_tiles
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import BOOL, I32, ZERO, Expr, const, fresh_var
+from twinfer.kernels.ir.expr import I32, ZERO, Expr, const, fresh_var
 from twinfer.kernels.ir.kernel import Buffer, Kernel, canonicalise
 from twinfer.kernels.ir.rewrite import accesses, load
 
@@ -89,8 +90,7 @@ class _TileGemm:
         with use_tiles(top, rows), code.loop(module.begin, module.end) as loop:
             unit = top.bind({_UNIT: loop.counter}).bind({product.batch: batch, self.tiles.panel: panel, **span})
             if self._in_place is None:
-                note = unit.value(_UNIT // panels + 1)
-                unit, is_new = unit.name_value(code.binary("icmp ne", module.swap_note(note), note), BOOL)
+                unit, is_new = note_staged(unit, _UNIT // panels)
                 unit.when(is_new, self._stage_rows)
             with unit.loop(_TILE, _FIRST_ROW, _LAST_ROW, HEIGHT) as tile:
                 self._prefetch_epilogue(tile)
@@ -139,15 +139,6 @@ class _TileGemm:
             prefetch_epilogue(row, self.product, self.tiles.panel * self.tiles.width, self.tiles.width)
 
     def _write_epilogue(self, frame: Frame) -> None:
-        """Take the columns outermost, so that their biases and scales stay in registers."""
-        row, column, width = self.product.row, self.product.column, self.tiles.width
-        first_column = self.tiles.panel * width
-        total = load(self._sums.buffer, self._sums.locate(row - _TILE, column - first_column))
-        kernel = build_epilogue(self.product, total)
-
-        def finish_columns(columns: Frame, _: object) -> None:
-            with columns.loop(row, _TILE, _TILE_END) as inner:
-                write_stores(inner, kernel)
-
-        span = first_column, fn.minimum(first_column + width, column.extent)
-        frame.sweep(column, span, reductions.lane_width(column, kernel.roots, width), finish_columns)
+        product, tiles = self.product, self.tiles
+        offset = self._sums.locate(product.row - _TILE, product.column - tiles.panel * tiles.width)
+        tiles.write_epilogue(frame, (_TILE, _TILE_END), build_epilogue(product, load(self._sums.buffer, offset)))

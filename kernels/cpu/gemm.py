@@ -28,11 +28,11 @@ from twinfer.kernels.cpu.epilogue import build_epilogue, prefetch_epilogue
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.module import SCRATCH, THREADS, Module, StageLoops
 from twinfer.kernels.cpu.nests import write_stores
-from twinfer.kernels.cpu.packing import Panel
+from twinfer.kernels.cpu.packing import Panel, note_staged
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import BOOL, FALSE, ONE, TRUE, ZERO, Expr, fresh_var
+from twinfer.kernels.ir.expr import FALSE, ONE, TRUE, ZERO, Expr, fresh_var
 from twinfer.kernels.ir.kernel import Buffer
 from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import load, walk
@@ -183,8 +183,7 @@ class _RowBlock(NamedTuple):
         Also return whether staging is left to the first tile, whose multiplications hide most of a decompression.
         """
         counters = self.panel.product.batch, self.panel.number, self.panel.k_block
-        note = frame.value(indices.flatten(counters, [counter.extent for counter in counters]) + 1)
-        frame, is_new = frame.name_value(frame.code.binary("icmp ne", frame.module.swap_note(note), note), BOOL)
+        frame, is_new = note_staged(frame, indices.flatten(counters, [counter.extent for counter in counters]))
         has_tile = self._staging_height <= LAST_ROW - FIRST_ROW if self.panel.is_compressed else FALSE
         frame.when(is_new & ~has_tile, self.panel.stage)
         return frame, is_new & has_tile

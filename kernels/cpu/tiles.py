@@ -23,6 +23,7 @@ from twinfer.kernels.cpu.code import LlvmValue
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.microkernels import Microkernel
 from twinfer.kernels.cpu.module import SCRATCH
+from twinfer.kernels.cpu.nests import write_stores
 from twinfer.kernels.cpu.words import join_word
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
@@ -154,10 +155,10 @@ class TileProduct:
         span: tuple[Expr, Expr],
         operands: tuple[Matrix, Matrix],
         sums: Matrix,
-        steps: tuple[Like, Like | None] = (0, None),
+        steps: Expr | None = None,
         after_step: Callable[[Frame], None] | None = None,
     ) -> None:
-        """Write the micro-kernel for a span of up to HEIGHT rows and a panel, over all the steps of K or some of them.
+        """Write the micro-kernel for a span of up to HEIGHT rows and a panel, over the first steps of K, or all of them.
 
         The left operand and the sums are given from the span's first row. Rows that lie outside scratch must not be
         overrun, so there the last tile is moved back, and its sums may start up to SIDE rows before the others.
@@ -171,7 +172,7 @@ class TileProduct:
             cells = list(itertools.product(range(strips), range(self.width // SIDE)))
             for strip, half in cells:
                 _call(frame, "tilezero", 2 * strip + half)
-            with frame.loop(self.step, *steps) as step:
+            with frame.loop(self.step, 0, steps) as step:
                 for strip, half in cells:
                     left_tile, right_tile = _FIRST_LEFT_TILE + strip, _FIRST_RIGHT_TILE + half
                     if not half:
@@ -187,6 +188,17 @@ class TileProduct:
         is_tall = stop - first > SIDE if self.product.row.extent.high > SIDE else FALSE
         frame.when(is_tall, partial(write, strips=2))
         frame.when(~is_tall, partial(write, strips=1))
+
+    def write_epilogue(self, frame: Frame, span: tuple[Expr, Expr], epilogue: Kernel) -> None:
+        """Finish a span of rows in the panel. Columns are outermost, so that their biases stay in registers."""
+        column, first = self.product.column, self.panel * self.width
+
+        def finish_columns(columns: Frame, _: object) -> None:
+            with columns.loop(self.product.row, *span) as row:
+                write_stores(row, epilogue)
+
+        width = reductions.lane_width(column, epilogue.roots, self.width)
+        frame.sweep(column, (first, fn.minimum(first + self.width, column.extent)), width, finish_columns)
 
 
 def count_parts(size: Expr, part: Like) -> Expr:
