@@ -158,7 +158,7 @@ class TileProduct:
         steps: Expr | None = None,
         after_step: Callable[[Frame], None] | None = None,
     ) -> None:
-        """Write the micro-kernel for a span of up to HEIGHT rows and a panel, over the first steps of K, or all of them.
+        """Write the micro-kernel for a span of up to HEIGHT rows and a panel, over some steps of K, or all of them.
 
         The left operand and the sums are given from the span's first row. Rows that lie outside scratch must not be
         overrun, so there the last tile is moved back, and its sums may start up to SIDE rows before the others.
