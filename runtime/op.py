@@ -99,6 +99,8 @@ class Op:
     """False hands floats to the reference in their own type, as suits an op that only moves them."""
     foldable: ClassVar[bool] = True
     """False keeps the op from being computed once at compile time, even on constant inputs."""
+    is_private: ClassVar[bool] = False
+    """True marks an op that only a pass makes. A dump shows it under an opset of its own, which no reader takes."""
     choices: ClassVar[Choices] = ()
     """This tells users, in a sentence or two, what twinfer does where the specification is silent or OpenVINO departs
     from it. A Choice is quoted only for the cases that meet its condition."""

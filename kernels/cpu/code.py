@@ -138,6 +138,15 @@ class Code:
     def shuffled(self, a: LlvmValue, b: LlvmValue, lanes: Sequence[int]) -> LlvmValue:
         return self.pure(f"shufflevector {a}, {b}, {self.sequence(lanes, 'i32')}", a.element, len(lanes), a, b)
 
+    def transposed(self, rows: Sequence[LlvmValue]) -> list[LlvmValue]:
+        """Transpose a square by interleaving the first half of its rows with the second, log n times over."""
+        size, half = len(rows), len(rows) // 2
+        orders = [[start + n // 2 + n % 2 * size for n in range(size)] for start in (0, half)]
+        square = [self.spread(row, size) for row in rows]
+        for _ in range(size.bit_length() - 1):
+            square = [self.shuffled(square[n], square[n + half], order) for n in range(half) for order in orders]
+        return square
+
     def binary(self, instruction: str, a: LlvmValue, b: LlvmValue) -> LlvmValue:
         a, b = self.alike(a, b)
         element = "i1" if instruction.startswith(("icmp", "fcmp")) else a.element

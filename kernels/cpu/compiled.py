@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 from cachetools import LRUCache, cachedmethod
 
+from twinfer.kernels.attention import match_attention
 from twinfer.kernels.backend import CompiledKernel
 from twinfer.kernels.contraction import match_contraction
 from twinfer.kernels.cpu import packing
+from twinfer.kernels.cpu.attention import plan_attention
 from twinfer.kernels.cpu.codegen_cache import KernelListing, fetch_listing
 from twinfer.kernels.cpu.depthwise import match_depthwise, write_depthwise
 from twinfer.kernels.cpu.gemm import write_gemm
@@ -79,6 +81,8 @@ def _write_listing(kernel: Kernel, target: Target, checked: bool) -> KernelListi
 
 
 def _choose_writers(kernel: Kernel, target: Target) -> Writers:
+    if attention := match_attention(kernel):
+        return plan_attention(attention)
     if kernel.in_lockstep:
         return Writers([partial(write_lockstep, kernel=kernel)])
     if depthwise := match_depthwise(kernel):

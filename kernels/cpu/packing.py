@@ -10,7 +10,7 @@ from functools import cached_property
 from twinfer.kernels.backend import Relayout
 from twinfer.kernels.contraction import Contraction, pack_weights
 from twinfer.kernels.cpu import access, reductions
-from twinfer.kernels.cpu.code import Code, LlvmValue
+from twinfer.kernels.cpu.code import LlvmValue
 from twinfer.kernels.cpu.dequantisation import simplify_dequantisation
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.memory import CACHE_LINE
@@ -281,7 +281,7 @@ class Panel:
         ):
             along = square.spread(counter, lanes, square.value(top))
             sources = [fn.minimum(left_edge + n, column.extent - 1) for n in range(lanes)]
-            rows = _transpose(frame.code, [along.bind({column: n}).value(self.right) for n in sources])
+            rows = frame.code.transposed([along.bind({column: n}).value(self.right) for n in sources])
             across = square.spread(self.lane, lanes, square.value(left_edge - self.columns[0]))
             for n, row in enumerate(rows):
                 access.store(across.bind({counter: top + n}), SCRATCH, self.staged_offset(self.lane), row)
@@ -344,13 +344,3 @@ class Panel:
         for line in range(lines):
             ahead = (tile * count + self._step * lines + line) * stride
             access.prefetch(frame, replace(stream.value, type=U8), stop + ahead)
-
-
-def _transpose(code: Code, rows: list[LlvmValue]) -> list[LlvmValue]:
-    """Transpose a square by interleaving the first half of its rows with the second, log n times over."""
-    size, half = len(rows), len(rows) // 2
-    orders = [[start + n // 2 + n % 2 * size for n in range(size)] for start in (0, half)]
-    rows = [code.spread(row, size) for row in rows]
-    for _ in range(size.bit_length() - 1):
-        rows = [code.shuffled(rows[n], rows[n + half], order) for n in range(half) for order in orders]
-    return rows

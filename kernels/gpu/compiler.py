@@ -6,14 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+from twinfer.kernels.attention import match_attention
 from twinfer.kernels.backend import CompiledKernel, argument_values
 from twinfer.kernels.gpu import index_width
+from twinfer.kernels.gpu.attention import AttentionSchedule
 from twinfer.kernels.gpu.dialect import NARROW_LIMIT, Dialect
 from twinfer.kernels.gpu.function import GpuFunction, write_program
 from twinfer.kernels.gpu.gemm_schedule import schedule_gemm
 from twinfer.kernels.gpu.general import GeneralSchedule
 from twinfer.kernels.gpu.hardware import Hardware
-from twinfer.kernels.gpu.schedule import LaunchPlan
+from twinfer.kernels.gpu.schedule import LaunchPlan, Schedule
 from twinfer.kernels.gpu.soft_f64 import SoftF64Dialect
 from twinfer.kernels.ir.expr import F64
 from twinfer.kernels.ir.kernel import Kernel
@@ -32,7 +34,10 @@ def compile_kernel(kernel: Kernel, hardware: Hardware) -> GpuKernel:
     """Schedule a kernel and write its source. Raise MissingFeatureError if the hardware cannot run it."""
     is_soft = not hardware.has_f64 and any(e.type is F64 for e in kernel.walk())
     dialect = SoftF64Dialect() if is_soft else Dialect()
-    schedule = schedule_gemm(kernel, hardware, dialect) or GeneralSchedule(kernel, hardware, dialect)
+    if attention := match_attention(kernel):
+        schedule: Schedule = AttentionSchedule(kernel, attention, hardware, dialect)
+    else:
+        schedule = schedule_gemm(kernel, hardware, dialect) or GeneralSchedule(kernel, hardware, dialect)
     symbols = kernel.symbols
     positions = index_width.find_positions(kernel)
 

@@ -143,6 +143,7 @@ _HOLDS = {
     Opcode.REDUCE: LOOP,
     Opcode.FOLD: LOOP,
     Opcode.DOT: LOOP | DOT,
+    Opcode.ATTEND: LOOP | DOT,
     Opcode.SYMBOL: SYMBOL,
 }
 _FACTS = {op: (op, zlib.crc32(op.encode()), _HOLDS.get(op, 0)) for op in Opcode}
@@ -194,11 +195,13 @@ def node(
 
 
 def bound_by(loop: Expr) -> tuple[Expr, ...]:
-    """Return the counters and carries that a reduce, a dot or a fold gives values to."""
+    """Return the counters and carries that a reduce, a dot, an attention or a fold gives values to."""
     if not loop.holds & LOOP:
         return ()
     if loop.op is Opcode.FOLD:
         return loop.args[1 : 2 + loop.value]
+    if loop.op is Opcode.ATTEND:
+        return loop.args[-2:]
     return loop.args[1:] if loop.op is Opcode.REDUCE else loop.args[2:] if loop.op is Opcode.DOT else ()
 
 

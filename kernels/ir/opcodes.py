@@ -19,6 +19,7 @@ class Opcode(StrEnum):
     | LOAD | offset, mask, counters that it must stay inside | the buffer. It gives zero where the mask is false |
     | REDUCE | body, counters | "sum", "prod", "max" or "min" |
     | DOT | left, right, counters | none: a sum of products that deserves a GEMM template |
+    | ATTEND | query, key, value, bias, first, stop, sink, two counters | none: see `kernels.attention` |
     | FOLD | extent, counter, n carries, n first values, n next values | n |
     | ITEM | a fold | which of its results |
     | PAIR | two expressions, to be rewritten as one; none is left in a kernel | |
@@ -35,6 +36,7 @@ class Opcode(StrEnum):
     LOAD = auto()
     REDUCE = auto()
     DOT = auto()
+    ATTEND = auto()
     FOLD = auto()
     ITEM = auto()
     PAIR = auto()

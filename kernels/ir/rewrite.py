@@ -10,7 +10,7 @@ from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import FALSE, MEMORY, TRUE, Expr, Scalar, const, node, var
 from twinfer.kernels.ir.opcodes import Opcode
 
-_STRUCTURAL = (Opcode.REDUCE, Opcode.DOT, Opcode.FOLD, Opcode.ITEM, Opcode.PAIR)
+_STRUCTURAL = (Opcode.REDUCE, Opcode.DOT, Opcode.ATTEND, Opcode.FOLD, Opcode.ITEM, Opcode.PAIR)
 
 
 def walk(roots: Iterable[Expr], enter: Callable[[Expr], object] | None = None) -> Iterator[Expr]:

@@ -126,6 +126,12 @@ class _Fuser:
                 known = self._uses_of(e.value).setdefault((group, e), [])
                 if place not in known:
                     known.append(place)
+            elif e.op is Opcode.ATTEND:
+                group.holds |= e.holds
+                query, *rest = e.args  # the template computes each query once, and the rest as a product's operands
+                stack.append((query, _Place(frozenset(c for c in query.free if c.op is Opcode.VAR))))
+                stack += [(arg, _Place(place.counters, Opcode.DOT)) for arg in rest]
+                continue
             elif counters := bound_by(e):
                 group.holds |= e.holds
                 if group.rows is None:
@@ -218,11 +224,13 @@ def _is_epilogue(tensor: Computed, group: FusionGroup, read: Expr) -> bool:
     axes = _moving(group.tensor.axes)
     if not read.args[0].is_const or any(i.holds & MEMORY for i in read.args[1:]) or read.free != axes:
         return False
-    dot = next(e for e in walk([tensor.body], lambda e: e.holds & DOT) if e.op is Opcode.DOT)
+    dot = next(e for e in walk([tensor.body], lambda e: e.holds & DOT) if e.op in (Opcode.DOT, Opcode.ATTEND))
+    if dot.op is Opcode.ATTEND and not all(c.extent.is_const for c in read.args[-1].free):
+        return False
     for own, index in zip(tensor.axes, read.args[1:], strict=True):
         for e in walk([index], lambda e: e.free):
             if (
-                own in dot.args[1].free
+                (dot.op is Opcode.ATTEND or own in dot.args[1].free)
                 and e.op not in (Opcode.VAR, Opcode.POLY, Opcode.PRODUCT)
                 and split_factor(e) is None
             ):

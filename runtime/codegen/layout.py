@@ -60,7 +60,7 @@ class _Planner:
         tensor, resolve = group.tensor, group.resolver()
         if not isinstance(tensor, Updated):
             return [self._map(tensor, tensor.axes, resolve(tensor.body))]
-        copy = self._map(tensor, tensor.axes, resolve(tensor.first))
+        copies = [] if tensor.overwrites else [self._map(tensor, tensor.axes, resolve(tensor.first))]
         serial = tuple(c for c in tensor.serial if not c.is_const)
         flatten = self._flattener(tensor, serial)
         stores = tuple(
@@ -72,7 +72,8 @@ class _Planner:
             )
             for change in tensor.changes
         )
-        return [copy, Kernel(tuple(c for c in tensor.parallel if not c.is_const), stores, serial, tensor.in_lockstep)]
+        parallel = tuple(c for c in tensor.parallel if not c.is_const)
+        return [*copies, Kernel(parallel, stores, serial, tensor.in_lockstep)]
 
     def _map(self, tensor: Tensor, axes: Index, body: Expr) -> Kernel:
         body = Rewriter(rule=self._with_counters_split, enter=lambda e: e.holds & LOOP)(body)
@@ -129,6 +130,8 @@ class _Planner:
         return indices.flatten([index[axis] for axis in order], [tensor.extents[axis] for axis in order])
 
     def _buffer(self, tensor: Tensor) -> Buffer:
+        if isinstance(tensor, Updated) and tensor.overwrites:
+            tensor = tensor.overwrites
         self.tensors[tensor.id] = tensor
         buffer = Buffer(tensor.id, storage_type(tensor.dtype), isinstance(tensor, Weight))
         return replace(buffer, type=U8, nibbles=True) if buffer.constant and stays_packed(tensor.dtype) else buffer

@@ -49,7 +49,7 @@ class Plan(NamedTuple):
     scratch: list[int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class LoweredProgram:
     """A program's memories are listed as: the inputs that kernels read, the outputs, and scratch blocks."""
 
@@ -80,7 +80,7 @@ def lower_program(traced: Trace, results: Sequence[Value], fuses: bool) -> Lower
     for value in results:
         outputs.append(traced.materialise(value, outputs))
     written = [tensor for tensor in outputs if not tensor.is_empty]
-    work = lay_out(fuse(written, traced.k.scope, fuses), set(written), traced.k)
+    work = lay_out(fuse([*written, *traced.k.effects], traced.k.scope, fuses), set(written), traced.k)
 
     touched = {tensor for step in work for tensor in step.tensors}
     read = tuple(n for n, tensor in enumerate(traced.inputs) if tensor in touched)

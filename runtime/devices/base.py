@@ -5,13 +5,17 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from twinfer.runtime.errors import InputError
+from twinfer.runtime.errors import InputError, UnsupportedError
 from twinfer.runtime.graph import Graph
 from twinfer.runtime.machine import State as State
 from twinfer.runtime.passes.pipeline import Capabilities
+
+if TYPE_CHECKING:
+    from twinfer.runtime.executor.context import ExecutionContext
 
 Progress = Callable[[str, int, int], None]
 """It is told what is being compiled, how many steps are done, and how many there are."""
@@ -40,6 +44,8 @@ class Executable(ABC):
 
     precision: str | None = None
     """A device that may not take the precision asked of it names the one that it took, such as "bf16"."""
+    native_context: ExecutionContext | None = None
+    """Our own devices have this, through which the generation engine runs graphs over the model's weights."""
 
     @abstractmethod
     def run(self, inputs: Sequence[np.ndarray], state: State | None = None, deadline: float | None = None) -> Outcome:
@@ -60,6 +66,10 @@ class Executable(ABC):
     def read_variables(self, state: State) -> dict[str, np.ndarray]:
         """Return copies of what a state's variables hold, by id, if the device has its own way to tell."""
         return {}
+
+    def profile(self, inputs: Sequence[np.ndarray], state: State | None = None) -> list[Any]:
+        """Run a call, and return each kernel's `layers` and `seconds` in the order in which they ran."""
+        raise UnsupportedError("the device cannot time its kernels one by one")
 
     def sources(self) -> dict[str, str]:
         """Return the kernel source generated so far, by file name."""

@@ -40,12 +40,14 @@ class ContextPool:
             self._idle.setdefault(self._count_threads(streams), []).append((context, time.monotonic()))
 
     def trim(self, idle_seconds: float) -> bool:
-        """Drop the contexts that have been idle for so long, with their scratch. Tell whether there were any."""
+        """Drop the contexts that have been idle for so long, and an unused KV cache. Tell whether there were any."""
         oldest = time.monotonic() - idle_seconds
+        native = self.executable.native_context
+        had_pages = bool(native and native.model.cache and native.model.cache.pool.trim())
         with self._lock:
             before = sum(map(len, self._idle.values()))
             self._idle = {threads: [x for x in idle if x[1] > oldest] for threads, idle in self._idle.items()}
-            return sum(map(len, self._idle.values())) < before
+            return had_pages or sum(map(len, self._idle.values())) < before
 
     def _count_threads(self, streams: int) -> int | None:
         """Return the cap on a stream's threads. Without one, the device shares them among the calls that run."""

@@ -16,7 +16,8 @@ from twinfer.runtime.executor.context import ExecutionContext
 from twinfer.runtime.executor.model import CompiledModel
 from twinfer.runtime.executor.program import KernelTime
 from twinfer.runtime.graph import Graph
-from twinfer.runtime.passes.pipeline import FUSE, INT8, Capabilities, read_skipped_passes, run_passes
+from twinfer.runtime.ops.control.state import copy_variables
+from twinfer.runtime.passes.pipeline import FUSE, INT8, PAGE, Capabilities, read_skipped_passes, trace_passes
 
 
 class NativeExecutable(Executable):
@@ -25,19 +26,21 @@ class NativeExecutable(Executable):
     The int8 pass adds outputs that tell when a NaN was lost in a byte. Such a call runs again on `compile_floats()`.
     """
 
+    native_context: ExecutionContext
+
     def __init__(
         self, model: CompiledModel, output_count: int, compile_floats: Callable[[], CompiledModel], stream: Stream
     ) -> None:
-        self._context = ExecutionContext(model, stream)
+        self.native_context = ExecutionContext(model, stream)
         self._output_count = output_count
         self._compile_floats = compile_floats
         self._floats: ExecutionContext | None = None
 
     def run(self, inputs: Sequence[np.ndarray], state: State | None = None, deadline: float | None = None) -> Outcome:
         trial = None if state is None else dict(state)  # a call that fails must leave the state as it was
-        outputs, fallback_layers = self._context.run(inputs, trial, deadline)
+        outputs, fallback_layers = self.native_context.run(inputs, trial, deadline)
         if any(map(np.isnan, outputs[self._output_count :])):
-            self._floats = self._floats or ExecutionContext(self._compile_floats(), self._context.stream)
+            self._floats = self._floats or ExecutionContext(self._compile_floats(), self.native_context.stream)
             trial = None if state is None else dict(state)
             outputs, fallback_layers = self._floats.run(inputs, trial, deadline)
         if state is not None and trial is not None:
@@ -45,15 +48,18 @@ class NativeExecutable(Executable):
         return Outcome(outputs[: self._output_count], fallback_layers)
 
     def open_context(self, threads: int | None = None) -> Executable:
-        model = self._context.model
+        model = self.native_context.model
         return NativeExecutable(model, self._output_count, self._compile_floats, model.backend.open_stream(threads))
 
-    def profile(self, inputs: Sequence[np.ndarray]) -> list[KernelTime]:
-        return self._context.profile(inputs)
+    def profile(self, inputs: Sequence[np.ndarray], state: State | None = None) -> list[KernelTime]:
+        return self.native_context.profile(inputs, state)
+
+    def read_variables(self, state: State) -> dict[str, np.ndarray]:
+        return copy_variables(state)
 
     def sources(self) -> dict[str, str]:
         floats = self._floats.model.sources() if self._floats else {}
-        return self._context.model.sources() | {f"floats_{name}": text for name, text in floats.items()}
+        return self.native_context.model.sources() | {f"floats_{name}": text for name, text in floats.items()}
 
 
 class NativeDevice(Device):
@@ -78,8 +84,12 @@ class NativeDevice(Device):
                 raise UnsupportedError(f"{self.info.name} has no 64-bit floats, and {port.name!r} is f64")
 
         def build(skipped: frozenset[str]) -> CompiledModel:
-            lowered = run_passes(graph, self.capabilities, precision, skipped)
-            return CompiledModel(lowered, self.backend, progress, fuses=FUSE not in skipped)
+            graphs = dict(trace_passes(graph, self.capabilities, precision, skipped))
+            paged = graphs.pop(PAGE, None)
+            *_, lowered = graphs.values()
+            return CompiledModel(
+                lowered, self.backend, progress, FUSE not in skipped, None if paged is lowered else paged
+            )
 
         skipped = read_skipped_passes()
         compile_floats = cache(partial(build, skipped | {INT8}))

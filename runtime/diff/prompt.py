@@ -125,7 +125,7 @@ def apply_prompt(
     is_chat = text.template is not None
     tokens = text.encode_chat([{"role": "user", "content": prompt}]) if is_chat else text.encode(prompt, "prompt").ids
     count = min(DEFAULT_STEPS, text.context - len(tokens)) if max_tokens is None else max_tokens
-    greedy = text.start(tokens, is_chat=is_chat, max_tokens=count, temperature=0)
+    greedy = text.start(tokens, is_chat=is_chat, max_tokens=count, temperature=0).request
     steps = Prompt(
         prompt, tokens, is_chat, count, greedy.end_tokens, greedy.sampling, text.tokenizer, text.ports, logits
     )

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from twinfer.kernels.backend import BackendError, MissingFeatureError, Stream
-from twinfer.runtime.deadline import WatchedDeadline, check_deadline
+from twinfer.runtime.deadline import WatchedDeadline, poll_deadline
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.errors import DeviceError, NoRoomError, UnsupportedError
+from twinfer.runtime.errors import DeviceError, InputError, NoRoomError, UnsupportedError
 from twinfer.runtime.executor.memory import Resident, Scratch
 from twinfer.runtime.executor.model import CompiledModel
 from twinfer.runtime.executor.program import KernelTime, UncompilableError
@@ -37,26 +37,54 @@ class ExecutionContext:
 
         A call that fails may leave `state` half changed.
         """
-        machine = _NativeMachine(self, {} if state is None else state, deadline)
+        with WatchedDeadline(deadline), translate_errors():
+            return self._run_call(inputs, state, None)
+
+    def profile(self, inputs: Sequence[np.ndarray], state: State | None = None) -> list[KernelTime]:
+        times: list[KernelTime] = []
+        with translate_errors():
+            self._run_call(inputs, state, times)
+        return times
+
+    def run_graph(
+        self,
+        graph: Graph,
+        inputs: Sequence[np.ndarray | Resident],
+        state: State | None = None,
+        times: list[KernelTime] | None = None,
+    ) -> tuple[list[np.ndarray], int]:
+        """Run a graph that shares the model's weights, under the watched deadline."""
+        machine = _NativeMachine(self, {} if state is None else state, times)
         if state is None:
-            return machine.run(inputs), len(machine.fallbacks)
+            return machine.run(graph, inputs), len(machine.fallbacks)
         # A sequence may move between contexts, so its old tensors must outlive this stream's work on them.
         previous = list(state.values())
         try:
-            # The inputs are only lent, and the state may keep one.
-            return machine.run([copy_array(array) for array in inputs]), len(machine.fallbacks)
+            return machine.run(graph, inputs), len(machine.fallbacks)
         finally:
-            with _translate_errors():
-                self.stream.synchronise()
+            self.stream.synchronise()
             del previous
+            lent = [array for array in inputs if isinstance(array, np.ndarray)]
             for held in list_held(state):
-                if isinstance(held, Resident):
+                if isinstance(held, Resident) and held.stream is self.stream:
+                    held.detach(lent)
                     held.stream = self.model.backend.loading_stream
 
-    def profile(self, inputs: Sequence[np.ndarray]) -> list[KernelTime]:
-        times: list[KernelTime] = []
-        _NativeMachine(self, {}, None, times).run(inputs)
-        return times
+    def _run_call(
+        self, inputs: Sequence[np.ndarray], state: State | None, times: list[KernelTime] | None
+    ) -> tuple[list[np.ndarray], int]:
+        cache = self.model.cache
+        if cache and (past := cache.find_past(inputs, state or {})):
+            rows, tokens = past
+            trial = dict(state or {})
+            # The graph as it was written decides whether these shapes are wrong, or only unlike a usual cache's.
+            with contextlib.suppress(InputError), cache.pool.extend(rows, tokens, self.stream) as longer:
+                outcome = self.run_graph(cache.graph, [*inputs, *cache.list_inputs(longer, tokens)], trial, times)
+                if state is not None:
+                    state.update(trial)
+                    cache.store(longer, state)
+                return outcome
+        return self.run_graph(self.model.graph, inputs, state, times)
 
 
 @dataclass
@@ -65,24 +93,22 @@ class _NativeMachine:
 
     context: ExecutionContext
     state: State
-    deadline: float | None
     times: list[KernelTime] | None = None
     fallbacks: set[Node] = field(default_factory=set)
     fresh: set[Held] = field(default_factory=set)
     """Nothing else can have kept these results of the latest program, so the caller may have them uncopied."""
 
-    def run(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-        graph = self.context.model.graph
-        with WatchedDeadline(self.deadline), _translate_errors():
-            inputs = [self.hold(array, port.value.dtype) for port, array in zip(graph.inputs, arrays, strict=True)]
-            outputs = []
-            for result in self.call(graph, *inputs):
-                outputs.append(result.array() if result in self.fresh else copy_array(result.array()))
-                self.fresh.discard(result)
+    def run(self, graph: Graph, given: Sequence[np.ndarray | Resident]) -> list[np.ndarray]:
+        ports = zip(graph.inputs, given, strict=True)
+        inputs = [x if isinstance(x, Resident) else self.hold(x, port.value.dtype) for port, x in ports]
+        outputs = []
+        for result in self.call(graph, *inputs):
+            outputs.append(result.array() if result in self.fresh else copy_array(result.array()))
+            self.fresh.discard(result)
         return outputs
 
     def hold(self, array: np.ndarray, dtype: DType) -> Resident:
-        check_deadline(self.deadline)
+        poll_deadline()
         values = dtype.cast(array)
         return Resident(self.context.model.backend, self.context.stream, dtype, values.shape, values)
 
@@ -91,7 +117,7 @@ class _NativeMachine:
         return self.call(self.context.model.wrap_op(op, operands), *inputs)
 
     def call(self, graph: Graph, *inputs: Held) -> list[Held]:
-        check_deadline(self.deadline)
+        poll_deadline()
         compiled = self.context.model.compile_graph(graph)
         order = compiled.order
         values = dict(zip(order.inputs, inputs, strict=True))
@@ -101,7 +127,7 @@ class _NativeMachine:
 
         position = 0
         while position < len(order.nodes):
-            check_deadline(self.deadline)
+            poll_deadline()
             if (found := compiled.find_partition(position)) is None:
                 node = order.nodes[position]
                 used = node.inputs
@@ -141,7 +167,7 @@ class _NativeMachine:
 
 
 @contextlib.contextmanager
-def _translate_errors() -> Iterator[None]:
+def translate_errors() -> Iterator[None]:
     try:
         yield
     except MissingFeatureError as error:

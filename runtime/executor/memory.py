@@ -44,6 +44,11 @@ class Resident:
             self._memory = self._backend.upload(_view_bytes(self.array()), self.stream)
         return self._memory
 
+    def detach(self, lent: Sequence[np.ndarray]) -> None:
+        """Copy the values if they may lie in one of these arrays, which their owner will change."""
+        if self._values is not None and any(np.may_share_memory(self._values, array) for array in lent):
+            self._values, self._memory = self._values.copy(), None
+
 
 class Weights:
     """It holds each constant once in each layout that some kernel reads it in."""

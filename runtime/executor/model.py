@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Reversible, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -23,6 +23,7 @@ from twinfer.runtime.codegen.program import LoweredProgram, Plan, lower_program
 from twinfer.runtime.codegen.trace import trace
 from twinfer.runtime.deadline import poll_deadline
 from twinfer.runtime.dtypes import DType
+from twinfer.runtime.executor.kv_cache import KvCache
 from twinfer.runtime.executor.memory import Resident
 from twinfer.runtime.executor.partitioning import ExecutionOrder, Partition, has_type
 from twinfer.runtime.executor.program import Linker, Program, UncompilableError
@@ -55,9 +56,11 @@ class CompiledModel:
         backend: Backend,
         progress: Callable[[str, int, int], None] | None = None,
         fuses: bool = True,
+        paged: Graph | None = None,
     ) -> None:
-        """`graph` has been through the passes."""
+        """`graph` has been through the passes but "page". `paged` is what that made of it, if it found a cache."""
         self.graph = graph
+        self.cache = paged and KvCache(paged, backend)
         self.backend = backend
         self._linker = Linker(backend, progress, fuses)
         self._graphs: weakref.WeakKeyDictionary[Graph, CompiledGraph] = weakref.WeakKeyDictionary()
@@ -134,7 +137,7 @@ class CompiledPartition:
         self._infer_shapes = graph.infer_shapes
         self._disk = ProgramCache(partition, graph.order, graph.linker.fuses)
         self._unlinked = self._disk.load()
-        self._programs: list[Program] = []
+        self._programs: dict[LoweredProgram, Program] = {}
         self._plans: LRUCache[Hashable, tuple[Program, Plan]] = LRUCache(MOST_PLANS)
         self._watched: tuple[int, ...] = ()
         """The values of these inputs are part of a plan's key."""
@@ -163,26 +166,19 @@ class CompiledPartition:
             return self._reuse_program(operands) or self._compile(operands)
 
     def _reuse_program(self, operands: Sequence[Held]) -> tuple[Program, Plan] | None:
-        for program in reversed(self._programs):
-            if (known := program.lowered.conditions.symbols_for(operands)) is not None:
-                return program, program.lowered.plan(known)
-        return None
+        programs = self._programs
+        found = _find_match(programs, operands)
+        return found and (programs[found[0]], found[0].plan(found[1]))
 
     def _compile(self, operands: Sequence[Held]) -> tuple[Program, Plan]:
-        lowered, known = self._find_unlinked(operands) or self._lower(operands)
+        lowered, known = _find_match(self._unlinked, operands) or self._lower(operands)
         plan = lowered.plan(known)  # it refuses what is too large, before that is compiled
         if not self._linker.backend.has_f64:
             _refuse_f64(self.partition.nodes[: lowered.length], lowered)
         results = self._order.find_results(self.partition.start, self.partition.start + lowered.length)
         program = Program(lowered, results, self._linker)
-        self._programs = [*self._programs[1 - MOST_PROGRAMS :], program]
+        self._programs = dict([*self._programs.items(), (lowered, program)][-MOST_PROGRAMS:])
         return program, plan
-
-    def _find_unlinked(self, operands: Sequence[Held]) -> tuple[LoweredProgram, dict[Expr, Any]] | None:
-        for lowered in reversed(self._unlinked):
-            if (known := lowered.conditions.symbols_for(operands)) is not None:
-                return lowered, known
-        return None
 
     def _lower(self, operands: Sequence[Held]) -> tuple[LoweredProgram, dict[Expr, Any]]:
         start, nodes, inputs = self.partition
@@ -191,6 +187,16 @@ class CompiledPartition:
         weights = (x for value, x in traced.tensors.items() if isinstance(value.node.op, Constant))
         self._disk.store(lowered, {x.constant for x in weights if isinstance(x, Weight) and x.was_consulted})
         return lowered, traced.k.scope.known
+
+
+def _find_match(
+    programs: Reversible[LoweredProgram], operands: Sequence[Held]
+) -> tuple[LoweredProgram, dict[Expr, Any]] | None:
+    """Return the latest program that holds for these operands, with the values of its symbols."""
+    for lowered in reversed(programs):
+        if (known := lowered.conditions.symbols_for(operands)) is not None:
+            return lowered, known
+    return None
 
 
 def _refuse_f64(nodes: Sequence[Node], lowered: LoweredProgram) -> None:

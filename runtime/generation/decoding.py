@@ -1,68 +1,115 @@
-"""One step of a generation, as it runs beside the device, so that only a token comes back and never the logits.
+"""What the engine asks of a model: to append tokens to sequences, and give the logits that follow them.
 
-A step says what is wanted, and not how the model is fed. Here it is one plain call over the sequence's own variables.
+`PlainDecoder` does that with any model on any device, by one ordinary call for each sequence.
 """
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from twinfer.runtime.devices.base import Executable, Outcome, State
-from twinfer.runtime.errors import DeviceError
+from twinfer.runtime.devices.base import Executable, State
 from twinfer.runtime.generation.ports import TextPorts
-from twinfer.runtime.generation.sampling import Sampling, find_largest, log_softmax
 
-ENGINE = "stateful_calls"
+PAGED, PLAIN = "paged", "stateful_calls"
 """Replies name the way in which their tokens were computed."""
-_KEY = "generation"
-
-
-class _History(NamedTuple):
-    tokens: np.ndarray
-    variables: State
-
-    @property
-    def nbytes(self) -> int:
-        return self.tokens.nbytes + sum(getattr(value, "nbytes", 0) for value in self.variables.values())
 
 
 @dataclass(frozen=True)
-class DecodeStep:
-    """A step appends tokens to a sequence, and may choose the one that follows them."""
-
+class DecoderSettings:
     ports: TextPorts
-    tokens: list[int]
+    context: int
+    is_recurrent: bool = False
+    """The model has a state of fixed size, and may take any call with several tokens for the start of a text."""
+
+
+class Row(NamedTuple):
+    """A row is one sequence in a step."""
+
+    cache: Any
+    """This is what the decoder made of the earlier tokens, or None if there are none."""
     position: int
-    """The sequence holds this many tokens before the step. At 0 it starts afresh."""
-    prompt_length: int
-    sampling: Sampling | None
-    """It is None for every chunk of a prompt but the last."""
-    top_logprobs: int | None = None
+    tokens: Sequence[int]
 
-    def run(self, context: Executable, state: State | None, deadline: float | None = None) -> Outcome:
-        """Run the step. One that fails leaves the state as it was.
 
-        With `sampling`, the first output holds the chosen token and then the `top_logprobs` likeliest ones. Unless
-        that number is None, the second holds their log-probabilities, before any penalty or temperature.
-        """
-        assert state is not None and self.ports.token_output is not None
-        before = state[_KEY] if self.position else _History(np.empty(0, np.int64), {})
-        history = _History(np.append(before.tokens, self.tokens), dict(before.variables))
-        inputs = self.ports.make_inputs(np.array([self.tokens]), np.ones((1, len(history.tokens)), np.int64))
-        outcome = context.run(inputs, history.variables, deadline)
-        logits = outcome.outputs[self.ports.token_output][0, -1]
-        outputs = self._choose(self.sampling, logits.astype(np.float32), history.tokens) if self.sampling else []
-        state[_KEY] = history
-        return Outcome(outputs, outcome.fallback_layers)
+class Decoded(NamedTuple):
+    logits: np.ndarray
+    """Each row has the logits that follow its last token."""
+    caches: Sequence[Any]
+    fallback_layers: int
 
-    def _choose(self, sampling: Sampling, logits: np.ndarray, tokens: np.ndarray) -> list[np.ndarray]:
-        if not np.isfinite(largest := logits.max()):
-            raise DeviceError(f"the logits after {len(tokens)} tokens hold {largest}, so no token can be chosen")
-        chosen = np.array([sampling.choose_token(logits, tokens, self.prompt_length)])
-        if self.top_logprobs is None:
-            return [chosen]
-        listed = np.append(chosen, find_largest(logits, self.top_logprobs))
-        return [listed, log_softmax(logits)[listed]]
+
+class Decoder(ABC):
+    name: str
+    warning = ""
+    """It tells the user why the model does not get the quicker decoder."""
+    most_rows = 1
+
+    @abstractmethod
+    def decode(self, context: Executable, rows: Sequence[Row], deadline: float | None) -> Decoded:
+        """Run one step on rows that have equally many new tokens."""
+
+    @abstractmethod
+    def profile(self, context: Executable, rows: Sequence[Row]) -> list[Any]:
+        """Return the times of a step's kernels. The rows' caches stay as they were."""
+
+    @abstractmethod
+    def count_chunk_tokens(self, wanted: int) -> int:
+        """Return how many of a prompt's tokens to take in one step, given the engine's wish."""
+
+    @abstractmethod
+    def count_bytes(self, cache: Any, length: int) -> int:
+        """Return the memory that a sequence takes at this length, as far as that is known."""
+
+    def find_prefix(self, tokens: Sequence[int]) -> tuple[Any, int]:
+        """Return a cache that holds the first of these tokens, never all, and how many it holds."""
+        return None, 0
+
+    def keep_prefix(self, tokens: Sequence[int], cache: Any) -> None:
+        """Offer a cache of the first of these tokens to later sequences."""
+        return
+
+    def limit_prefixes(self, most_bytes: float) -> int:
+        """Drop the prefixes that were used longest ago until the rest fit, and return their size."""
+        return 0
+
+
+_CHUNK_LOGITS = 8 << 20
+"""A plain call gives logits for every token that it is fed, and a chunk of a prompt makes at most this many."""
+
+
+class PlainDecoder(Decoder):
+    name = PLAIN
+
+    def __init__(self, settings: DecoderSettings, warning: str) -> None:
+        self._settings = settings
+        self.warning = warning
+
+    def decode(self, context: Executable, rows: Sequence[Row], deadline: float | None) -> Decoded:
+        (row,) = rows
+        state: State = dict(row.cache or {})
+        outcome = context.run(self._make_inputs(row), state, deadline)
+        assert self._settings.ports.token_output is not None
+        return Decoded(outcome.outputs[self._settings.ports.token_output][:, -1], [state], outcome.fallback_layers)
+
+    def profile(self, context: Executable, rows: Sequence[Row]) -> list[Any]:
+        (row,) = rows
+        return context.profile(self._make_inputs(row), dict(row.cache or {}))
+
+    def count_chunk_tokens(self, wanted: int) -> int:
+        ports = self._settings.ports
+        most = ports.find_bounds("input_ids", 1).high or self._settings.context
+        if self._settings.is_recurrent:
+            return most
+        return max(min(most, wanted, _CHUNK_LOGITS // (ports.vocabulary_size or 1)), 1)
+
+    def count_bytes(self, cache: State | None, length: int) -> int:
+        return sum(getattr(value, "nbytes", 0) for value in (cache or {}).values())
+
+    def _make_inputs(self, row: Row) -> list[np.ndarray]:
+        mask = np.ones((1, row.position + len(row.tokens)), np.int64)
+        return self._settings.ports.make_inputs(np.array([row.tokens]), mask)

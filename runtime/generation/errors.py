@@ -1,6 +1,6 @@
 """Errors that name the request's parameter at fault."""
 
-from twinfer.runtime.errors import InputError
+from twinfer.runtime.errors import DeviceError, InputError
 
 
 class ParameterError(InputError):
@@ -13,3 +13,7 @@ class ParameterError(InputError):
 
 class ContextLengthError(ParameterError):
     """A text has more tokens than the model's context holds."""
+
+
+class GenerationLostError(DeviceError):
+    """The engine does not know a generation, as after a restart of its worker. The caller may ask for it again."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,7 @@ class TextPorts:
     text_output: int | None
     """This is the position of the output that has a vector for each text: an embedding, or a score."""
     vocabulary_size: int | None = None
+    output_count: int = 1
 
     @staticmethod
     def of(signature: Signature) -> TextPorts:
@@ -46,7 +48,7 @@ class TextPorts:
         shape = signature.outputs[logits].shape
         if signature.stateful and (shape is None or len(shape) == 3):
             size = shape[2] if shape and isinstance(shape[2], int) else None
-            return TextPorts(TextTask.GENERATION, inputs, logits, None, size)
+            return TextPorts(TextTask.GENERATION, inputs, logits, None, size, len(signature.outputs))
         if shape and len(shape) == 2 and shape[1] == 1:
             return TextPorts(TextTask.RERANK, inputs, None, logits)
         if shape and len(shape) == 3:
@@ -59,12 +61,16 @@ class TextPorts:
         size = shape[axis] if shape else Extent()
         return size if isinstance(size, Extent) else Extent(size, size)
 
-    def make_inputs(self, ids: np.ndarray, mask: np.ndarray, type_ids: np.ndarray | None = None) -> list[np.ndarray]:
+    def make_inputs(
+        self, ids: np.ndarray, mask: np.ndarray, type_ids: np.ndarray | None = None, positions: np.ndarray | None = None
+    ) -> list[Any]:
         """Return the model's inputs for rows of new tokens. The mask also covers the tokens that the state holds."""
+        if positions is None:
+            positions = np.broadcast_to(np.arange(mask.shape[1] - ids.shape[1], mask.shape[1]), ids.shape)
         values = {
             "input_ids": ids,
             "attention_mask": mask,
-            "position_ids": np.broadcast_to(np.arange(mask.shape[1] - ids.shape[1], mask.shape[1]), ids.shape),
+            "position_ids": positions,
             "token_type_ids": np.zeros_like(ids) if type_ids is None else type_ids,
             "beam_idx": np.arange(len(ids)),
         }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -43,19 +43,21 @@ class Sampling:
             if not low <= (value := getattr(self, name)) <= high:
                 raise ParameterError(f"{name} is {value}, but must be from {low} to {high}", name)
 
-    def choose_token(self, logits: np.ndarray, tokens: np.ndarray, prompt_length: int) -> int:
+    def choose_token(self, logits: np.ndarray, tokens: Sequence[int] | np.ndarray, prompt_length: int) -> int:
         """Return the token that follows `tokens`. The draw depends only on the seed and on the position."""
         scores = self.penalise(logits, tokens, prompt_length)
         if self.temperature < _GREEDY_BELOW:
             return int(scores.argmax())
-        weights = np.exp((scores - scores.max()) / self.temperature)
+        weights = np.exp((scores.astype(np.float64) - float(scores.max())) / self.temperature)
         candidates = self._find_candidates(weights)
         totals = np.cumsum(weights[candidates])
         draw = np.random.default_rng([self.seed % 2**64, len(tokens)]).random()
         return int(candidates[np.searchsorted(totals, draw * totals[-1], side="right")])
 
-    def penalise(self, logits: np.ndarray, tokens: np.ndarray, prompt_length: int) -> np.ndarray:
-        scores = logits.astype(np.float64)
+    def penalise(self, logits: np.ndarray, tokens: Sequence[int] | np.ndarray, prompt_length: int) -> np.ndarray:
+        if self.repetition_penalty == 1 and not (self.frequency_penalty or self.presence_penalty or self.logit_bias):
+            return logits
+        scores, tokens = logits.astype(np.float64), np.asarray(tokens)
         if (penalty := self.repetition_penalty) != 1:
             seen = scores[tokens]
             scores[tokens] = np.where(seen > 0, seen / penalty, seen * penalty)

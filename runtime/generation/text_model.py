@@ -12,9 +12,11 @@ from typing import Any
 from twinfer.runtime.analysis.signature import Signature
 from twinfer.runtime.errors import ModelError
 from twinfer.runtime.generation import export_files as files
+from twinfer.runtime.generation.answers import Generation, StopStrings
+from twinfer.runtime.generation.decoding import DecoderSettings
 from twinfer.runtime.generation.encoders import Pooling, TokenRow, read_pooling
-from twinfer.runtime.generation.engine import Generation, StopStrings
 from twinfer.runtime.generation.errors import ContextLengthError, ParameterError
+from twinfer.runtime.generation.messages import TokenRequest
 from twinfer.runtime.generation.ports import TextPorts, TextTask
 from twinfer.runtime.generation.sampling import Sampling
 from twinfer.runtime.generation.template import ChatTemplate, Messages
@@ -23,9 +25,6 @@ from twinfer.runtime.generation.tokenizer import Detokenizer, Tokenizer
 _UNSTATED_CONTEXT = 2048
 _NO_REAL_CONTEXT = 1e9
 """A tokenizer that knows no limit states one above this."""
-_CHUNK_TOKENS = 128
-_CHUNK_LOGITS = 8 << 20
-"""A model gives logits for every token that it is fed, and a chunk of a prompt makes at most this many."""
 _CHARACTERS_PER_TOKEN = 100
 """A text with more characters than this for each token of the context is refused before it is tokenized."""
 
@@ -36,7 +35,6 @@ class TextModel:
     def __init__(self, folder: Path, signature: Signature, has_recurrent_state: bool = False) -> None:
         """Read the files beside a model. Raise a ModelError that says why, if the model cannot take text."""
         self._folder = folder
-        self._has_recurrent_state = has_recurrent_state
         self.ports = TextPorts.of(signature)
         self.tokenizer = Tokenizer(folder)
         self._tokenizer_config = files.read_document(folder, files.TOKENIZER_CONFIG, files.TokenizerConfig)
@@ -48,6 +46,7 @@ class TextModel:
         self._defaults = files.read_document(folder, files.GENERATION_CONFIG, files.GenerationConfig)
         self.warnings = self._defaults.list_warnings()
         self.context = self._find_context(config.context or (config.text_config and config.text_config.context) or 0)
+        self.decoding = DecoderSettings(self.ports, self.context, has_recurrent_state)
         self._vocabulary_size = self.ports.vocabulary_size or self.tokenizer.size
         end = self._find_special("eos_token")
         self._end_tokens = frozenset(
@@ -131,17 +130,16 @@ class TextModel:
         stops = self._defaults.stop_strings if stop is None else [stop] if isinstance(stop, str) else stop
         if not all(stops):
             raise ParameterError("stop holds an empty string", "stop")
-        return Generation(
-            ports=self.ports,
+        request = TokenRequest(
+            settings=self.decoding,
             tokens=list(prompt),
+            prompt_length=len(prompt),
             sampling=self._complete_sampling(sampling),
             max_tokens=max_tokens or min(self._defaults.max_new_tokens or room, room),
             end_tokens=frozenset() if ignore_eos else self._end_tokens,
-            stops=StopStrings(stops),
-            detokenizer=Detokenizer(self.tokenizer, () if is_chat else prompt),
-            chunk_size=self._choose_chunk_size(),
             top_logprobs=top_logprobs,
         )
+        return Generation(request, StopStrings(stops), Detokenizer(self.tokenizer, () if is_chat else prompt))
 
     def _complete_sampling(self, asked: Mapping[str, Any]) -> Sampling:
         given = {name: value for name, value in asked.items() if value is not None}
@@ -149,12 +147,6 @@ class TextModel:
         self._check_ids(list(bias), "logit_bias")
         given["logit_bias"] = bias | dict.fromkeys(self._defaults.suppress_tokens, -math.inf)
         return Sampling(**{"seed": secrets.randbits(63), **self._defaults.list_sampling_defaults(), **given})
-
-    def _choose_chunk_size(self) -> int:
-        most = self.ports.find_bounds("input_ids", 1).high or self.context
-        if self._has_recurrent_state:
-            return most
-        return max(min(most, _CHUNK_TOKENS, _CHUNK_LOGITS // self._vocabulary_size), 1)
 
     def _check_ids(self, ids: Sequence[int], parameter: str) -> None:
         for token in ids:

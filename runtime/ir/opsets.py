@@ -34,6 +34,8 @@ def resolve(type_name: str, opset: str) -> tuple[type[Op], int]:
 def spelling(definition: type[Op], version: int) -> tuple[str, str]:
     """Return the type and the opset under which a file holds an op."""
     name = definition.type_name
+    if definition.is_private:
+        return name, "twinfer"
     registered = versions_of(name).get(version)
     if registered is None or not issubclass(definition, registered):  # a pass's own subclass means the same
         raise ModelError(f"{name}-{version} is not part of the format, so it cannot be written")

@@ -15,7 +15,7 @@ import numpy as np
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import INDEX, ONE, ZERO, Expr, Like, const, node, var
+from twinfer.kernels.ir.expr import F32, INDEX, ONE, ZERO, Expr, Like, const, node, var
 from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import substituter
 from twinfer.runtime.boundary import Constant
@@ -35,6 +35,8 @@ class Builder:
         self.scope = scope
         self.layer = ""
         """This layer is being lowered."""
+        self.effects: list[Updated] = []
+        """These tensors change inputs in place, so they are computed whether or not anything reads them."""
         self._numbers = itertools.count()
 
     # Tensors
@@ -101,6 +103,19 @@ class Builder:
         current.id = next(self._numbers)  # after any tensor that `writes` made
         return current
 
+    def overwrite(self, base: Tensor, parallel: Sequence[Dim], writes: Callable[[Index], list[Write]]) -> Tensor:
+        """Change an input of the trace where it lies, and return it as it is afterwards.
+
+        Nothing may read the changed elements from `base` itself, and no value may depend on them.
+        """
+        if not isinstance(base, Input):
+            raise TypeError("only an input can be overwritten")
+        changed = self.update(base, parallel, (), lambda _, p, __: writes(p))
+        if isinstance(changed, Updated):
+            changed.overwrites = base
+            self.effects.append(changed)
+        return changed
+
     # Views, which cost nothing
 
     def broadcast(self, x: Tensor, shape: Sequence[Dim]) -> Tensor:
@@ -159,6 +174,26 @@ class Builder:
             return const(0, a.type)
         product = a * b
         return node(Opcode.DOT, a.type, (a, b, *moving)) if moving else product
+
+    def attend(
+        self,
+        extents: tuple[Dim, int],
+        query: Callable[[Expr], Expr],
+        key: Callable[[Expr, Expr], Expr],
+        value: Callable[[Expr], Expr],
+        bias: Callable[[Expr], Like],
+        keys: tuple[Like, Like],
+        sink: Like = -np.inf,
+    ) -> Expr:
+        """Return the softmax of `sum of query(d) * key(j, d), plus bias(j)`, times `value(j)`, for the fused template.
+
+        `extents` bound j and d, and `keys` is the range of j that counts. It is in f32, and should be the whole element
+        of a map whose last axis, which only `value` reads, has a fixed size.
+        """
+        j, d = (var(next(self._numbers), fn.as_expr(extent)) for extent in extents)
+        first, stop = (fn.as_expr(bound, INDEX) for bound in keys)
+        operands = query(d), key(j, d), value(j), fn.as_expr(bias(j), F32), first, stop, fn.as_expr(sink, F32)
+        return node(Opcode.ATTEND, F32, (*operands, j, d))
 
     def fold(self, count: Like, first: Sequence[Like], step: Callable[..., Sequence[Like]]) -> list[Expr]:
         """Loop in order: `values = step(n, *values)` for n in range(count). The count may depend on data."""

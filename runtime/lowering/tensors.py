@@ -257,3 +257,5 @@ class Updated(Tensor):
     serial: Index
     changes: list[Change] = field(default_factory=list)
     in_lockstep: bool = False
+    overwrites: Input | None = None
+    """If this is set, no copy is made: the changes go into this input's own memory."""

@@ -10,16 +10,19 @@ from typing import NamedTuple
 
 from twinfer.runtime.errors import InputError
 from twinfer.runtime.graph import ControlFlowOp, Graph, Node, Value
+from twinfer.runtime.passes.attention import fuse_attention
 from twinfer.runtime.passes.coercion import coerce_operands
 from twinfer.runtime.passes.decompression import widen_decompression
+from twinfer.runtime.passes.deferral import defer_initial_values
 from twinfer.runtime.passes.folding import fold_constants
 from twinfer.runtime.passes.int8.lowering import lower_int8
+from twinfer.runtime.passes.paging import page_caches
 from twinfer.runtime.passes.precision import reduce_precision
 from twinfer.runtime.passes.projections import merge_projections
 from twinfer.runtime.passes.recurrence import lower_sequences
 
 SKIP_VARIABLE = "TWINFER_SKIP_PASSES"
-COERCE, INT8, FUSE = "coerce", "int8", "fuse"
+COERCE, INT8, PAGE, FUSE = "coerce", "int8", "page", "fuse"
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,10 @@ def list_passes(capabilities: Capabilities, precision: str | None) -> list[Pass]
         Pass(INT8, lower_int8, capabilities.multiplies_bytes),
         Pass("fold", _with_bodies(fold_constants), capabilities.compiles),
         Pass("recur", _with_bodies(lower_sequences), capabilities.has_lockstep),
+        Pass("defer", defer_initial_values, capabilities.compiles),
         Pass("merge", _with_bodies(merge_projections), capabilities.prefers_wide_products),
+        Pass("attend", fuse_attention, capabilities.compiles),
+        Pass(PAGE, page_caches, capabilities.compiles),
     ]
 
 

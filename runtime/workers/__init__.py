@@ -5,7 +5,7 @@ from twinfer.runtime.workers.host import default_memory_budget
 from twinfer.runtime.workers.messages import MAX_CALLS, Call, Request, Run, SequenceStep
 from twinfer.runtime.workers.pools import DisposableWorkers, Listing, ServingWorkers, list_devices
 from twinfer.runtime.workers.process import ProcessTransport
-from twinfer.runtime.workers.sequences import SequenceNotOpenError, SequencesFullError
+from twinfer.runtime.workers.sequences import SequenceNotOpenError
 from twinfer.runtime.workers.sources import ModelFiles, ModelSource, RoutedSource
 from twinfer.runtime.workers.transport import (
     INLINE_COPY_BYTES,
@@ -36,7 +36,6 @@ __all__ = [
     "Run",
     "SequenceNotOpenError",
     "SequenceStep",
-    "SequencesFullError",
     "ServingWorkers",
     "Transport",
     "Worker",

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import psutil
@@ -19,11 +19,14 @@ from twinfer.kernels.container import usable_memory
 from twinfer.runtime import heap, limits
 from twinfer.runtime.deadline import Deadline, check_deadline
 from twinfer.runtime.devices import catalog
-from twinfer.runtime.devices.base import DeviceInfo, Executable, Outcome, State
+from twinfer.runtime.devices.base import DeviceInfo, Executable, State
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.devices.context_pool import ContextPool
 from twinfer.runtime.devices.machine import machine_facts
-from twinfer.runtime.errors import DeadlineError, DeviceError, LimitError, NoRoomError, TwinferError, UnsupportedError
+from twinfer.runtime.errors import DeadlineError, DeviceError, LimitError, NoRoomError, TwinferError
+from twinfer.runtime.generation.decoding import DecoderSettings
+from twinfer.runtime.generation.engine import Engine
+from twinfer.runtime.generation.messages import DecodingTimes, Poll
 from twinfer.runtime.workers.messages import Call, Request, Run, SequenceStep
 from twinfer.runtime.workers.sequences import SequenceStates
 from twinfer.runtime.workers.sources import ModelSource
@@ -36,6 +39,7 @@ _CONTEXT_IDLE_SECONDS = 30.0
 _ALWAYS_SENDABLE = 1 << 20
 _LEAST_STATE_BYTES = 16 << 20
 
+T = TypeVar("T")
 _ModelKey = tuple[DeviceId, ModelSource]
 IsCancelled = Callable[[int], bool]
 """It tells whether the request's call at this position has been cancelled."""
@@ -62,9 +66,15 @@ class _LoadedModel:
     answers_as: str
     """This is the device's full id, for replies."""
     contexts: ContextPool
+    engine: Engine | None = None
+    """A model has one from its first generation on."""
     last_used: float = field(default_factory=time.monotonic)
     running: set[int] = field(default_factory=set)
     """It holds the id of each thread that runs one of the model's calls."""
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.running or (self.engine and self.engine.is_busy))
 
 
 def default_memory_budget() -> int:
@@ -85,13 +95,18 @@ class Host:
         self._default_stream = threading.Lock()
         self._compiling = self._default_stream
         """It becomes a lock of its own once the device is known to have contexts."""
+        self._starting_engines = threading.Lock()
         self._memory_budget = memory_budget
         self._next_budget_check = 0.0
 
     def tidy(self) -> None:
         """Free the sequences and the contexts that have been idle for too long."""
         self._sequences.expire()
-        if sum(loaded.contexts.trim(_CONTEXT_IDLE_SECONDS) for loaded in list(self._loaded.values())):
+        models = list(self._loaded.values())
+        for loaded in models:
+            if loaded.engine:
+                loaded.engine.tidy()
+        if sum(loaded.contexts.trim(_CONTEXT_IDLE_SECONDS) for loaded in models):
             heap.return_freed_memory()
 
     def handle(self, request: Request, is_cancelled: IsCancelled) -> Any:
@@ -128,7 +143,11 @@ class Host:
         return self._load(work).contexts.most_streams
 
     def end_sequence(self, work: _Work, step: SequenceStep) -> None:
-        self._sequences.end((work.request.device, work.request.model), step)
+        """Free the state of a sequence, or of the generation that has the step's id."""
+        key = work.request.device, work.request.model
+        self._sequences.end(key, step)
+        if (loaded := self._loaded.get(key)) and loaded.engine:  # type: ignore[arg-type]
+            loaded.engine.end(str(step.id))
 
     def run(self, work: _Work) -> list[Run | TwinferError]:
         """Run the calls in order, and return each one's own outcome.
@@ -155,14 +174,16 @@ class Host:
         return outcomes
 
     def profile(self, work: _Work, inputs: list[np.ndarray]) -> list[Any]:
-        profile = getattr(self._load(work).contexts.executable, "profile", None)
-        if profile is None:
-            raise UnsupportedError(f"{work.request.device} cannot time its kernels one by one")
-        _acquire(self._default_stream, work)
-        try:
-            return list(profile(inputs))
-        finally:
-            self._default_stream.release()
+        return self._use_context(self._load(work), lambda context: context.profile(inputs), work.deadline)
+
+    def time_decoding(
+        self, work: _Work, settings: DecoderSettings, length: int, rows: int, steps: int, profiles: int
+    ) -> DecodingTimes:
+        from twinfer.runtime.generation.timing import time_decoding  # it imports the whole compiler
+
+        loaded = self._load(work)
+        measure = partial(time_decoding, settings, length, rows, steps, profiles, work.deadline)
+        return self._use_context(loaded, measure, work.deadline)
 
     def sources(self, work: _Work) -> dict[str, str]:
         return self._load(work).contexts.executable.sources()
@@ -177,8 +198,7 @@ class Host:
     def unload(self, work: _Work, thorough: bool) -> None:
         for key in list(self._loaded):
             if key[1] == work.request.model:
-                self._loaded.pop(key, None)
-                self._sequences.end_all(key)
+                self._drop(key)
         if thorough:
             heap.return_freed_memory()
 
@@ -187,7 +207,10 @@ class Host:
         loaded = self._load(work)
         loaded.running.add(thread := threading.get_ident())
         try:
-            run = self._run_step(work, call, call.step, loaded) if call.step else self._execute(work, call, loaded)
+            if call.poll:
+                run = self._poll(work, call.poll, loaded)
+            else:
+                run = self._run_step(work, call, call.step, loaded) if call.step else self._execute(work, call, loaded)
         finally:
             loaded.last_used = time.monotonic()
             loaded.running.discard(thread)
@@ -214,35 +237,50 @@ class Host:
         finally:
             self._sequences.release(loaded.key, step)
 
+    def _poll(self, work: _Work, poll: Poll, loaded: _LoadedModel) -> Run:
+        with self._starting_engines:
+            use_context = partial(self._use_context, loaded, streams=work.request.streams)
+            engine = loaded.engine = loaded.engine or Engine(use_context, self._sequences)
+        started = time.perf_counter()
+        new = engine.poll(poll, work.deadline)
+        return Run(loaded.answers_as, [], new.fallback_layers, time.perf_counter() - started, new)
+
     def _execute(self, work: _Work, call: Call, loaded: _LoadedModel, state: State | None = None) -> Run:
+        def run(context: Executable) -> Run:
+            started = time.perf_counter()
+            outcome = context.run(call.inputs, state, work.deadline)
+            return Run(loaded.answers_as, outcome.outputs, outcome.fallback_layers, time.perf_counter() - started)
+
+        result = self._use_context(loaded, run, work.deadline, work.request.streams)
+        _require_sendable(result.outputs)
+        return result
+
+    def _use_context(
+        self, loaded: _LoadedModel, action: Callable[[Executable], T], deadline: float, streams: int = 1
+    ) -> T:
         pool = loaded.contexts
-        streams = work.request.streams
         if streams == 1 and self._default_stream.acquire(blocking=False):
             context = pool.executable
         elif (context := pool.take(streams)) is pool.executable:
-            _acquire(self._default_stream, work)
-        started = time.perf_counter()
+            _acquire(self._default_stream, deadline)
         try:
-            outcome = _run_in(context, call, state, work.deadline)
+            return action(context)
         except NoRoomError:  # a card's memory is not in the budget, so this is how its idle executables go
             if not self._make_room(loaded):
                 raise
-            outcome = _run_in(context, call, state, work.deadline)
+            return action(context)
         finally:
             if context is pool.executable:
                 self._default_stream.release()
             else:
                 pool.give_back(context, streams)
-        seconds = time.perf_counter() - started
-        _require_sendable(outcome.outputs)
-        return Run(loaded.answers_as, outcome.outputs, outcome.fallback_layers, seconds)
 
     def _load(self, work: _Work) -> _LoadedModel:
         device, model = work.request.device, work.request.model
         assert device and model
         if loaded := self._loaded.get(key := (device, model)):
             return loaded
-        _acquire(lock := self._compiling, work)
+        _acquire(lock := self._compiling, work.deadline)
         try:
             if not (loaded := self._loaded.get(key)):
                 found = catalog.find(device)
@@ -274,27 +312,28 @@ class Host:
     def _find_idle(self, spared: _LoadedModel) -> list[_ModelKey]:
         """Return, in LRU order, the models that are not running and have no sequence to lose."""
         by_age = sorted(self._loaded.copy().values(), key=lambda loaded: loaded.last_used)
-        return [x.key for x in by_age if x is not spared and not x.running and not self._sequences.has_any(x.key)]
+        return [x.key for x in by_age if x is not spared and not x.is_busy and not self._sequences.has_any(x.key)]
 
     def _evict(self, keys: Sequence[_ModelKey], why: str) -> None:
         for key in keys:
-            self._loaded.pop(key, None)
-            self._sequences.end_all(key)
+            self._drop(key)
             logger.info("dropped an idle executable on %s, %s", key[0], why)
         heap.return_freed_memory()
 
-
-def _run_in(context: Executable, call: Call, state: State | None, deadline: float) -> Outcome:
-    return call.decode.run(context, state, deadline) if call.decode else context.run(call.inputs, state, deadline)
+    def _drop(self, key: _ModelKey) -> None:
+        if (loaded := self._loaded.pop(key, None)) and loaded.engine:
+            loaded.engine.close()
+            loaded.engine = None  # it refers to the model, which would then wait for the garbage collector
+        self._sequences.end_all(key)
 
 
 def _can_roll_back(value: object) -> bool:
     return hasattr(value, "nbytes") and not getattr(value, "changes_in_place", False)
 
 
-def _acquire(lock: threading.Lock, work: _Work) -> None:
+def _acquire(lock: threading.Lock, deadline: float) -> None:
     while not lock.acquire(timeout=_LOCK_POLL_SECONDS):
-        check_deadline(work.deadline)
+        check_deadline(deadline)
 
 
 def _report_progress(what: str, done: int, total: int) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from twinfer.runtime.devices.base import Progress
 from twinfer.runtime.devices.catalog import DeviceId
-from twinfer.runtime.generation.decoding import DecodeStep
+from twinfer.runtime.generation.messages import NewTokens, Poll
 from twinfer.runtime.workers.sources import ModelSource
 
 MAX_CALLS = 64
@@ -36,8 +36,8 @@ class Call:
     deadline: float
     """This is a `time.monotonic()` reading."""
     step: SequenceStep | None = None
-    decode: DecodeStep | None = field(default=None, kw_only=True)
-    """A step of a generation has this in place of inputs. The worker makes those, and keeps the logits to itself."""
+    poll: Poll | None = field(default=None, kw_only=True)
+    """A call for a generation's next tokens has this in place of inputs."""
     is_cancelled: bool = field(default=False, init=False)
     _on_cancel: Callable[[], object] | None = field(default=None, init=False)
 
@@ -74,7 +74,7 @@ class Request(NamedTuple):
 
     def shift_clock(self, seconds: float) -> Request:
         """Return a copy whose deadlines are later by `seconds`, for another machine's clock."""
-        calls = [Call(call.inputs, call.deadline + seconds, call.step, decode=call.decode) for call in self.calls]
+        calls = [Call(call.inputs, call.deadline + seconds, call.step, poll=call.poll) for call in self.calls]
         return self._replace(deadline=self.deadline + seconds, calls=calls)
 
 
@@ -85,3 +85,5 @@ class Run(NamedTuple):
     fallback_layers: int
     seconds: float
     """This is the time inside the executable. A first call with a new kind of shape may include compiling."""
+    new_tokens: NewTokens | None = None
+    """The answer to a poll has this in place of outputs."""

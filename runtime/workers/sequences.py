@@ -22,10 +22,6 @@ class SequenceNotOpenError(InputError):
         return SequenceNotOpenError(f"sequence {step.id!r} is not open: it never started, has ended, or was lost")
 
 
-class SequencesFullError(LimitError):
-    """A step's state would fit the budget, but for the other sequences."""
-
-
 class _Sequence(NamedTuple):
     state: State
     generation: int
@@ -37,9 +33,11 @@ class SequenceStates:
     """It keeps each model's sequences apart. Any thread may use it, and one step of a sequence runs at a time."""
 
     def __init__(self, most_bytes: float = math.inf) -> None:
-        self._most_bytes = most_bytes
+        self.most_bytes = most_bytes
         self._bytes = 0
         self._by_model: dict[Hashable, dict[int | str, _Sequence]] = {}
+        self._claims: dict[Hashable, int] = {}
+        """The generation engines' caches take these many bytes of the same budget."""
         self._running: set[tuple[Hashable, int | str]] = set()
         self._ended_while_running: dict[tuple[Hashable, int | str], set[int]] = {}
         """It holds the generations that were ended during a step, which must not bring them back."""
@@ -47,6 +45,17 @@ class SequenceStates:
 
     def has_any(self, model: Hashable) -> bool:
         return bool(self._by_model.get(model))
+
+    def claim(self, owner: Hashable, size: int) -> bool:
+        """Count this many bytes for the owner, in place of its last claim, and tell whether they fit."""
+        with self._changed:
+            total = self._bytes + size - self._claims.get(owner, 0)
+            if size and total > self.most_bytes:
+                return False
+            self._bytes, self._claims[owner] = total, size
+            if not size:
+                del self._claims[owner]
+            return True
 
     def acquire(self, model: Hashable, step: SequenceStep, seconds: float) -> bool:
         """Wait this long at most for the sequence's other step to finish, and tell whether it has."""
@@ -80,11 +89,11 @@ class SequenceStates:
         with self._changed:
             before = self._by_model.get(model, {}).get(step.id)
             total = self._bytes + size - (before.size if before else 0)
-            if total > self._most_bytes and not step.end:
-                limit = f"above the limit of {self._most_bytes:,} (half of --memory-budget)"
-                if size > self._most_bytes:
+            if total > self.most_bytes and not step.end:
+                limit = f"above the limit of {self.most_bytes:,} (half of --memory-budget)"
+                if size > self.most_bytes:
                     raise LimitError(f"the sequence's state would hold {size:,} bytes, {limit}")
-                raise SequencesFullError(f"the open sequences would hold {total:,} bytes, {limit}; end one first")
+                raise LimitError(f"the open sequences would hold {total:,} bytes, {limit}; end one first")
             self._remove(model, step.id)
             if not step.end and step.generation not in self._ended_while_running.get((model, step.id), ()):
                 self._by_model.setdefault(model, {})[step.id] = _Sequence(

@@ -20,14 +20,14 @@ _CACHED_MODELS = 256
 def pack_request(request: Request) -> tuple[Any, ...]:
     """Return what `unpack_request` takes. Deadlines cross as they are, since a machine has one monotonic clock."""
     model = _pack_model(request.device, request.model)
-    calls = [(_pack_arrays(call.inputs), call.deadline, call.step, call.decode) for call in request.calls]
+    calls = [(_pack_arrays(call.inputs), call.deadline, call.step, call.poll) for call in request.calls]
     return request.method, request.deadline, model, request.arguments, calls, request.streams, bool(request.progress)
 
 
 def unpack_request(packed: Sequence[Any], progress: Progress) -> Request:
     """Return the request, with `progress` if its sender wants to hear of any."""
     method, deadline, model, arguments, calls, streams, wants_progress = packed
-    calls = [Call(_unpack_arrays(inputs), due, step, decode=decode) for inputs, due, step, decode in calls]
+    calls = [Call(_unpack_arrays(inputs), due, step, poll=poll) for inputs, due, step, poll in calls]
     device, source = _unpack_model(model)
     return Request(method, deadline, device, source, arguments, calls, streams, progress if wants_progress else None)
 

@@ -14,7 +14,7 @@ from twinfer.service.cli.terminal import complain, print_json, progress_bar
 from twinfer.service.cli.workers import add_environments
 
 if TYPE_CHECKING:
-    import numpy as np
+    from twinfer.runtime.generation.messages import NewTokens, Poll
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -31,7 +31,7 @@ def generate(
     top_k: Annotated[int | None, Option(help="Draw among this many of the likeliest tokens.")] = None,
     seed: Annotated[int | None, Option(help="Makes the draws repeatable.")] = None,
     stop: Annotated[list[str] | None, Option(help="End the answer before this text. Repeat it.")] = None,
-    timeout: Annotated[float, Option(min=0, help="Seconds that a step gets, compiling included.")] = options.TIMEOUT,
+    timeout: Annotated[float, Option(min=0, help="Seconds that a token gets, compiling included.")] = options.TIMEOUT,
     as_json: Annotated[bool, Option("--json", help="Print JSON at the end, in place of streaming.")] = False,
     environments: options.Environments = None,
 ) -> None:
@@ -39,10 +39,9 @@ def generate(
     from twinfer.runtime.analysis.signature import Signature
     from twinfer.runtime.devices.catalog import DeviceId
     from twinfer.runtime.errors import TwinferError
-    from twinfer.runtime.generation.decoding import ENGINE, DecodeStep
     from twinfer.runtime.generation.ports import TextTask, has_recurrent_state
     from twinfer.runtime.generation.text_model import TextModel
-    from twinfer.runtime.workers import Call, ModelFiles, Request, Run, SequenceStep, Worker
+    from twinfer.runtime.workers import Call, ModelFiles, Request, Worker
     from twinfer.service.models.folders import VersionFiles
 
     add_environments(environments)
@@ -65,28 +64,30 @@ def generate(
     tokens = model.encode_chat(messages) if is_chat else model.encode(prompt, "prompt").ids
     sampling: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
     generation = model.start(tokens, is_chat=is_chat, max_tokens=max_tokens, stop=stop or None, **sampling)
-    runs: list[Run] = []
 
-    def run_step(step: DecodeStep) -> "list[np.ndarray]":
-        call = Call([], time.monotonic() + timeout, SequenceStep(1, start=not step.position), decode=step)
+    def ask(poll: "Poll") -> "NewTokens":
+        call = Call([], time.monotonic() + timeout, poll=poll)
         (outcome,) = worker.ask(Request("run", call.deadline, target, files, calls=[call]))
         if isinstance(outcome, TwinferError):
             raise outcome
-        runs.append(outcome)
-        return runs[-1].outputs
+        return outcome.new_tokens
 
     with contextlib.closing(Worker()) as worker:
         with progress_bar("compiling") as progress:
             worker.load(target, files, timeout, progress)
-        answer = "".join(piece if as_json else _show(piece) for piece in generation.stream(run_step))
-    fallback_layers = max(run.fallback_layers for run in runs)
+        answered_by = worker.describe(target).id + target.suffix
+        answer = "".join(piece if as_json else _show(piece) for piece in generation.stream(ask))
+    last = generation.latest
+    assert last is not None
+    if last.warning:
+        complain("warning", last.warning)
     if as_json:
         counts = {"prompt_tokens": generation.prompt_length, "completion_tokens": generation.answer_length}
-        facts = {"device": runs[-1].device, "engine": ENGINE, "fallback_layers": fallback_layers}
+        facts = {"device": answered_by, "engine": last.engine, "fallback_layers": last.fallback_layers}
         return print_json({"text": answer, "finish_reason": generation.finish_reason, **counts, **facts})
     print()
-    if fallback_layers:
-        complain("warning", f"the reference computed {fallback_layers} layers in the device's place")
+    if last.fallback_layers:
+        complain("warning", f"the reference computed {last.fallback_layers} layers in the device's place")
     return None
 
 

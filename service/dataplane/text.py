@@ -18,9 +18,10 @@ import numpy as np
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.errors import ModelError
 from twinfer.runtime.generation import encoders
-from twinfer.runtime.generation.engine import Delta, Generation
+from twinfer.runtime.generation.answers import Delta, Generation
 from twinfer.runtime.generation.errors import ParameterError
 from twinfer.runtime.generation.export_files import TOKENIZER, stamp_folder
+from twinfer.runtime.generation.messages import NewTokens
 from twinfer.runtime.generation.ports import TextPorts, TextTask
 from twinfer.runtime.workers import Run
 from twinfer.service.dataplane.generations import Generations
@@ -51,8 +52,10 @@ class TextCall:
     answered_by: str = ""
     """This is the full id of the device that ran the latest step."""
     fallback_layers: int = 0
+    new_tokens: NewTokens | None = None
 
     def note(self, run: Run) -> None:
+        self.new_tokens = run.new_tokens
         self.answered_by = run.device
         self.fallback_layers = max(self.fallback_layers, run.fallback_layers)
 
@@ -110,8 +113,6 @@ class TextPlane:
         async with contextlib.aclosing(steps):
             async for delta, run in steps:
                 call.note(run)
-                if delta is None:
-                    continue
                 statistics.generated_tokens += 1
                 if generation.answer_length == 1:
                     first_token_at = time.monotonic()
@@ -119,7 +120,7 @@ class TextPlane:
                     if is_first_answer:
                         statistics.first_token_seconds.add(first_token_at - call.started)
                 elif delta.finish_reason:
-                    seconds = time.monotonic() - first_token_at
+                    seconds = max(time.monotonic() - first_token_at, 1e-6)
                     statistics.tokens_per_second.add((generation.answer_length - 1) / seconds)
                 yield delta
 

@@ -10,8 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from twinfer.runtime.generation.decoding import ENGINE
-from twinfer.runtime.generation.engine import Delta, Generation
+from twinfer.runtime.generation.answers import Delta, Generation
 from twinfer.runtime.generation.errors import ParameterError
 from twinfer.runtime.generation.ports import TextTask
 from twinfer.service.dataplane.text import TextCall, TextPlane
@@ -30,8 +29,8 @@ _LEAST_LOGPROB = -9999.0
 def describe_run(call: TextCall) -> Document:
     """Return what a reply says beyond OpenAI's fields: who computed it, and how."""
     facts = {"device": call.answered_by, "fallback_layers": call.fallback_layers}
-    if call.text.ports.task is TextTask.GENERATION:
-        return facts | {"engine": ENGINE, "warnings": call.text.warnings}
+    if new := call.new_tokens:
+        return facts | {"engine": new.engine, "warnings": [*call.text.warnings, *filter(None, [new.warning])]}
     return facts
 
 
@@ -93,9 +92,12 @@ class Completion(ABC):
         return {**self._head, "object": kind, "choices": choices, "twinfer": describe_run(call)}
 
     def _count_usage(self, generations: Sequence[Generation]) -> Document:
-        prompt = sum(generation.prompt_length for generation in generations[:: self.request.n])
+        firsts = generations[:: self.request.n]
+        prompt = sum(generation.prompt_length for generation in firsts)
         answer = sum(generation.answer_length for generation in generations)
-        return {"prompt_tokens": prompt, "completion_tokens": answer, "total_tokens": prompt + answer}
+        counts = {"prompt_tokens": prompt, "completion_tokens": answer, "total_tokens": prompt + answer}
+        cached = sum(generation.latest.cached_tokens for generation in firsts if generation.latest)
+        return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
 
 
 class ChatCompletion(Completion):

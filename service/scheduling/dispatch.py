@@ -106,9 +106,7 @@ class Dispatch:
         return [run._replace(outputs=list(outputs)) for outputs in zip(*parts, strict=True)]
 
     def _make_request(self, calls: Sequence[Call]) -> Request:
-        queue = self._queue
-        deadline = time.monotonic() + max(self._server_timeout, DEFAULT_TIMEOUT)  # no caller's timeout kills a worker
-        return Request("run", deadline, queue.device, queue.model.source, (), calls, queue.fixed_streams or 1)
+        return make_request(self._queue, calls, self._server_timeout)
 
     def _record(self, outcomes: Outcomes) -> None:
         queue = self._queue
@@ -124,6 +122,11 @@ class Dispatch:
                 statistics.record_execution(call.rows if queue.model.options.max_batch_size else 1, run.seconds)
         if self._was_batched:
             statistics.record_execution(sum(call.rows for call in self._calls), queue.call_seconds)
+
+
+def make_request(queue: ModelQueue, calls: Sequence[Call], server_timeout: float) -> Request:
+    deadline = time.monotonic() + max(server_timeout, DEFAULT_TIMEOUT)  # no caller's timeout kills a worker
+    return Request("run", deadline, queue.device, queue.model.source, (), calls, queue.fixed_streams or 1)
 
 
 def _concatenate(calls: Sequence[QueuedCall]) -> list[np.ndarray]:

@@ -12,7 +12,6 @@ from twinfer.runtime.workers import (
     CrashError,
     DisposableWorkers,
     Request,
-    SequenceStep,
     ServingWorkers,
     wait_in_thread,
 )
@@ -43,8 +42,7 @@ class Precompiler:
         try:
             if queue.waiting and self._fits_budget(queue):
                 first = queue.waiting[0]
-                step = SequenceStep(1, start=True, end=True) if first.decode else None
-                trial = Call(first.inputs, first.deadline, step, decode=first.decode)
+                trial = Call(first.inputs, first.deadline, poll=first.poll)
                 first.forward_cancel(trial.cancel)
                 await wait_in_thread(self._run, queue, trial)
         except CrashError as error:

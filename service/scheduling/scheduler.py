@@ -17,7 +17,7 @@ from twinfer.runtime.workers import DisposableWorkers, Run, SequenceStep, Servin
 from twinfer.service.errors import BusyError
 from twinfer.service.models.model import Model
 from twinfer.service.scheduling.device_queues import DeviceQueues
-from twinfer.service.scheduling.dispatch import Dispatch
+from twinfer.service.scheduling.dispatch import Dispatch, make_request
 from twinfer.service.scheduling.model_queue import ModelQueue, QueuedCall
 from twinfer.service.scheduling.precompile import Precompiler
 from twinfer.service.settings import Settings
@@ -70,6 +70,29 @@ class Scheduler:
                 queue.waiting.remove(call)
             self._leave(device, queue)
 
+    async def poll(self, model: Model, target: DeviceId, call: QueuedCall) -> Run:
+        """Ask for a generation's next tokens. Once the model is compiled, a poll takes no stream: it only waits."""
+        _, queue = self._find_queue(model, target)
+        if not queue.warm:
+            return await self.run(model, target, call)
+
+        async def ask() -> None:
+            request = make_request(queue, [call], self._settings.timeout)
+            try:
+                (outcome,) = await self._serving.ask_async(request)
+            except Exception as error:
+                outcome = error
+            call.settle(outcome)
+
+        self._spawn(ask())  # a task of its own, as cancelling a request in flight would kill the worker
+        queue.last_dispatch = time.monotonic()
+        timer = asyncio.get_running_loop().call_later(call.deadline - time.monotonic(), _expire, call)
+        try:
+            return await call.answer
+        finally:
+            timer.cancel()
+            call.cancel()
+
     @contextlib.contextmanager
     def hold(self, model: Model, target: DeviceId) -> Iterator[None]:
         """Count as one of the model's callers between calls too, so that it is not unloaded if it is retired."""
@@ -80,14 +103,14 @@ class Scheduler:
         finally:
             self._leave(device, queue)
 
-    def free_sequence(self, model: Model, target: DeviceId, step: SequenceStep) -> asyncio.Task[None]:
+    def free_sequence(self, model: Model, target: DeviceId, step: SequenceStep) -> None:
         """Have the worker drop a sequence's state, without waiting for it. If that fails, the state expires."""
 
         async def free() -> None:
             with contextlib.suppress(TwinferError, OSError):
                 await wait_in_thread(self._serving.end_sequence, target, model.source, step)
 
-        return self._spawn(free())
+        self._spawn(free())
 
     async def warm(self, model: Model, predecessor: Model | None) -> None:
         """Compile it wherever its predecessor is in use. Raise if its own default device cannot run it."""

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,9 @@ from twinfer.runtime.devices import catalog
 from twinfer.runtime.devices.base import DeviceInfo, Executable, Outcome, State
 from twinfer.runtime.devices.context_pool import ContextPool
 from twinfer.runtime.errors import ModelError
-from twinfer.runtime.generation.decoding import DecodeStep
+from twinfer.runtime.generation.answers import Generation
+from twinfer.runtime.generation.engine import Engine
+from twinfer.runtime.generation.messages import NewTokens, Poll
 from twinfer.runtime.generation.ports import TextTask, has_recurrent_state
 from twinfer.runtime.graph import Graph
 from twinfer.runtime.pytorch.sources import require_torch
@@ -38,6 +41,7 @@ class Model:
         self.device = catalog.find(wanted).info
         self._contexts = ContextPool(self.device, catalog.find(wanted).compile(graph, wanted.precision))
         self._streams = threading.Semaphore(self._contexts.most_streams)
+        self._engine = Engine(partial(_use_context, self._contexts, self._streams))
         self.inputs, self.outputs = self._signature.inputs, self._signature.outputs
         self._folder: Path | None = None
         self._has_recurrent_state = has_recurrent_state(graph)
@@ -47,8 +51,9 @@ class Model:
     def __call__(self, inputs: Mapping[str, Any], state: State | None = None) -> dict[str, np.ndarray]:
         """Return the outputs by name. Pass one dict as `state` to successive calls of a model that has variables."""
         arrays = self._signature.arrange(self._signature.convert_inputs(inputs.items()))
-        outputs = self._run(lambda context: context.run(arrays, state))
-        return {spec.name: array for spec, array in zip(self.outputs, outputs, strict=True)}
+        outcome: Outcome = _use_context(self._contexts, self._streams, lambda context: context.run(arrays, state))
+        self.fallback_layers = outcome.fallback_layers
+        return {spec.name: array for spec, array in zip(self.outputs, outcome.outputs, strict=True)}
 
     def generate(
         self,
@@ -70,12 +75,20 @@ class Model:
         tokens = text.encode(prompt, "prompt").ids if isinstance(prompt, str) else text.encode_chat(prompt)
         sampling: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "seed": seed}
         answer = text.start(tokens, is_chat=not isinstance(prompt, str), max_tokens=max_tokens, stop=stop, **sampling)
-        state: State = {}
+        return self._stream(answer)
 
-        def run_step(step: DecodeStep) -> list[np.ndarray]:
-            return self._run(lambda context: step.run(context, state))
+    def _stream(self, answer: Generation) -> Iterator[str]:
+        def ask(poll: Poll) -> NewTokens:
+            new = self._engine.poll(poll)
+            self.fallback_layers = new.fallback_layers
+            if new.warning and poll.request:
+                warnings.warn(new.warning, stacklevel=4)
+            return new
 
-        return answer.stream(run_step)
+        try:
+            yield from answer.stream(ask)
+        finally:
+            self._engine.end(answer.id)
 
     @cached_property
     def _text(self) -> TextModel:
@@ -88,15 +101,16 @@ class Model:
             warnings.warn(warning, stacklevel=4)
         return text
 
-    def _run(self, work: Callable[[Executable], Outcome]) -> list[np.ndarray]:
-        with self._streams:
-            context = self._contexts.take(1)
-            try:
-                outcome = work(context)
-            finally:
-                self._contexts.give_back(context, 1)
-        self.fallback_layers = outcome.fallback_layers
-        return outcome.outputs
+
+def _use_context(
+    contexts: ContextPool, streams: threading.Semaphore, work: Callable[[Executable], Any], deadline: float = math.inf
+) -> Any:
+    with streams:
+        context = contexts.take(1)
+        try:
+            return work(context)
+        finally:
+            contexts.give_back(context, 1)
 
 
 def load(xml: PathLike, device: str = "CPU", *, weights: PathLike | None = None) -> Model:

@@ -15,12 +15,13 @@ from serving import adder, local_server, ok, place, refusal
 from text_models import BEGIN, CONTEXT, VECTORS, decoder, encoder, export, greedy, logits_after, reciter, reranker
 
 from twinfer.runtime.errors import DeviceError
-from twinfer.runtime.generation.decoding import DecodeStep
+from twinfer.runtime.generation.decoding import PlainDecoder
 from twinfer.runtime.workers import LocalTransport, SequenceStep, pools
 from twinfer.runtime.workers.sequences import SequenceStates
 from twinfer.service.cli import main
 
 HELLO = [{"role": "user", "content": "hi"}]
+UNCACHED = {"prompt_tokens_details": {"cached_tokens": 0}}
 GREEDY = {"model": "lm", "temperature": 0, "max_tokens": 8}
 
 
@@ -72,8 +73,13 @@ def states_of(client):
 
 
 def before_each_step(monkeypatch, action):
-    run = DecodeStep.run
-    monkeypatch.setattr(DecodeStep, "run", lambda step, *rest: (action(step), run(step, *rest))[1])
+    decode = PlainDecoder.decode
+
+    def watched(decoder, context, rows, deadline):
+        action(*rows)
+        return decode(decoder, context, rows, deadline)
+
+    monkeypatch.setattr(PlainDecoder, "decode", watched)
 
 
 def test_a_chat_is_the_same_whole_streamed_and_under_v3(client):
@@ -81,7 +87,7 @@ def test_a_chat_is_the_same_whole_streamed_and_under_v3(client):
     reply = ok(chat(client))
     assert reply["choices"][0]["message"] == {"role": "assistant", "content": answer}
     assert reply["choices"][0]["finish_reason"] == "length"
-    assert reply["usage"] == {"prompt_tokens": 8, "completion_tokens": 8, "total_tokens": 16}
+    assert reply["usage"] == {"prompt_tokens": 8, "completion_tokens": 8, "total_tokens": 16, **UNCACHED}
     assert reply["twinfer"] == {"device": "REF", "fallback_layers": 0, "engine": "stateful_calls", "warnings": []}
     *chunks, usage, done = events(chat(client, stream=True, stream_options={"include_usage": True}))
     assert chunks[0]["choices"][0]["delta"]["role"] == "assistant"
@@ -111,7 +117,7 @@ def test_each_prompt_gets_its_choices_and_a_seed_repeats_them(client):
     first, again = (ok(complete(client, ["x", "yz"], n=2, temperature=1, seed=5)) for _ in range(2))
     assert first["choices"] == again["choices"]
     assert len({choice["text"] for choice in first["choices"]}) == 4
-    assert first["usage"] == {"prompt_tokens": 5, "completion_tokens": 32, "total_tokens": 37}
+    assert first["usage"] == {"prompt_tokens": 5, "completion_tokens": 32, "total_tokens": 37, **UNCACHED}
     assert text_of(complete(client, logit_bias={ord("!"): 100})) == "!" * 8
 
 
@@ -176,7 +182,7 @@ def test_answers_that_outgrow_the_budget_together_wait_for_each_other(models, mo
     before_each_step(monkeypatch, lambda step: step.position or starts.append(len(step.tokens)))
     with local_server(models, ForwardingTransport) as client, ThreadPoolExecutor(4) as pool:
         ok(complete(client))
-        states_of(client)._most_bytes = 16 * 70
+        states_of(client).most_bytes = 8 * 70
         answers = pool.map(lambda prompt: text_of(complete(client, prompt, max_tokens=60)), "abcd")
         assert list(answers) == [greedy(prompt, 60) for prompt in "abcd"]
         assert max(starts) > 2, "no answer was computed again"
@@ -190,7 +196,8 @@ def test_an_answer_outlives_its_state_and_the_retirement_of_its_model(client, mo
     def interrupt(step):
         if step.position == 3 and not interrupted:
             interrupted.append(client.post("/v2/repository/models/lm/unload").status_code)
-            states_of(client).end(*next((key, SequenceStep(name)) for key, name in states_of(client)._running))
+            (loaded,) = client.core.serving.by_device["REF"]._transport._host._loaded.values()
+            loaded.engine.end(*loaded.engine._answers)
 
     before_each_step(monkeypatch, interrupt)
     assert text_of(complete(client)) == greedy("", 8)
@@ -202,7 +209,7 @@ def test_a_first_step_is_compiled_aside_while_another_model_is_in_use(client, mo
     before_each_step(monkeypatch, lambda step: positions.append(step.position))
     monkeypatch.setattr(client.core.scheduler, "_would_disturb", lambda device, queue: True)
     assert text_of(complete(client, max_tokens=2)) == greedy("", 2)
-    assert positions == [0, 0, 1]
+    assert positions.count(0) == 2
 
 
 def test_a_step_does_not_bring_back_a_sequence_that_was_ended_meanwhile():

@@ -63,7 +63,7 @@ class Body:
     def call(self, machine: Machine, inputs: Sequence[Held]) -> list[Held]:
         """Run the body. Sizes that are as declared stay compiled in, and any other becomes an argument."""
         shapes = tuple(
-            declared if fits(held.shape, declared) else _declare(either(outline(declared), held.shape))
+            declared if fits(held.shape, declared) else declare(either(outline(declared), held.shape))
             for declared, held in zip(self.shapes, inputs, strict=True)
         )
         if shapes not in self._variants:
@@ -138,7 +138,7 @@ def body_of(inputs: Sequence[Value], outputs: Sequence[Value]) -> Body:
     return Body(Graph(ports("in", inputs), ports("out", outputs)))
 
 
-def _declare(shape: Outline) -> DeclaredShape:
+def declare(shape: Outline) -> DeclaredShape:
     return None if shape is None else tuple(Extent() if dim is None else dim for dim in shape)
 
 

@@ -5,14 +5,18 @@ from __future__ import annotations
 import math
 import sys
 import weakref
+from collections.abc import Callable
+from dataclasses import field
 from typing import NamedTuple
+
+import numpy as np
 
 from twinfer.runtime.analysis.signature import shape_text
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import DeclaredShape, Extent
 from twinfer.runtime.machine import Machine, State
 from twinfer.runtime.op import Held, Op, Operand, common_type, op
-from twinfer.runtime.ops.control.bodies import Outline, fits, outline, zeros
+from twinfer.runtime.ops.control.bodies import Body, Outline, declare, fits, outline, zeros
 from twinfer.runtime.ops.samples import Sample, normal
 from twinfer.runtime.shapes import Shape, require
 from twinfer.runtime.traits import Trait
@@ -26,7 +30,7 @@ class _Variable(NamedTuple):
     latest: Held
     before: list[Held]
     """This holds the old value, if there was one, until the call that assigned is over."""
-    assigner: weakref.ref[Machine]
+    assigner: Callable[[], Machine | None]
     """The machine that last assigned the variable serves one call, so it tells that call from the next."""
 
     @property
@@ -35,6 +39,19 @@ class _Variable(NamedTuple):
         if self.latest.dtype is DType.string:
             return sum(map(sys.getsizeof, self.latest.array().flat))
         return math.prod(self.latest.shape) * self.latest.dtype.numpy.itemsize
+
+
+def wrap_value(value: Held) -> object:
+    """Return what a state keeps for a variable that was given this value outside any graph."""
+    return _Variable(value, [], lambda: None)
+
+
+def find_latest(state: State, variable_id: str) -> Held | None:
+    return state[variable_id].latest if variable_id in state else None
+
+
+def copy_variables(state: State) -> dict[str, np.ndarray]:
+    return {variable_id: np.array(variable.latest.array()) for variable_id, variable in state.items()}
 
 
 def list_held(state: State) -> list[Held]:
@@ -71,7 +88,7 @@ class ReadValue(Op):
     )
 
     @property
-    def _follows_input(self) -> bool:
+    def follows_input(self) -> bool:
         """Return whether the layer declares nothing of its variable, as in version 3."""
         return self.variable_type is None and self.variable_shape is None
 
@@ -83,7 +100,7 @@ class ReadValue(Op):
         if initial is None:
             return outline(self.variable_shape)
         if self.variable_shape is None:
-            return initial.shape if self._follows_input else None
+            return initial.shape if self.follows_input else None
         message = f"its input has the shape {list(initial.shape)}, not {shape_text(self.variable_shape)}"
         require(initial.rank == len(self.variable_shape), message)
         for size, dim in zip(initial.shape, self.variable_shape, strict=True):
@@ -92,7 +109,11 @@ class ReadValue(Op):
 
     def drive(self, machine: Machine, initial: Held | None = None) -> Held:
         dtype = self.dtypes(None if initial is None else initial.dtype)
-        declared = initial.shape if initial is not None and self._follows_input else self.variable_shape
+        declared = initial.shape if initial is not None and self.follows_input else self.variable_shape
+        return self.choose_value(machine, initial, dtype, declared)
+
+    def choose_value(self, machine: Machine, initial: Held | None, dtype: DType, declared: DeclaredShape) -> Held:
+        """Return what the variable holds, or else its initial value, after checking its type and shape."""
         stored = _read_variable(machine, self.variable_id)
         value = initial if stored is None else stored
         if value is None:
@@ -103,6 +124,32 @@ class ReadValue(Op):
             f"but holds {value.dtype} {list(value.shape)}",
         )
         return value
+
+
+@op()
+class DeferredReadValue(Op):
+    """It reads a variable, and runs the body on its inputs for the initial value only if the variable is unset."""
+
+    read: ReadValue = field(metadata={"xml": None})
+    body: Body = field(metadata={"xml": None})
+
+    traits = ReadValue.traits
+    foldable = False
+    is_private = True
+
+    def dtypes(self, *inputs: DType) -> DType:
+        return self.read.dtypes(self.body.result_type(0))
+
+    def shapes(self, *inputs: Operand | Held) -> Outline:
+        if not self.read.follows_input:
+            return outline(self.read.variable_shape)
+        return self.body.outlines([outline(x.shape) for x in inputs])[0]
+
+    def drive(self, machine: Machine, *inputs: Held) -> Held:
+        if _read_variable(machine, self.read.variable_id) is None:
+            return self.read.drive(machine, *self.body.call(machine, inputs))
+        declared = declare(self.shapes(*inputs)) if self.read.follows_input else self.read.variable_shape
+        return self.read.choose_value(machine, None, self.dtypes(), declared)
 
 
 @op(3, 6)

@@ -9,6 +9,7 @@ import pytest
 from text_models import ANY, TABLE, TEMPLATE, decoder, encoder, export, greedy, reciter, special
 
 import twinfer
+from twinfer.runtime.generation.decoding import PlainDecoder
 from twinfer.runtime.generation.ports import has_recurrent_state
 from twinfer.runtime.generation.tokenizer import Detokenizer, Tokenizer
 
@@ -129,7 +130,7 @@ def test_logits_that_are_not_numbers_give_no_token(tmp_path):
 def test_a_state_of_fixed_size_gets_its_prompt_whole(tmp_path):
     assert not has_recurrent_state(decoder())
     model = twinfer.load(export(tmp_path, decoder(state_shape=(1, ANY))) / "openvino_model.xml", "REF")
-    assert len(model._text.start([1] * 300, is_chat=False).next_step().tokens) == 300
+    assert PlainDecoder(model._text.decoding, "").count_chunk_tokens(128) > 300
 
 
 def test_the_text_libraries_are_imported_only_for_text():

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from twinfer.runtime.generation.engine import StopStrings
+from twinfer.runtime.generation.answers import StopStrings
 from twinfer.runtime.generation.sampling import Sampling
 
 CHANCES = np.array([0.1, 0.5, 0.15, 0.25, 0.0])

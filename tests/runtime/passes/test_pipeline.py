@@ -38,8 +38,16 @@ def twinfer(capsys, *arguments):
     ("capabilities", "precision", "names"),
     [
         (Capabilities(), None, "coerce decompress"),
-        (Capabilities(compiles=True, multiplies_bytes=True), "bf16", "coerce decompress round int8 fold"),
-        (Capabilities(compiles=True, prefers_wide_products=True), None, "coerce decompress fold merge"),
+        (
+            Capabilities(compiles=True, multiplies_bytes=True),
+            "bf16",
+            "coerce decompress round int8 fold defer attend page",
+        ),
+        (
+            Capabilities(compiles=True, prefers_wide_products=True),
+            None,
+            "coerce decompress fold defer merge attend page",
+        ),
     ],
 )
 def test_capabilities_choose_the_passes(capabilities, precision, names):

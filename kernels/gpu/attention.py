@@ -1,0 +1,235 @@
+"""The fused attention template.
+
+a work-group for each batch, tile of rows and split:
+    copy the tile's queries to local memory
+    for each span of keys that some row attends to:
+        each work item scores one key against every row, and the group finds each row's top score
+        each work item adds up one column of the weighted values, over its part of the span
+    add the parts up, and store the result, or a partial one for a second kernel to merge
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+from twinfer.kernels.attention import EMPTY, PAGE_TOKENS, Attention, Partial, PartialLayout, larger, weigh
+from twinfer.kernels.gpu.dialect import BARRIER, LAST, Dialect
+from twinfer.kernels.gpu.function import GpuFunction, finish_function
+from twinfer.kernels.gpu.general import GROUP, GeneralSchedule
+from twinfer.kernels.gpu.hardware import Hardware
+from twinfer.kernels.gpu.schedule import Grid, LaunchPlan, Schedule
+from twinfer.kernels.gpu.writer import Writer
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir import indices
+from twinfer.kernels.ir.evaluate import evaluate
+from twinfer.kernels.ir.expr import F32, Expr, symbol
+from twinfer.kernels.ir.kernel import Buffer, Kernel, Store
+from twinfer.kernels.ir.rewrite import substituter
+
+_SPLITS = symbol(LAST, 1)
+_PARTIALS = Buffer(LAST, F32)
+_SHORT_TILE, _TALL_TILE = 8, 16
+_FAN = GROUP // _TALL_TILE
+"""This many work items share the reduction of one row."""
+_STRIDE = GROUP + _FAN
+"""The rows of weights are padded, so that those work items reach different banks."""
+_LONGEST_UNSPLIT = 2 * GROUP
+_GROUPS_FOR_A_UNIT = 4
+
+
+class AttentionSchedule(Schedule):
+    """Short tiles hold the heads that share keys, for decoding. Tall ones reuse each key more, for a prompt."""
+
+    def __init__(self, kernel: Kernel, attention: Attention, hardware: Hardware, dialect: Dialect) -> None:
+        self._attention = attention
+        self._wanted_groups = hardware.compute_units * _GROUPS_FOR_A_UNIT
+        self._partials = PartialLayout(attention, _SPLITS)
+        heights = [attention.find_tile_rows(_SHORT_TILE)]
+        tall_bytes = 4 * _TALL_TILE * (attention.depth.extent.value + _STRIDE + 2 * _FAN)
+        if not hardware.emulated and attention.row.extent.high >= _TALL_TILE and tall_bytes <= hardware.local_bytes:
+            heights.append(_TALL_TILE)
+        self._variants = {
+            height: _AttentionWriter(Writer(hardware, dialect), self._partials, height).write(kernel)
+            for height in heights
+        }
+        self._merge = GeneralSchedule(self._partials.merge_splits(_PARTIALS), hardware, dialect, subgroups=False)
+        self.functions = [*self._variants.values(), *self._merge.functions]
+
+    def plan(self, sizes: dict[Expr, Any]) -> LaunchPlan:
+        counters = self._attention.batch, self._attention.row, self._attention.position
+        batches, rows, keys = (evaluate(counter.extent, sizes) for counter in counters)
+        height = max(self._variants) if rows >= 2 * _TALL_TILE else min(self._variants)
+        tiles = batches * -(-rows // height)
+        splits = 1 if keys <= _LONGEST_UNSPLIT else min(-(-keys // GROUP), -(-self._wanted_groups // tiles))
+        grid = Grid(self._variants[height], tiles * splits)
+        if splits == 1:
+            return LaunchPlan((grid,))
+        scratch_bytes = 4 * evaluate(self._partials.size, {**sizes, _SPLITS: splits})
+        return LaunchPlan((grid, *self._merge.plan(sizes).grids), splits, scratch_bytes)
+
+
+class _AttentionWriter:
+    def __init__(self, writer: Writer, partials: PartialLayout, height: int) -> None:
+        self.writer = writer
+        self.partials = partials
+        self.attention = attention = partials.attention
+        self.height = height
+        self.depth, self.width = attention.depth.extent.value, attention.column.extent.value
+        self.strip = min(max(1 << (self.width - 1).bit_length(), PAGE_TOKENS), GROUP)
+        """This many work items take neighbouring columns, and each such set takes this many keys of a span."""
+        self.strips = range(0, self.width, self.strip)
+        self.unroll = "#pragma unroll 1" if writer.hardware.emulated else "#pragma unroll"
+
+        for name, size in {"queries": self.depth, "weights": _STRIDE, "shares": _FAN, "statistics": 2}.items():
+            writer.line(f"__local float {name}[{height * size}] __attribute__((aligned(16)));")
+        self.item = writer.counter("item", "get_local_id(0)", GROUP)
+        self.tile = writer.new_counter((attention.row.extent + height - 1) // height)
+        self.split = writer.new_counter(_SPLITS)
+        writer.spread(writer.counter("unit", "get_group_id(0)", None), [attention.batch, self.tile, self.split])
+        self.rows = [substituter({attention.row: self._hold_row(n)}) for n in range(height)]
+
+    def write(self, kernel: Kernel) -> GpuFunction:
+        writer, attention = self.writer, self.attention
+        self._copy_queries()
+        tops = [writer.declare("float", writer(EMPTY.top), "top") for _ in self.rows]
+        totals = [writer.declare("float", "0", "total") for _ in self.rows]
+        sums = [[writer.declare("float", "0", "sum") for _ in self.strips] for _ in self.rows]
+        first = reduce(fn.minimum, [at(attention.first) for at in self.rows])
+        stop = writer.counter("stop", reduce(fn.maximum, [at(attention.stop) for at in self.rows]), None)
+        span = writer.new_counter(None)
+        spans = f"idx span = {writer(first // GROUP + self.split)}; span * {GROUP} < {writer(stop)}"
+        with writer.block(f"for ({spans}; span += {writer(_SPLITS)})"):
+            writer.bind(span, "span")
+            self._write_weights(self._write_scores(span), tops, totals, sums)
+            self._add_values(span, stop, sums)
+        self._write_results(tops, self._reduce_rows(Expr.__add__, totals), sums)
+        stored = {store.buffer.id for store in kernel.stores} | {LAST}
+        return finish_function("attention", writer, GROUP, [*kernel.buffers, _PARTIALS], stored)
+
+    def _hold_row(self, n: Expr | int) -> Expr:
+        """Repeat the last row past the edge, where results are dropped, so that loads need no mask."""
+        extent = self.attention.row.extent
+        return self.writer.counter("row", fn.minimum(self.tile * self.height + n, extent - 1), extent)
+
+    def _hold_key(self, position: Expr) -> Expr:
+        extent = self.attention.position.extent
+        return self.writer.counter("key", fn.minimum(position, extent - 1), extent)
+
+    def _copy_queries(self) -> None:
+        writer, attention = self.writer, self.attention
+        place = writer.new_counter(self.height * self.depth)
+        with writer.loop(place, writer(self.item), GROUP):
+            point = {attention.row: self._hold_row(place // self.depth), attention.depth: place % self.depth}
+            writer.line(f"queries[{writer(place)}] = {writer(substituter(point)(attention.query))};")
+        writer.line(BARRIER)
+
+    def _write_scores(self, span: Expr) -> list[str]:
+        writer, attention = self.writer, self.attention
+        wanted = span * GROUP + self.item
+        at_key = substituter({attention.position: self._hold_key(wanted)})
+        key = at_key(attention.key)
+        products = [writer.declare("float", "0", "product") for _ in self.rows]
+        writer.precompute([key])
+        writer.line(f"{self.unroll}{'' if writer.hardware.emulated else ' 32'}")
+        with writer.loop(attention.depth):
+            depth, element = writer(attention.depth), writer(key)
+            for n, product in enumerate(products):
+                writer.line(f"{product} = fma(queries[{n * self.depth} + {depth}], {element}, {product});")
+        scores = (
+            at_key(at(attention.mask_score(writer.opaque(F32, product))))
+            for at, product in zip(self.rows, products, strict=True)
+        )
+        return [writer(fn.where(wanted < attention.position.extent, score, EMPTY.top)) for score in scores]
+
+    def _write_weights(
+        self, scores: Sequence[str], tops: Sequence[str], totals: Sequence[str], sums: Sequence[Sequence[str]]
+    ) -> None:
+        """Put the span's weights in local memory, and scale what has been added up so far to the new top scores."""
+        writer = self.writer
+        for n, span_top in enumerate(self._reduce_rows(larger, scores)):
+            before, score, highest = (writer.opaque(F32, name) for name in (tops[n], scores[n], span_top))
+            after = larger(before, highest)
+            factor, weight = writer(weigh(before, after)), writer(weigh(score, after))
+            writer.line(f"weights[{n * _STRIDE} + {writer(self.item)}] = {weight};")
+            writer.line(f"{totals[n]} = fma({totals[n]}, {factor}, {weight});")
+            writer.line("".join(f"{total} *= {factor}; " for total in sums[n]) + f"{tops[n]} = {writer(after)};")
+        writer.line(BARRIER)
+
+    def _add_values(self, span: Expr, stop: Expr, sums: Sequence[Sequence[str]]) -> None:
+        writer, attention = self.writer, self.attention
+        pages = self.strip // PAGE_TOKENS
+        step, token = writer.new_counter(pages), writer.new_counter(PAGE_TOKENS)
+        page_count = (attention.position.extent + PAGE_TOKENS - 1) // PAGE_TOKENS
+        columns = [
+            writer.counter("column", fn.minimum(self.item % self.strip + left, self.width - 1), self.width)
+            for left in self.strips
+        ]
+        writer.line(self.unroll if self.height < _TALL_TILE else "#pragma unroll 1")
+        with writer.loop(step):
+            own_page = self.item // self.strip * pages + step
+            wanted = span * (GROUP // PAGE_TOKENS) + own_page
+            page = writer.counter("page", fn.minimum(wanted, page_count - 1), page_count)
+            position = page * PAGE_TOKENS + token
+            if not indices.is_multiple(attention.position.extent, PAGE_TOKENS):
+                position = fn.minimum(position, attention.position.extent - 1)
+            values = [
+                substituter({attention.position: position, attention.column: c})(attention.value) for c in columns
+            ]
+            writer.precompute(values)
+            writer.line(self.unroll)
+            with writer.loop(token):
+                elements = [writer(fn.where(wanted * PAGE_TOKENS + token < stop, value, 0.0)) for value in values]
+                place = writer(own_page * PAGE_TOKENS + token)
+                for n, row in enumerate(sums):
+                    for total, element in zip(row, elements, strict=True):
+                        writer.line(f"{total} = fma(weights[{n * _STRIDE} + {place}], {element}, {total});")
+        writer.line(BARRIER)
+
+    def _reduce_rows(self, combine: Callable[[Expr, Expr], Expr], values: Sequence[str]) -> list[str]:
+        """Combine each row's value over the whole group, in a fixed order. Every work item gets the results."""
+        writer, item = self.writer, self.writer(self.item)
+
+        def fold(places: Sequence[str]) -> str:
+            return writer(reduce(combine, [writer.opaque(F32, writer.declare("const float", x)) for x in places]))
+
+        for n, value in enumerate(values):
+            writer.line(f"weights[{n * _STRIDE} + {item}] = {value};")
+        writer.line(BARRIER)
+        with writer.block(f"if ({item} < {self.height * _FAN})"):
+            start = writer(self.item // _FAN * _STRIDE + self.item % _FAN)
+            writer.line(f"shares[{item}] = {fold([f'weights[{start} + {n}]' for n in range(0, GROUP, _FAN)])};")
+        writer.line(BARRIER)
+        return [fold([f"shares[{row * _FAN + n}]" for n in range(_FAN)]) for row in range(self.height)]
+
+    def _write_results(self, tops: Sequence[str], totals: Sequence[str], sums: Sequence[Sequence[str]]) -> None:
+        writer, attention, item = self.writer, self.attention, self.writer(self.item)
+        with writer.block(f"if ({item} == 0)"):
+            for n, (top, total) in enumerate(zip(tops, totals, strict=True)):
+                writer.line(f"statistics[{2 * n}] = {top}; statistics[{2 * n + 1}] = {total};")
+        for strip, left in enumerate(self.strips):
+            writer.line(BARRIER)
+            for n, row in enumerate(sums):
+                writer.line(f"weights[{n * _STRIDE} + {item}] = {row[strip]};")
+            writer.line(BARRIER)
+            place = writer.new_counter(self.height * self.strip)
+            with writer.loop(place, item, GROUP):
+                own_row, own_column = place // self.strip, place % self.strip
+                row, column = self.tile * self.height + own_row, own_column + left
+                with writer.block(f"if ({writer((row < attention.row.extent) & (column < self.width))})"):
+                    writer.bind(attention.row, writer(row))
+                    writer.bind(attention.column, writer(column))
+                    start, statistics = writer(own_row * _STRIDE + own_column), writer(own_row * 2)
+                    weighted = " + ".join(f"weights[{start} + {n}]" for n in range(0, GROUP, self.strip))
+                    texts = f"statistics[{statistics}]", f"statistics[{statistics} + 1]", weighted
+                    self._store(Partial(*(writer.opaque(F32, writer.declare("const float", x)) for x in texts)))
+
+    def _store(self, result: Partial) -> None:
+        writer, offsets = self.writer, self.partials.locate(self.split)
+        with writer.block(f"if ({writer(_SPLITS)} == 1)"):
+            writer.store(self.attention.finish(result).stores)
+        with writer.block("else"):
+            is_first = self.attention.column.eq(0)
+            stores = [Store(_PARTIALS, offset, value, is_first) for offset, value in zip(offsets, result, strict=True)]
+            writer.store([*stores[:2], Store(_PARTIALS, offsets.weighted, result.weighted)])

@@ -1,0 +1,101 @@
+"""Feeds a graph that the "page" pass has rewritten, and keeps its caches in a state as the model's own variables."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from twinfer.kernels.attention import PAGE_TOKENS
+from twinfer.kernels.backend import Backend
+from twinfer.runtime.executor.memory import Resident
+from twinfer.runtime.executor.pages import PageList, PagePool
+from twinfer.runtime.graph import Graph
+from twinfer.runtime.machine import State
+from twinfer.runtime.ops.attention.paged import PoolInput, TableInput
+from twinfer.runtime.ops.control.state import find_latest, wrap_value
+
+_TABLE_STEP = 16
+"""A table's width is a multiple of this, so that most steps have the same shapes as the one before."""
+
+
+class KvCache:
+    def __init__(self, graph: Graph, backend: Backend) -> None:
+        self.graph = graph
+        self.backend = backend
+        inputs = [port.value.node.op for port in graph.inputs]
+        (self._table,) = [op for op in inputs if isinstance(op, TableInput)]
+        self.layers = [op for op in inputs if isinstance(op, PoolInput)]
+        self.pool = PagePool(backend, self.layers)
+        self._variables = [
+            (variable_id, n, is_value)
+            for n, layer in enumerate(self.layers)
+            for variable_id, is_value in ((layer.key_id, False), (layer.value_id, True))
+        ]
+
+    def find_past(self, inputs: Sequence[np.ndarray], state: State) -> tuple[list[PageList], int] | None:
+        """Return the past of each of the call's rows and its number of new tokens, or None if pages cannot serve it.
+
+        They cannot if the variables were set in some other way, if a beam index is out of range, or if nothing is new.
+        """
+        count, tokens = inputs[self._table.tokens_input].shape[:2]
+        held = [find_latest(state, variable_id) for variable_id, _, _ in self._variables]
+        first = held[0]
+        if all(value is None for value in held):
+            rows = [PageList()] * count
+        elif isinstance(first, _PagedTensor) and first.cache is self:
+            rows = first.rows
+            places = ((x.layer, x.is_value) if isinstance(x, _PagedTensor) and x.rows is rows else None for x in held)
+            if any(place != variable[1:] for place, variable in zip(places, self._variables, strict=True)):
+                return None
+        else:
+            return None
+        if self._table.beam_input is not None:
+            beam = inputs[self._table.beam_input]
+            if beam.ndim != 1 or not all(0 <= n < len(rows) for n in beam.tolist()):
+                return None
+            rows = [rows[n] for n in beam.tolist()]
+        return (rows, tokens) if count and tokens and len(rows) == count else None
+
+    def list_inputs(self, rows: Sequence[PageList], tokens: int) -> list[Any]:
+        """Return the inputs that the pass added, for rows whose last tokens are new."""
+        table = np.zeros((len(rows), -(-max(len(row.numbers) for row in rows) // _TABLE_STEP) * _TABLE_STEP), np.int64)
+        for line, row in zip(table, rows, strict=True):
+            line[: len(row.numbers)] = row.numbers
+        lengths = np.array([row.length - tokens for row in rows], np.int64)
+        pages, places = np.divmod(lengths[:, None] + np.arange(tokens), PAGE_TOKENS)
+        slots = table[np.arange(len(rows))[:, None], pages] * PAGE_TOKENS + places
+        return [table, slots, lengths, np.array(lengths[0]), *self.pool.tensors]
+
+    def store(self, rows: list[PageList], state: State) -> None:
+        for variable_id, layer, is_value in self._variables:
+            state[variable_id] = wrap_value(_PagedTensor(self, rows, layer, is_value))
+
+
+class _PagedTensor(Resident):
+    """It is a variable's value, [rows, heads, tokens, width], which is put together only if somebody asks for it."""
+
+    def __init__(self, cache: KvCache, rows: list[PageList], layer: int, is_value: bool) -> None:
+        pool = cache.layers[layer]
+        width = pool.format.value_width if is_value else pool.format.key_width
+        shape = len(rows), pool.format.heads, rows[0].length, width
+        super().__init__(cache.backend, cache.backend.loading_stream, pool.variable_type, shape)
+        self.cache, self.rows, self.layer, self.is_value = cache, rows, layer, is_value
+
+    def __deepcopy__(self, memo: object) -> _PagedTensor:
+        return self
+
+    def array(self) -> np.ndarray:
+        if self._values is None:
+            self._values = self.dtype.cast(np.stack([self._gather(row) for row in self.rows]))
+        return self._values
+
+    def _gather(self, row: PageList) -> np.ndarray:
+        _, heads, length, width = self.shape
+        pages = self.cache.pool.download(self.layer, row)
+        if self.is_value:
+            tokens = pages[..., -PAGE_TOKENS * width :].reshape(-1, heads, PAGE_TOKENS, width)
+        else:
+            tokens = pages[..., : PAGE_TOKENS * width].reshape(-1, heads, width, PAGE_TOKENS).swapaxes(2, 3)
+        return tokens.swapaxes(0, 1).reshape(heads, -1, width)[:, :length]

@@ -1,0 +1,122 @@
+"""Decodes many sequences in one call, over a paged KV cache. A step's shapes do not follow their lengths."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from twinfer.kernels.attention import PAGE_TOKENS
+from twinfer.runtime.deadline import WatchedDeadline
+from twinfer.runtime.devices.base import Executable
+from twinfer.runtime.errors import InputError, UnsupportedError
+from twinfer.runtime.executor.context import ExecutionContext, translate_errors
+from twinfer.runtime.executor.pages import PageList, count_pages
+from twinfer.runtime.executor.program import KernelTime
+from twinfer.runtime.generation.decoding import PAGED, Decoded, Decoder, DecoderSettings, PlainDecoder, Row
+from twinfer.runtime.generation.prefixes import PrefixCache
+from twinfer.runtime.passes.decoding import split_for_decoding
+
+_MOST_ROWS = 64
+_MASK_ROWS = 128
+"""The model's masks are read for this many positions at a time."""
+_MASKED = -1e4
+"""A key whose mask is no higher than this is not attended to."""
+
+
+def open_decoder(context: Executable, settings: DecoderSettings, deadline: float | None = None) -> Decoder:
+    """Return the quickest decoder that is right for the model on this device."""
+    if (native := context.native_context) is None:
+        return PlainDecoder(settings, "")
+    try:
+        with WatchedDeadline(deadline), translate_errors():
+            return PagedDecoder(native, settings)
+    except (UnsupportedError, InputError) as error:
+        return PlainDecoder(settings, f"answers take one plain call a token, with no batching: {error}")
+
+
+class PagedDecoder(Decoder):
+    name = PAGED
+
+    def __init__(self, context: ExecutionContext, settings: DecoderSettings) -> None:
+        """Raise an UnsupportedError that says why, if the model is not one that this serves."""
+        if (cache := context.model.cache) is None:
+            raise UnsupportedError("the model has no KV cache that feeds ScaledDotProductAttention in the usual way")
+        ports, graph = settings.ports, cache.graph
+        assert ports.token_output is not None
+        if len(graph.outputs) > ports.output_count:
+            raise UnsupportedError("its activations are quantised")
+        inputs = {role: port.value for role, port in zip(ports.inputs, graph.inputs, strict=False)}
+        roles = inputs["input_ids"], inputs.get("attention_mask"), inputs.get("position_ids")
+        self._graphs = split_for_decoding(graph, graph.outputs[ports.token_output].value, *roles)
+        self._cache = cache
+        self._settings = settings
+        self._prefixes = PrefixCache()
+        self._first_keys = np.empty((len(self._graphs.masks.outputs), 0), np.int64)
+        """For each mask and each position so far, this is the first key that it attends to."""
+        self.most_rows = min(ports.find_bounds("input_ids", 0).high or _MOST_ROWS, _MOST_ROWS)
+        self._read_masks(context)
+        self._run(context, [Row(None, 0, [0])], None)  # it refuses a model whose shapes are not those of a cache
+
+    def decode(self, context: Executable, rows: Sequence[Row], deadline: float | None) -> Decoded:
+        assert context.native_context is not None
+        with WatchedDeadline(deadline), translate_errors():
+            return self._run(context.native_context, rows, None)
+
+    def profile(self, context: Executable, rows: Sequence[Row]) -> list[Any]:
+        assert context.native_context is not None
+        times: list[KernelTime] = []
+        with translate_errors():
+            self._run(context.native_context, rows, times)
+        return times
+
+    def count_chunk_tokens(self, wanted: int) -> int:
+        return min(self._settings.ports.find_bounds("input_ids", 1).high or wanted, wanted)
+
+    def count_bytes(self, cache: PageList | None, length: int) -> int:
+        return count_pages(length) * self._cache.pool.page_bytes
+
+    def find_prefix(self, tokens: Sequence[int]) -> tuple[PageList, int]:
+        pages = self._prefixes.find(tokens[:-1])
+        return PageList.of(pages, len(pages) * PAGE_TOKENS), len(pages) * PAGE_TOKENS
+
+    def keep_prefix(self, tokens: Sequence[int], cache: PageList) -> None:
+        self._prefixes.keep(tokens[: cache.length], cache.pages)
+
+    def limit_prefixes(self, most_bytes: float) -> int:
+        page_bytes = self._cache.pool.page_bytes
+        return self._prefixes.limit(most_bytes / page_bytes) * page_bytes
+
+    def _run(self, context: ExecutionContext, rows: Sequence[Row], times: list[KernelTime] | None) -> Decoded:
+        ids = np.array([row.tokens for row in rows])
+        positions = np.array([row.position for row in rows])[:, None] + np.arange(ids.shape[1])
+        while positions.max() >= self._first_keys.shape[1]:
+            self._read_masks(context)
+        inputs = self._settings.ports.make_inputs(ids, np.ones_like(ids), positions=positions)
+        pasts = [row.cache or PageList() for row in rows]
+        with self._cache.pool.extend(pasts, ids.shape[1], context.stream) as caches:
+            inputs += [*self._cache.list_inputs(caches, ids.shape[1]), self._first_keys[:, positions]]
+            (logits,), fallback_layers = context.run_graph(self._graphs.step, inputs, None, times)
+        return Decoded(logits[:, -1], caches, fallback_layers)
+
+    def _read_masks(self, context: ExecutionContext) -> None:
+        """Have the model make its masks for some further positions, and keep the window that each one attends to."""
+        start = self._first_keys.shape[1]
+        count = max(min(self.count_chunk_tokens(_MASK_ROWS), self._settings.context - start), 1)
+        inputs = self._settings.ports.make_inputs(np.zeros((1, count), np.int64), np.ones((1, start + count), np.int64))
+        unread = PageList((), start + count, np.zeros(count_pages(start + count), np.int64))
+        masks, _ = context.run_graph(self._graphs.masks, [*inputs, *self._cache.list_inputs([unread], count)])
+        self._first_keys = np.hstack([self._first_keys, [_find_first_keys(mask, start, count) for mask in masks]])
+
+
+def _find_first_keys(mask: np.ndarray, start: int, count: int) -> np.ndarray:
+    """Return where each query's window begins. Raise UnsupportedError if the mask is more than causal windows."""
+    keys, own = np.arange(start + count), np.arange(start, start + count)[:, None]
+    if mask.shape[-1:] == keys.shape and mask.size == count * len(keys):
+        mask = mask.reshape(count, -1)
+        is_open, is_shut = (mask, ~mask) if mask.dtype == bool else (mask == 0, mask <= _MASKED)
+        first = is_open.argmax(1)
+        if np.where((keys >= first[:, None]) & (keys <= own), is_open, is_shut).all() and is_open.any(1).all():
+            return first
+    raise UnsupportedError(f"from position {start} on, an attention mask of the model is more than a causal window")

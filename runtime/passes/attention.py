@@ -1,0 +1,24 @@
+"""Chooses the attention layers that run as one fused kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from twinfer.runtime.graph import Graph, Node, Value
+from twinfer.runtime.ops.attention.fused import FusedAttention
+from twinfer.runtime.ops.attention.scaled_dot_product import ScaledDotProductAttention
+
+
+def fuse_attention(graph: Graph) -> Graph:
+    """Fuse the attention of a graph with variables, whose few queries read many keys.
+
+    Elsewhere it stays two GEMMs, which can use a device's matrix units.
+    """
+
+    def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
+        if type(node.op) is not ScaledDotProductAttention:
+            return None
+        return replace(node, op=FusedAttention(version=node.op.version, causal=node.op.causal), inputs=inputs).outputs
+
+    return graph.rewritten(rule) if graph.sinks else graph
