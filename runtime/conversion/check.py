@@ -27,6 +27,9 @@ INVALID = "invalid"
 
 _NUDGED_RUNS = 4
 _ROUNDING_MARGIN = 4
+_FEW_VALUES = 64
+_RERUNS_OF_FEW = 12
+"""A few random values may well come out the same twice."""
 
 
 class RandomModelError(TwinferError):
@@ -116,7 +119,8 @@ def check_conversion(
     if not mismatches:
         return None
     failure = ConversionFailure(source, inputs, expected, WRONG, None, converted, actual, mismatches)
-    if not failure.is_mended_in(source.worker.call(tasks.run_source, source.path, inputs)):
+    reruns = 1 if min(expected[n].size for n in mismatches) > _FEW_VALUES else _RERUNS_OF_FEW
+    if not all(failure.is_mended_in(source.worker.call(tasks.run_source, source.path, inputs)) for _ in range(reruns)):
         raise RandomModelError(f"{source.framework.name} gives other outputs on each run, as random operators do")
     return failure
 

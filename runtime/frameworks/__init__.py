@@ -46,6 +46,14 @@ FRAMEWORKS = {"TORCH": TORCH, "ORT": ONNX}
 """The keys are the families of their devices."""
 
 
+def name_framework(extra: str) -> Framework:
+    """Return the framework that goes by this name, which is that of its extra."""
+    for framework in FRAMEWORKS.values():
+        if framework.extra == extra.lower():
+            return framework
+    raise InputError(f"there is no framework {extra!r}; there are torch and onnx")
+
+
 def find_framework(path: str | os.PathLike[str]) -> Framework | None:
     """Return the framework whose files are named like this one."""
     return next((found for found in FRAMEWORKS.values() if found.suffix == Path(path).suffix.lower()), None)

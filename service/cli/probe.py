@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from rich.text import Text
 from typer import Argument, Exit, Option
@@ -36,6 +36,14 @@ def probe(
     device: Annotated[str, Argument(help="A device id, such as GPU or OV:CPU.")],
     ops: Annotated[list[str] | None, Option("--op", help="Only these ops. Repeat it, or use commas.")] = None,
     types: Annotated[list[str] | None, Option("--type", help="Only these element types, such as i64.")] = None,
+    source: Annotated[
+        str | None,
+        Option(
+            "--from",
+            metavar="torch|onnx",
+            help="Probe the converter that brings this framework's models to the device.",
+        ),
+    ] = None,
     random: Annotated[
         int | None, Option(min=0, help="How many random graphs.", show_default="100, or 0 with --op or --type")
     ] = None,
@@ -52,6 +60,9 @@ def probe(
 ) -> None:
     """Run every op's samples, and random graphs, on a device. Exits 1 if any is wrong or crashes."""
     from twinfer.runtime import probe as probing
+    from twinfer.runtime.conversion.probe import probe_converter
+    from twinfer.runtime.devices.catalog import DeviceId
+    from twinfer.runtime.frameworks import name_framework
     from twinfer.service.cli.files import new_folder
 
     folder = new_folder(output, "probe")
@@ -60,9 +71,11 @@ def probe(
     add_environments(environments)
     with terminal.progress_bar("starting") as progress, disposable_workers(ray) as workers:
         seconds = math.inf if budget is None else budget
-        report = probing.sharded_probe(
-            device, selection, workers, folder, budget=seconds, timeout=timeout, progress=progress
-        )
+        limits: dict[str, Any] = {"budget": seconds, "timeout": timeout, "progress": progress}
+        if source:
+            report = probe_converter(name_framework(source), DeviceId.parse(device), selection, folder, **limits)
+        else:
+            report = probing.sharded_probe(device, selection, workers, folder, **limits)
     _print_grid(report)
     _print_false_alarms(report)
     _print_findings(report, folder)
