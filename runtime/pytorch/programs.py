@@ -21,6 +21,7 @@ from twinfer.runtime.errors import InputError, ModelError
 from twinfer.runtime.graph import Graph
 from twinfer.runtime.ir.writer import write_model
 from twinfer.runtime.pytorch.builder import Tensor
+from twinfer.runtime.pytorch.containers import register_stand_ins
 from twinfer.runtime.pytorch.interpreter import Interpreter, Translation
 from twinfer.runtime.pytorch.sizes import SYMBOLIC, is_fixed
 from twinfer.runtime.pytorch.sources import MissingOperatorError, Source
@@ -33,6 +34,7 @@ def load_program(path: str | os.PathLike[str]) -> ExportedProgram:
     """Load what `torch.export.save` wrote. That can run code, so the file must be trusted."""
     with Path(path).open("rb") as file:
         try:
+            register_stand_ins(file)
             return torch.export.load(file)
         except Exception as error:
             cause = _summarise(error)
