@@ -49,7 +49,7 @@ def diff(
     if html:
         from twinfer.service.console.snapshot import write_diff
 
-        write_diff(html, flags.xml.name, report)
+        write_diff(html, flags.xml, report)
     raise Exit(_ENDINGS[report.verdict][0])
 
 

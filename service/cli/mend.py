@@ -26,6 +26,7 @@ def mend(
     budget: Annotated[float, Option(min=0, help="Seconds for the search, after which the best so far is used.")] = 900,
     timeout: options.Timeout = options.TIMEOUT,
     as_json: options.Json = False,
+    html: options.Html = None,
 ) -> None:
     """Keep a few layers in f32, so that a model survives f16 or bf16. Exits 0 if the written model matches."""
     from twinfer.runtime import mend as mending
@@ -38,6 +39,10 @@ def mend(
         terminal.print_json(json_safe(asdict(result)))
     else:
         _print(result)
+    if html:
+        from twinfer.service.console.snapshot import write_mend
+
+        write_mend(html, flags.xml, result)
     raise Exit(0 if result.output else terminal.NO_RESULT if result.outcome == "error" else terminal.FAULT_FOUND)
 
 

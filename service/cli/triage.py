@@ -56,7 +56,7 @@ def triage(
     if html:
         from twinfer.service.console.snapshot import write_triage
 
-        write_triage(html, flags.xml.name, work.model.graph, result, folder)
+        write_triage(html, flags.xml, work.model.graph, result, folder)
     if result.faults or result.outlier in ("baseline", "expected"):
         raise Exit(terminal.FAULT_FOUND)
     raise Exit(0 if result.complete else terminal.NO_RESULT)

@@ -3,6 +3,7 @@
 import base64
 import itertools
 import json
+import os
 import re
 import secrets
 import shutil
@@ -15,8 +16,10 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from twinfer.runtime.diff import DiffReport
+from twinfer.runtime.diff.report import json_safe
 from twinfer.runtime.diff.views import WORST, slice_through
 from twinfer.runtime.graph import Graph
+from twinfer.runtime.mend import MendResult
 from twinfer.runtime.probe import ProbeReport
 from twinfer.runtime.triage import Fault, TriageResult
 from twinfer.service.console import assets
@@ -29,11 +32,20 @@ _ID = "saved"
 _PAIRS_SHOWN = 12
 _PAGES_SHOWN = 4
 _LARGEST_ZIP = 16 << 20
+_NAMELESS = re.compile(r"(openvino_)?model|[0-9]+|(fp|int)[0-9]+(-int[0-9]+)?|onnx", re.IGNORECASE)
+"""Exporters and model stores give these names to the files and the folders of any model."""
 
 
-def write_diff(path: Path, model: str, report: DiffReport) -> None:
+def _name_model(model: Path) -> str:
+    """Return the name of a model's file or folder or, if any model might have that, of the nearest folder above."""
+    model = Path(os.path.abspath(model))
+    names = [model.name if model.is_dir() else model.stem, *(folder.name for folder in model.parents)]
+    return next((name for name in names if name and not _NAMELESS.fullmatch(name)), names[0])
+
+
+def write_diff(path: Path, model: Path, report: DiffReport) -> None:
     devices = ", ".join(result.device for result in report.results if result.device != report.baseline)
-    page = _Page(kind="diff", model_name=model, device=devices, verdict=report.verdict)
+    page = _Page(kind="diff", model_name=_name_model(model), device=devices, verdict=report.verdict)
     with tempfile.TemporaryDirectory(prefix="twinfer-") as folder:
         store(Path(folder), report, None)
         stored = StoredDiff(Path(folder))
@@ -54,19 +66,29 @@ def _add_output(
         return
     page.add("/diff/histogram", stored.histogram(**which), **which)
     places: list[Any] = [*(worst or [(0,) * len(shape)]), [WORST] * len(shape)]
-    for text in dict.fromkeys(slice_through(shape, place) for place in places):
+    slices = list(dict.fromkeys(slice_through(shape, place) for place in places))
+    for text in slices:
         page.add("/diff/heatmap", stored.heat_map(**which, text=text), **which, slice=text)
-    for mismatched, pairs in itertools.product({False, bool(worst)}, {False, is_pairable(output)}):
-        for start in range(0, _PAGES_SHOWN * PAGE, PAGE):
-            asked: dict[str, Any] = which | {"start": start, "mismatched": mismatched, "pairs": pairs}
-            page.add("/diff/values", stored.values(**asked), **asked)
+    choices = itertools.product([*slices, None], {False, bool(worst)}, {False, is_pairable(output)})
+    for part, mismatched, pairs in choices:
+        asked: dict[str, Any] = which | {"slice": part, "mismatched": mismatched, "pairs": pairs}
+        found = stored.values(**asked, count=_PAGES_SHOWN * PAGE)
+        for start in range(0, len(found.rows) or 1, PAGE):
+            shown = found.model_copy(update={"start": start, "rows": found.rows[start : start + PAGE]})
+            page.add("/diff/values", shown, **asked, start=start)
 
 
-def write_triage(path: Path, model: str, graph: Graph, result: TriageResult, bundle: Path) -> None:
-    page = _Page(kind="triage", model_name=model, device=result.device, result=result)
+def write_triage(path: Path, model: Path, graph: Graph, result: TriageResult, bundle: Path) -> None:
+    page = _Page(kind="triage", model_name=_name_model(model), device=result.device, result=result)
     page.add("/graph", draw_faults(graph, result.faults))
     page.add_bundle(bundle, result.faults)
     page.write(path, plots=bool(result.depth))
+
+
+def write_mend(path: Path, model: Path, result: MendResult) -> None:
+    page = _Page(kind="mend", model_name=_name_model(model), device=result.device)
+    page.add("/mend", json_safe(asdict(result)))
+    page.write(path, plots=False)
 
 
 def write_probe(path: Path, report: ProbeReport, folder: Path) -> None:

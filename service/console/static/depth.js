@@ -33,7 +33,13 @@ function lines(points, blamed) {
   const fault = colour("fault");
   return {
     data: [
-      { ...at(points), mode: "lines", line: { color: colour("muted"), width: 1 }, hoverinfo: "skip", showlegend: false },
+      {
+        ...at(points),
+        mode: "lines",
+        line: { color: colour("muted"), width: 1 },
+        hoverinfo: "skip",
+        showlegend: false,
+      },
       marks("within tolerance", (point) => point.match && !isBlamed(point), { color: colour("accent"), size: 7 }),
       marks("mismatched", (point) => !point.match && !isBlamed(point), { color: fault, size: 7, symbol: "square" }),
       marks("at fault", isBlamed, { color: fault, size: 15, symbol: "x", line: { color: colour("text"), width: 1 } }),

@@ -1,24 +1,14 @@
 // The verdict, then devices by outputs, then one output in detail.
 
-import { get, isSaved, jobPath, send } from "./api.js";
-import { fill, go, h } from "./dom.js";
-import { count, duration, figure, list, plural, shape } from "./format.js";
-import { heatMap } from "./heat-map.js";
-import { histogram } from "./histogram.js";
-import { values } from "./values.js";
-import { action, badge, card, empty, facts, notices, table, verdict } from "./widgets.js";
-
-const FIGURES = {
-  relative_error: "relative error",
-  healthy_error: "from honest rounding",
-  cosine: "cosine",
-  top1_agreement: "top-1 agreement",
-  top5_agreement: "top-5 agreement",
-  kl_divergence: "KL divergence",
-  max_abs_error: "max absolute error",
-  max_rel_error: "max relative error",
-  relative_l2: "relative L2",
-};
+import { answers } from "./answers.js";
+import { get, jobPath } from "./api.js";
+import { fill, h } from "./dom.js";
+import { count, duration, figure, list, options, plural, shape } from "./format.js";
+import { followUp } from "./job-actions.js";
+import { outputDetail } from "./output-detail.js";
+import { sequence } from "./sequence.js";
+import { generatedInputs } from "./tensor-inputs.js";
+import { badge, card, notices, table, verdict } from "./widgets.js";
 
 export async function diffResult(job) {
   const path = `${jobPath(job.id)}/diff`;
@@ -40,7 +30,10 @@ export async function diffResult(job) {
   const view = [
     banner(job, diff),
     notices(diff.warnings),
-    card("Devices and outputs", matrix(diff, cell), generated(diff), extent(diff)),
+    diff.prompt && answers(diff),
+    diff.steps > 1 && sequence(diff),
+    card("Devices and outputs", matrix(diff, cell), generatedInputs(diff.generated)),
+    diff.swept?.length > 0 && sweep(diff),
     detail,
   ];
   (cells.find((button) => button.matches(".bad")) ?? cells[0])?.click();
@@ -48,6 +41,8 @@ export async function diffResult(job) {
 }
 
 const differs = (result) => result.comparisons.some((comparison) => !comparison.match);
+
+const isNarrow = ({ precision }) => ["f16", "bf16"].includes(precision);
 
 function parting({ device, first_mismatch_step: step, variable }) {
   const cause = variable ? `, and the variable ${variable.id} at step ${variable.step}` : "";
@@ -66,29 +61,30 @@ function banner(job, { verdict: word, baseline, results, steps }) {
     silent.length && `${names(silent)} gave no result.`,
     right.length && `${names(right)} ${right.length > 1 ? "agree" : "agrees"} with ${against}.`,
   ];
-  const title = { match: "Match", mismatch: "Mismatch", error: "No result" }[word];
-  const element = verdict(word, title, h("p", sentences.filter(Boolean).join(" ") || "Only the baseline was run."));
-  const triage = ({ device }) =>
-    action(
-      `Triage ${device}`,
-      async () => go("jobs", (await send("POST", `${jobPath(job.id)}/triage`, { device })).id),
-      "primary",
-    );
-  if (!isSaved) element.append(h("div.row", [...wrong, ...silent].map(triage)));
-  return element;
+  // Either side of a mismatch may be the wrong one, unless that side is the reference or is no device.
+  const isSuspect = wrong.length > 0 && !/^(ref|expected|ort:.*|torch:.*)$/i.test(baseline);
+  const suspects = [...[...wrong, ...silent].map(({ device }) => device), ...(isSuspect ? [baseline] : [])];
+  return verdict(
+    word,
+    { match: "Match", mismatch: "Mismatch", error: "No result" }[word],
+    h("p", sentences.filter(Boolean).join(" ") || "Only the baseline was run."),
+    suspects.map((device) => followUp(job, "triage", device, "primary")),
+    wrong.filter(isNarrow).map(({ device }) => followUp(job, "mend", device)),
+  );
 }
 
 function matrix({ outputs, results, steps }, cell) {
   const header = (output) => [h("span.name", output.name), h("small", `${output.datatype} ${shape(output.shape)}`)];
   function row(result) {
     const device = h(
-      "th.whole",
+      "th",
       { scope: "row" },
-      result.device,
+      h("span.whole", result.device === "expected" ? "Expected outputs" : result.device),
       result.emulated && badge("emulated"),
       result.precision && result.precision !== "f32" && badge(result.precision),
       steps > 1 && result.status === "ok" && badge(`step ${result.step}`),
-      result.seconds != null && h("small", duration(result.seconds)),
+      Object.entries(result.options ?? {}).map((pair) => h("small", options(Object.fromEntries([pair])))),
+      h("small", [result.seconds != null && duration(result.seconds), repeats(result)].filter(Boolean).join(" · ")),
     );
     if (result.comparisons.length) return [device, ...result.comparisons.map((c, n) => cell(result, c, n))];
     const text = result.error ? [badge(result.status), h("pre", result.error)] : outputs.length ? "baseline" : "ran";
@@ -97,45 +93,44 @@ function matrix({ outputs, results, steps }, cell) {
   return table(["Device", ...(outputs.length ? outputs.map(header) : [""])], results.map(row), "matrix");
 }
 
-function cellText({ match, mismatched, total, disagreement, max_abs_error: error }) {
-  if (match) return [h("strong", "✓ match"), h("small", error ? `within ${figure(error)}` : "exact")];
-  return [h("strong", "✕ mismatch"), h("small", disagreement ?? `${count(mismatched)} of ${count(total)}`)];
-}
+const repeats = ({ repeats: runs, mismatched_repeats: wrong }) =>
+  runs > 1 && (wrong ? `wrong on ${count(wrong)} of ${count(runs)} runs` : `right on all ${count(runs)} runs`);
 
-function generated(diff) {
-  const inputs = Object.entries(diff.generated).map(([name, sizes]) => `${name} ${shape(sizes)}`);
-  return inputs.length > 0 && h("p.muted", `Generated ${inputs.length > 1 ? "inputs" : "input"}: ${inputs.join(", ")}`);
-}
-
-function extent({ steps, swept }) {
-  const sentences = [
-    steps > 1 && `${steps} steps, counted from 0, shared one state.`,
-    swept?.length && `The sweep tried ${plural(swept.length, "set")} of inputs.`,
-  ].filter(Boolean);
-  return sentences.length > 0 && h("p.muted", sentences.join(" "));
-}
-
-function outputDetail(path, diff, { device, step }, comparison, output) {
-  const title = `${output.name} on ${device}${diff.steps > 1 ? ` at step ${step}` : ""}`;
-  if (comparison.disagreement) {
-    return card(title, empty("No elements can be compared", `It has ${comparison.disagreement}.`));
-  }
-  if (!comparison.total) return card(title, empty("The output is empty", `Its shape is ${shape(output.shape)}.`));
-  const pair = { path, query: { device, output: output.name }, output, comparison };
+function cellText({
+  match,
+  mismatched,
+  total,
+  disagreement,
+  max_abs_error: most,
+  relative_error: error,
+  healthy_error: healthy,
+}) {
+  const extent = match
+    ? most
+      ? `within ${figure(most)}`
+      : "exact"
+    : (disagreement ?? `${count(mismatched)} of ${count(total)}`);
   return [
-    card(
-      title,
-      facts({
-        mismatched: `${count(comparison.mismatched)} of ${plural(comparison.total, "element")}`,
-        where: comparison.where ?? null,
-        ...Object.fromEntries(
-          Object.entries(FIGURES).map(([key, label]) => [label, comparison[key] == null ? null : figure(comparison[key])]),
-        ),
-        "NaN on one side": comparison.nan_mismatched ? count(comparison.nan_mismatched) : null,
-        tolerance: comparison.tolerance,
-      }),
-    ),
-    h("div.columns.even", card("Values", values(pair, diff.baseline)), card("Error map", heatMap(pair))),
-    card("Error histogram", histogram(pair)),
+    h("strong", match ? "✓ match" : "✕ mismatch"),
+    h("small", extent),
+    healthy != null && error != null && h("small", `error ${figure(error)}, healthy ${figure(healthy)}`),
   ];
+}
+
+/** A sweep stops at the first inputs that fail, so all but the last matched. */
+function sweep({ swept, verdict: word }) {
+  function row({ shapes, padding }, n) {
+    const inputs = Object.entries(shapes).map(([name, sizes]) => `${name} ${shape(sizes)}`);
+    const outcome = n === swept.length - 1 ? word : "match";
+    const isShown = n === (word === "match" ? 0 : swept.length - 1);
+    return [
+      inputs.join(", ") || "as given",
+      padding ?? "none",
+      [badge(outcome, outcome === "error" ? "no result" : outcome), isShown && " shown here"],
+    ];
+  }
+  return card(
+    `The sweep tried ${plural(swept.length, "set")} of inputs`,
+    table(["Inputs", "Padding", "Result"], swept.map(row)),
+  );
 }

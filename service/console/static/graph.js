@@ -20,7 +20,12 @@ export function graph({ boxes, edges }) {
   );
   const picture = svg(
     "svg.graph",
-    { viewBox: [left, top, width, height].join(" "), width, role: "group", "aria-label": "The layers around the fault" },
+    {
+      viewBox: [left, top, width, height].join(" "),
+      width,
+      role: "group",
+      "aria-label": "The layers around the fault",
+    },
     arrow,
     edges.map((points) => svg("path.edge", { d: route(points, boxes[0].height / 2), "marker-end": "url(#arrow)" })),
     boxes.map(box),

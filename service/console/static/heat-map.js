@@ -1,17 +1,24 @@
+// Exact, tolerated and mismatched cells have colours of their own, so that no mismatch is too small to see.
+
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { figure, plural } from "./format.js";
-import { axis, plot } from "./plots.js";
+import { axis, colour, plot } from "./plots.js";
 import { slicePicker } from "./slice-picker.js";
 import { loader } from "./widgets.js";
 
-// Viridis has neither red nor white, and keeps its order for every kind of colour blindness.
-const SCALE = ["#440154", "#46327e", "#365c8d", "#277f8e", "#1fa187", "#4ac16d", "#a0da39", "#fde725"];
-const NOT_FINITE = "#ffffff";
+/** Each kind of cell is one trace, shaded between two of the page's colours by the logarithm of its error. */
+const KINDS = [
+  { name: "exact", shades: ["map-exact", "map-exact"], holds: (error, wrong) => !wrong && error === 0 },
+  { name: "within tolerance", shades: ["map-near", "map-far"], holds: (error, wrong) => !wrong && error > 0 },
+  { name: "mismatched", shades: ["map-wrong", "map-worst"], holds: (error, wrong) => wrong && error !== null },
+  { name: "NaN or infinity", shades: ["text", "text"], holds: (error) => error === null },
+];
 // Without a gap between cells, or with its own colour bar, Plotly sets style attributes, which the policy forbids.
 const UNSTYLED = { type: "heatmap", xgap: 0.001, showscale: false, hoverongaps: false };
 
-export function heatMap({ path, query, output }) {
+/** Gives the element, and `show` for a slice. `onSlice` is told each slice that is shown. */
+export function heatMap({ path, query, output }, onSlice) {
   const url = `${path}/heatmap`;
   const picture = h("div.stack");
   const load = loader(picture);
@@ -20,22 +27,29 @@ export function heatMap({ path, query, output }) {
   function show(slice) {
     load(async (isLatest) => {
       const map = await get(url, slice === undefined ? query : { ...query, slice });
-      if (isLatest()) picker.set(map.slice);
+      if (!isLatest()) return;
+      picker.set(map.slice);
+      onSlice(map.slice);
       const zoom = (ranges) => ranges && zoomed(map, ranges) !== map.slice && picker.zoom(zoomed(map, ranges));
       const label = `The absolute error of ${output.name}, slice ${map.slice}`;
-      const height = map.rows ? 400 : 130;
-      return [await plot(label, height, () => traces(map), { plotly_relayout: zoom }), legend(map), caption(map)];
+      const [height, layers] = [map.rows ? 400 : 130, sortCells(map)];
+      const hasSizes = !["BOOL", "BYTES"].includes(output.datatype);
+      const drawn = await plot(label, height, () => traces(map, layers, hasSizes), { plotly_relayout: zoom });
+      return [drawn, legend(layers, hasSizes), caption(map)];
     });
   }
 
   show();
-  return [picker.element, picture];
+  return { element: [picker.element, picture], show };
 }
 
 /** The slice that a dragged box covers. */
 function zoomed(map, ranges) {
   const parts = map.slice.split(",");
-  for (const [side, name] of [[map.rows, "yaxis"], [map.columns, "xaxis"]]) {
+  for (const [side, name] of [
+    [map.rows, "yaxis"],
+    [map.columns, "xaxis"],
+  ]) {
     const ends = [ranges[`${name}.range[0]`], ranges[`${name}.range[1]`]];
     if (!side || ends[0] === undefined) continue;
     const start = Math.min(Math.max(Math.round(Math.min(...ends)), side.start), side.stop - 1);
@@ -44,37 +58,39 @@ function zoomed(map, ranges) {
   return parts.join(",");
 }
 
-function traces({ rows, columns, error, mismatched }) {
+/** The kinds that occur, each with its cells' levels and its least and greatest error. */
+function sortCells({ error, mismatched }) {
+  return KINDS.flatMap((kind) => {
+    const own = (row, y) => row.map((cell, x) => (kind.holds(cell, mismatched[y][x] > 0) ? (cell ?? 0) : null));
+    const cells = error.map(own);
+    const found = cells.flat().filter((cell) => cell !== null);
+    const sizes = found.some(Boolean) ? found.filter(Boolean) : [0];
+    const [least, most] = [Math.min(...sizes), Math.max(...sizes)];
+    const level = (cell) => (least < most ? Math.log(Math.max(cell, least) / least) / Math.log(most / least) : 0.5);
+    const levels = cells.map((row) => row.map((cell) => (cell === null ? null : level(cell))));
+    return found.length ? [{ ...kind, levels, least, most }] : [];
+  });
+}
+
+function traces({ rows, columns, error }, layers, hasSizes) {
   const place = (letter, side) => ({
     [`${letter}0`]: side ? side.start + (side.step - 1) / 2 : 0,
     [`d${letter}`]: side?.step ?? 1,
   });
-  const grid = { ...UNSTYLED, ...place("x", columns), ...place("y", rows), customdata: mismatched };
+  const grid = { ...UNSTYLED, ...place("x", columns), ...place("y", rows), customdata: error, zmin: 0, zmax: 1 };
   const where = `[${[rows && "%{y:d}", columns && "%{x:d}"].filter(Boolean).join(", ")}]`;
-  const hover = (what) => `${where}<br>${what}<br>%{customdata} mismatched<extra></extra>`;
-  const sizes = {
+  const trace = ({ name, shades, levels, most }) => ({
     ...grid,
-    z: error,
-    zmin: 0,
-    zmax: largest(error) || 1,
-    colorscale: SCALE.map((shade, n) => [n / (SCALE.length - 1), shade]),
-    hovertemplate: hover("error %{z:.3~g}"),
-  };
-  const gaps = {
-    ...grid,
-    z: error.map((row) => row.map((cell) => (cell === null ? 1 : null))),
-    colorscale: [[0, NOT_FINITE], [1, NOT_FINITE]],
-    hovertemplate: hover("NaN or infinity"),
-  };
+    name,
+    z: levels,
+    colorscale: shades.map((shade, n) => [n, colour(shade)]),
+    hovertemplate: `${where}<br>${name}${hasSizes && most ? "<br>error %{customdata:.3~g}" : ""}<extra></extra>`,
+  });
   return {
-    data: hasGaps(error) ? [sizes, gaps] : [sizes],
+    data: layers.map(trace),
     layout: { xaxis: sideAxis(columns), yaxis: { ...sideAxis(rows), autorange: "reversed" } },
   };
 }
-
-const largest = (error) => Math.max(...error.map((row) => Math.max(...row)));
-
-const hasGaps = (error) => error.some((row) => row.includes(null));
 
 function sideAxis(side) {
   if (!side) return { visible: false, fixedrange: true };
@@ -82,14 +98,14 @@ function sideAxis(side) {
   return axis(`axis ${side.axis}`, { fixedrange: false, showgrid: false, showline: true, mirror: true, ...ticks });
 }
 
-function legend({ error }) {
-  const swatch = h("span.swatch");
-  swatch.style.background = largest(error) ? `linear-gradient(to right, ${SCALE})` : SCALE[0];
-  return h(
-    "div.row.muted",
-    h("span.check", "Absolute error: 0", swatch, largest(error) > 0 && figure(largest(error))),
-    hasGaps(error) && h("span", "White: a NaN or an infinity differs."),
-  );
+function legend(layers, hasSizes) {
+  function item({ name, shades, least, most }) {
+    const [swatch, ends] = [h("span.swatch"), shades.map((shade) => `var(--${shade})`)];
+    swatch.style.background = least < most ? `linear-gradient(to right, ${ends})` : `color-mix(in srgb, ${ends})`;
+    const sizes = hasSizes && most > 0 && `, off by ${[...new Set([least, most].map(figure))].join(" to ")}`;
+    return h("span.check", swatch, h("span", name, sizes));
+  }
+  return h("div.row.muted.legend", layers.map(item));
 }
 
 function caption({ rows, columns, mismatched }) {

@@ -1,29 +1,46 @@
 import { get, modelPath, send } from "./api.js";
-import { fill, go, h, link } from "./dom.js";
-import { bytes } from "./format.js";
-import { card, dropZone, empty, field, form, heading, table } from "./widgets.js";
-
-const PARTS = ["xml", "bin", "zip"];
+import { action } from "./controls.js";
+import { h, link } from "./dom.js";
+import { uploadForm } from "./upload.js";
+import { card, empty, heading, live, table } from "./widgets.js";
+import { prose } from "./wording.js";
 
 export async function modelsView() {
-  const [{ models }, index] = await Promise.all([get("v2/models"), send("POST", "v2/repository/index")]);
-  const broken = index.filter((entry) => entry.state !== "READY");
   return [
-    heading("Models", "Upload an OpenVINO IR, then diff it to see where devices disagree."),
-    h(
-      "div.columns",
-      h(
-        "div.stack",
-        card("Served", models.length ? modelTable(models) : noModels()),
-        broken.length > 0 &&
-          card("Not served", table(["Model", "Version", "Reason"], broken.map((b) => [b.name, b.version, b.reason]))),
-      ),
-      card("Upload", uploadForm()),
-    ),
+    heading("Models", "Upload a model, then diff it to see where devices disagree."),
+    h("div.columns", await live(readStore, storeCards), card("Upload", uploadForm())),
   ];
 }
 
-const noModels = () => empty("No models yet", "Upload one, or start the server with ", h("code", "--examples"), ".");
+/** The served models, and whether the server has read all those that it found at its start. */
+export async function readModels() {
+  const { ready } = await get("v2/health/live"); // first, or an empty list could pass for a complete one
+  return { ready, models: (await get("v2/models")).models };
+}
+
+export const starting = () => empty("The server is starting", "Its models appear as it reads them.");
+
+/** Gives whether the user agreed. Without a version, all of them go. */
+export async function deleteModel(name, version) {
+  if (!confirm(`Delete ${version ? `version ${version}` : "every version"} of ${name}?`)) return false;
+  await send("DELETE", modelPath(name, version));
+  return true;
+}
+
+async function readStore() {
+  const [served, index] = await Promise.all([readModels(), send("POST", "v2/repository/index")]);
+  return { ...served, unserved: index.filter((entry) => entry.state !== "READY") };
+}
+
+const storeCards = ({ ready, models, unserved }, refresh) => [
+  card("Served", models.length > 0 && modelTable(models), ready ? !models.length && noModels(unserved) : starting()),
+  unserved.length > 0 && card("Not served", unservedTable(unserved, refresh)),
+];
+
+const noModels = (unserved) =>
+  unserved.length
+    ? empty("No model is served", "The reasons are below.")
+    : empty("No models yet", "Upload one, or start the server with ", h("code", "--examples"), ".");
 
 function modelTable(models) {
   const row = ({ name, versions }) => [
@@ -34,40 +51,14 @@ function modelTable(models) {
   return table(["Model", "Versions", ""], models.map(row));
 }
 
-function uploadForm() {
-  const files = new Map();
-  const name = h("input", { required: true, maxlength: 200 });
-  const chosen = h("ul.files");
-
-  function add(given) {
-    const refused = [];
-    for (const file of given) {
-      const part = file.name.split(".").pop().toLowerCase();
-      if (!PARTS.includes(part)) {
-        refused.push(h("li.failure", `${file.name} is not an .xml, a .bin or a .zip`));
-        continue;
-      }
-      if (part === "zip" || files.has("zip")) files.clear();
-      files.set(part, file);
-      if (part !== "bin") name.value ||= file.name.slice(0, -4);
-    }
-    const item = (file) => h("li", h("span.name", file.name), h("span.muted", bytes(file.size)));
-    fill(chosen, [...files.values()].map(item), refused);
+function unservedTable(entries, refresh) {
+  function row({ name, version, reason }) {
+    const remove = async () => (await deleteModel(name, version)) && refresh();
+    // Any other entry is a file or a folder that the server skips, and does not presume to delete.
+    const button =
+      /^[1-9]\d*$/.test(version) &&
+      action("Delete", remove, "", { "aria-label": `Delete version ${version} of ${name}` });
+    return [h("span.name", name), version, prose(reason), h("td.number", button)];
   }
-
-  async function upload(progress) {
-    if (!files.has("xml") && !files.has("zip")) throw new Error("Choose the model's .xml, or a .zip that holds it.");
-    const body = new FormData();
-    for (const [part, file] of files) body.append(part, file);
-    const model = await send("POST", `${modelPath(name.value)}/versions`, body, progress);
-    go("models", model.name, model.version);
-  }
-
-  return form(
-    "Upload",
-    upload,
-    dropZone("Drop a model here", "its .xml and .bin, or a .zip of both", ".xml,.bin,.zip", add),
-    chosen,
-    field("Name", name, "A name that is in use gets a new version."),
-  );
+  return table(["Model", "Version", "Reason", ""], entries.map(row));
 }

@@ -1,26 +1,25 @@
 import { get, send } from "./api.js";
-import { deviceOption, firstOf } from "./devices.js";
-import { go, h } from "./dom.js";
-import { card, field, form, heading, select } from "./widgets.js";
+import { field, form, numberIn, wholeNumber, wordsIn } from "./controls.js";
+import { deviceField } from "./devices.js";
+import { h } from "./dom.js";
+import { started } from "./job-actions.js";
+import { card, heading } from "./widgets.js";
 
-export async function probeFormView() {
-  const { devices } = await get("v2/devices");
-  const device = select(devices.map(deviceOption), firstOf("CPU", devices)?.id);
-  const precision = select([["", "as declared"], ["@f16", "f16"], ["@bf16", "bf16"]], "");
-  const [ops, types] = ["all; or Add, MatMul", "all; or f32, i64"].map((placeholder) => h("input", { placeholder }));
-  const number = (value, min) => h("input", { type: "number", required: true, value, min });
-  const [random, minutes] = [number(0, 0), number(5, 1)];
-  const words = (box) => box.value.split(/[\s,]+/).filter(Boolean);
+/** The form starts from the request of an earlier probe, if it is given one. */
+export async function probeFormView(asked = {}) {
+  const device = deviceField((await get("v2/devices")).devices, asked.device);
+  const [ops, types] = [asked.ops, asked.types].map((names) =>
+    h("input", { placeholder: "all", value: names?.join(", ") }),
+  );
+  const random = wholeNumber(asked.random_graphs ?? 0, 0, { required: true });
+  const minutes = wholeNumber(Math.ceil((asked.budget ?? 300) / 60), 1, { required: true });
+  const chosen = (box) => (wordsIn(box).some((word) => word.toLowerCase() === "all") ? [] : wordsIn(box));
 
   async function run() {
-    const job = await send("POST", "v2/probe", {
-      device: device.value + precision.value,
-      ops: words(ops),
-      types: words(types),
-      random_graphs: Number(random.value),
-      budget: 60 * minutes.value,
-    });
-    go("jobs", job.id);
+    const selection = { ops: chosen(ops), types: chosen(types), random_graphs: numberIn(random) };
+    return started(
+      await send("POST", "v2/probe", { ...asked, ...selection, device: device.read(), budget: 60 * minutes.value }),
+    );
   }
 
   return [
@@ -30,8 +29,8 @@ export async function probeFormView() {
       run,
       card(
         null,
-        h("div.fields", field("Device", device), field("Precision", precision)),
-        h("div.fields", field("Ops", ops), field("Types", types)),
+        h("div.fields", device.element),
+        h("div.fields", field("Ops", ops, "Such as Add, MatMul"), field("Types", types, "Such as f32, i64")),
         h(
           "div.fields",
           field("Random graphs", random),

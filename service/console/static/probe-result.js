@@ -1,8 +1,10 @@
 import { get, jobPath } from "./api.js";
+import { check } from "./controls.js";
 import { fill, h } from "./dom.js";
 import { count, plural } from "./format.js";
 import { reproducer } from "./reproducer.js";
-import { badge, card, check, empty, notices, table, toneOf, verdict } from "./widgets.js";
+import { badge, card, empty, notices, scrollingTable, table, toneOf, verdict } from "./widgets.js";
+import { prose } from "./wording.js";
 
 /** Worst first. */
 const MARKS = { crash: "!", wrong: "✕", unsupported: "–", undefined: "?", fallback: "r", pass: "✓" };
@@ -48,8 +50,10 @@ function banner({ cases, groups, device }) {
   return verdict(
     groups.length || failing ? "wrong" : tally.has("pass") ? "pass" : "error",
     `${found} on ${device.id}`,
-    h("p", `${plural(cases.length, "case")}${counts.length ? ": " : ""}${counts.join(", ")}.`),
-    h("p.muted", `${device.name} · driver: ${device.driver} `, device.emulated && badge("emulated")),
+    [
+      h("p", `${plural(cases.length, "case")}${counts.length ? ": " : ""}${counts.join(", ")}.`),
+      h("p.muted", `${device.name} · driver: ${device.driver} `, device.emulated && badge("emulated")),
+    ],
   );
 }
 
@@ -63,7 +67,7 @@ function findings({ groups, cases }, open) {
       group.harm ?? "",
       group.certainty ?? "",
       count(group.cases.length),
-      group.fault.explanation,
+      prose(group.fault.explanation),
     ];
   };
   const headers = ["Ops", "Type", "Harm", "Certainty", "Cases", "What is wrong"];
@@ -77,7 +81,10 @@ function falseAlarms(cases) {
   return card(
     "Not faults",
     h("p.muted", "The device differs from the reference here, but the specification defines no one answer."),
-    table(["Op", "Why", "Cases"], alike.map((own) => [own[0].op, own[0].reason, count(own.length)])),
+    table(
+      ["Op", "Why", "Cases"],
+      alike.map((own) => [own[0].op, own[0].reason, count(own.length)]),
+    ),
   );
 }
 
@@ -102,14 +109,17 @@ function opTable(cases, onlyTrouble, open) {
     h("th", { scope: "row" }, op),
     ...types.map((type) => cell(own.filter((each) => each.type === type))),
   ];
-  return ops.length ? table(["Op", ...types], ops.map(row), "grid") : empty("Nothing to show", "No case is left.");
+  return ops.length
+    ? scrollingTable(["Op", ...types], ops.map(row), "grid")
+    : empty("Nothing to show", "No case is left.");
 }
 
 function cellDetail(job, report, cases) {
   const troubled = cases.filter((each) => each.outcome !== "pass");
   const groups = report.groups.filter((group) => troubled.some((each) => group.cases.includes(each.name)));
   const words = (each) => (each.reason ? `No fault, as ${each.reason}. ${each.detail}` : each.detail);
-  const item = (each) => h("li", badge(each.outcome), " ", h("code", each.name), h("p.muted", words(each)));
+  const item = (each) =>
+    h("li", badge(each.outcome), " ", h("code", each.name), h("p.muted", prose(words(each) ?? "")));
   return [
     card(
       `${cases[0].op} in ${cases[0].type}`,
@@ -119,8 +129,8 @@ function cellDetail(job, report, cases) {
     groups.map(({ fault, cases: all }) =>
       card(
         `Reproducer: ${fault.ops.join(" → ")}`,
-        h("p", `${plural(all.length, "case")} failed for this cause. ${fault.explanation}`),
-        fault.caveat && h("p", fault.caveat),
+        h("p", `${plural(all.length, "case")} failed for this cause. `, prose(fault.explanation)),
+        fault.caveat && h("p", prose(fault.caveat)),
         reproducer(job, fault),
       ),
     ),

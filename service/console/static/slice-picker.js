@@ -1,10 +1,14 @@
 // A slice has for each axis an index, a range to plot (two at most), or * for the worst along it.
 
 import { isSaved, savedReplies } from "./api.js";
+import { field, select } from "./controls.js";
 import { fill, h } from "./dom.js";
-import { field, select } from "./widgets.js";
 
-const MODES = [["plot", "plot"], ["index", "at index"], ["worst", "worst of all"]];
+const MODES = [
+  ["plot", "plot"],
+  ["index", "at index"],
+  ["worst", "worst of all"],
+];
 
 const modeOf = (part) => (part.includes(":") ? "plot" : part === "*" ? "worst" : "index");
 
@@ -16,8 +20,12 @@ export function slicePicker(url, query, shape, show) {
 function amongSaved(url, query, show) {
   const slices = savedReplies(url, query).map((entry) => entry.query.slice);
   const choice = select(slices, slices[0], { onchange: () => show(choice.value) });
-  const element = h("div.row.picker", field("Slice (* is the worst along an axis)", choice), reset(() => show(choice.value)));
-  return { element, set() {}, zoom() {} };
+  const element = h(
+    "div.row.picker",
+    field("Slice (* is the worst along an axis)", choice),
+    reset(() => show(choice.value)),
+  );
+  return { element, set: (slice) => (choice.value = slice), zoom() {} };
 }
 
 const reset = (onclick) => h("button", { onclick }, "Reset zoom");
@@ -37,7 +45,10 @@ function anySlice(shape, show) {
   const whole = () => show(parts.map((part) => (modeOf(part) === "plot" ? ":" : part)).join(","));
   return {
     element: shape.length > 0 && [
-      h("div.axes", controls.map((control) => control && control.element)),
+      h(
+        "div.axes",
+        controls.map((control) => control && control.element),
+      ),
       h("div.row.picker", field("Slice", text), reset(whole), h("span.muted", "Drag to zoom.")),
     ],
     set(slice) {

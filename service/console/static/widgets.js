@@ -1,11 +1,14 @@
+import { mayPass } from "./api.js";
 import { fill, h } from "./dom.js";
+import { prose } from "./wording.js";
 
 const TONES = {
-  good: ["match", "none", "pass", "done", "rounding"],
-  bad: ["mismatch", "precision", "op", "interaction", "crash", "crashed", "wrong", "failed"],
-  warn: ["error", "unsupported", "timeout", "fallback", "undefined", "emulated"],
+  good: ["match", "none", "pass", "done", "rounding", "mended", "not_needed"],
+  bad: ["mismatch", "precision", "op", "interaction", "conversion", "crash", "crashed", "wrong", "failed"],
+  warn: ["error", "unsupported", "timeout", "fallback", "undefined", "emulated", "doubtful"],
   busy: ["running", "queued"],
 };
+const REFRESH_MS = 1500;
 
 export const toneOf = (word) => Object.keys(TONES).find((tone) => TONES[tone].includes(word)) ?? "";
 
@@ -18,28 +21,28 @@ export const card = (title, ...content) => h("section.card", title && h("h2", ti
 
 export const empty = (title, ...advice) => h("div.empty", h("strong", title), h("p.muted", advice));
 
-export const problem = (error) => h("p.notice.bad", { role: "alert" }, error.message);
+export const problem = (error) => h("p.notice.bad", { role: "alert" }, prose(error.message));
 
-export const notices = (texts) => texts.map((text) => h("p.notice.warn", text));
+export const notices = (texts) => texts.map((text) => h("p.notice.warn", prose(text)));
 
-export const verdict = (word, title, ...detail) =>
-  h(`section.verdict.${toneOf(word)}`, { role: "status" }, h("div", h("h2", title), detail));
-
-export const field = (label, control, hint) => h("label.field", label, control, hint && h("small", hint));
-
-export const check = (label, attributes) => h("label.check", h("input", { type: "checkbox", ...attributes }), label);
+/** The actions stand beside the words. */
+export const verdict = (word, title, detail, ...actions) =>
+  h(`section.verdict.${toneOf(word)}`, { role: "status" }, h("div", h("h2", title), detail), h("div.row", actions));
 
 export const facts = (entries) =>
-  h("dl.facts", Object.entries(entries).map(([name, value]) => value != null && h("div", h("dt", name), h("dd", value))));
+  h(
+    "dl.facts",
+    Object.entries(entries).map(([name, value]) => value != null && h("div", h("dt", name), h("dd", value))),
+  );
 
-/** Options are values, or [value, label] pairs. */
-export function select(options, chosen, attributes = {}) {
-  const pairs = options.map((option) => (Array.isArray(option) ? option : [option, option]));
-  return h("select", attributes, pairs.map(([value, label]) => h("option", { value, selected: value === chosen }, label)));
-}
+export const chips = (items) =>
+  h(
+    "ul.chips",
+    items.map((item) => h("li", item)),
+  );
 
 /** A cell is any content, or a td or th. */
-export function table(headers, rows, classes = "") {
+export function scrollingTable(headers, rows, classes = "") {
   const cell = (tag) => (content) => (content instanceof HTMLTableCellElement ? content : h(tag, content));
   return h(
     "div.scroll",
@@ -47,9 +50,29 @@ export function table(headers, rows, classes = "") {
     h(
       `table.${classes}`,
       h("thead", h("tr", headers.map(cell("th")))),
-      h("tbody", rows.map((row) => h("tr", row.map(cell("td"))))),
+      h(
+        "tbody",
+        rows.map((row) => h("tr", row.map(cell("td")))),
+      ),
     ),
   );
+}
+
+/** Where its columns do not fit, each row becomes a block of labelled cells: a number that is cut off reads as another. */
+export function table(headers, rows, classes = "") {
+  const frame = scrollingTable(headers, rows, classes);
+  const element = frame.firstChild;
+  const labels = [...element.tHead.rows[0].cells].map((cell) => cell.firstChild?.textContent ?? "");
+  for (const cell of element.querySelectorAll("td:not([colspan])")) cell.dataset.label = labels[cell.cellIndex];
+  let width = 0;
+  const fit = () => {
+    if (width === frame.clientWidth) return;
+    width = frame.clientWidth;
+    element.classList.remove("stacked");
+    element.classList.toggle("stacked", frame.scrollWidth > width);
+  };
+  new ResizeObserver(() => requestAnimationFrame(fit)).observe(frame);
+  return frame;
 }
 
 /** Returns a function that fills the element with what `make` resolves to, or its error. The latest call wins. */
@@ -71,69 +94,28 @@ export function later(make) {
   return element;
 }
 
-/** A button that is disabled while it works, and shows its failure beside itself. */
-export function action(label, work, classes = "") {
-  const failure = h("span.failure", { role: "alert" });
-  const onclick = async () => {
-    if (button.ariaDisabled === "true") return;
-    button.ariaDisabled = "true";
-    fill(failure);
-    await work(button).catch((error) => fill(failure, error.message));
-    button.ariaDisabled = null;
-  };
-  const button = h(`button.${classes}`, { type: "button", onclick }, label);
-  return h("span.action", button, failure);
-}
+export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
-/** A form whose `submit` is given a function to report the fraction sent. */
-export function form(label, submit, ...content) {
-  const button = h("button.primary", label);
-  const status = h("div.status");
-  const onsubmit = async (event) => {
-    event.preventDefault();
-    const bar = h("progress", { "aria-label": "Sent" });
-    // Once all is sent the server checks it, which takes a time that nobody knows.
-    const progress = (fraction) => (fraction < 1 ? (bar.value = fraction) : bar.removeAttribute("value"));
-    button.disabled = true;
-    fill(status, bar);
-    fill(status, await submit(progress).then(() => null, problem));
-    button.disabled = false;
-  };
-  return h("form.stack", { onsubmit }, content, h("div.row", button, status));
-}
-
-/** Files can be dropped on it, or chosen with the mouse or the keyboard. */
-export function dropZone(label, hint, accept, onFiles) {
-  const onchange = () => {
-    onFiles([...input.files]);
-    input.value = "";
-  };
-  const input = h("input", { type: "file", multiple: true, accept, onchange });
-  const over = (isOver) => (event) => {
-    event.preventDefault();
-    zone.classList.toggle("over", isOver);
-    if (event.type === "drop") onFiles([...event.dataTransfer.files]);
-  };
-  const events = { ondragover: over(true), ondragleave: over(false), ondrop: over(false) };
-  const zone = h("label.drop", events, input, h("strong", label), h("span.muted", hint));
-  return zone;
-}
-
-export function copyButton(label, textOf) {
-  return action(label, async (button) => {
-    await copy(await textOf());
-    button.focus();
-    fill(button, "Copied");
-    setTimeout(() => fill(button, label), 1500);
-  });
-}
-
-async function copy(text) {
-  if (navigator.clipboard) return navigator.clipboard.writeText(text);
-  // A page that came over plain HTTP from another machine has no clipboard API.
-  const area = document.body.appendChild(h("textarea.unseen", text));
-  area.select();
-  const copied = document.execCommand("copy");
-  area.remove();
-  if (!copied) throw new Error("The browser refused to copy.");
+/** An element that keeps up with the server while it is on the page. `draw` gets the state, and a way to refresh it. */
+export async function live(read, draw) {
+  const [content, stale] = [h("div.stack"), h("p.notice.warn", { role: "status", hidden: true })];
+  let shown = null;
+  let latest = 0;
+  async function refresh() {
+    const turn = ++latest;
+    const state = await read();
+    if (turn !== latest || shown === JSON.stringify(state)) return;
+    shown = JSON.stringify(state);
+    fill(content, draw(state, refresh));
+  }
+  async function keepUp() {
+    await pause(REFRESH_MS);
+    if (!content.isConnected) return;
+    const error = document.hidden ? null : await refresh().catch((failure) => failure);
+    fill(stale, error && ["This may be out of date. ", prose(error.message)]).hidden = !error;
+    if (!error || mayPass(error)) keepUp();
+  }
+  await refresh();
+  keepUp();
+  return h("div.stack", stale, content);
 }
