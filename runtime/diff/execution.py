@@ -78,6 +78,8 @@ class DeviceRunner:
     is_stateful: bool
     timeout: float
     progress: Progress | None = None
+    trim: Callable[[list[np.ndarray]], list[np.ndarray]] | None = None
+    """It gives the part of a call's outputs that is kept."""
 
     def run(
         self,
@@ -195,4 +197,4 @@ class _Session:
         run = self.worker.run(self.device, self.model, inputs, self.runner.timeout, progress, place)
         self.spent += time.monotonic() - started
         self.seconds, self.fallback_layers = run.seconds, max(self.fallback_layers, run.fallback_layers)
-        return run.outputs
+        return self.runner.trim(run.outputs) if self.runner.trim else run.outputs

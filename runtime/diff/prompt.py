@@ -10,15 +10,21 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from twinfer.runtime.analysis.signature import Signature
+from twinfer.runtime.boundary import constant
 from twinfer.runtime.diff.report import PromptSummary
 from twinfer.runtime.diff.request import MAX_STEPS, DiffRequest, Step, Tensors
 from twinfer.runtime.diff.steps import DEFAULT_STEPS
 from twinfer.runtime.errors import DeviceError, InputError, ModelError
 from twinfer.runtime.generation.ports import TextPorts, TextTask
 from twinfer.runtime.generation.sampling import Sampling
+from twinfer.runtime.graph import Graph, Node, Port, Value
+from twinfer.runtime.ops.movement.slicing import Slice
 
 if TYPE_CHECKING:
     from twinfer.runtime.generation.tokenizer import Tokenizer
+
+MOST_LOGITS = 1 << 22
+"""Of a long prompt, only the last positions are compared, which have this many logits at most."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,24 @@ class Prompt:
             return None
         names = (spec.name for spec in self.ports.inputs.values())
         return list(zip(names, self._make_inputs(answer), strict=True))
+
+    def trim_outputs(self, outputs: list[np.ndarray]) -> list[np.ndarray]:
+        """Return a step's outputs with the logits of only those positions that are compared."""
+        return [
+            array[:, -self._compared :].copy() if n == self.ports.token_output and array.ndim == 3 else array
+            for n, array in enumerate(outputs)
+        ]
+
+    def trim_graph(self, graph: Graph) -> Graph:
+        """Return the graph whose outputs are trimmed as by `trim_outputs`."""
+        if len(self.tokens) <= self._compared:
+            return graph
+        settings = [constant("last_positions", [n]) for n in (-self._compared, np.iinfo(np.int32).max, 1, 1)]
+
+        def trim(port: Port) -> Port:
+            return replace(port, value=Value(Node("last_positions", Slice(), (port.value, *settings))))
+
+        return replace(graph, outputs=tuple(trim(y) if y.name == self.logits else y for y in graph.outputs))
 
     def summarise(self) -> PromptSummary:
         return PromptSummary(self.text, len(self.tokens), self.max_tokens)
@@ -85,6 +109,10 @@ class Prompt:
         detokenizer = Detokenizer(self.tokenizer, () if self.is_chat else self.tokens)
         *pieces, last = ("" if token in self.end_tokens else detokenizer.push(token) for token in answer)
         return [*pieces, last + detokenizer.decode_pending()]
+
+    @property
+    def _compared(self) -> int:
+        return max(MOST_LOGITS // (self.ports.vocabulary_size or self.tokenizer.size), 1)
 
     def _has_ended(self, answer: Sequence[int]) -> bool:
         return len(answer) == self.max_tokens or not self.end_tokens.isdisjoint(answer[-1:])

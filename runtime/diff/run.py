@@ -43,7 +43,8 @@ def diff(
     """Compare the devices, and raise InputError for a bad request. Whatever the devices do is in the report."""
     graph = model.read()
     signature = signature or Signature.of(graph)
-    runner = DeviceRunner(workers, signature.stateful, request.timeout, progress)
+    trim = prompt.trim_outputs if (prompt := prompt_of(request)) else None
+    runner = DeviceRunner(workers, signature.stateful, request.timeout, progress, trim)
     work = _Diff(model, graph, signature, request, runner)
     plans = plan_sweep(graph, signature, request, work.try_inputs)
     report = work.report(usual := next(plans))

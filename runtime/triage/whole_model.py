@@ -48,6 +48,7 @@ class WholeModel:
         self._signature = Signature.of(graph)
         asked = dict.fromkeys(map(self._signature.output_index, request.outputs))
         self._asked = list(asked or range(len(graph.outputs)))
+        graph = prompt.trim_graph(graph) if (prompt := prompt_of(request)) else graph
         self.graph = replace(graph, outputs=tuple(graph.outputs[n] for n in asked)) if asked else graph
         """It has only the outputs that were asked for."""
         baseline = request.resolve_devices()[1]

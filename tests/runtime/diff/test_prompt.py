@@ -12,6 +12,7 @@ from text_models import TABLE, VOCABULARY, decoder, export, greedy
 
 import twinfer
 from twinfer.runtime.boundary import constant, parameter
+from twinfer.runtime.diff import prompt
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Port
 from twinfer.runtime.workers import LocalTransport, pools
@@ -86,6 +87,16 @@ def test_logits_may_be_wrong_before_a_token_is(quirk, xml, command, tmp_path):
     assert {(token.outcome, token.match) for token in result.answer.tokens[:position]} == {("same", False)}
     found = json.loads(command("triage", "--json", "-o", str(tmp_path / "repro"))[1])
     assert (found["layers"], found["wrong_token"]["position"]) == (["append0"], position)
+
+
+def test_only_the_last_positions_of_a_long_prompt_are_compared(quirk, xml, command, monkeypatch, tmp_path):
+    monkeypatch.setattr(prompt, "MOST_LOGITS", 3 * VOCABULARY)
+    quirk("append1", factor=-3)
+    diffed = json.loads(command("diff", "--json")[1])["results"][0]
+    found = json.loads(command("triage", "--json", "-o", str(tmp_path / "repro"))[1])
+    assert diffed["comparisons"][0]["total"] == 3 * VOCABULARY
+    assert found["wrong_token"] == diffed["answer"]["tokens"][diffed["answer"]["first_wrong_token"]]
+    assert found["layers"] == ["append1"]
 
 
 def test_a_near_tie_changes_the_text_and_is_no_fault(tmp_path):
