@@ -188,16 +188,16 @@ class _AttentionWriter:
             if inner.lanes and inner.lanes.active:
                 scores = code.select(inner.lanes.active, scores, inner.value(NO_SCORE))
             access.store(frame.spread(position, self.lanes, loop.counter), SCRATCH, offset, scores)
-            loop.carried = [_apply(frame, larger, loop.carried[0], scores)]
-        top = _reduce_lanes(frame, larger, loop.carried[0])
+            loop.carried = [combine_vectors(frame, larger, loop.carried[0], scores)]
+        top = reduce_lanes(frame, larger, loop.carried[0])
         with code.loop(*keys, self._make_zeros(1)) as loop:
             inner = frame.spread(position, self.lanes, loop.counter)
-            weights = _apply(frame, weigh, inner.value(load(SCRATCH, offset)), top)
+            weights = combine_vectors(frame, weigh, inner.value(load(SCRATCH, offset)), top)
             access.store(inner, SCRATCH, offset, weights)
             loop.carried = [code.binary("fadd", loop.carried[0], weights)]
         (totals,) = loop.carried
         frame, span_top = frame.name_value(top, F32)
-        frame, span_total = frame.name_value(_reduce_lanes(frame, Expr.__add__, totals), F32)
+        frame, span_total = frame.name_value(reduce_lanes(frame, Expr.__add__, totals), F32)
 
         offsets = self.partials.locate(self.split)
         before = Partial(*(load(WORKSPACE, at, TRUE, self.own_row) for at in offsets[:2]), EMPTY.weighted)
@@ -284,15 +284,17 @@ def _count_parts(size: Expr, part: int) -> Expr:
     return (size + part - 1) // part
 
 
-def _apply(frame: Frame, function: Callable[[Expr, Expr], Expr], a: LlvmValue, b: LlvmValue) -> LlvmValue:
+def combine_vectors(frame: Frame, function: Callable[[Expr, Expr], Expr], a: LlvmValue, b: LlvmValue) -> LlvmValue:
     frame, first = frame.name_value(a, F32)
     frame, second = frame.name_value(b, F32)
     return frame.value(function(first, second))
 
 
-def _reduce_lanes(frame: Frame, function: Callable[[Expr, Expr], Expr], vector: LlvmValue) -> LlvmValue:
+def reduce_lanes(frame: Frame, function: Callable[[Expr, Expr], Expr], vector: LlvmValue) -> LlvmValue:
     code = frame.code
     while vector.width > 2:
         half = vector.width // 2
-        vector = _apply(frame, function, *(code.shuffled(vector, vector, range(n, n + half)) for n in (0, half)))
-    return _apply(frame, function, code.lane(vector, 0), code.lane(vector, 1))
+        vector = combine_vectors(
+            frame, function, *(code.shuffled(vector, vector, range(n, n + half)) for n in (0, half))
+        )
+    return combine_vectors(frame, function, code.lane(vector, 0), code.lane(vector, 1))

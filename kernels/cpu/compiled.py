@@ -13,6 +13,7 @@ from twinfer.kernels.attention import match_attention
 from twinfer.kernels.backend import CompiledKernel
 from twinfer.kernels.contraction import match_contraction
 from twinfer.kernels.cpu import packing
+from twinfer.kernels.cpu.amx_attention import plan_tile_attention
 from twinfer.kernels.cpu.attention import plan_attention
 from twinfer.kernels.cpu.codegen_cache import KernelListing, fetch_listing
 from twinfer.kernels.cpu.depthwise import match_depthwise, write_depthwise
@@ -82,7 +83,7 @@ def _write_listing(kernel: Kernel, target: Target, checked: bool) -> KernelListi
 
 def _choose_writers(kernel: Kernel, target: Target) -> Writers:
     if attention := match_attention(kernel):
-        return plan_attention(attention)
+        return plan_tile_attention(attention, target) or plan_attention(attention)
     if kernel.in_lockstep:
         return Writers([partial(write_lockstep, kernel=kernel)])
     if depthwise := match_depthwise(kernel):
