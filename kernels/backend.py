@@ -100,6 +100,8 @@ class Backend(ABC):
     """This says whether the back end multiplies 8-bit integers faster than floats."""
     prefers_wide_products = False
     """This says whether one wide GEMM fills the device better than several narrow ones."""
+    attention_precisions: tuple[str, ...] = ()
+    """At these precisions, fused attention uses the device's matrix units."""
     has_lockstep = False
     """This says whether the back end runs kernels that are `in_lockstep`."""
     default_stream = Stream()

@@ -36,6 +36,7 @@ class CpuBackend(Backend):
         self._target = target or host()
         self._pool = ThreadPool(self.threads)
         self.default_stream = self.open_stream()
+        self.attention_precisions = ("bf16",) if self._target.has_masks and self._target.has("amx-bf16") else ()
         self.multiplies_bytes = self._target.is_x86
 
     def describe(self) -> dict[str, Any]:

@@ -76,7 +76,13 @@ class NativeDevice(Device):
     @property
     def capabilities(self) -> Capabilities:
         backend = self.backend
-        return Capabilities(True, backend.multiplies_bytes, backend.prefers_wide_products, backend.has_lockstep)
+        return Capabilities(
+            True,
+            backend.multiplies_bytes,
+            backend.prefers_wide_products,
+            backend.has_lockstep,
+            backend.attention_precisions,
+        )
 
     def compile(self, graph: Graph, precision: str | None = None, progress: Progress | None = None) -> Executable:
         for port in () if self.backend.has_f64 else (*graph.inputs, *graph.outputs):

@@ -10,10 +10,10 @@ from twinfer.runtime.ops.attention.fused import FusedAttention
 from twinfer.runtime.ops.attention.scaled_dot_product import ScaledDotProductAttention
 
 
-def fuse_attention(graph: Graph) -> Graph:
+def fuse_attention(graph: Graph, always: bool = False) -> Graph:
     """Fuse the attention of a graph with variables, whose few queries read many keys.
 
-    Elsewhere it stays two GEMMs, which can use a device's matrix units.
+    Elsewhere it stays two GEMMs, which can use a device's matrix units, unless the fused kernel `always` can.
     """
 
     def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
@@ -21,4 +21,4 @@ def fuse_attention(graph: Graph) -> Graph:
             return None
         return replace(node, op=FusedAttention(version=node.op.version, causal=node.op.causal), inputs=inputs).outputs
 
-    return graph.rewritten(rule) if graph.sinks else graph
+    return graph.rewritten(rule) if always or graph.sinks else graph

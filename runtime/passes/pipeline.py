@@ -33,6 +33,7 @@ class Capabilities:
     multiplies_bytes: bool = False
     prefers_wide_products: bool = False
     has_lockstep: bool = False
+    attention_precisions: tuple[str, ...] = ()
 
 
 class Pass(NamedTuple):
@@ -52,7 +53,11 @@ def list_passes(capabilities: Capabilities, precision: str | None) -> list[Pass]
         Pass("recur", _with_bodies(lower_sequences), capabilities.has_lockstep),
         Pass("defer", defer_initial_values, capabilities.compiles),
         Pass("merge", _with_bodies(merge_projections), capabilities.prefers_wide_products),
-        Pass("attend", fuse_attention, capabilities.compiles),
+        Pass(
+            "attend",
+            partial(fuse_attention, always=precision in capabilities.attention_precisions),
+            capabilities.compiles,
+        ),
         Pass(PAGE, page_caches, capabilities.compiles),
     ]
 

@@ -48,7 +48,8 @@ def test_only_the_weights_are_rounded(compile_for_tiles, width, causal):
         # Each weight is off by at most 2⁻⁸ of itself, with the exponential's own error.
         (bound,) = reference.run([q, k, np.abs(v), *mask]).outputs
         assert (np.abs(whole - reference.run(inputs).outputs[0]) <= bound * 2.0**-8 * 1.05).all()
-    assert any("tdpbf16ps" in source for source in executable.sources().values())
+    counts = [source.count("call void @llvm.x86.tdpbf16ps") for source in executable.sources().values()]
+    assert max(counts) == 2 * (4 + 2), "one kernel has both products, each for 32 rows and for 16"
     (alone,) = compile_for_tiles(graph, 1).run([q[:, :, :5], k, v, *mask]).outputs
     np.testing.assert_array_equal(alone, whole[:, :, :5])
 
