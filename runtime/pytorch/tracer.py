@@ -124,7 +124,7 @@ class Tracer(TorchDispatchMode):
         outs = list(out) if isinstance(out, list | tuple) else [out]
         if any(isinstance(x, Tensor) and x.layout is not torch.strided for x in outs):
             raise b.refuse("IR has no sparse tensors")
-        if outs and all(isinstance(x, Tensor) and any(is_same(size, 0) for size in x.shape) for x in outs):
+        if outs and all(map(self._is_empty, outs)):
             results: Any = [None] * len(outs)
         else:
             with self._noting_assumptions():
@@ -146,6 +146,10 @@ class Tracer(TorchDispatchMode):
             elif x is not None:
                 b.sizes.learn(x, partial(b.read, result))
         return type(out)(outs) if isinstance(out, list | tuple) else outs[0]
+
+    def _is_empty(self, x: Any) -> bool:
+        is_shaped = isinstance(x, Tensor) and all(map(self.builder.sizes.knows, x.shape))
+        return is_shaped and any(is_same(size, 0) for size in x.shape)
 
     def _decompose(self, operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any], is_complex: bool) -> Any:
         """Apply PyTorch's decomposition. That of an operator which has none in truth leads back to the operator."""
@@ -191,7 +195,10 @@ class Tracer(TorchDispatchMode):
         root = self.builder.aliases[x].root
         if root.tensor.dtype is not x.dtype or root.offset is None:
             raise self.builder.refuse("as_strided reads memory whose layout is not known")
-        return root.tensor, size, stride, x.storage_offset() if offset is None else offset - root.offset
+        offset = x.storage_offset() if offset is None else offset - root.offset
+        if is_fixed(offset) and offset < 0:
+            raise self.builder.refuse("as_strided reads memory that lies before the tensor")
+        return root.tensor, size, stride, offset
 
     @contextlib.contextmanager
     def _noting_assumptions(self) -> Iterator[None]:

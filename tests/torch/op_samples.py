@@ -107,7 +107,7 @@ def list_cases(entry, dtype, most):
             continue
         try:
             cases.append(Case(arguments, call(entry, copy.deepcopy(arguments))))
-        except (RuntimeError, TypeError, ValueError, IndexError):
+        except Exception:
             continue  # eager does not take it either
     return [case for case in cases if case.expected]
 

@@ -92,7 +92,7 @@ def sign_and_log_determinant(b: Builder, out: Any, x: Tensor) -> tuple[Tensor, T
         return [
             k + 1,
             a - shares * row,
-            torch.where(best[..., 0] == k, sign, -sign) * pivot.sgn(),
+            torch.where(best[..., 0] == k[0], sign, -sign) * pivot.sgn(),
             size + pivot.abs().log(),
         ]
 

@@ -121,7 +121,7 @@ def complex_product(
     return rows.cumprod(-1)[..., -1].view(out.shape)
 
 
-@decomposes("logcumsumexp", "_logcumsumexp", kind="any")
+@decomposes("logcumsumexp", "_logcumsumexp")
 def cumulative_log_sum(x: Tensor, dim: int) -> Tensor:
     return scan(lambda early, late: [torch.logaddexp(early, late)], [x.to(widen(x.dtype))], dim)[0]
 
