@@ -16,7 +16,7 @@ from pathlib import Path
 import peak
 from engines import ENGINES, ONNX, OURS, PEER
 from timing import alternate, print_table, require_close, seconds, verdict
-from workloads import TOKENS, WORKLOADS, Workload, tokens
+from workloads import TOKENS, WORKLOADS, Workload, export_missing, tokens
 
 from twinfer.kernels.cpu.backend import CpuBackend
 
@@ -33,12 +33,6 @@ class Bench:
     folder: Path
     threads: int
     rounds: int
-
-    def export(self, workload: Workload) -> None:
-        if not workload.xml(self.folder).with_suffix(".flops").exists():
-            print(f"exporting {workload.name}", file=sys.stderr)
-            command = [sys.executable, HERE / "export_openvino.py", self.folder, workload.name]
-            subprocess.run(command, check=True, stdout=sys.stderr)
 
     def latencies(self, workload: Workload) -> dict[str, float]:
         print(f"timing {workload.name}", file=sys.stderr)
@@ -131,19 +125,18 @@ class Bench:
 
 
 def main() -> None:
-    usual = [*HEADLINE, *(name for name, workload in WORKLOADS.items() if workload.quantised)]
+    usual = [*HEADLINE, *(name for name, workload in WORKLOADS.items() if workload.unquantised)]
+    known = [name for name, workload in WORKLOADS.items() if not workload.is_deployed]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="MODEL", default=usual, help=f"any of {', '.join(WORKLOADS)}")
+    parser.add_argument("names", nargs="*", metavar="MODEL", default=usual, help=f"any of {', '.join(known)}")
     parser.add_argument("--folder", type=Path, default=HERE.parent / "build" / "bench", help="for exported models")
     parser.add_argument("--threads", type=int, default=CpuBackend().threads)
     parser.add_argument("--rounds", type=int, default=7)
     options = parser.parse_args()
-    if unknown := set(options.names) - set(WORKLOADS):
+    if unknown := set(options.names) - set(known):
         parser.error(f"unknown models: {', '.join(sorted(unknown))}")
     bench, workloads = Bench(options.folder, options.threads, options.rounds), [WORKLOADS[n] for n in options.names]
-    for workload in workloads:
-        for name in filter(None, (workload.name, workload.unquantised)):
-            bench.export(WORKLOADS[name])
+    export_missing(options.folder, [name for w in workloads for name in (w.name, w.unquantised) if name])
     bench.report(workloads)
 
 

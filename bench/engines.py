@@ -13,11 +13,11 @@ Engine = Callable[[Feed], np.ndarray]
 OURS, PEER, ONNX = "twinfer", "OpenVINO", "ONNX Runtime"
 
 
-def _twinfer(xml: Path, threads: int) -> Engine:
+def load_twinfer(xml: Path, threads: int, device: str = "CPU") -> Engine:
     os.environ["TWINFER_THREADS"] = str(threads)
     import twinfer
 
-    model = twinfer.load(xml, "CPU")
+    model = twinfer.load(xml, device)
 
     def run(feed: Feed) -> np.ndarray:
         (output,) = model(feed).values()
@@ -44,4 +44,4 @@ def _onnx_runtime(xml: Path, threads: int) -> Engine:
     return lambda feed: session.run(None, {port.name: feed[port.name] for port in session.get_inputs()})[0]
 
 
-ENGINES = {OURS: _twinfer, PEER: _openvino, ONNX: _onnx_runtime}
+ENGINES = {OURS: load_twinfer, PEER: _openvino, ONNX: _onnx_runtime}
