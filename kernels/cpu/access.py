@@ -128,7 +128,7 @@ def _address_or_zeros(e: Expr, place: _Place, mask: LlvmValue) -> LlvmValue:
     """Mask a load by choosing between its address and that of some zeros.
 
     Steps that change more often than the mask come after the choice, so that the loop over a padded pixel's
-    channels runs through a row of zeros, with no test in it. So does a short literal step to a vector, so that the
+    channels runs through a row of zeros, with no test in it. So does a short literal step among lanes, so that the
     neighbouring pixels of a row share one choice.
     """
     frame, buffer = place.frame, e.value
@@ -136,7 +136,7 @@ def _address_or_zeros(e: Expr, place: _Place, mask: LlvmValue) -> LlvmValue:
     for step, term in frame.terms(e.args[0]):
         if step.scope.depth > mask.scope.depth and term.low >= 0 and term.high < _MOST_ZEROS:
             later += term
-        elif term.is_const and place.width > 1:
+        elif term.is_const and frame.lanes is not None:
             later += term % _NEIGHBOURHOOD
     zeros = frame.module.zeros((int(later.high) + place.width) * buffer.type.numpy.itemsize)
     address = frame.code.select(mask, _address(frame, buffer, e.args[0] - later), zeros)

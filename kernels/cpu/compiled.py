@@ -16,7 +16,7 @@ from twinfer.kernels.cpu import packing
 from twinfer.kernels.cpu.amx_attention import plan_tile_attention
 from twinfer.kernels.cpu.attention import plan_attention
 from twinfer.kernels.cpu.codegen_cache import KernelListing, fetch_listing
-from twinfer.kernels.cpu.depthwise import match_depthwise, write_depthwise
+from twinfer.kernels.cpu.direct import match_direct, write_direct
 from twinfer.kernels.cpu.gemm import write_gemm
 from twinfer.kernels.cpu.jit import MachineCode
 from twinfer.kernels.cpu.lockstep import write_lockstep
@@ -86,8 +86,8 @@ def _choose_writers(kernel: Kernel, target: Target) -> Writers:
         return plan_tile_attention(attention, target) or plan_attention(attention)
     if kernel.in_lockstep:
         return Writers([partial(write_lockstep, kernel=kernel)])
-    if depthwise := match_depthwise(kernel):
-        return Writers([partial(write_depthwise, found=depthwise)])
+    if direct := match_direct(kernel):
+        return Writers([partial(write_direct, found=direct)])
     product = match_contraction(kernel)
     if product is None:
         return Writers([partial(write_nest, kernel=kernel)])

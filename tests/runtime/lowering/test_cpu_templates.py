@@ -31,10 +31,10 @@ def check(executable, graph, *inputs):
     assert_agree(graph, executable.run(inputs).outputs, run("REF", graph, inputs).outputs)
 
 
-def depthwise(shape, weights, **window):
+def convolve(shape, weights, kind="GroupConvolution", **window):
     """The transposes keep the channels last, as they are between the layers of a network."""
     x = parameter("x", DType.f32, shape)
-    y = layer("GroupConvolution", layer("Transpose", x, [0, 3, 1, 2]), weights, **window)
+    y = layer(kind, layer("Transpose", x, [0, 3, 1, 2]), weights, **window)
     return model([x], layer("Transpose", layer("Relu", y), [0, 2, 3, 1]))
 
 
@@ -48,17 +48,34 @@ def depthwise(shape, weights, **window):
     ],
 )
 def test_a_depthwise_convolution_of_any_size_is_one_kernel(cpu, channels, side, window):
-    graph = depthwise((FREE, FREE, FREE, channels), learned(channels, 1, 1, side, side), **window)
+    graph = convolve((FREE, FREE, FREE, channels), learned(channels, 1, 1, side, side), **window)
     executable = cpu.compile(graph)
     for height, width in ((3, 30), (1, 1), (2, 6), (4, 7), (5, 13), (2, 14), (3, 15)):
         check(executable, graph, normal(2, height, width, channels))
     assert len(executable.sources()) == 1
 
 
+@pytest.mark.parametrize(
+    ("shape", "window"),
+    [
+        ((20, 3, 2, 3), {"pads_begin": (1, 1), "pads_end": (1, 1), "strides": (1, 2)}),
+        pytest.param((72, 5, 1, 1), {}, marks=pytest.mark.sweep),
+        pytest.param((130, 9, 1, 1), {"strides": (2, 2)}, marks=pytest.mark.sweep),
+        pytest.param((7, 2, 3, 7), {"auto_pad": "same_lower", "dilations": (2, 2)}, marks=pytest.mark.sweep),
+    ],
+)
+def test_a_convolution_with_few_weights_is_one_stage(cpu, shape, window):
+    graph = convolve((FREE, FREE, FREE, shape[1]), learned(*shape), "Convolution", **window)
+    executable = cpu.compile(graph)
+    for height, width in ((3, 90), (1, 1), (2, 13), (3, 28), (40, 29)):
+        check(executable, graph, normal(2, height, width, shape[1]))
+    assert "".join(executable.sources().values()).count("define") == 1
+
+
 def test_padding_times_an_infinite_weight_is_nan():
     weights = normal(16, 1, 1, 3, 3)
     weights[3, 0, 0, 0, 0] = np.inf
-    graph = depthwise((1, 3, 10, 16), constant("weights", weights, DType.f32), pads_begin=(1, 1), pads_end=(1, 1))
+    graph = convolve((1, 3, 10, 16), constant("weights", weights, DType.f32), pads_begin=(1, 1), pads_end=(1, 1))
     x = normal(1, 3, 10, 16)
     assert np.isnan(run("REF", graph, [x]).outputs[0][0, 0, :, 3]).all()
     check(cpu_device().compile(graph), graph, x)
