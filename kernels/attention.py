@@ -11,6 +11,7 @@ partial results, as in FlashAttention. With few rows, different spans go to diff
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -54,9 +55,11 @@ def larger(a: Expr, b: Expr) -> Expr:
     return fn.where(b > a, b, a)
 
 
-def weigh(score: Expr, top: Expr) -> Expr:
+def weigh(score: Expr, top: Expr, exp: Callable[[Expr], Expr] = fn.exp) -> Expr:
+    """Return a score's weight. The exponential gets only NaN, or values from -80 to 0."""
     exponent = score - fn.where(top.eq(NO_SCORE), 0.0, top)
-    return fn.where(exponent < _LEAST_EXPONENT, 0.0, fn.exp(fn.where(exponent < _LEAST_EXPONENT, 0.0, exponent)))
+    vanishes = exponent < _LEAST_EXPONENT
+    return fn.where(vanishes, 0.0, exp(fn.where(vanishes, 0.0, exponent)))
 
 
 def blend(mine: Expr, my_factor: Expr, theirs: Expr, their_factor: Expr) -> Expr:
@@ -87,10 +90,13 @@ class Attention:
         factor = math.gcd(*polynomials.terms(self.row.extent).values())
         return max(n for n in range(1, most + 1) if factor % n == 0)
 
-    def mask_score(self, product: Expr) -> Expr:
+    def add_bias(self, product: Expr) -> Expr:
         """Return the score at `position`, given the product of query and key there."""
-        score = product if self.bias.is_const and not self.bias.value else product + self.bias
-        return fn.where((self.position >= self.first) & (self.position < self.stop), score, NO_SCORE)
+        return product if self.bias.is_const and not self.bias.value else product + self.bias
+
+    def mask_score(self, product: Expr) -> Expr:
+        """Return the score at `position`, or NO_SCORE if the row does not attend to that key."""
+        return fn.where((self.position >= self.first) & (self.position < self.stop), self.add_bias(product), NO_SCORE)
 
     def finish(self, whole: Partial) -> Kernel:
         """Return the kernel's stores, given the result over all keys."""

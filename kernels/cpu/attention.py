@@ -30,6 +30,7 @@ from twinfer.kernels.attention import (
 )
 from twinfer.kernels.cpu import access
 from twinfer.kernels.cpu.code import LlvmValue
+from twinfer.kernels.cpu.elementary import exp_in_range
 from twinfer.kernels.cpu.emitter import Emitter
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.module import SCRATCH, THREADS, WORKSPACE, Module, StageLoops, Writers
@@ -184,15 +185,14 @@ class _AttentionWriter:
         edge = None if indices.is_multiple(position.extent, self.lanes) else position.extent
         with code.loop(*keys, [code.spread(frame.value(NO_SCORE), self.lanes)]) as loop:
             inner = frame.spread(position, self.lanes, loop.counter, edge)
-            scores = inner.value(attention.mask_score(load(SCRATCH, offset)))
-            if inner.lanes and inner.lanes.active:
-                scores = code.select(inner.lanes.active, scores, inner.value(NO_SCORE))
+            scores = inner.value(attention.add_bias(load(SCRATCH, offset)))
+            scores = code.select(self._test_window(frame, loop.counter), scores, frame.value(NO_SCORE))
             access.store(frame.spread(position, self.lanes, loop.counter), SCRATCH, offset, scores)
             loop.carried = [combine_vectors(frame, larger, loop.carried[0], scores)]
         top = reduce_lanes(frame, larger, loop.carried[0])
         with code.loop(*keys, self._make_zeros(1)) as loop:
             inner = frame.spread(position, self.lanes, loop.counter)
-            weights = combine_vectors(frame, weigh, inner.value(load(SCRATCH, offset)), top)
+            weights = combine_vectors(frame, partial(weigh, exp=exp_in_range), inner.value(load(SCRATCH, offset)), top)
             access.store(inner, SCRATCH, offset, weights)
             loop.carried = [code.binary("fadd", loop.carried[0], weights)]
         (totals,) = loop.carried
@@ -210,6 +210,15 @@ class _AttentionWriter:
         ]
         for buffer, at, value in [(buffer, at, frame.value(e)) for buffer, at, e in stores]:
             access.store(frame, buffer, at, value)
+
+    def _test_window(self, frame: Frame, start: LlvmValue) -> LlvmValue:
+        """Return which of a vector's keys the row attends to. They are counted from the span, so 32 bits hold them."""
+        code, origin = self.code, self.span * _SPAN
+        bounds = (fn.clamp(bound - origin, 0, _SPAN) for bound in (self.attention.first, self.attention.stop))
+        first, stop = (code.convert("trunc", frame.value(bound), "i32") for bound in bounds)
+        base = code.convert("trunc", code.binary("sub", start, frame.value(origin)), "i32")
+        keys = code.binary("add", base, code.sequence(range(self.lanes), "i32"))
+        return code.binary("and", code.binary("icmp sge", keys, first), code.binary("icmp slt", keys, stop))
 
     def _write_weighted_values(self, frame: Frame) -> None:
         width = self.attention.column.extent.value

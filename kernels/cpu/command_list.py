@@ -1,27 +1,21 @@
-"""Turns launches into a list of steps for given sizes, and replays it on a stream."""
+"""Replays a list of launches on a stream."""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
-from typing import NamedTuple
-
-import numpy as np
+from functools import lru_cache
 
 from twinfer.kernels.backend import BackendError, CommandList, Launch, Stream
-from twinfer.kernels.cpu.compiled import CpuKernel
 from twinfer.kernels.cpu.memory import HostMemory, address_of
-from twinfer.kernels.cpu.module import SCRATCH, TABLE_HEADER
-from twinfer.kernels.cpu.run_layout import STEP_FIELDS
+from twinfer.kernels.cpu.module import TABLE_HEADER
 from twinfer.kernels.cpu.runs import CpuRun
+from twinfer.kernels.cpu.step_list import StepLister
 from twinfer.kernels.cpu.thread_pool import ThreadPool, execute_alone
 
 _CACHED_STEP_LISTS = 128
 _NO_FAULT = bytes(8)
 _NO_WORKSPACE = HostMemory.allocate(0)
-_WORK_FOR_A_THREAD = 1 << 18
-"""With less than this to do, a run is over before another thread has woken."""
 
 
 class CpuStream(Stream):
@@ -41,30 +35,12 @@ class CpuStream(Stream):
         return workspace if workspace.size >= size else HostMemory.allocate(size)
 
 
-class _StepList(NamedTuple):
-    """A step list holds a command list's launches for one set of arguments and one number of threads."""
-
-    steps: HostMemory
-    launches: list[int]
-    """Each step is a stage of the launch at this position."""
-    arguments: np.ndarray
-    """The steps point into this array."""
-    scratch: int
-    workspace: int
-    useful_threads: int
-    ranges: int
-    """Each step's units are dealt into this many ranges, one for each thread that is expected."""
-    is_brief: bool
-    """A brief run is over too soon to be worth a place in the thread pool."""
-
-
 class CpuCommandList(CommandList):
     def __init__(self, launches: Sequence[Launch], default_stream: Stream) -> None:
         self._launches = list(launches)
         self._default_stream = default_stream
-        slots = np.array([slot for launch in launches for slot in launch.memories], np.int64)
         # Every call looks here, and the standard library's cache is the quickest.
-        self._list_steps = lru_cache(_CACHED_STEP_LISTS)(partial(_list_steps, self._launches, slots))
+        self._list_steps = lru_cache(_CACHED_STEP_LISTS)(StepLister(launches).list_steps)
 
     def run(
         self,
@@ -112,37 +88,3 @@ class CpuCommandList(CommandList):
         if seconds is not None:
             for launch, taken in zip(listed.launches, run.read_seconds(start), strict=True):
                 seconds[launch] += taken
-
-
-def _list_steps(launches: Sequence[Launch], slots: np.ndarray, arguments: tuple[int, ...], threads: int) -> _StepList:
-    slots_at = slots.ctypes.data
-    values: list[int] = []
-    steps, owners = [], []
-    work = parallel_work = scratch = workspace = 0
-    for n, launch in enumerate(launches):
-        assert isinstance(launch.compiled, CpuKernel)
-        listed = (threads, *[arguments[position] for position in launch.arguments])
-        for stage in launch.compiled.measure_stages(listed):
-            for number in range(stage.rounds if stage.units > 0 else 0):
-                steps.append((stage.address, stage.units, slots_at, 8 * (len(values) + 2)))
-                values += number, *listed
-                owners.append(n)
-                work += stage.work
-                parallel_work += stage.work if stage.units > 1 else 0
-                scratch = max(scratch, stage.scratch)
-                workspace = max(workspace, stage.workspace)
-        slots_at += 8 * len(launch.memories)
-    table, kept = np.array(steps, np.int64).reshape(-1, STEP_FIELDS), np.array(values, np.int64)
-    table[:, -1] += kept.ctypes.data
-    itemsize = SCRATCH.type.numpy.itemsize
-    useful_threads = max(1, parallel_work // _WORK_FOR_A_THREAD)
-    return _StepList(
-        HostMemory(table),
-        owners,
-        kept,
-        scratch * itemsize,
-        workspace * itemsize,
-        useful_threads,
-        ranges=min(threads, useful_threads),
-        is_brief=work < 2 * _WORK_FOR_A_THREAD,
-    )

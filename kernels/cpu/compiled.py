@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from functools import partial
+from collections.abc import Callable
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -26,7 +27,8 @@ from twinfer.kernels.cpu.nests import write_nest
 from twinfer.kernels.cpu.sliding import match_convolution, pad_input
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.cpu.winograd import plan_winograd
-from twinfer.kernels.ir.evaluate import evaluate
+from twinfer.kernels.ir.evaluate import compile_evaluator
+from twinfer.kernels.ir.expr import Expr
 from twinfer.kernels.ir.kernel import Kernel
 
 _CACHED_ARGUMENTS = 128
@@ -64,13 +66,13 @@ class CpuKernel(CompiledKernel):
     def measure_stages(self, arguments: tuple[int, ...]) -> list[MeasuredStage]:
         """Return the stages of a launch, given the number of threads followed by the launch's arguments."""
         known = {symbol: arguments[symbol.value[0] + 1] for symbol in self._symbols}
+        stages = zip(self.functions, self._evaluators, strict=True)
+        return [MeasuredStage(code.address, *measure(known)) for code, measure in stages]
+
+    @cached_property
+    def _evaluators(self) -> list[Callable[[dict[Expr, int]], list[int]]]:
         workspace = self._listing.workspace
-        return [
-            MeasuredStage(
-                code.address, *(evaluate(e, known) for e in (s.units, s.work, s.scratch, workspace, s.rounds))
-            )
-            for code, s in zip(self.functions, self._listing.stages, strict=True)
-        ]
+        return [compile_evaluator([s.units, s.work, s.scratch, workspace, s.rounds]) for s in self._listing.stages]
 
 
 def _write_listing(kernel: Kernel, target: Target, checked: bool) -> KernelListing:

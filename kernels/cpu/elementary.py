@@ -79,6 +79,12 @@ def _one_plus_exp(x: Expr) -> Expr:
     return fn.fma(fraction, _power_of_two(n), 1.0)
 
 
+def exp_in_range(x: Expr) -> Expr:
+    """Return the exponential of a value from -87 to 88, or of a NaN, in half of the instructions."""
+    fraction, n = _exp_parts(x)
+    return fraction * _power_of_two(n)
+
+
 def _log(x: Expr) -> Expr:
     is_subnormal = x < 2.0**-126
     bits = fn.bitcast(fn.where(is_subnormal, x * 2.0**23, x), I32) - _ROOT_HALF_BITS

@@ -137,11 +137,9 @@ class _AttentionWriter:
             depth, element = writer(attention.depth), writer(key)
             for n, product in enumerate(products):
                 writer.line(f"{product} = fma(queries[{n * self.depth} + {depth}], {element}, {product});")
-        scores = (
-            at_key(at(attention.mask_score(writer.opaque(F32, product))))
-            for at, product in zip(self.rows, products, strict=True)
-        )
-        return [writer(fn.where(wanted < attention.position.extent, score, EMPTY.top)) for score in scores]
+        scores = (at_key(attention.mask_score(writer.opaque(F32, product))) for product in products)
+        is_inside = wanted < attention.position.extent
+        return [writer(fn.where(is_inside, at(score), EMPTY.top)) for at, score in zip(self.rows, scores, strict=True)]
 
     def _write_weights(
         self, scores: Sequence[str], tops: Sequence[str], totals: Sequence[str], sums: Sequence[Sequence[str]]

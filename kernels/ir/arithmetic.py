@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,12 @@ _ON_FLOATS: dict[Opcode, Callable[..., Any]] = {
     Opcode.ERFC: math.erfc,
     Opcode.FMA: lambda a, b, c: float(a) * float(b) + float(c),
 }
+
+
+def specialise(op: Opcode, result: Scalar, operand: Scalar) -> Callable[..., Any]:
+    """Return `apply` for one opcode and its types. On indices and booleans, Python's own operators are exact."""
+    is_exact = {result, operand} <= {INDEX, BOOL} and (operand is INDEX or op in (Opcode.AND, Opcode.OR, Opcode.XOR))
+    return _ON_INTEGERS[op] if is_exact and op in _ON_INTEGERS else partial(apply, op, result, operand)
 
 
 def apply(op: Opcode, result: Scalar, operand: Scalar, *values: Any) -> Any:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from twinfer.kernels.ir.arithmetic import apply
+from twinfer.kernels.ir.arithmetic import apply, specialise
 from twinfer.kernels.ir.expr import Expr
 from twinfer.kernels.ir.formats import expand
 from twinfer.kernels.ir.opcodes import Opcode
@@ -32,6 +32,40 @@ def evaluate(e: Expr, known: dict[Expr, Any]) -> Any:
     return answer
 
 
-def evaluate_at(expressions: Sequence[Expr], symbols: Sequence[Expr], values: Sequence[int]) -> list[Any]:
-    known = dict(zip(symbols, values, strict=True))
-    return [evaluate(e, known) for e in expressions]
+def compile_evaluator(expressions: Sequence[Expr]) -> Callable[[Mapping[Expr, Any]], list[Any]]:
+    """Return a function of the symbols that gives what `evaluate` gives for each expression, many times sooner.
+
+    It is straight-line Python, which holds only whole numbers and names of its own.
+    """
+    names: dict[Expr, str] = {}
+    given: dict[str, Any] = {}
+    lines = []
+
+    def bring(thing: object) -> str:
+        given[name := f"g{len(given)}"] = thing
+        return name
+
+    def write(e: Expr) -> str:
+        if e.is_const:
+            return bring(e.value)
+        if e.op is Opcode.SYMBOL:
+            return f"known[{bring(e)}]"
+        if e.op in (Opcode.ENCODE, Opcode.DECODE):
+            return visit(expand(e))
+        args = list(map(visit, e.args))
+        if e.op is Opcode.POLY:
+            return " + ".join([f"{e.value[0]:d}", *(f"{c:d} * {x}" for c, x in zip(e.value[1:], args, strict=True))])
+        if e.op is Opcode.PRODUCT:
+            return " * ".join(args)
+        return f"{bring(specialise(e.op, e.type, e.args[-1].type))}({', '.join(args)})"
+
+    def visit(e: Expr) -> str:
+        if e not in names:
+            text = write(e)
+            names[e] = f"v{len(names)}"
+            lines.append(f"    {names[e]} = {text}")
+        return names[e]
+
+    results = ", ".join(map(visit, expressions))
+    exec("\n".join(["def run(known):", *lines, f"    return [{results}]"]), given)
+    return given["run"]

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
-from twinfer.kernels.ir.evaluate import evaluate
+from twinfer.kernels.ir import indices
+from twinfer.kernels.ir.evaluate import compile_evaluator, evaluate
 from twinfer.kernels.ir.expr import Expr
 from twinfer.kernels.ir.kernel import Kernel
+from twinfer.runtime import limits
 from twinfer.runtime.boundary import Constant
 from twinfer.runtime.codegen.fusion import fuse
 from twinfer.runtime.codegen.layout import lay_out
@@ -25,11 +29,13 @@ class StoredTensor(NamedTuple):
     extents: tuple[Expr, ...]
     layer: str
 
-    def measure(self, known: dict[Expr, Any]) -> tuple[tuple[int, ...], int]:
-        """Return its shape and its size in bytes."""
-        shape = tuple(evaluate(extent, known) for extent in self.extents)
+    @property
+    def size(self) -> Expr:
+        return indices.product(self.extents) * self.dtype.numpy.itemsize
+
+    def check(self, known: dict[Expr, Any]) -> None:
         with blame_layer(f"layer {self.layer!r}"):
-            return shape, check_size(shape, self.dtype)
+            check_size([evaluate(extent, known) for extent in self.extents], self.dtype)
 
 
 class Invocation(NamedTuple):
@@ -68,11 +74,24 @@ class LoweredProgram:
 
     def plan(self, known: dict[Expr, Any]) -> Plan:
         """Raise LimitError if some tensor would be too large."""
-        return Plan(
-            tuple(min(max(evaluate(e, known), -(2**62)), 2**62) for e in self.arguments),
-            [output.measure(known) for output in self.outputs],
-            [max(tensor.measure(known)[1] for tensor in block) for block in self.blocks],
-        )
+        numbers = iter(self._evaluate(known))
+        arguments = tuple([min(max(n, -(2**62)), 2**62) for n in islice(numbers, len(self.arguments))])
+        outputs = [(tuple(islice(numbers, len(output.extents))), next(numbers)) for output in self.outputs]
+        scratch = [max(islice(numbers, len(block))) for block in self.blocks]
+        sizes = [*scratch, *[size for _, size in outputs]]
+        if sizes and (min(sizes) <= 0 or max(sizes) > limits.tensor_bytes() or self._has_high_rank):
+            for tensor in chain(self.outputs, *self.blocks):
+                tensor.check(known)
+        return Plan(arguments, outputs, scratch)
+
+    @cached_property
+    def _evaluate(self) -> Callable[[dict[Expr, Any]], list[Any]]:
+        outputs = (e for output in self.outputs for e in (*output.extents, output.size))
+        return compile_evaluator([*self.arguments, *outputs, *(tensor.size for tensor in chain(*self.blocks))])
+
+    @cached_property
+    def _has_high_rank(self) -> bool:
+        return any(len(tensor.extents) > limits.RANK for tensor in chain(self.outputs, *self.blocks))
 
 
 def lower_program(traced: Trace, results: Sequence[Value], fuses: bool) -> LoweredProgram:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from twinfer.kernels.ir.evaluate import evaluate
+from twinfer.kernels.ir.evaluate import compile_evaluator
 from twinfer.kernels.ir.expr import Expr
 from twinfer.runtime.analysis.shape_inference import Inferred
 from twinfer.runtime.boundary import Constant
@@ -130,4 +130,8 @@ class Conditions:
             known[symbol] = int(values.flat[position])
         if any(inputs[n].array().tobytes() != content for n, content in self.pinned):
             return None
-        return known if all(evaluate(e, known) == value for e, value in self.guards) else None
+        return known if self._evaluate_guards(known) == [value for _, value in self.guards] else None
+
+    @cached_property
+    def _evaluate_guards(self) -> Callable[[dict[Expr, Any]], list[Any]]:
+        return compile_evaluator([e for e, _ in self.guards])

@@ -56,21 +56,21 @@ def _is_host_step(node: Node) -> bool:
 def _assign_levels(graph: Graph) -> dict[Node, int]:
     """Number the layers, with even levels for kernels and odd ones for the host, so that partitions are long.
 
-    Layers go as early as they can, except those of constants alone: a weight that was decompressed before a host step
-    would have to be stored.
+    Layers go as early as they can, so a host step that needs only inputs, as a ReadValue may, comes before any kernel.
+    Layers of constants alone go late: a weight that was decompressed before a host step would have to be stored.
     """
     levels: dict[Node, int] = {}
     frozen = {node for node in graph.nodes if isinstance(node.op, Constant)}
     for node in graph.nodes:
         if not isinstance(node.op, Constant | Parameter):
-            level = max((levels.get(value.node, 0) for value in node.inputs), default=0)
+            level = max((levels.get(value.node, -1) for value in node.inputs), default=-1)
             levels[node] = level + (level + _is_host_step(node)) % 2
             if not _is_host_step(node) and frozen.issuperset(value.node for value in node.inputs):
                 frozen.add(node)
     needed_by: dict[Node, int] = {}
     for node in reversed(levels):
         if node in frozen and node in needed_by:
-            levels[node] = needed_by[node] // 2 * 2
+            levels[node] = max(needed_by[node] // 2 * 2, 0)
         for value in node.inputs:
             needed_by[value.node] = min(needed_by.get(value.node, levels[node]), levels[node])
     return levels
