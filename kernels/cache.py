@@ -17,7 +17,7 @@ import platformdirs
 
 from twinfer.kernels.backend import BackendError
 
-Kind = Literal["cpu", "opencl", "opencl-index", "programs"]
+Kind = Literal["cpu", "cuda", "opencl", "opencl-index", "programs", "tuning"]
 """Each kind of entry has a subfolder. Nothing outside these is counted or evicted."""
 
 LIMIT_VARIABLE = "TWINFER_MAX_CACHE_BYTES"

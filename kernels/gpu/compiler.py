@@ -15,7 +15,7 @@ from twinfer.kernels.gpu.function import GpuFunction, write_program
 from twinfer.kernels.gpu.gemm_schedule import schedule_gemm
 from twinfer.kernels.gpu.general import GeneralSchedule
 from twinfer.kernels.gpu.hardware import Hardware
-from twinfer.kernels.gpu.schedule import LaunchPlan, Schedule
+from twinfer.kernels.gpu.schedule import Choice, Schedule
 from twinfer.kernels.gpu.soft_f64 import SoftF64Dialect
 from twinfer.kernels.ir.expr import F64
 from twinfer.kernels.ir.kernel import Kernel
@@ -26,7 +26,7 @@ _MOST_PLANS = 256
 @dataclass(eq=False)
 class GpuKernel(CompiledKernel):
     functions: Sequence[GpuFunction]
-    plan: Callable[[tuple[int, ...]], tuple[LaunchPlan, bool]]
+    plan: Callable[[tuple[int, ...]], tuple[Choice, bool]]
     """Given a launch's arguments, it returns what to launch, and whether they alone call for 64-bit positions."""
 
 
@@ -42,13 +42,15 @@ def compile_kernel(kernel: Kernel, hardware: Hardware) -> GpuKernel:
     positions = index_width.find_positions(kernel)
 
     @lru_cache(_MOST_PLANS)
-    def plan(arguments: tuple[int, ...]) -> tuple[LaunchPlan, bool]:
+    def plan(arguments: tuple[int, ...]) -> tuple[Choice, bool]:
         sizes = argument_values(symbols, arguments)
         made = schedule.plan(sizes)
-        items = [grid.groups * grid.function.group for grid in made.grids]
-        return made, max(index_width.bound_magnitude(positions, sizes), made.scratch_bytes, *items) >= NARROW_LIMIT
+        choice = made if isinstance(made, Choice) else Choice("", (made,))
+        items = [grid.groups * grid.function.group for each in choice.plans for grid in each.grids]
+        scratch = [each.scratch_bytes for each in choice.plans]
+        return choice, max(index_width.bound_magnitude(positions, sizes), *scratch, *items) >= NARROW_LIMIT
 
     touched = {number for function in schedule.functions for number in function.touched}
     unused = frozenset(buffer.id for buffer in kernel.buffers) - touched
-    source = write_program(schedule.functions, wide=False)
+    source = write_program(schedule.functions, hardware, wide=False)
     return GpuKernel(schedule.relayouts, unused, source, schedule.functions, plan)

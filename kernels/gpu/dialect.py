@@ -1,11 +1,11 @@
-"""How OpenCL C spells each type, literal and primitive that `legalise` leaves."""
+"""How the kernels' language spells each type, literal and primitive that `legalise` leaves."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 
-from twinfer.kernels.ir.expr import BOOL, F32, I64, INDEX, Expr, Scalar
+from twinfer.kernels.ir.expr import BOOL, F32, I8, I64, INDEX, U8, Expr, Scalar
 from twinfer.kernels.ir.opcodes import Opcode
 
 NATIVE_FORMATS = ("f16",)
@@ -13,7 +13,12 @@ NARROW_LIMIT = 1 << 30
 """Positions below this are held in 32 bits, with room left to add two of them."""
 LAST = -1
 """This is the id of the buffer and of the size that the back end adds after a launch's own."""
+ARRIVALS = -2
+"""This is the id of a buffer of counters that comes with scratch memory. They are zero before and after a launch."""
+MOST_ARRIVALS = 4096
 BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
+WAIT_FOR_INPUTS = 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");'
+"""Where launches overlap, this waits for the kernel ahead to end, and then lets the one behind start."""
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
 _WRAPPING = {Opcode.ADD: "+", Opcode.SUB: "-", Opcode.MUL: "*", Opcode.RAW_SHL: "<<"}
@@ -33,23 +38,8 @@ _INFIX = {
 _FUNCTIONS = {Opcode.ABS: "fabs", Opcode.REM: "fmod", Opcode.ENCODE: "to_f16", Opcode.DECODE: "from_f16"}
 
 
-def write_prelude(wide: bool) -> str:
-    """Return the text that every program starts with. A `wide` program holds positions in 64 bits."""
-    return f"""\
-#pragma OPENCL FP_CONTRACT OFF
-#ifdef cl_khr_fp64
-#pragma OPENCL EXTENSION cl_khr_fp64 : enable
-#endif
-typedef {"long" if wide else "int"} idx;
-typedef {"ulong" if wide else "uint"} uidx;
-#define IDX_LIMIT {f"{1 << 62}L" if wide else NARROW_LIMIT}
-float from_f16(ushort bits) {{ return vload_half(0, (const half *)&bits); }}
-ushort to_f16(float x) {{ ushort bits; vstore_half_rte(x, 0, (half *)&bits); return bits; }}
-"""
-
-
 def buffer_name(number: int) -> str:
-    return "scratch" if number == LAST else f"b{number}"
+    return {LAST: "scratch", ARRIVALS: "arrivals"}.get(number) or f"b{number}"
 
 
 def size_name(number: int) -> str:
@@ -103,6 +93,8 @@ class Dialect:
             return f"{args[0]} {'<' if op is Opcode.MIN else '>'} {args[1]} ? {args[0]} : {args[1]}"
         if op is Opcode.CAST and scalar is INDEX and e.args[0].type is I64:
             return f"clamp((long){args[0]}, (long)-IDX_LIMIT, (long)IDX_LIMIT)"
+        if op is Opcode.CAST and scalar is F32 and e.args[0].type in (I8, U8):  # several times a conversion's rate
+            return f"as_float(0x4b400000 + {args[0]}) - 12582912.0f"
         if op in (Opcode.CAST, Opcode.RAW_CAST):
             return f"({self.type_name(scalar)}){args[0]}"
         if op is Opcode.BITCAST:

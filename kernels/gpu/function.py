@@ -14,7 +14,9 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from twinfer.kernels import cache
-from twinfer.kernels.gpu.dialect import buffer_name, size_name, write_prelude
+from twinfer.kernels.gpu.dialect import WAIT_FOR_INPUTS, buffer_name, size_name
+from twinfer.kernels.gpu.hardware import Hardware
+from twinfer.kernels.gpu.preludes import write_prelude
 from twinfer.kernels.gpu.writer import Writer
 from twinfer.kernels.ir.kernel import Buffer
 
@@ -42,6 +44,8 @@ class GpuFunction:
     buffers: tuple[int, ...]
     symbols: tuple[int, ...]
     block: ArgumentBlock | None
+    shared_bytes: int
+    """CUDA must give it this much local memory at its launch."""
 
     @property
     def touched(self) -> tuple[int, ...]:
@@ -50,20 +54,32 @@ class GpuFunction:
 
 
 def finish_function(
-    stem: str, writer: Writer, group: int, buffers: Sequence[Buffer], stored: Collection[int]
+    stem: str, writer: Writer, group: int, buffers: Sequence[Buffer], stored: Collection[int], resident: int = 1
 ) -> GpuFunction:
-    """Return the function with the writer's body, named by a hash so that equal ones are built once."""
+    """Return the function with the writer's body, named by a hash so that equal ones are built once.
+
+    It should take so few registers that `resident` work-groups fit on a compute unit.
+    """
+    hardware = writer.hardware
 
     def pointer_type(buffer: Buffer) -> str:
         return f"__global {'' if buffer.id in stored else 'const '}{writer.dialect.stored_name(buffer.type)} *"
 
+    def write_parameter(buffer: Buffer) -> str:
+        # The compiler takes what a `const restrict` pointer reads to be fixed, and may load it before the wait.
+        may_change = hardware.overlaps_launches and not buffer.constant and buffer.id not in stored
+        is_shared = buffer.id < 0  # work-groups pass sums to one another through the back end's own buffers
+        return f"{pointer_type(buffer)}{'' if may_change or is_shared else 'restrict '}{buffer_name(buffer.id)}"
+
     direct = [buffer for buffer in buffers if buffer.id in writer.buffer_ids]
     symbols = tuple(sorted(writer.symbol_ids))
     lines = writer.lines
+    if hardware.overlaps_launches and not writer.has_waited:
+        lines = [f"    {WAIT_FOR_INPUTS}", *lines]
     block = None
     last_parameters = [f"const idx {size_name(number)}" for number in symbols]
 
-    most = writer.hardware.parameter_bytes // _ARGUMENT_BYTES
+    most = hardware.parameter_bytes // _ARGUMENT_BYTES
     if len(direct) + len(symbols) > most:
         direct.sort(key=lambda buffer: buffer.id not in stored)  # a stored buffer would be copied both ways
         direct, copied = direct[: most - 1], direct[most - 1 :]
@@ -79,15 +95,19 @@ def finish_function(
         last_parameters = ["__global long *block"]
         symbols = ()
 
-    parameters = [f"{pointer_type(buffer)}restrict {buffer_name(buffer.id)}" for buffer in direct] + last_parameters
+    parameters = [*map(write_parameter, direct), *last_parameters]
     rest = "(\n    " + ",\n    ".join(parameters) + ")\n{\n" + "\n".join(lines) + "\n}\n"
-    name = f"{stem}_{cache.key(group, rest)[:20]}"
-    source = f"__kernel __attribute__((reqd_work_group_size({group}, 1, 1))) void {name}{rest}"
+    if hardware.language == "cuda":
+        kind = f'extern "C" __global__ __launch_bounds__({group}, {resident})'
+    else:
+        kind = f"__kernel __attribute__((reqd_work_group_size({group}, 1, 1)))"
+    name = f"{stem}_{cache.key(kind, writer.shared_bytes, rest)[:20]}"
+    source = f"{kind} void {name}{rest}"
     ids = tuple(buffer.id for buffer in direct)
-    return GpuFunction(name, source, writer.dialect.helpers, group, ids, symbols, block)
+    return GpuFunction(name, source, writer.dialect.helpers, group, ids, symbols, block, writer.shared_bytes)
 
 
-def write_program(functions: Sequence[GpuFunction], wide: bool) -> str:
+def write_program(functions: Sequence[GpuFunction], hardware: Hardware, wide: bool) -> str:
     """Return the source of a program that holds these functions. A `wide` one holds positions in 64 bits."""
     helpers = dict.fromkeys(function.helpers for function in functions if function.helpers)
-    return "\n".join([write_prelude(wide), *helpers, *(function.source for function in functions)])
+    return "\n".join([write_prelude(hardware, wide), *helpers, *(function.source for function in functions)])

@@ -1,223 +1,150 @@
-"""The GEMM template, for matrix products and convolutions.
+"""The GEMM template's main loop, a pipeline of K blocks through local memory.
 
-A work-group computes one tile of the result, or with split-K one share of that tile's depth:
+    start to copy the first few blocks of both operands
+    for each K block:
+        wait for its copy; barrier
+        start to copy a later block into the stage that has just been freed
+        multiply this block                             the micro-kernel, while those copies fly
 
-    for split, batch, tile row, tile column:            one work-group each
-        accumulators = 0                                in registers
-        for each K block of this split, and once more:
-            fetch this block of both operands           global memory to registers
-            multiply the block before it                the micro-kernel, from local memory, while those loads fly
-            apply the prologue to what was fetched      registers to the other half of local memory
-            barrier
-        for each band of the tile's rows:               one band, unless local memory is too small
-            stage the accumulators                      registers to local memory
-            barrier
-            for each vector of this work item:
-                add up the slices, then apply the epilogue and store it, or with split-K store the partial sum
-
-The sums leave through local memory so that the epilogue reads and writes whole lines, whatever the micro-kernel.
+A plain operand goes straight to local memory where the hardware has asynchronous copies. Any other is fetched into
+registers before the multiplication, and after it has its prologue applied and is stored.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from itertools import groupby
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from twinfer.kernels.gpu.dialect import BARRIER, LAST
-from twinfer.kernels.gpu.function import GpuFunction, finish_function
-from twinfer.kernels.gpu.microkernels import BLOCKS, LocalBlock, Microkernel
-from twinfer.kernels.gpu.operands import SUM, Gemm, Operand
-from twinfer.kernels.gpu.writer import Writer
+from twinfer.kernels.gpu.dialect import BARRIER
+from twinfer.kernels.gpu.microkernels import BLOCKS, BlockMicrokernel, LocalBlock
+from twinfer.kernels.gpu.operands import Operand
+from twinfer.kernels.gpu.placement import Placement, choose_width
+from twinfer.kernels.gpu.vectors import is_whole_vector
 from twinfer.kernels.ir import functions as fn
-from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import F32, ONE, TRUE, ZERO, Expr, symbol
-from twinfer.kernels.ir.kernel import Buffer, Store
+from twinfer.kernels.ir.expr import TRUE, Expr, const
+from twinfer.kernels.ir.kernel import Store
 from twinfer.kernels.ir.opcodes import Opcode
-from twinfer.kernels.ir.rewrite import load, mask_accesses, substituter
-
-SPLITS = symbol(LAST, 1)
-PARTIAL_SUMS = Buffer(LAST, F32)
-_MOST_STAGED_BYTES = 36 << 10
-_STAGE_PADDING = 4
+from twinfer.kernels.ir.rewrite import mask_accesses, substituter
 
 
-def partial_sum_offset(gemm: Gemm, split: Expr) -> Expr:
-    index = [split, gemm.batch, gemm.row, gemm.column]
-    return indices.flatten(index, [SPLITS, *gemm.extents[:3]])
+class _Copies(NamedTuple):
+    """These are a work item's part in copying a K block to local memory."""
+
+    direct: list[Store]
+    """Each is the first element of a vector that is copied asynchronously."""
+    indirect: list[Store]
 
 
-def local_bytes(microkernel: Microkernel) -> int:
-    blocks = 2 * microkernel.step_size * microkernel.scalar.numpy.itemsize
-    return max(blocks, _staged_rows(microkernel) * _staged_row_bytes(microkernel))
+def multiply_blocks(placement: Placement, microkernel: BlockMicrokernel) -> None:
+    """Write the loop that leaves the work-group's share of the sums in the accumulators."""
+    _Pipeline(placement, microkernel).write()
 
 
-def write_gemm(writer: Writer, gemm: Gemm, microkernel: Microkernel, may_split: bool) -> GpuFunction:
-    template = _Template(writer, gemm, microkernel, may_split)
-    template.accumulate()
-    template.write_results()
-    stored = {PARTIAL_SUMS.id, *(store.buffer.id for store in gemm.epilogue.stores)}
-    stem = f"product_{microkernel.tile.rows}x{microkernel.tile.columns}"
-    return finish_function(stem, writer, microkernel.items, [*gemm.buffers, PARTIAL_SUMS], stored)
+class _Pipeline:
+    def __init__(self, placement: Placement, microkernel: BlockMicrokernel) -> None:
+        self.placement, self.microkernel, self.writer = placement, microkernel, placement.writer
+        element = self.writer.dialect.stored_name(microkernel.scalar)
+        self.writer.line(f"__local {element} *const {BLOCKS} = (__local {element} *)shared;")
+        self.blocks = self.writer.local(microkernel.scalar, BLOCKS)
+        self.ahead = microkernel.tile.stages - 1 - microkernel.lag
+        """Copies run this many K blocks ahead of the multiplication."""
+        self.step = self.writer.new_counter(placement.steps)
+        self.stage = self.writer.new_counter(microkernel.tile.stages)
+        self.is_live = self.step < self.writer.counter("last", placement.end, None)
 
+    def write(self) -> None:
+        writer, placement, microkernel, gemm = self.writer, self.placement, self.microkernel, self.placement.gemm
+        left = self._list_copies(gemm.left, microkernel.left, placement.tile_row, microkernel.tile.rows)
+        right = self._list_copies(gemm.right, microkernel.right, placement.tile_column, microkernel.tile.columns)
+        both = _Copies(left.direct + right.direct, left.indirect + right.indirect)
+        has_early_weights = writer.hardware.overlaps_launches and bool(gemm.relayouts)
+        if has_early_weights:
+            self._fill_pipeline(right, commits=False)
+        writer.wait_for_inputs()
+        self._fill_pipeline(left if has_early_weights else both, commits=True)
 
-def _staged_row_bytes(microkernel: Microkernel) -> int:
-    return microkernel.tile.slices * (microkernel.tile.columns + _STAGE_PADDING) * 4
-
-
-def _staged_rows(microkernel: Microkernel) -> int:
-    rows = microkernel.tile.rows
-    while rows * _staged_row_bytes(microkernel) > _MOST_STAGED_BYTES:
-        rows //= 2
-    return rows
-
-
-def _count_tiles(extent: Expr, size: int) -> Expr:
-    return (extent + (size - 1)) // size
-
-
-class _Template:
-    def __init__(self, writer: Writer, gemm: Gemm, microkernel: Microkernel, may_split: bool) -> None:
-        self.writer = writer
-        self.gemm = gemm
-        self.microkernel = microkernel
-        self.tile = microkernel.tile
-        self.splits = SPLITS if may_split else ONE
-        element = writer.dialect.stored_name(microkernel.scalar)
-        writer.line(f"__local float4 shared[{local_bytes(microkernel) // 16}];")
-        writer.line(f"__local {element} *const {BLOCKS} = (__local {element} *)shared;")
-        writer.line("__local float *const staged = (__local float *)shared;")
-        self.blocks = writer.local(microkernel.scalar, BLOCKS)
-        self.staged = writer.local(F32, "staged")
-        self.item = writer.counter("item", "get_local_id(0)", microkernel.items)
-        self.split = writer.new_counter(SPLITS) if may_split else ZERO
-        self.tile_row = writer.new_counter(_count_tiles(gemm.row.extent, self.tile.rows))
-        self.tile_column = writer.new_counter(_count_tiles(gemm.column.extent, self.tile.columns))
-        grid = [*([self.split] if may_split else []), gemm.batch, self.tile_row, self.tile_column]
-        writer.spread(writer.counter("group", "get_group_id(0)", indices.product(c.extent for c in grid)), grid)
-
-    def accumulate(self) -> None:
-        writer, microkernel, gemm = self.writer, self.microkernel, self.gemm
-        steps = _count_tiles(gemm.depth, self.tile.depth)
-        first = writer.counter("first", steps * self.split // self.splits, None)
-        end = writer.counter("end", steps * (self.split + 1) // self.splits, None)
-        iteration = writer.new_counter(None)
-        step = writer.new_counter(steps)
-        is_live = iteration < end  # the last iteration only multiplies, and the first only fetches
-        base = iteration % 2 * microkernel.step_size
-        fills = [
-            *self._copy_block(gemm.left, microkernel.left, self.tile_row, self.tile.rows, step, is_live),
-            *self._copy_block(gemm.right, microkernel.right, self.tile_column, self.tile.columns, step, is_live),
-        ]
-        writer.precompute(store.value for store in fills)
+        direct, indirect = both
         microkernel.clear(writer)
-        with writer.loop(iteration, writer(first), end=end + 1):
-            writer.bind(step, writer(iteration))
-            writer.fetch(store.value for store in fills)
-            with writer.block(f"if ({writer(first < iteration)})"):
-                microkernel.multiply(writer, self.item, microkernel.step_size - base)
-            with writer.block(f"if ({writer(is_live)})"):
-                writer.store([store._replace(offset=store.offset + base) for store in fills])
+        n = writer.new_counter(None)
+        base = n % microkernel.tile.stages * microkernel.step_size
+        with writer.loop(n, end=placement.end - placement.first, unroll=1):
+            self._write_ptx(f"cp.async.wait_group {self.ahead - 1};")
+            if microkernel.is_asynchronous:
+                self._write_ptx("fence.proxy.async.shared::cta;")
             writer.line(BARRIER)
-
-    def _copy_block(
-        self, operand: Operand, block: LocalBlock, corner: Expr, extent: int, step: Expr, is_live: Expr
-    ) -> list[Store]:
-        """Return this work item's part in copying one K block of an operand to local memory."""
-        depth, along_depth = self.tile.depth, operand.along_depth
-        count = extent * depth // self.microkernel.items
-        width = self._choose_width(self.gemm.depth if along_depth else operand.across.extent, count)
-        across_width, depth_width = (1, width) if along_depth else (width, 1)
-        stores = []
-        for piece in range(count // width):
-            line, vector = self._locate(piece, (depth if along_depth else extent) // width)
-            across, k = (line, vector) if along_depth else (vector, line)
-            held = self._clamp(corner * (extent // across_width) + across, operand.across.extent // across_width)
-            wanted = step * (depth // depth_width) + k
-            is_inside = wanted < self.gemm.depth // depth_width
-            for part in range(width):
-                x, y = (0, part) if along_depth else (part, 0)
-                value = self.microkernel.encode(operand.at(held * across_width + x, wanted * depth_width + y))
-                value = mask_accesses(value, is_live & is_inside)
-                if value.op is not Opcode.LOAD:  # a prologue may make something of the zeros past the end
-                    value = fn.where(is_inside, value, 0)
-                stores.append(Store(self.blocks, block.place(across * across_width + x, k * depth_width + y), value))
-        return stores
-
-    def _choose_width(self, extent: Expr, count: int) -> int:
-        """Return how many neighbouring elements a work item takes at once, of the `count` that fall to it."""
-        width = min(self.microkernel.width, count)
-        while not indices.is_multiple(extent, width):
-            width //= 2
-        return width
-
-    def _locate(self, n: Expr | int, per_line: int) -> tuple[Expr, Expr]:
-        """Return the line, and the place in it, of the n-th vector that this work item takes."""
-        position = self.item + n * self.microkernel.items
-        return position // per_line, position % per_line
-
-    def _clamp(self, position: Expr, extent: Expr) -> Expr:
-        """Repeat the last row or column past the edge, where results are dropped, so that loads need no mask."""
-        if (position < extent) is TRUE:
-            return position
-        return self.writer.counter("held", fn.minimum(position, extent - 1), extent)
-
-    def write_results(self) -> None:
-        writer = self.writer
-        rows = _staged_rows(self.microkernel)
-        if rows == self.tile.rows:
-            self._write_band(ZERO, rows)
-            return
-        band = writer.new_counter(self.tile.rows // rows)
-        writer.line("#pragma unroll 1")
-        with writer.loop(band):
-            self._write_band(band, rows)
-            writer.line(BARRIER)
-
-    def _write_band(self, band: Expr, rows: int) -> None:
-        writer, gemm = self.writer, self.gemm
-        row, column = self.microkernel.corner(self.item)
-        stores = []
-        for down, results in groupby(sorted(self.microkernel.accumulators()), lambda result: result.down):
-            start = self._staged_offset(self.microkernel.slice(self.item), (row + down) % rows, column)
-            is_due = band.eq((row + down) // rows)
-            stores += [Store(self.staged, start + r.across, writer.opaque(F32, r.name), is_due) for r in results]
-        writer.store(stores)
+            if microkernel.is_asynchronous:
+                microkernel.multiply(writer, placement.item, base)
+            self._aim(n + self.ahead)
+            writer.fetch(store.value for store in indirect)
+            self._copy(direct, [])
+            self._write_ptx("cp.async.commit_group;")
+            if not microkernel.is_asynchronous:
+                microkernel.multiply(writer, placement.item, base)
+            self._copy([], indirect)
+            microkernel.wait(writer, microkernel.lag)
+        microkernel.wait(writer, 0)
         writer.line(BARRIER)
-        if self.splits is ONE:
-            self._write_out(band, rows, gemm.epilogue.stores)
-            return
-        with writer.block(f"if ({writer(self.splits)} > 1)"):
-            self._write_out(band, rows, [Store(PARTIAL_SUMS, partial_sum_offset(gemm, self.split), SUM)])
-        with writer.block("else"):
-            self._write_out(band, rows, gemm.epilogue.stores)
 
-    def _staged_offset(self, part: Expr | int, row: Expr, column: Expr) -> Expr:
-        return (row + part * _staged_rows(self.microkernel)) * (self.tile.columns + _STAGE_PADDING) + column
+    def _fill_pipeline(self, copies: _Copies, commits: bool) -> None:
+        writer = self.writer
+        writer.precompute(e for s in (*copies.direct, *copies.indirect) for e in (s.offset, *s.value.args))
+        n = writer.new_counter(self.ahead)
+        with writer.loop(n, unroll=1):
+            self._aim(n)
+            self._copy(*copies)
+            if commits:
+                self._write_ptx("cp.async.commit_group;")
 
-    def _write_out(self, band: Expr, rows: int, stores: Sequence[Store]) -> None:
-        writer, gemm, columns = self.writer, self.gemm, self.tile.columns
-        stride = indices.linear(stores[0].offset, gemm.column)
-        is_transposed = stride is not None and stride[0] is not ONE
-        count = rows * columns // self.microkernel.items
-        most = 16 // stores[0].buffer.type.numpy.itemsize
-        width = 1 if is_transposed else self._choose_width(gemm.column.extent, min(count, most))
-        piece = writer.new_counter(count // width)
-        writer.line(f"#pragma unroll {1 if writer.hardware.emulated else 4}")
-        with writer.loop(piece):
-            row, vector = self._locate(piece, rows)[::-1] if is_transposed else self._locate(piece, columns // width)
-            wanted = (
-                self.tile_row * self.tile.rows + band * rows + row,
-                self.tile_column * (columns // width) + vector,
-            )
-            extents = (gemm.row.extent, gemm.column.extent // width)
-            is_inside = (wanted[0] < extents[0]) & (wanted[1] < extents[1])
-            held_row, held_vector = map(self._clamp, wanted, extents)
-            lanes: list[Callable[[Expr], Expr]] = []
-            for part in range(width):
-                offsets = [self._staged_offset(n, row, vector * width + part) for n in range(self.tile.slices)]
-                total, *others = (load(self.staged, offset) for offset in offsets)
-                point = {gemm.row: held_row, gemm.column: held_vector * width + part}
-                lanes.append(substituter({SUM: sum(others, total), **point}))
-            writer.store(
-                [Store(s.buffer, at(s.offset), at(s.value), at(s.mask) & is_inside) for s in stores for at in lanes]
-            )
+    def _aim(self, n: Expr) -> None:
+        """Make the copies those of the work-group's n-th K block."""
+        self.writer.bind(self.step, self.writer(self.placement.first + n))
+        self.writer.bind(self.stage, self.writer(n % self.microkernel.tile.stages))
+
+    def _copy(self, direct: Sequence[Store], indirect: Sequence[Store]) -> None:
+        if direct or indirect:
+            with self.writer.block(f"if ({self.writer(self.is_live)})"):
+                for copy in direct:
+                    self.writer.copy_async(copy)
+                self.writer.store(indirect)
+
+    def _write_ptx(self, instruction: str) -> None:
+        if self.writer.hardware.has_ptx:
+            self.writer.line(f'asm volatile("{instruction}" ::: "memory");')
+
+    def _list_copies(self, operand: Operand, block: LocalBlock, corner: Expr, extent: int) -> _Copies:
+        placement, microkernel = self.placement, self.microkernel
+        depth, whole_depth, along_depth = microkernel.tile.depth, placement.gemm.depth, operand.along_depth
+        count = extent * depth // microkernel.items
+        width = choose_width(whole_depth if along_depth else operand.across.extent, min(microkernel.width, count))
+        across_width, depth_width = (1, width) if along_depth else (width, 1)
+        per_line = (depth if along_depth else extent) // width
+        pattern = operand.take_vector(width)
+        elements = [_zero_outside(microkernel.encode(e), TRUE) for e in pattern.elements]
+        is_direct = self.writer.hardware.has_ptx and block.along_depth == along_depth and is_whole_vector(elements)
+        copies = _Copies([], [])
+        for piece in range(count // width):
+            position = placement.item + piece * microkernel.items
+            line, vector = position // per_line, position % per_line
+            across, k = (line, vector) if along_depth else (vector, line)
+            held = placement.clamp(corner * (extent // across_width) + across, pattern.across.extent)
+            wanted = self.step * (depth // depth_width) + k
+            is_inside = wanted < pattern.depth.extent
+            place = substituter({pattern.across: held, pattern.depth: wanted})
+            for part, element in enumerate(elements):
+                x, y = (0, part) if along_depth else (part, 0)
+                offset = self.stage * microkernel.step_size + block.place(
+                    across * across_width + x, k * depth_width + y
+                )
+                value = _zero_outside(place(element), is_inside)
+                if is_direct and value.op is Opcode.LOAD:  # one that is always past the end has become a zero
+                    copies.direct.append(Store(self.blocks, offset, value))
+                    break
+                copies.indirect.append(Store(self.blocks, offset, mask_accesses(value, self.is_live)))
+        return copies
+
+
+def _zero_outside(value: Expr, mask: Expr) -> Expr:
+    if value.op is Opcode.SELECT and value.args[2] is const(0, value.type):
+        return _zero_outside(value.args[1], mask & value.args[0])
+    masked = mask_accesses(value, mask)
+    return masked if masked.op is Opcode.LOAD else fn.where(mask, masked, 0)  # a prologue may make something of a zero

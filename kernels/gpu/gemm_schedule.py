@@ -1,31 +1,49 @@
-"""The schedule for matrix products and convolutions: a few prebuilt GEMM tiles, and one chosen for each size."""
+"""The schedule for matrix products and convolutions: the GEMM template, built ahead for a few tiles."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
 
+from twinfer.kernels import cache
 from twinfer.kernels.contraction import match_contraction
-from twinfer.kernels.gpu import tiles
-from twinfer.kernels.gpu.dialect import Dialect
-from twinfer.kernels.gpu.gemm import PARTIAL_SUMS, SPLITS, local_bytes, partial_sum_offset, write_gemm
-from twinfer.kernels.gpu.general import GeneralSchedule
+from twinfer.kernels.gpu import tensor_cores, tiles
+from twinfer.kernels.gpu.dialect import MOST_ARRIVALS, Dialect
+from twinfer.kernels.gpu.epilogue import SPLIT_BUFFERS, count_band_rows, count_local_bytes, write_results
+from twinfer.kernels.gpu.function import GpuFunction, finish_function
+from twinfer.kernels.gpu.gemm import multiply_blocks
+from twinfer.kernels.gpu.gemv import GemvMicrokernel, stream_weights
 from twinfer.kernels.gpu.hardware import Hardware
-from twinfer.kernels.gpu.microkernels import FmaMicrokernel, Microkernel, TensorCoreMicrokernel, half_bits
-from twinfer.kernels.gpu.operands import SUM, Gemm
-from twinfer.kernels.gpu.schedule import Grid, LaunchPlan, Schedule
+from twinfer.kernels.gpu.microkernels import BlockMicrokernel, FmaMicrokernel, Microkernel
+from twinfer.kernels.gpu.operands import Gemm
+from twinfer.kernels.gpu.placement import Placement
+from twinfer.kernels.gpu.schedule import Choice, Grid, LaunchPlan, Schedule
+from twinfer.kernels.gpu.tiles import Tile
 from twinfer.kernels.gpu.writer import Writer
 from twinfer.kernels.ir.evaluate import evaluate
-from twinfer.kernels.ir.expr import F32, Expr, node
+from twinfer.kernels.ir.expr import TRUE, Expr
 from twinfer.kernels.ir.kernel import Kernel
-from twinfer.kernels.ir.opcodes import Opcode
-from twinfer.kernels.ir.rewrite import load, substituter
+from twinfer.kernels.ir.rewrite import accesses
 
 _LEAST_DEPTH = 8
 _LEAST_SPLIT_DEPTH = 512
 _LEAST_EMULATED_WORK = 1 << 16
 """Below this many multiply-adds, a CPU takes far longer to build the template than to run plain loops."""
+_SPLITS = (2, 3, 4, 6, 8, 12, 16)
+_MOST_WAVES = 4
+"""A split is tried only while it gives each compute unit no more work-groups than this."""
+_MOST_GEMV_PASSES = 4
+
+
+class _Size(NamedTuple):
+    batches: int
+    rows: int
+    columns: int
+    depth: int
+
+    def count_tiles(self, tile: Tile) -> int:
+        return self.batches * -(-self.rows // tile.rows) * -(-self.columns // tile.columns)
 
 
 def schedule_gemm(kernel: Kernel, hardware: Hardware, dialect: Dialect) -> Schedule | None:
@@ -42,58 +60,93 @@ def schedule_gemm(kernel: Kernel, hardware: Hardware, dialect: Dialect) -> Sched
 
 def _choose_microkernels(gemm: Gemm, hardware: Hardware) -> list[Microkernel]:
     """Return those that fit the hardware, less any whose tile would be mostly empty."""
-    along_depth = (gemm.left.along_depth, gemm.right.along_depth)
-    candidates: list[Microkernel]
-    if hardware.has_tensor_cores and all(half_bits(side.value) is not None for side in (gemm.left, gemm.right)):
-        candidates = [TensorCoreMicrokernel(tile, along_depth) for tile in tiles.TENSOR]
-    else:
-        candidates = [FmaMicrokernel(tile, along_depth) for tile in tiles.list_fma_tiles(hardware)]
-    fitting = [m for m in candidates if m.items <= hardware.largest_group and local_bytes(m) <= hardware.local_bytes]
+
+    def fits(microkernel: Microkernel) -> bool:
+        return microkernel.items <= hardware.largest_group and count_local_bytes(microkernel) <= hardware.local_bytes
+
+    fitting: list[Microkernel] = []
+    for make, tile in _list_tiles(gemm, hardware):
+        depths = range(tile.stages if hardware.has_ptx else 2, 1, -1)
+        fitting += [m for stages in depths if fits(m := make(tile._replace(stages=stages)))][:1]
     rows, columns = gemm.row.extent.high, gemm.column.extent.high
-    return [m for m in fitting if m.tile.rows < 2 * rows and m.tile.columns < 2 * columns] or fitting[:1]
+    chosen = [m for m in fitting if m.tile.rows < 2 * rows and m.tile.columns < 2 * columns] or fitting[:1]
+    is_padded = any(e.args[1] is not TRUE for e in accesses(gemm.left.value))  # as a convolution's input is
+    if chosen and gemm.relayouts and not (is_padded or hardware.emulated or hardware.has_few_registers):
+        few = [tile for tile in tiles.GEMV if gemm.row.extent.low <= _MOST_GEMV_PASSES * tile.rows < 8 * rows]
+        chosen += filter(fits, map(GemvMicrokernel, few))
+    return chosen
+
+
+def _list_tiles(gemm: Gemm, hardware: Hardware) -> list[tuple[Callable[[Tile], Microkernel], Tile]]:
+    along_depth = (gemm.left.along_depth, gemm.right.along_depth)
+    for name in tensor_cores.FORMATS if hardware.has_ptx else ():
+        if all(tensor_cores.find_bits(side.value, name) is not None for side in (gemm.left, gemm.right)):
+            mma = partial(tensor_cores.MmaMicrokernel, along_depth=along_depth, format_name=name)
+            wgmma = partial(tensor_cores.WgmmaMicrokernel, along_depth=along_depth, format_name=name)
+            wide = tiles.WGMMA if hardware.has_wgmma else ()
+            narrow = [tile for tile in tiles.MMA if all(tile.rows < other.rows for other in wide)]
+            return [*((mma, tile) for tile in narrow), *((wgmma, tile) for tile in wide)]
+    plain = tiles.EMULATED if hardware.emulated else tiles.FEW_REGISTERS if hardware.has_few_registers else tiles.PLAIN
+    return [(partial(FmaMicrokernel, along_depth=along_depth), tile) for tile in plain]
 
 
 class GemmSchedule(Schedule):
+    """Sizes that round up to the same powers of two are a class, with one list of plans and one measurement."""
+
     def __init__(self, gemm: Gemm, microkernels: Sequence[Microkernel], hardware: Hardware, dialect: Dialect) -> None:
         self.relayouts = gemm.relayouts
         self._extents = gemm.extents
-        self._compute_units = hardware.compute_units
-        self._tiles = [microkernel.tile for microkernel in microkernels]
-        self._may_split = not hardware.emulated and gemm.depth.high >= _LEAST_SPLIT_DEPTH
+        self._hardware = hardware
+        self._microkernels = microkernels
+        is_deep = not hardware.emulated and gemm.depth.high >= _LEAST_SPLIT_DEPTH
+        self._splittable = {m for m in microkernels if is_deep and count_band_rows(m) == m.tile.rows}
         if all(extent.is_const for extent in self._extents):
-            only = self._choose(self._measure({}))
-            self._tiles = [only.tile]
-            self._may_split = only.splits > 1
-        self._variants = {
-            microkernel.tile: write_gemm(Writer(hardware, dialect), gemm, microkernel, self._may_split)
-            for microkernel in microkernels
-            if microkernel.tile in self._tiles
-        }
+            self._splittable = {m for m, splits in self._list_candidates(self._measure({})) if splits > 1}
+        self._variants = {m: _write(Writer(hardware, dialect), gemm, m, m in self._splittable) for m in microkernels}
         self.functions = list(self._variants.values())
-        self._reduction = None
-        if self._may_split:
-            self._reduction = GeneralSchedule(_reduce_splits(gemm), hardware, dialect, subgroups=False)
-            self.functions += self._reduction.functions
+        self._key = cache.key(*(function.name for function in self.functions))
 
-    def plan(self, sizes: dict[Expr, Any]) -> LaunchPlan:
+    def plan(self, sizes: dict[Expr, Any]) -> Choice:
         size = self._measure(sizes)
-        _, tile, splits = self._choose(size)
-        grid = Grid(self._variants[tile], tiles.count_groups(tile, size) * splits)
-        if self._reduction is None or splits == 1:
-            return LaunchPlan((grid,))
-        scratch_bytes = splits * size.batches * size.rows * size.columns * 4
-        return LaunchPlan((grid, *self._reduction.plan(sizes).grids), splits, scratch_bytes)
+        pairs = zip(self._extents, size, strict=True)
+        rounded = _Size(*(n if extent.is_const else 1 << max(n - 1, 0).bit_length() for extent, n in pairs))
+        plans = [self._make_plan(size, *candidate) for candidate in self._list_candidates(rounded)]
+        return Choice(f"{self._key} {tuple(rounded)}", tuple(plans))
 
-    def _measure(self, sizes: dict[Expr, Any]) -> tiles.GemmSize:
-        return tiles.GemmSize(*(evaluate(extent, sizes) for extent in self._extents))
+    def _measure(self, sizes: dict[Expr, Any]) -> _Size:
+        return _Size(*(evaluate(extent, sizes) for extent in self._extents))
 
-    def _choose(self, size: tiles.GemmSize) -> tiles.TileChoice:
-        return tiles.choose_tile(self._tiles, size, self._compute_units, self._may_split)
+    def _list_candidates(self, size: _Size) -> Iterator[tuple[Microkernel, int]]:
+        """Yield each micro-kernel that is worth timing, with each number of splits that is."""
+        most_groups = min(_MOST_WAVES * self._hardware.compute_units, MOST_ARRIVALS)
+        for microkernel in self._microkernels:
+            tile = microkernel.tile
+            if isinstance(microkernel, GemvMicrokernel) and size.rows > _MOST_GEMV_PASSES * tile.rows:
+                continue
+            yield microkernel, 1
+            for splits in _SPLITS if microkernel in self._splittable else ():
+                if splits * size.count_tiles(tile) <= most_groups and splits * max(tile.depth, 128) <= size.depth:
+                    yield microkernel, splits
+
+    def _make_plan(self, size: _Size, microkernel: Microkernel, splits: int) -> LaunchPlan:
+        function, tile = self._variants[microkernel], microkernel.tile
+        count = size.count_tiles(tile)
+        if splits == 1:
+            return LaunchPlan((Grid(function, count),))
+        summing = () if self._hardware.has_ptx else (Grid(function, count, -splits),)
+        scratch_bytes = count * splits * tile.rows * tile.columns * 4
+        return LaunchPlan((Grid(function, count * splits), *summing), splits, scratch_bytes)
 
 
-def _reduce_splits(gemm: Gemm) -> Kernel:
-    """Return split-K's second kernel, which adds up the partial sums in a fixed order and applies the epilogue."""
-    kernel = replace(gemm.epilogue, axes=(gemm.batch, gemm.row, gemm.column))
-    split = kernel.fresh_counter(SPLITS)
-    total = node(Opcode.REDUCE, F32, (load(PARTIAL_SUMS, partial_sum_offset(gemm, split)), split), "sum")
-    return kernel.map_roots(substituter({SUM: total}))
+def _write(writer: Writer, gemm: Gemm, microkernel: Microkernel, may_split: bool) -> GpuFunction:
+    writer.declare_shared(count_local_bytes(microkernel))
+    placement = Placement(writer, gemm, microkernel, may_split)
+    if isinstance(microkernel, BlockMicrokernel):
+        multiply_blocks(placement, microkernel)
+    else:
+        stream_weights(placement, microkernel)
+    write_results(placement, microkernel)
+    stored = {buffer.id for buffer in (*SPLIT_BUFFERS, *(store.buffer for store in gemm.epilogue.stores))}
+    tile = microkernel.tile
+    stem = f"product_{tile.rows}x{tile.columns}x{tile.depth}_{tile.stages}"
+    return finish_function(stem, writer, microkernel.items, [*gemm.buffers, *SPLIT_BUFFERS], stored, tile.resident)

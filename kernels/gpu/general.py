@@ -112,7 +112,7 @@ def _combine_shares(writer: Writer, reduce: Expr, total: str, lane: Expr) -> str
     kind = reduce.value
     subgroup = lane.extent.value
     name = f"{total}_parts"
-    writer.line(f"__local {writer.dialect.stored_name(reduce.type)} {name}[{GROUP}];")
+    writer.line(f"LOCAL_ARRAY {writer.dialect.stored_name(reduce.type)} {name}[{GROUP}];")
     parts = writer.local(reduce.type, name)
     item = writer.counter("item", "get_local_id(0)", GROUP)
     writer.line(f"{name}[{writer(item)}] = {total};\n{BARRIER}")

@@ -1,6 +1,9 @@
 """What code generation needs to know about a device."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+Language = Literal["opencl", "cuda"]
 
 
 @dataclass(frozen=True)
@@ -14,7 +17,12 @@ class Hardware:
     parameter_bytes: int
     """A kernel's arguments may take this many bytes in all."""
     has_f64: bool
-    has_tensor_cores: bool = False
-    """The device is NVIDIA's, from Ampere on, and its tensor cores are reached through inline PTX."""
+    has_ptx: bool = False
+    """The device is NVIDIA's, from Ampere on. Inline PTX reaches its tensor cores, asynchronous copies and shuffles."""
     has_few_registers: bool = False
     """A work item has at most 128 registers, as on Intel's GPUs, where NVIDIA's has 255."""
+    language: Language = "opencl"
+    has_wgmma: bool = False
+    """Four warps can multiply straight from local memory, as Hopper's do."""
+    overlaps_launches: bool = False
+    """A kernel may start before the one ahead of it has ended, so it must wait before it touches any but constants."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from twinfer.kernels.backend import Relayout
 from twinfer.kernels.contraction import Contraction, pack_weights
@@ -19,12 +20,21 @@ SUM = fresh_carry("sum", F32)
 """This stands for the dot in the epilogue."""
 
 
+class OperandVector(NamedTuple):
+    """Its elements are functions of two counters, one of which counts whole vectors."""
+
+    across: Expr
+    depth: Expr
+    elements: Sequence[Expr]
+
+
 @dataclass(frozen=True)
 class Operand:
     value: Expr
     across: Expr
     """This is the operand's row or column counter."""
     depth: Sequence[Expr]
+    _vectors: dict[int, OperandVector] = field(default_factory=dict)
 
     @cached_property
     def along_depth(self) -> bool:
@@ -38,6 +48,18 @@ class Operand:
         step = fresh_var("step", const(2))
         pairs = substituter({counter: fresh_var("pair") * 2 + step})
         return any((found := indices.linear(pairs(offset), step)) and found[0] is ONE for offset in offsets)
+
+    def take_vector(self, width: int) -> OperandVector:
+        """Return neighbouring elements, for any place. Substituting that is much quicker than `at` for each."""
+        if width in self._vectors:
+            return self._vectors[width]
+        whole_depth = indices.product(counter.extent for counter in self.depth)
+        across_width, depth_width = (1, width) if self.along_depth else (width, 1)
+        across = fresh_var("vector_across", self.across.extent // across_width)
+        depth = fresh_var("vector_depth", whole_depth // depth_width)
+        places = [(0, part) if self.along_depth else (part, 0) for part in range(width)]
+        elements = [self.at(across * across_width + x, depth * depth_width + y) for x, y in places]
+        return self._vectors.setdefault(width, OperandVector(across, depth, elements))
 
     def at(self, across: Expr, depth: Expr) -> Expr:
         index = indices.unflatten(depth, [counter.extent for counter in self.depth])

@@ -1,4 +1,4 @@
-"""What scheduling a kernel gives: functions in OpenCL C, and which of them to launch for given sizes."""
+"""What scheduling a kernel gives: functions as source, and which of them to launch for given sizes."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ class Grid(NamedTuple):
 
     function: GpuFunction
     groups: int
+    splits: int | None = None
+    """If this is set, the function gets it in place of the plan's."""
 
 
 class LaunchPlan(NamedTuple):
@@ -26,11 +28,19 @@ class LaunchPlan(NamedTuple):
     scratch_bytes: int = 0
 
 
+class Choice(NamedTuple):
+    """Any of these plans does the work, and may be run again without harm. The autotuner takes the fastest."""
+
+    key: str
+    """Choices with the same key list like plans in the same order, and share one measurement."""
+    plans: tuple[LaunchPlan, ...]
+
+
 class Schedule(ABC):
     functions: Sequence[GpuFunction]
     """These are all the functions that any launch may use."""
     relayouts: tuple[Relayout, ...] = ()
 
     @abstractmethod
-    def plan(self, sizes: dict[Expr, Any]) -> LaunchPlan:
+    def plan(self, sizes: dict[Expr, Any]) -> LaunchPlan | Choice:
         """Return what to launch for these values of the kernel's symbols."""

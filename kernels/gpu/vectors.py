@@ -9,6 +9,7 @@ from typing import NamedTuple
 from twinfer.kernels.ir import indices, polynomials
 from twinfer.kernels.ir.expr import Expr, Scalar
 from twinfer.kernels.ir.kernel import Buffer
+from twinfer.kernels.ir.opcodes import Opcode
 
 _WIDEST_BYTES = 16
 
@@ -32,6 +33,14 @@ def find_runs(accesses: Sequence[Access]) -> Iterator[list[int]]:
             first = min(members)
             count = _longest_run(buffer.type, base + first, [shift - first for shift in members])
             yield [members.pop(first + step) for step in range(count)]
+
+
+def is_whole_vector(elements: Sequence[Expr]) -> bool:
+    """Tell whether these are the loads, in order, of one aligned vector of the widest kind."""
+    if any(e.op is not Opcode.LOAD or e.value.nibbles for e in elements):
+        return False
+    runs = find_runs([Access(e.value, *e.args[:2]) for e in elements])
+    return list(runs) == [list(range(_WIDEST_BYTES // elements[0].type.numpy.itemsize))]
 
 
 def _longest_run(scalar: Scalar, start: Expr, steps: Sequence[int]) -> int:
@@ -62,7 +71,7 @@ class Vector(NamedTuple):
 
     def element(self, vector: str, position: int) -> str:
         word, part = divmod(position, self._per_word)
-        text = f"{vector}.s{word}" if self.length > self._per_word else vector
+        text = f"{vector}.{'xyzw'[word]}" if self.length > self._per_word else vector
         return text if self._per_word == 1 else f"({self.element_name})({text} >> {part * 32 // self._per_word})"
 
     def join(self, elements: Sequence[str]) -> str:
@@ -70,4 +79,9 @@ class Vector(NamedTuple):
             unsigned = "ushort" if step == 2 else "uchar"
             parts = [f"(uint)({unsigned}){text} << {n % step * 32 // step}" for n, text in enumerate(elements)]
             elements = [" | ".join(parts[n : n + step]) for n in range(0, len(parts), step)]
-        return f"({self.name})({', '.join(elements)})"
+        return f"make_{self.name}({', '.join(elements)})" if len(elements) > 1 else f"({elements[0]})"
+
+    @property
+    def zero(self) -> str:
+        words = self.length // self._per_word
+        return f"make_{self.name}({', '.join('0' * words)})" if words > 1 else "0"

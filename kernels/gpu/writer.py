@@ -1,4 +1,4 @@
-"""Writes the body of one OpenCL function, naming each expression once in the scope that first needs it."""
+"""Writes the body of one GPU function, naming each expression once in the scope that first needs it."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from twinfer.kernels.gpu.dialect import NATIVE_FORMATS, Dialect, buffer_name, size_name
+from twinfer.kernels.gpu.dialect import NATIVE_FORMATS, WAIT_FOR_INPUTS, Dialect, buffer_name, size_name
 from twinfer.kernels.gpu.hardware import Hardware
 from twinfer.kernels.gpu.vectors import Access, Vector, find_runs
 from twinfer.kernels.ir import functions as fn
@@ -18,6 +18,7 @@ from twinfer.kernels.ir.loops import find_hoistable
 from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import walk
 
+WHOLLY = 0
 _FIRST_OWN_ID = 1 << 20
 """The writer numbers its own counters and buffers from here, past those of any kernel."""
 
@@ -29,6 +30,9 @@ class Writer:
         self.lines: list[str] = []
         self.buffer_ids: set[int] = set()
         self.symbol_ids: set[int] = set()
+        self.shared_bytes = 0
+        """CUDA gives a function this much local memory at its launch."""
+        self.has_waited = False
         self.legal = Legaliser(NATIVE_FORMATS)
         self._depth = 1
         self._names: dict[Expr, str] = {}
@@ -82,6 +86,20 @@ class Writer:
         self._locals[made.id] = name
         return made
 
+    def declare_shared(self, size: int) -> None:
+        """Declare `shared`, the function's one array in local memory, which may be as large as the hardware allows."""
+        if self.hardware.language == "cuda":
+            self.shared_bytes = size
+            self.line("extern __shared__ __align__(1024) float4 shared[];")
+        else:
+            self.line(f"LOCAL_ARRAY float4 shared[{size // 16}];")
+
+    def wait_for_inputs(self) -> None:
+        """Wait here, and not at the start, for the kernel ahead. Until then only constants may be touched."""
+        self.has_waited = True
+        if self.hardware.overlaps_launches:
+            self.line(WAIT_FOR_INPUTS)
+
     def spread(self, position: Expr, counters: Sequence[Expr]) -> None:
         """Bind the counters to the index at a row-major position."""
         names = [self(part) for part in indices.unflatten(position, [counter.extent for counter in counters])]
@@ -89,9 +107,14 @@ class Writer:
             self.bind(counter, name)
 
     @contextmanager
-    def loop(self, counter: Expr, first: str = "0", step: int = 1, end: Expr | None = None) -> Iterator[None]:
+    def loop(
+        self, counter: Expr, first: str = "0", step: int = 1, end: Expr | None = None, unroll: int | None = None
+    ) -> Iterator[None]:
+        """Open a loop. `unroll` is how many turns the compiler is to write out at a time, or WHOLLY."""
         name = f"i{next(self._numbers)}"
         bound = self(counter.extent if end is None else end)
+        if unroll is not None:
+            self.line(f"#pragma unroll {unroll or ''}".rstrip())
         with self.block(f"for (idx {name} = {first}; {name} < {bound}; {name} += {step})"):
             self.bind(counter, name)
             yield
@@ -157,6 +180,17 @@ class Writer:
             statements.append(f"{guard}{self._place(buffer, offset, vector)} = {value};")
         self.line("\n".join(statements))
 
+    def copy_async(self, first: Store) -> None:
+        """Start to copy 16 bytes to local memory, given the store of the first load. A false mask gives zeros."""
+        source, (offset, mask) = first.value.value, first.value.args[:2]
+        self.buffer_ids.add(source.id)
+        target = f"local_address({self._locals[first.buffer.id]} + {self(first.offset)})"
+        size = "16" if mask is TRUE else f"{self(mask)} ? 16 : 0"
+        self.line(
+            'asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"\n'
+            f'    :: "r"({target}), "l"({buffer_name(source.id)} + {self(offset)}), "r"({size}) : "memory");'
+        )
+
     def _make_vector(self, scalar: Scalar, length: int) -> Vector:
         return Vector(scalar, self.dialect.stored_name(scalar), length)
 
@@ -198,7 +232,7 @@ class Writer:
     def _load(self, e: Expr, vector: Vector | None) -> str:
         offset, mask = e.args[:2]
         place = self._place(e.value, offset, vector)
-        return place if mask is TRUE else f"{self._text(mask)} ? {place} : {f'({vector.name})' if vector else ''}0"
+        return place if mask is TRUE else f"{self._text(mask)} ? {place} : {vector.zero if vector else 0}"
 
     def _reduce(self, e: Expr) -> str:
         body, *counters = e.args

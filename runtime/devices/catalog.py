@@ -39,12 +39,9 @@ def _cpu() -> Sequence[Device]:
 
 
 def _gpus() -> Sequence[Device]:
-    from twinfer.kernels.gpu.opencl.discovery import explain_absence
     from twinfer.runtime.devices.native import gpu_devices
 
-    if not (found := gpu_devices()):
-        raise InputError(explain_absence())
-    return found
+    return gpu_devices()
 
 
 def _plugins() -> Sequence[Device]:

@@ -8,10 +8,9 @@ from functools import cache, cached_property, partial
 import numpy as np
 
 from twinfer.kernels.backend import Backend, BackendError, Stream
-from twinfer.kernels.gpu.opencl import discovery
 from twinfer.runtime.devices.base import Device, DeviceInfo, Executable, Outcome, Progress, State
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.errors import DeviceError, UnsupportedError
+from twinfer.runtime.errors import DeviceError, InputError, UnsupportedError
 from twinfer.runtime.executor.context import ExecutionContext
 from twinfer.runtime.executor.model import CompiledModel
 from twinfer.runtime.executor.program import KernelTime
@@ -113,7 +112,15 @@ def cpu_device(threads: int | None = None) -> NativeDevice:
 
 
 def gpu_devices() -> list[NativeDevice]:
+    """Return the GPUs, or raise InputError with what to install."""
+    from twinfer.kernels.gpu.backend import GpuBackend
+    from twinfer.kernels.gpu.discovery import find_devices
+
+    try:
+        found = find_devices()
+    except BackendError as error:
+        raise InputError(str(error)) from error
     return [
-        NativeDevice(DeviceInfo(f"GPU.{n}", found.name, found.driver, found.emulated, found.details), found.open)
-        for n, found in enumerate(discovery.find_devices())
+        NativeDevice(DeviceInfo(f"GPU.{n}", gpu.name, gpu.driver, gpu.emulated, gpu.details), partial(GpuBackend, gpu))
+        for n, gpu in enumerate(found)
     ]

@@ -1,4 +1,4 @@
-"""Streams on an OpenCL device: each has its own queue, and its own arguments for a shared command list."""
+"""Streams on a GPU: each has its own queue, and its own arguments for a shared command list."""
 
 import gc
 import weakref
@@ -6,20 +6,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from gpus import open_altered
+from gpus import find_gpus, open_altered
 from hand_kernels import OUT, SIZE, A, counters
 
 from twinfer.kernels.backend import Launch, StoppedError
-from twinfer.kernels.gpu.opencl.discovery import find_devices
 from twinfer.kernels.ir.kernel import Kernel, Store
 from twinfer.kernels.ir.rewrite import load
 
-pytestmark = pytest.mark.skipif(not find_devices(), reason="no OpenCL device")
+pytestmark = pytest.mark.skipif(not find_gpus(), reason="no GPU")
 
 
 @pytest.fixture(scope="module")
 def backend():
-    return open_altered(emulated=False)  # with the pools that a card gets
+    return open_altered(find_gpus()[0], emulated=False)  # with the pools that a card gets
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +48,8 @@ def test_threads_run_one_command_list_at_once(backend, quadruple, shares_a_strea
 
 
 def test_a_held_stream_holds_up_no_other(backend, quadruple):
+    if backend.hardware.language != "opencl":
+        pytest.skip("the gate is one of OpenCL's events")
     import pyopencl as cl
 
     x = np.arange(20_000, dtype=np.float32)
@@ -66,6 +67,17 @@ def test_a_held_stream_holds_up_no_other(backend, quadruple):
         np.testing.assert_array_equal(held.result(), x * 4)
 
 
+@pytest.mark.parametrize("size", [70_000, (9 << 20) + 5])
+def test_large_inputs_may_change_as_soon_as_they_are_uploaded(backend, size):
+    x = np.arange(size, dtype=np.int32)
+    memories = []
+    for _ in range(3):
+        memories.append(backend.upload(x.view("u1")))
+        x += 1
+    for n, memory in enumerate(memories):
+        assert (backend.download(memory, x.nbytes).view("i4") == x - 3 + n).all()
+
+
 def test_a_command_list_does_not_keep_a_stream(backend, quadruple):
     stream = backend.open_stream()
     quadruple(np.ones(3, np.float32), stream)
@@ -76,7 +88,7 @@ def test_a_command_list_does_not_keep_a_stream(backend, quadruple):
 
 
 def test_an_emulated_device_stops_between_kernels():
-    backend = open_altered(emulated=True)
+    backend = open_altered(find_gpus()[0], emulated=True)
     (i,) = counters(SIZE)
     double = backend.schedule(Kernel((i,), (Store(OUT, i, load(A, i) * 2.0),)))
     commands = backend.prepare([Launch(double, (1, 0), (0,)), Launch(double, (2, 1), (0,))])

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from twinfer.kernels.backend import Backend, CommandList
+from twinfer.kernels.backend import Backend, BackendError, CommandList
+from twinfer.kernels.gpu import discovery
+from twinfer.kernels.gpu.backend import GpuBackend
 from twinfer.kernels.gpu.compiler import compile_kernel
 from twinfer.kernels.gpu.hardware import Hardware
 from twinfer.kernels.gpu.opencl.discovery import find_devices
@@ -28,10 +30,18 @@ def as_device(backend):
     return NativeDevice(DeviceInfo("GPU.0", "a stand-in", "", True, {}), lambda: backend)
 
 
-def open_altered(**changes):
-    """Open the first OpenCL device as if its hardware differed in these fields."""
-    found = find_devices()[0]
-    return replace(found, hardware=replace(found.hardware, **changes)).open()
+def find_gpus():
+    """Return the GPUs under the driver that the environment chooses, or none."""
+    try:
+        return discovery.find_devices()
+    except BackendError:
+        return []
+
+
+def open_altered(found=None, **changes):
+    """Open a device, or else the first that OpenCL has, as if its hardware differed in these fields."""
+    found = found or find_devices()[0]
+    return GpuBackend(replace(found, hardware=replace(found.hardware, **changes)))
 
 
 def list_cases(definition):

@@ -6,7 +6,7 @@ Kernels are enqueued without asking for events, which pyopencl always does, and 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -45,7 +45,7 @@ class CopyCommand(NamedTuple):
 Command = KernelCommand | CopyCommand
 
 
-def enqueue_all(queue: cl.CommandQueue, commands: Sequence[Command]) -> None:
+def enqueue_all(queue: cl.CommandQueue, commands: Iterable[Command]) -> None:
     call = _find_entry_point()
     handle = ctypes.c_void_p(queue.int_ptr)
     for command in commands:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
 from typing import Any
 
-from twinfer.kernels.backend import Backend
+from twinfer.kernels.gpu.driver import Driver, GpuDevice
 from twinfer.kernels.gpu.hardware import Hardware
 from twinfer.kernels.gpu.opencl import pocl
 
@@ -22,36 +21,14 @@ _EUS_IN_A_SUBSLICE = 16
 """Intel's driver counts execution units, but a work-group runs on a subslice, which has this many from Xe on."""
 
 
-@dataclass(frozen=True)
-class OpenCLDevice:
-    name: str
-    driver: str
-    details: dict[str, Any]
-    hardware: Hardware
-    device: Any
-
-    @property
-    def emulated(self) -> bool:
-        return self.hardware.emulated
-
-    @property
-    def platform(self) -> str:
-        return self.details["platform"]
-
-    def open(self) -> Backend:
-        from twinfer.kernels.gpu.opencl.backend import OpenCLBackend
-
-        return OpenCLBackend(self.device, self.hardware)
-
-
-def find_devices() -> list[OpenCLDevice]:
+def find_devices() -> list[GpuDevice]:
     """Return every real GPU, the largest first. Failing that return one emulated device, and failing that none."""
     found = list_devices()
     real = [each for each in found if not each.emulated]
     # A driver that is registered twice lists the same handles twice, and PoCL can wrap another driver's card.
     native = [each for each in real if each.platform != pocl.PLATFORM] or real
     if native:
-        distinct = {each.device.int_ptr: each for each in native}.values()
+        distinct = {each.handle.int_ptr: each for each in native}.values()
         return sorted(distinct, key=lambda each: -each.hardware.compute_units)
     usable = [each for each in found if each.platform != pocl.PLATFORM or pocl.can_link()]
     return sorted(usable, key=lambda each: [each.platform != name for name in (_SIMULATOR, pocl.PLATFORM)])[:1]
@@ -63,7 +40,7 @@ def explain_absence() -> str:
     return pocl.LINKER_ADVICE if has_pocl else _DRIVER_ADVICE
 
 
-def list_devices() -> list[OpenCLDevice]:
+def list_devices() -> list[GpuDevice]:
     """Return every device of every platform that has a compiler."""
     # Otherwise PoCL compiles each kernel twice: once for the binary that is cached, and again to launch it.
     os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
@@ -82,7 +59,7 @@ def list_devices() -> list[OpenCLDevice]:
     return [_describe(d) for d in devices if d.available and d.compiler_available and d.endian_little]
 
 
-def _describe(device: Any) -> OpenCLDevice:
+def _describe(device: Any) -> GpuDevice:
     import pyopencl as cl
 
     platform = device.platform.name.strip()
@@ -97,7 +74,7 @@ def _describe(device: Any) -> OpenCLDevice:
         largest_group=device.max_work_group_size,
         parameter_bytes=device.max_parameter_size,
         has_f64="cl_khr_fp64" in extensions,
-        has_tensor_cores=is_nvidia and device.compute_capability_major_nv >= _FIRST_WITH_MMA,
+        has_ptx=is_nvidia and device.compute_capability_major_nv >= _FIRST_WITH_MMA,
         has_few_registers=is_intel_gpu,
     )
     details = {
@@ -106,6 +83,13 @@ def _describe(device: Any) -> OpenCLDevice:
         "compute_units": device.max_compute_units,
         "memory_bytes": device.global_mem_size,
         "f64": hardware.has_f64,
-        "tensor_cores": hardware.has_tensor_cores,
+        "tensor_cores": hardware.has_ptx,
     }
-    return OpenCLDevice(device.name.strip(), f"{platform} {device.driver_version.strip()}", details, hardware, device)
+    driver = f"{platform} {device.driver_version.strip()}"
+    return GpuDevice(device.name.strip(), driver, details, hardware, device, _open_driver)
+
+
+def _open_driver(device: Any, hardware: Hardware) -> Driver:
+    from twinfer.kernels.gpu.opencl.driver import OpenCLDriver
+
+    return OpenCLDriver(device, hardware)

@@ -11,6 +11,7 @@ import pyopencl as cl
 from twinfer.kernels import cache
 from twinfer.kernels.backend import BackendError
 from twinfer.kernels.gpu.function import GpuFunction, write_program
+from twinfer.kernels.gpu.hardware import Hardware
 
 _BUNDLE = 8
 """A program holds this many functions. Starting a build costs as much as a few small ones, and drivers build one
@@ -18,9 +19,10 @@ program at a time."""
 
 
 class ProgramCache:
-    def __init__(self, context: cl.Context) -> None:
+    def __init__(self, context: cl.Context, hardware: Hardware) -> None:
         self.count = 0
         self._context = context
+        self._hardware = hardware
         self._device = device = context.devices[0]
         self._options = ["-cl-std=CL1.2"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
@@ -53,7 +55,7 @@ class ProgramCache:
             return program.build(self._options, cache_dir=False)
 
     def _make_key(self, functions: Sequence[GpuFunction], wide: bool) -> str:
-        return cache.key(*self._identity, write_program(functions, wide))
+        return cache.key(*self._identity, write_program(functions, self._hardware, wide))
 
     def _restore(self, function: GpuFunction, wide: bool) -> bool:
         """Load a function from disk, where its entry names the binary that holds it. Return whether it was there."""
@@ -70,7 +72,7 @@ class ProgramCache:
 
     def _compile(self, bundle: Sequence[GpuFunction], wide: bool) -> None:
         try:
-            program = self._build_program(cl.Program(self._context, write_program(bundle, wide)))
+            program = self._build_program(cl.Program(self._context, write_program(bundle, self._hardware, wide)))
         except cl.Error as error:
             raise BackendError(f"{self._device.name} could not build a kernel: {error}") from error
         key = self._make_key(bundle, wide)

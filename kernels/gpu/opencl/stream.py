@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
-import threading
+from collections.abc import Sequence
 
 import numpy as np
 import pyopencl as cl
 import pyopencl.tools
 
-from twinfer.kernels.backend import Memory, Stream
+from twinfer.kernels.backend import Memory
+from twinfer.kernels.gpu.driver import GpuStream
 from twinfer.kernels.gpu.opencl.errors import translate_errors
-from twinfer.kernels.gpu.opencl.pinned import PinnedPool
+from twinfer.kernels.gpu.pinned import PinnedPool
 
 _LARGEST_POOLED = 64 << 20
 _MOST_IDLE_BYTES = 256 << 20
 
 
-class OpenCLStream(Stream):
-    """Each stream has its own pool. Freed memory may be handed out again at once, since the queue keeps its order."""
-
+class OpenCLStream(GpuStream):
     def __init__(self, context: cl.Context, pooled: bool, pinned: PinnedPool | None) -> None:
+        super().__init__()
         self.queue = cl.CommandQueue(context)
-        self.lock = threading.RLock()
-        """Threads hold this whenever they use the stream. NVIDIA's driver crashes if two copy on one queue at once."""
         self._pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(self.queue)) if pooled else None
         self._pinned = pinned
         self._device_bytes = self.queue.device.global_mem_size
@@ -56,7 +54,5 @@ class OpenCLStream(Stream):
                 cl.enqueue_copy(self.queue, data, memory)
         return data
 
-
-def as_opencl(stream: Stream) -> OpenCLStream:
-    assert isinstance(stream, OpenCLStream), "the stream is another back end's"
-    return stream
+    def identify(self, memories: Sequence[Memory]) -> list[object]:
+        return list(memories)

@@ -1,4 +1,4 @@
-"""The OpenCL back end's general schedule, memory and builds, on hand-made kernels."""
+"""The GPU back end's general schedule, memory and builds, on hand-made kernels."""
 
 import math
 import shutil
@@ -9,10 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.special
+from gpus import find_gpus
 from hand_kernels import OUT, SIZE, A, assert_close, at, computed, counters, launch, mapped, normal, reduced, run
 
 from twinfer.kernels import cache
 from twinfer.kernels.backend import BackendError, Launch
+from twinfer.kernels.gpu.backend import GpuBackend
 from twinfer.kernels.gpu.opencl import pocl
 from twinfer.kernels.gpu.opencl.discovery import explain_absence, find_devices
 from twinfer.kernels.ir import formats
@@ -39,13 +41,13 @@ from twinfer.kernels.ir.kernel import Buffer, Kernel, Store
 from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import load
 
-DEVICES = find_devices()
-pytestmark = pytest.mark.skipif(not DEVICES, reason="no OpenCL device")
+DEVICES = find_gpus()
+pytestmark = pytest.mark.skipif(not DEVICES, reason="no GPU")
 
 
 @pytest.fixture(scope="module")
 def backend():
-    return DEVICES[0].open()
+    return GpuBackend(DEVICES[0])
 
 
 def table(backend, functions, scalar, *arrays):
@@ -187,7 +189,7 @@ def test_binaries_are_reused_and_damaged_ones_replaced(monkeypatch, tmp_path):
     monkeypatch.setenv("TWINFER_CACHE", str(tmp_path))
 
     def compiles():
-        fresh, reports = DEVICES[0].open(), []
+        fresh, reports = GpuBackend(DEVICES[0]), []
         (i,) = counters(3)
         routine = fresh.schedule(Kernel((i,), (Store(OUT, i, i.to(F32)),)))
         batch = fresh.prepare([Launch(routine, (0,), ())], lambda *report: reports.append(report))
@@ -196,7 +198,7 @@ def test_binaries_are_reused_and_damaged_ones_replaced(monkeypatch, tmp_path):
         return reports
 
     assert (compiles(), compiles()) == ([(1, 1)], [])
-    (binary,) = (cache.folder() / "opencl").iterdir()
+    (binary,) = (cache.folder() / ("cuda" if DEVICES[0].platform == "CUDA" else "opencl")).iterdir()
     binary.write_bytes(binary.read_bytes()[:100])
     assert (compiles(), compiles()) == ([(1, 1)], [])
 
@@ -230,9 +232,9 @@ def test_pocl_is_offered_only_if_it_can_link(monkeypatch):
 SIMULATED = "softmax or long_rows or empty or wild or serial or ragged or no_depth or convolution"
 STRAY = """
 from hand_kernels import *
-from twinfer.kernels.gpu.opencl.discovery import find_devices
+from gpus import open_altered
 (i,) = counters(20)
-run(find_devices()[0].open(), Kernel((i,), (Store(OUT, i // 2, load(A, i + 1)),)), normal(20), {A: normal(20)})
+run(open_altered(), Kernel((i,), (Store(OUT, i // 2, load(A, i + 1)),)), normal(20), {A: normal(20)})
 """
 
 
@@ -248,5 +250,5 @@ def test_no_stray_access_or_race_under_oclgrind():
 
     planted = findings("-c", STRAY)
     assert "Invalid read" in planted and "data race" in planted
-    files = [here / "test_opencl.py", here / "test_opencl_products.py"]
+    files = [here / "test_gpu_general.py", here / "test_gpu_products.py"]
     assert findings("-m", "pytest", "-s", "-p", "no:cacheprovider", *files, "-k", SIMULATED) == ""

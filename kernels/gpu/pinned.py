@@ -6,9 +6,9 @@ import ctypes
 import threading
 import weakref
 from collections import defaultdict
+from collections.abc import Callable
 
 import numpy as np
-import pyopencl as cl
 
 _SMALLEST = 64 << 10
 _MOST_BYTES = 256 << 20
@@ -16,10 +16,11 @@ _MOST_BYTES = 256 << 20
 
 
 class PinnedPool:
-    """All streams share one pool. It maps memory on a queue of its own, so it waits for none of them."""
+    """All the streams of a device share one pool."""
 
-    def __init__(self, context: cl.Context) -> None:
-        self._queue = cl.CommandQueue(context)
+    def __init__(self, pin: Callable[[int], np.ndarray]) -> None:
+        """`pin` returns that many new pinned bytes, which last as long as the array does."""
+        self._pin = pin
         self._held_bytes = 0
         self._idle: dict[int, list[np.ndarray]] = defaultdict(list)
         self._lock = threading.Lock()
@@ -31,16 +32,12 @@ class PinnedPool:
         capacity = 1 << (size - 1).bit_length()
         with self._lock:
             idle = self._idle[capacity]
-            if not idle and self._held_bytes + capacity > _MOST_BYTES:
-                return np.empty(size, np.uint8)
-            block = idle.pop() if idle else self._map_block(capacity)
+            if not idle:
+                if self._held_bytes + capacity > _MOST_BYTES:
+                    return np.empty(size, np.uint8)
+                idle.append(self._pin(capacity))
+                self._held_bytes += capacity
+            block = idle.pop()
         lease = (ctypes.c_uint8 * size).from_address(block.ctypes.data)  # NumPy's views all keep this alive
         weakref.finalize(lease, idle.append, block)
-        return np.ctypeslib.as_array(lease)
-
-    def _map_block(self, capacity: int) -> np.ndarray:
-        buffer = cl.Buffer(self._queue.context, cl.mem_flags.ALLOC_HOST_PTR, capacity)
-        access = cl.map_flags.READ | cl.map_flags.WRITE
-        block, _ = cl.enqueue_map_buffer(self._queue, buffer, access, 0, (capacity,), np.uint8)
-        self._held_bytes += capacity
-        return block
+        return np.frombuffer(lease, np.uint8)
