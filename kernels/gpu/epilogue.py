@@ -19,7 +19,8 @@ from itertools import groupby
 from twinfer.kernels.gpu.dialect import ARRIVALS, BARRIER, LAST, buffer_name
 from twinfer.kernels.gpu.microkernels import Microkernel
 from twinfer.kernels.gpu.operands import SUM
-from twinfer.kernels.gpu.placement import SPLITS, Placement, choose_width
+from twinfer.kernels.gpu.placement import SPLITS, Placement
+from twinfer.kernels.gpu.vectors import choose_width
 from twinfer.kernels.gpu.writer import WHOLLY
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import F32, ONE, U32, ZERO, Expr, const

@@ -18,8 +18,8 @@ from typing import NamedTuple
 from twinfer.kernels.gpu.dialect import BARRIER
 from twinfer.kernels.gpu.microkernels import BLOCKS, BlockMicrokernel, LocalBlock
 from twinfer.kernels.gpu.operands import Operand
-from twinfer.kernels.gpu.placement import Placement, choose_width
-from twinfer.kernels.gpu.vectors import is_whole_vector
+from twinfer.kernels.gpu.placement import Placement
+from twinfer.kernels.gpu.vectors import choose_width, is_whole_vector
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import TRUE, Expr, const
 from twinfer.kernels.ir.kernel import Store

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from itertools import chain, product
 
 from twinfer.kernels.gpu.microkernels import Accumulator, Microkernel
-from twinfer.kernels.gpu.placement import Placement, choose_width
+from twinfer.kernels.gpu.placement import Placement
+from twinfer.kernels.gpu.vectors import choose_width
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import ZERO, Expr
 from twinfer.kernels.ir.rewrite import substituter

@@ -46,12 +46,5 @@ class Placement:
         return self.writer.counter("held", fn.minimum(position, extent - 1), extent)
 
 
-def choose_width(extent: Expr, most: int) -> int:
-    """Return how many neighbouring elements a work item can take at once, up to a power of two."""
-    while not indices.is_multiple(extent, most):
-        most //= 2
-    return most
-
-
 def _count_tiles(extent: Expr, size: int) -> Expr:
     return (extent + (size - 1)) // size

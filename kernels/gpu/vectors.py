@@ -35,6 +35,13 @@ def find_runs(accesses: Sequence[Access]) -> Iterator[list[int]]:
             yield [members.pop(first + step) for step in range(count)]
 
 
+def choose_width(extent: Expr, most: int) -> int:
+    """Return how many neighbouring elements a work item can take at once, up to a power of two."""
+    while not indices.is_multiple(extent, most):
+        most //= 2
+    return most
+
+
 def is_whole_vector(elements: Sequence[Expr]) -> bool:
     """Tell whether these are the loads, in order, of one aligned vector of the widest kind."""
     if any(e.op is not Opcode.LOAD or e.value.nibbles for e in elements):

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.special
-from gpus import find_gpus
+from gpus import find_gpus, open_altered
 from hand_kernels import OUT, SIZE, A, assert_close, at, computed, counters, launch, mapped, normal, reduced, run
 
 from twinfer.kernels import cache
@@ -104,11 +104,13 @@ def test_softmax_of_any_length_is_built_once(backend, axis):
     assert len(builds) == 1
 
 
-def test_long_rows_are_summed_by_several_warps(backend):
-    i, j, k = counters(SIZE, 600, 600)
-    x = normal(70, 600)
+@pytest.mark.parametrize("length", [200, 602, 4400])
+def test_long_rows_are_summed_in_vectors_by_one_warp_or_several(length):
+    backend = open_altered(DEVICES[0], emulated=False)
+    i, j, k = counters(SIZE, length, length)
+    x = normal(7, length)
     value = load(A, at(i, j)) - reduced("sum", load(A, at(i, k)), k)
-    assert_close(computed(backend, [i, j], value, {A: x}, 70), x - x.sum(1, float, keepdims=True))
+    assert_close(computed(backend, [i, j], value, {A: x}, 7), x - x.sum(1, float, keepdims=True))
 
 
 def test_a_reduction_to_one_boolean(backend):

@@ -9,7 +9,7 @@ from functools import cache
 
 from twinfer.kernels.backend import BackendError
 
-_OLDEST = (12, 4)
+_OLDEST = (12, 9)
 
 
 class Nvrtc:
@@ -57,4 +57,11 @@ load_nvrtc = cache(Nvrtc)
 def list_options(architecture: int) -> list[str]:
     """Return the options for a compute capability. A multiply and an add are fused only where the source says so."""
     target = "90a" if architecture == 90 else architecture  # only that target has wgmma
-    return [f"--gpu-architecture=sm_{target}", "--fmad=false", "--device-as-default-execution-space", "--minimal", "-w"]
+    return [
+        f"--gpu-architecture=sm_{target}",
+        "--fmad=false",
+        "--device-as-default-execution-space",
+        "--minimal",
+        "--no-cache",
+        "-w",
+    ]
