@@ -215,7 +215,7 @@ class _Epilogue:
         )
         extents = (gemm.row.extent, gemm.column.extent // width)
         is_inside = (wanted[0] < extents[0]) & (wanted[1] < extents[1])
-        held_row, held_vector = map(placement.clamp, wanted, extents)
+        held_row, held_vector = map(self.writer.clamp, wanted, extents)
         lanes = []
         for part in range(width):
             total = load(self.staged, self._locate(0, row, vector * width + part))

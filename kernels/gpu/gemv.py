@@ -31,7 +31,7 @@ def stream_weights(placement: Placement, microkernel: Microkernel) -> None:
     writer, gemm, tile = placement.writer, placement.gemm, microkernel.tile
     run = choose_width(gemm.depth, tile.depth // tile.slices)
     runs = writer.new_counter(gemm.depth // run)
-    rows = [placement.clamp(placement.tile_row * tile.rows + i, gemm.row.extent) for i in range(tile.rows)]
+    rows = [writer.clamp(placement.tile_row * tile.rows + i, gemm.row.extent) for i in range(tile.rows)]
     depths = [runs * run + k for k in range(run)]
     pattern = gemm.right.take_vector(tile.own_columns)
     vector = writer.counter(

@@ -121,7 +121,7 @@ def _vectorise_stores(
 
 @contextmanager
 def _share(writer: Writer, counters: Sequence[Expr], lane: Expr) -> Iterator[None]:
-    """Open a loop over this lane's share of the counters' points. A short one is unrolled, so its loads fly together."""
+    """Open a loop over this lane's share of the points. A short one is unrolled, so that its loads fly together."""
     count, subgroup = _count_points(counters), lane.extent.value
     if count.high > _MOST_UNROLLED * subgroup or not count.is_const or writer.hardware.emulated:
         point = writer.new_counter(count)

@@ -3,46 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import product
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, NamedTuple
 
+from twinfer.kernels.gpu.blocks import BLOCKS, LocalBlock, PaddedBlock
 from twinfer.kernels.gpu.tiles import WARP, Tile
 from twinfer.kernels.gpu.writer import WHOLLY, Writer
-from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import F32, Expr, Scalar
-
-BLOCKS = "blocks"
-"""This is the C name of the local memory that holds both operands' blocks, once for each stage."""
-
-
-class LocalBlock(Protocol):
-    """It says where one operand's K block lies in local memory. `across` is a row or a column."""
-
-    @property
-    def start(self) -> int: ...
-
-    @property
-    def size(self) -> int: ...
-
-    @property
-    def along_depth(self) -> bool: ...
-
-    def place(self, across: Expr | int, depth: Expr | int) -> Expr: ...
-
-
-class StridedBlock(NamedTuple):
-    start: int
-    size: int
-    across_stride: int
-    depth_stride: int
-
-    @property
-    def along_depth(self) -> bool:
-        return self.depth_stride == 1
-
-    def place(self, across: Expr | int, depth: Expr | int) -> Expr:
-        return fn.as_expr(across) * self.across_stride + depth * self.depth_stride + self.start
 
 
 class Accumulator(NamedTuple):
@@ -82,16 +50,16 @@ class BlockMicrokernel(Microkernel):
 
     scalar: ClassVar[Scalar]
     """Local memory holds the operands in this type."""
+    block_type: ClassVar[Callable[[int, int, int, bool, int], LocalBlock]] = PaddedBlock
     is_asynchronous: ClassVar[bool] = False
     """`multiply` only starts the work, and `wait` ends it."""
 
     def __init__(self, tile: Tile, along_depth: tuple[bool, bool]) -> None:
-        """`along_depth` says of each operand whether neighbours in global memory differ in depth."""
+        """`along_depth` says of each operand whether neighbours in local memory are to differ in depth."""
         super().__init__(tile)
-        self.along_depth = along_depth
-        self.width = 16 // self.scalar.numpy.itemsize
-        self.left = self._lay_out(0, tile.rows, along_depth[0], is_left=True)
-        self.right = self._lay_out(self.left.size, tile.columns, along_depth[1], is_left=False)
+        vector = 16 // self.scalar.numpy.itemsize
+        self.left = type(self).block_type(0, tile.rows, tile.depth, along_depth[0], vector)
+        self.right = type(self).block_type(self.left.size, tile.columns, tile.depth, along_depth[1], vector)
         self.step_size = self.left.size + self.right.size
         self.block_bytes = tile.stages * self.step_size * self.scalar.numpy.itemsize
 
@@ -111,15 +79,6 @@ class BlockMicrokernel(Microkernel):
     def wait(self, writer: Writer, pending: int) -> None:
         """Wait until all but this many of the latest products are done."""
 
-    @abstractmethod
-    def _lay_out(self, start: int, extent: int, along_depth: bool, is_left: bool) -> LocalBlock: ...
-
-    def _pad_lines(self, start: int, extent: int, along_depth: bool) -> StridedBlock:
-        """Lay out a block in lines that are padded by one vector, which spreads them over the banks."""
-        if along_depth:
-            return StridedBlock(start, extent * (self.tile.depth + self.width), self.tile.depth + self.width, 1)
-        return StridedBlock(start, self.tile.depth * (extent + self.width), 1, extent + self.width)
-
     def _first_depth(self, item: Expr) -> Expr:
         return self.slice(item) * (self.tile.depth // self.tile.slices)
 
@@ -133,12 +92,9 @@ class FmaMicrokernel(BlockMicrokernel):
 
     scalar = F32
 
-    def _lay_out(self, start: int, extent: int, along_depth: bool, is_left: bool) -> LocalBlock:
-        return self._pad_lines(start, extent, is_left and self._run == 1)
-
-    @property
-    def _run(self) -> int:
-        return 1 if self.along_depth[0] and self.tile.stages > 2 else 4
+    def __init__(self, tile: Tile, along_depth: tuple[bool, bool]) -> None:
+        super().__init__(tile, (along_depth[0] and tile.stages > 2, False))
+        self._run = 1 if self.left.along_depth else 4
 
     def encode(self, operand: Expr) -> Expr:
         return operand

@@ -36,6 +36,10 @@ class Operand:
     depth: Sequence[Expr]
     _vectors: dict[int, OperandVector] = field(default_factory=dict)
 
+    @property
+    def whole_depth(self) -> Expr:
+        return indices.product(counter.extent for counter in self.depth)
+
     @cached_property
     def along_depth(self) -> bool:
         """Return whether work items should follow the depth, and not go across, to read neighbouring elements."""
@@ -53,10 +57,9 @@ class Operand:
         """Return neighbouring elements, for any place. Substituting that is much quicker than `at` for each."""
         if width in self._vectors:
             return self._vectors[width]
-        whole_depth = indices.product(counter.extent for counter in self.depth)
         across_width, depth_width = (1, width) if self.along_depth else (width, 1)
         across = fresh_var("vector_across", self.across.extent // across_width)
-        depth = fresh_var("vector_depth", whole_depth // depth_width)
+        depth = fresh_var("vector_depth", self.whole_depth // depth_width)
         places = [(0, part) if self.along_depth else (part, 0) for part in range(width)]
         elements = [self.at(across * across_width + x, depth * depth_width + y) for x, y in places]
         return self._vectors.setdefault(width, OperandVector(across, depth, elements))

@@ -6,9 +6,8 @@ from twinfer.kernels.gpu.dialect import LAST
 from twinfer.kernels.gpu.microkernels import Microkernel
 from twinfer.kernels.gpu.operands import Gemm
 from twinfer.kernels.gpu.writer import Writer
-from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import ONE, TRUE, ZERO, Expr, symbol
+from twinfer.kernels.ir.expr import ONE, ZERO, Expr, symbol
 
 SPLITS = symbol(LAST, 1)
 """Without PTX, split-K launches its function a second time, for the sums, and says so by negating this."""
@@ -38,12 +37,6 @@ class Placement:
             self.first = writer.counter("first", self.steps * self.split // self.splits, None)
             end = writer(self.steps * (self.split + 1) // self.splits)
             self.end = writer.counter("end", f"{given} < 0 ? 0 : {end}", None)
-
-    def clamp(self, position: Expr, extent: Expr) -> Expr:
-        """Repeat the last row or column past the edge, where results are dropped, so that loads need no mask."""
-        if (position < extent) is TRUE:
-            return position
-        return self.writer.counter("held", fn.minimum(position, extent - 1), extent)
 
 
 def _count_tiles(extent: Expr, size: int) -> Expr:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
-from typing import NamedTuple
 
-from twinfer.kernels.gpu.microkernels import BLOCKS, Accumulator, BlockMicrokernel, LocalBlock, StridedBlock
+from twinfer.kernels.gpu.blocks import BLOCKS, LocalBlock, PaddedBlock
+from twinfer.kernels.gpu.microkernels import Accumulator, BlockMicrokernel
 from twinfer.kernels.gpu.tiles import WARP, Tile
 from twinfer.kernels.gpu.writer import WHOLLY, Writer
 from twinfer.kernels.ir import functions as fn
@@ -31,6 +31,39 @@ def find_bits(operand: Expr, name: str) -> Expr | None:
     return None
 
 
+def take_bits(operand: Expr, format_name: str) -> Expr:
+    bits = find_bits(operand, format_name)
+    assert bits is not None
+    return bits
+
+
+def load_fragments(writer: Writer, block: PaddedBlock, corner: Expr, item: Expr, is_left: bool) -> list[str]:
+    """Load the 16×16 elements at this offset in local memory, and return the names of this lane's four words.
+
+    A left operand's words are one fragment. A right operand's are two, each of eight columns.
+    """
+    low, high = item // 8 % 2 * 8, item // 16 % 2 * 8
+    # Each eight lanes point to the eight lines of one 8×8 matrix.
+    own = block.place(*((low, high) if is_left else (high, low))) - block.start + item % 8 * block.stride
+    address = f"local_address({BLOCKS} + {writer(own)} + {writer(corner)})"
+    words = [writer.declare("uint", "0", "word") for _ in range(4)]
+    outputs = ", ".join(f'"=r"({word})' for word in words)
+    writer.line(
+        f'asm volatile("ldmatrix.sync.aligned.m8n8.x4{"" if block.along_depth else ".trans"}.shared.b16 '
+        f'{{%0,%1,%2,%3}}, [%4];"\n    : {outputs} : "r"({address}) : "memory");'
+    )
+    return words
+
+
+def multiply_fragments(writer: Writer, format_name: str, sums: Sequence[str], words: Sequence[str]) -> None:
+    """Add a 16×8×16 product to four sums, given the left fragment's four words and then the right one's two."""
+    results, factors = ", ".join(f'"+f"({name})' for name in sums), ", ".join(f'"r"({word})' for word in words)
+    writer.line(
+        f'asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.{format_name}.{format_name}.f32 '
+        f'{{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, {{%0,%1,%2,%3}};"\n    : {results} : {factors});'
+    )
+
+
 class _TensorCoreMicrokernel(BlockMicrokernel):
     scalar = U16
 
@@ -39,42 +72,35 @@ class _TensorCoreMicrokernel(BlockMicrokernel):
         self.format_name = format_name
 
     def encode(self, operand: Expr) -> Expr:
-        bits = find_bits(operand, self.format_name)
-        assert bits is not None
-        return bits
+        return take_bits(operand, self.format_name)
 
 
 class MmaMicrokernel(_TensorCoreMicrokernel):
     """It uses the 16×8×16 product of fragments that every card has from Ampere on. PTX fixes which lane holds what."""
 
     owner_items = WARP
-    left: StridedBlock
-    right: StridedBlock
-
-    def _lay_out(self, start: int, extent: int, along_depth: bool, is_left: bool) -> LocalBlock:
-        return self._pad_lines(start, extent, along_depth)
+    left: PaddedBlock
+    right: PaddedBlock
 
     def multiply(self, writer: Writer, item: Expr, base: Expr) -> None:
         tile = self.tile
         row, column = self._warp_corner(item)
-        low, high = item // 8 % 2 * 8, item // 16 % 2 * 8
         first = self._first_depth(item)
-        left = self._address(writer, self.left, base + self.left.place(row + low, first + high), item)
-        right = self._address(writer, self.right, base + self.right.place(column + high, first + low), item)
+        starts = [
+            writer.counter("start", base + b.place(at, first), None)
+            for b, at in ((self.left, row), (self.right, column))
+        ]
         k = writer.new_counter(tile.depth // tile.slices)
+
+        def load(block: PaddedBlock, start: Expr, extent: int) -> list[list[str]]:
+            corners = (start + block.place(across, k) - block.start for across in range(0, extent, 16))
+            return [load_fragments(writer, block, corner, item, block is self.left) for corner in corners]
+
         with writer.loop(k, step=16, unroll=WHOLLY):
-            for i in range(tile.own_rows // 16):
-                self._load_fragments(writer, f"left{i}", self.left, left, i * 16, k)
-            for j in range(tile.own_columns // 16):
-                self._load_fragments(writer, f"right{j}", self.right, right, j * 16, k)
+            left, right = load(self.left, starts[0], tile.own_rows), load(self.right, starts[1], tile.own_columns)
             for i, j in self._sums():
-                sums = ", ".join(f'"+f"(sum{i}_{j}_{part})' for part in range(4))
-                words = [f"left{i}_{n}" for n in range(4)] + [f"right{j // 2}_{j % 2 * 2 + n}" for n in range(2)]
-                factors = ", ".join(f'"r"({word})' for word in words)
-                writer.line(
-                    f'asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.{self.format_name}.{self.format_name}.f32 '
-                    f'{{%0,%1,%2,%3}}, {{%4,%5,%6,%7}}, {{%8,%9}}, {{%0,%1,%2,%3}};"\n    : {sums} : {factors});'
-                )
+                sums = [f"sum{i}_{j}_{part}" for part in range(4)]
+                multiply_fragments(writer, self.format_name, sums, left[i] + right[j // 2][j % 2 * 2 :][:2])
 
     def accumulators(self) -> Iterator[Accumulator]:
         for (i, j), part in product(self._sums(), range(4)):
@@ -92,31 +118,9 @@ class MmaMicrokernel(_TensorCoreMicrokernel):
         across = self.tile.columns // self.tile.own_columns
         return warp // across * self.tile.own_rows, warp % across * self.tile.own_columns
 
-    @staticmethod
-    def _address(writer: Writer, block: StridedBlock, corner: Expr, item: Expr) -> str:
-        """Declare this lane's address. Each eight lanes point to the eight lines of one 8×8 matrix."""
-        offset = writer(corner + item % 8 * max(block.across_stride, block.depth_stride))
-        return writer.declare("const uint", f"local_address({BLOCKS} + {offset})", "address")
 
-    @staticmethod
-    def _load_fragments(writer: Writer, name: str, block: StridedBlock, address: str, across: int, k: Expr) -> None:
-        words = [f"{name}_{n}" for n in range(4)]
-        outputs = ", ".join(f'"=r"({word})' for word in words)
-        offset = writer((block.place(across, k) - block.start) * 2)
-        transposing = ".trans" if block.depth_stride > 1 else ""
-        writer.line(
-            f"uint {', '.join(words)};\n"
-            f'asm volatile("ldmatrix.sync.aligned.m8n8.x4{transposing}.shared.b16 '
-            f'{{%0,%1,%2,%3}}, [%4];"\n    : {outputs} : "r"({address} + (uint){offset}) : "memory");'
-        )
-
-
-class _SwizzledBlock(NamedTuple):
+class _SwizzledBlock(LocalBlock):
     """It has lines of 128 bytes, whose 16-byte pieces are permuted by the line's number, as wgmma reads them."""
-
-    start: int
-    size: int
-    along_depth: bool
 
     def place(self, across: Expr | int, depth: Expr | int) -> Expr:
         across, depth = fn.as_expr(across), fn.as_expr(depth)
@@ -130,14 +134,12 @@ class WgmmaMicrokernel(_TensorCoreMicrokernel):
     """It uses Hopper's product of 64 rows by the tile's whole width, which four warps start and later wait for."""
 
     owner_items = _WARPGROUP
+    block_type = _SwizzledBlock
     is_asynchronous = True
 
     @property
     def lag(self) -> int:
         return 1 if self.tile.stages > 3 else 0
-
-    def _lay_out(self, start: int, extent: int, along_depth: bool, is_left: bool) -> LocalBlock:
-        return _SwizzledBlock(start, extent * _LINE, along_depth)
 
     def multiply(self, writer: Writer, item: Expr, base: Expr) -> None:
         starts = (base + item // _WARPGROUP * _LINE**2, base + self.right.start)
@@ -149,17 +151,18 @@ class WgmmaMicrokernel(_TensorCoreMicrokernel):
         ]
         count, kind = self.tile.columns // 2, self.format_name
         registers = ",".join(f"%{n}" for n in range(count + 2)).rsplit(",", 2)
-        transposed = ", ".join("0" if along_depth else "1" for along_depth in self.along_depth)
-        advances = (32 if along_depth else 32 * _LINE for along_depth in self.along_depth)
+        transposed = ", ".join("0" if block.along_depth else "1" for block in (self.left, self.right))
+        advances = (32 if block.along_depth else 32 * _LINE for block in (self.left, self.right))
         operands = ", ".join(f'"l"({name} + k * {step >> 4})' for name, step in zip(descriptors, advances, strict=True))
-        writer.line('asm volatile("wgmma.fence.sync.aligned;" ::: "memory");\n#pragma unroll')
+        writer.ptx("wgmma.fence.sync.aligned;")
+        writer.line("#pragma unroll")
         with writer.block(f"for (int k = 0; k < {_LINE // 16}; k++)"):
             writer.line(
                 f'asm volatile("wgmma.mma_async.sync.aligned.m64n{self.tile.columns}k16.f32.{kind}.{kind} "\n'
                 f'    "{{{registers[0]}}}, {registers[1]}, {registers[2]}, 1, 1, 1, {transposed};"\n'
                 f"    : {self._list_sums()} : {operands});"
             )
-        writer.line('asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");')
+        writer.ptx("wgmma.commit_group.sync.aligned;")
 
     def wait(self, writer: Writer, pending: int) -> None:
         sums = "" if pending else self._list_sums()

@@ -44,6 +44,11 @@ class Writer:
     def line(self, text: str) -> None:
         self.lines.extend("    " * self._depth + line for line in text.splitlines())
 
+    def ptx(self, instruction: str) -> None:
+        """Write an instruction that orders memory accesses, on hardware that has PTX. Other hardware needs none."""
+        if self.hardware.has_ptx:
+            self.line(f'asm volatile("{instruction}" ::: "memory");')
+
     @contextmanager
     def block(self, header: str) -> Iterator[None]:
         outer = dict(self._names)
@@ -73,6 +78,12 @@ class Writer:
         made = self.new_counter(extent)
         self.bind(made, self.declare("const idx", position if isinstance(position, str) else self(position), stem))
         return made
+
+    def clamp(self, position: Expr, extent: Expr) -> Expr:
+        """Repeat the last row or column past the edge, where results are dropped, so that loads need no mask."""
+        if (position < extent) is TRUE:
+            return position
+        return self.counter("held", fn.minimum(position, extent - 1), extent)
 
     def opaque(self, scalar: Scalar, text: str) -> Expr:
         """Return an expression that stands for some C text."""
