@@ -83,7 +83,7 @@ class _AttentionWriter:
         self.unroll = "#pragma unroll 1" if writer.hardware.emulated else "#pragma unroll"
 
         for name, size in {"queries": self.depth, "weights": _STRIDE, "shares": _FAN, "statistics": 2}.items():
-            writer.line(f"__local float {name}[{height * size}] __attribute__((aligned(16)));")
+            writer.line(f"LOCAL_ARRAY float {name}[{height * size}] __attribute__((aligned(16)));")
         self.item = writer.counter("item", "get_local_id(0)", GROUP)
         self.tile = writer.new_counter((attention.row.extent + height - 1) // height)
         self.split = writer.new_counter(_SPLITS)

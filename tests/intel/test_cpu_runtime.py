@@ -6,6 +6,7 @@ import pytest
 from gpus import TIGER_LAKE, as_device, list_cases
 from running import assert_agree, run
 
+from twinfer.kernels.gpu.backend import GpuBackend
 from twinfer.kernels.gpu.opencl.discovery import list_devices
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.executor.partitioning import has_type
@@ -20,7 +21,7 @@ def devices():
     found = [each for each in list_devices() if each.platform == "Intel(R) OpenCL"]
     if not found:
         pytest.fail("Intel's OpenCL runtime for CPUs was not found; `make test-intel` installs it")
-    return {True: as_device(found[0].open()), False: as_device(replace(found[0], hardware=TIGER_LAKE).open())}
+    return {True: as_device(GpuBackend(found[0])), False: as_device(GpuBackend(replace(found[0], hardware=TIGER_LAKE)))}
 
 
 @pytest.mark.parametrize("definition", COMPILED, ids=lambda definition: definition.__name__)

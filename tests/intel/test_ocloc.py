@@ -55,7 +55,7 @@ def compile_for_chip(chip, tmp_path):
         assert functions
         log = ""
         for first in range(0, len(functions), BUNDLE):
-            (tmp_path / "kernels.cl").write_text(write_program(functions[first : first + BUNDLE], wide))
+            (tmp_path / "kernels.cl").write_text(write_program(functions[first : first + BUNDLE], CHIPS[chip], wide))
             options = "-cl-std=CL1.2 -cl-fp32-correctly-rounded-divide-sqrt"
             command = ["ocloc", "compile", "-file", "kernels.cl", "-device", chip, "-options", options]
             done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
