@@ -8,6 +8,8 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
+import numpy as np
+
 from twinfer.runtime import npz
 from twinfer.runtime.boundary import Constant, Parameter
 from twinfer.runtime.conversion import repro_script, tasks
@@ -48,7 +50,7 @@ def write_bundle(folder: Path, fault: Fault, failure: ConversionFailure, shown_b
     (folder / "report.md").write_text(_make_report(fault, failure, shown_by, [framework, converter]), encoding="utf-8")
 
 
-def _number(arrays: Arrays) -> dict[str, object]:
+def _number(arrays: Arrays) -> dict[str, np.ndarray]:
     return {f"call0_{n}": array for n, array in enumerate(arrays)}
 
 

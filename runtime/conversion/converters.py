@@ -77,5 +77,8 @@ def _align(graph: Graph, signature: Signature) -> Graph:
         raise UnsupportedError(f"the IR has an input {next(iter(unclaimed)).name!r}, which the source model lacks")
     if len(graph.outputs) != len(signature.outputs):
         raise UnsupportedError(f"the IR has {len(graph.outputs)} outputs, and the source {len(signature.outputs)}")
-    outputs = (Port(spec.name, port.value) for spec, port in zip(signature.outputs, graph.outputs, strict=True))
+    named = {name: port for port in graph.outputs for name in (port.name, *port.aliases)}
+    ordered = [named[spec.name] for spec in signature.outputs if spec.name in named]
+    ports = ordered if len(ordered) == len(graph.outputs) else graph.outputs
+    outputs = (Port(spec.name, port.value) for spec, port in zip(signature.outputs, ports, strict=True))
     return replace(graph, inputs=tuple(inputs), outputs=tuple(outputs))

@@ -18,7 +18,7 @@ from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.diff import DiffRequest
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import CrashError, DeadlineError, InputError, TwinferError, UnsupportedError
-from twinfer.runtime.frameworks import find_framework
+from twinfer.runtime.frameworks import ONNX, find_framework
 from twinfer.runtime.graph import Graph, Node, Port, Value
 from twinfer.runtime.workers import ModelFiles, ModelSource
 
@@ -36,7 +36,7 @@ class SourceFile:
     ) -> None:
         """`converted` is the IR that OpenVINO's converter has made of the file already, if it has.
 
-        A file that goes through only one converter may name the `folder` for its IR.
+        A cut or a sample goes through only one converter, and has its IR in this `folder`.
         """
         self._folder = folder
         self.path, self.worker = Path(os.path.abspath(path)), worker
@@ -46,6 +46,8 @@ class SourceFile:
         self.framework = framework
         if not self.path.is_file():
             raise InputError(f"there is no file {path}")
+        if framework is ONNX and not folder:
+            self.path = worker.call(tasks.follow_links, self.path, worker.make_folder())
         self.outline = worker.call(tasks.read_outline, self.path)
         self.signature = self.outline.signature
         self._conversions: dict[Converter, ModelSource | TwinferError] = {}
@@ -60,6 +62,8 @@ class SourceFile:
                 self.worker.call(tasks.convert, self.path, converter, xml)
                 self._conversions[converter] = ModelFiles(xml)
             except CONVERTER_FAILURES as error:
+                if isinstance(error, CrashError) and error.was_killed:
+                    raise
                 self._conversions[converter] = error
         return self._conversions[converter]
 

@@ -44,6 +44,12 @@ def list_external_data(source: Path) -> list[str]:
     return onnx_file.list_external_data(onnx_file.read_onnx(source))
 
 
+def follow_links(source: Path, scratch: Path) -> Path:
+    from twinfer.runtime.frameworks import onnx_file
+
+    return onnx_file.follow_links(source, scratch)
+
+
 def print_graph(source: Path) -> str:
     return _open(source).print_graph()
 

@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from twinfer.runtime.conversion import tasks
 from twinfer.runtime.conversion.bundle import write_bundle
 from twinfer.runtime.conversion.check import ConversionFailure, RandomModelError, check_conversion
@@ -56,8 +58,10 @@ def triage_source(
     if result.complete and (not result.faults or any(fault.cancelled_by for fault in result.faults)):
         folder = bundle and (bundle / _DEVICE_FOLDER if result.faults else bundle)
         left = max(budget - (time.monotonic() - started), 0)
-        options = {"budget": left, "synthetic": synthetic, "depth": depth}
-        result = _combine(result, triage(stage.graph, stage.request, workers, folder, control=control, **options))
+        on_device = triage(
+            stage.graph, stage.request, workers, folder, budget=left, synthetic=synthetic, depth=depth, control=control
+        )
+        result = _combine(result, on_device)
     origins = trace_origins(stage.graph, source.outline.operators)
     for fault in result.faults:
         if fault.converter:
@@ -66,22 +70,24 @@ def triage_source(
             ]
         else:
             found = (origins.get(fault.inside[0] if fault.inside else layer) for layer in fault.layers)
-            fault.sources = [origin and describe_operator(origin) for origin in found]
+            fault.sources = [describe_operator(origin) if origin else None for origin in found]
     return SourceTriage(replace(result, seconds=time.monotonic() - started), stage.graph)
 
 
-def _combine(first: TriageResult, second: TriageResult) -> TriageResult:
-    """Join the results for the converter and for the device. The converter's faults come first."""
-    shared = {"notes": first.notes + second.notes, "trials": first.trials + second.trials}
-    if first.faults:
-        for fault in second.faults:
+def _combine(converter: TriageResult, device: TriageResult) -> TriageResult:
+    """Join the results of the two stages. The converter's faults come first."""
+    notes, trials = converter.notes + device.notes, converter.trials + device.trials
+    if converter.faults:
+        for fault in device.faults:
             fault.reproducer = fault.reproducer and str(Path(_DEVICE_FOLDER, fault.reproducer))
-        return replace(first, faults=first.faults + second.faults, computed_in=second.computed_in, **shared)
-    if second.faults or second.outlier or not first.explanation:
-        return replace(second, **shared | {"notes": [*filter(None, [first.explanation]), *shared["notes"]]})
-    finding = max(first.finding, second.finding, key="rounding".__eq__)
-    explanation = f"{first.explanation} {second.explanation}"
-    return replace(second, finding=finding, explanation=explanation, outlier=first.outlier, **shared)
+        result = replace(converter, faults=converter.faults + device.faults, computed_in=device.computed_in)
+    elif device.faults or device.outlier or not converter.explanation:
+        result, notes = device, [*filter(None, [converter.explanation]), *notes]
+    else:
+        finding = converter.finding if converter.finding == "rounding" else device.finding
+        explanation = f"{converter.explanation} {device.explanation}"
+        result = replace(device, finding=finding, explanation=explanation, outlier=converter.outlier)
+    return replace(result, notes=notes, trials=trials)
 
 
 class _ConverterStage:
@@ -153,7 +159,7 @@ class _ConverterStage:
                 return failure
         return None
 
-    def _fix_inputs(self, inputs: dict[str, object]) -> None:
+    def _fix_inputs(self, inputs: dict[str, np.ndarray]) -> None:
         """Have the device run the IR just as it was converted, on the inputs that the conversion was checked on."""
         self.request = replace(self.request, inputs=list(inputs.items()), shapes={})
         if not isinstance(converted := self._source.convert(self._converter), TwinferError):

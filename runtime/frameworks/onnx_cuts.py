@@ -37,7 +37,9 @@ class OnnxRecording(Recording):
         cut, feeds = self.make_cut(operators, is_dynamic)
         for tensor in walk_messages(cut, onnx.TensorProto):
             if tensor.data_location == onnx.TensorProto.EXTERNAL:
-                _load_external_data(tensor, self._folder)
+                onnx.external_data_helper.load_external_data_for_tensor(tensor, str(self._folder))
+                tensor.ClearField("external_data")
+                tensor.ClearField("data_location")
             if disguise:
                 tensor.CopyFrom(numpy_helper.from_array(disguise(numpy_helper.to_array(tensor)), tensor.name))
         if disguise:
@@ -99,16 +101,6 @@ class OnnxRecording(Recording):
             value.name: tuple(dim.dim_value if dim.dim_value > 0 else None for dim in value.type.tensor_type.shape.dim)
             for value in (*graph.output, *graph.value_info, *graph.input)
         }
-
-
-def _load_external_data(tensor: Any, folder: Path) -> None:
-    """Read a tensor's data. The onnx package refuses links, which is how Hugging Face's cache holds every file."""
-    info = onnx.external_data_helper.ExternalDataInfo(tensor)
-    with (folder / info.location).open("rb") as file:
-        file.seek(info.offset or 0)
-        tensor.raw_data = file.read(info.length or -1)
-    tensor.ClearField("external_data")
-    tensor.ClearField("data_location")
 
 
 def _forget_names(model: Any) -> None:

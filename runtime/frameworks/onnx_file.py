@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import re
+import shutil
 import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
@@ -72,6 +74,39 @@ def list_external_data(model: onnx.ModelProto) -> list[str]:
                 )
             locations[str(PurePosixPath(location))] = None
     return list(locations)
+
+
+def check_external_data(model: onnx.ModelProto, path: Path) -> None:
+    """Refuse a model whose external data is missing or cut short."""
+    for location in list_external_data(model):
+        if not (path.parent / location).is_file():
+            raise ModelError(f"{path.name} keeps weights in {location!r}, which is not there")
+    for tensor in walk_messages(model, onnx.TensorProto):
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            entries = {entry.key: entry.value for entry in tensor.external_data}
+            numbers = [entries.get(key, "0") for key in ("offset", "length")]
+            size = (path.parent / entries["location"]).stat().st_size
+            if not all(re.fullmatch(r"[0-9]{1,19}", str(number)) for number in numbers):
+                raise ModelError(f"tensor {tensor.name[:80]!r} has an offset or a length that is not a number")
+            if (end := sum(map(int, numbers))) > size:
+                raise ModelError(f"{entries['location']!r} is cut short: it has {size} bytes, and needs at least {end}")
+
+
+def follow_links(path: Path, scratch: Path) -> Path:
+    """Return the model, or a copy with its external data if that lies behind links, which neither runtime follows.
+
+    A link may leave the model's folder only for the folder that the model's own link leads to, as in a hub's cache.
+    """
+    check_external_data(model := read_onnx(path), path)
+    files = {location: (path.parent / location).resolve() for location in list_external_data(model)}
+    outside = {name: file for name, file in files.items() if not file.is_relative_to(path.parent.resolve())}
+    for location, file in outside.items():
+        if file.parent != path.resolve().parent:
+            raise ModelError(f"{location!r} is a link out of the model's folder; put the file itself there")
+    for location, file in (files | {path.name: path}).items() if outside else ():
+        (scratch / location).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(file, scratch / location)
+    return scratch / path.name if outside else path
 
 
 def _stays_inside(location: str | bytes) -> bool:

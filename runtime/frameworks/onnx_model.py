@@ -17,7 +17,7 @@ from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError, ModelError, UnsupportedError
 from twinfer.runtime.frameworks.base import Alter, Operator, Outline, SourceModel
 from twinfer.runtime.frameworks.onnx_cuts import OnnxRecording
-from twinfer.runtime.frameworks.onnx_file import list_external_data, name_nodes, read_onnx
+from twinfer.runtime.frameworks.onnx_file import check_external_data, name_nodes, read_onnx
 from twinfer.runtime.graph import Extent
 from twinfer.runtime.machine import State
 
@@ -26,9 +26,7 @@ class OnnxModel(SourceModel):
     def __init__(self, path: Path) -> None:
         self._folder = path.parent
         self._proto = read_onnx(path)
-        for location in list_external_data(self._proto):
-            if not (self._folder / location).is_file():
-                raise ModelError(f"{path.name} keeps weights in {location!r}, which is not there")
+        check_external_data(self._proto, path)
         graph = self._proto.graph
         constants = {tensor.name for tensor in graph.initializer}
         inputs = tuple(_describe(value, "input") for value in graph.input if value.name not in constants)

@@ -36,11 +36,15 @@ class OpenModel:
             xml = VersionFiles.at(xml).pair.xml
         if find_framework(xml):
             raise ask_for_ir(xml)
-        self.path, self.files = xml, ModelFiles(xml, weights)
+        self.path, self._weights = xml, weights
         self.graph = self.files.read()
         for warning in self.graph.warnings:
             complain("warning", warning)
         self.signature = Signature.of(self.graph)
+
+    @property
+    def files(self) -> ModelFiles:
+        return ModelFiles(self.path, self._weights)
 
     def diff(self, request: DiffRequest, workers: DisposableWorkers, progress: Progress) -> DiffReport:
         return diff(self.files, request, workers, progress, self.signature)

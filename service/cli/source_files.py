@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +25,11 @@ from twinfer.service.cli.files import OpenModel, ask_for_ir
 class OpenSource(OpenModel):
     """It has a `graph` only after a triage, whose device says which converter makes it."""
 
-    def __init__(self, source: SourceFile) -> None:
+    def __init__(self, path: Path, source: SourceFile) -> None:
         self._source = source
-        self.path, self.signature, self.baseline = source.path, source.signature, source.framework.device
+        self.path, self.signature, self.baseline = path, source.signature, source.framework.device
 
-    @cached_property
+    @property
     def files(self) -> ModelFiles:
         raise ask_for_ir(self.path)
 
@@ -59,4 +58,4 @@ def open_any_model(path: Path, weights: Path | None, timeout: float) -> Iterator
     if weights:
         raise InputError(f"--weights is for an IR; {path.name} holds its weights, or says where they are")
     with FrameworkWorker(max(timeout, DEFAULT_TIMEOUT)) as worker:
-        yield OpenSource(SourceFile(path, worker))
+        yield OpenSource(path, SourceFile(path, worker))

@@ -38,14 +38,14 @@ def needs_original(model: Model, request: DiffRequest) -> bool:
 def diff_model(model: Model, request: DiffRequest, workers: DisposableWorkers, progress: Progress) -> DiffReport:
     if not needs_original(model, request):
         return diff(model.source, request, workers, progress, model.signature)
-    with FrameworkWorker(request.timeout) as worker:
+    with FrameworkWorker() as worker:
         return diff_source(_open_original(model, worker), request, workers, progress)
 
 
 def triage_original(
     model: Model, request: DiffRequest, workers: DisposableWorkers, bundle: Path, **options: Any
 ) -> SourceTriage:
-    with FrameworkWorker(request.timeout) as worker:
+    with FrameworkWorker() as worker:
         return triage_source(_open_original(model, worker), request, workers, bundle, **options)
 
 

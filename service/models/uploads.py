@@ -156,7 +156,7 @@ def _unpack_onnx(folder: Path, limit: int, data: Mapping[Path, Path]) -> list[st
     if (weights := folder / BIN).exists():  # the IR's weights will take this name
         moved = weights.rename(folder / DATA / BIN)
         data = {name: moved if file == weights else file for name, file in data.items()}
-    used = import_onnx(folder, {name: partial(open, file, "rb") for name, file in data.items()}, limit)
+    used = import_onnx(folder, {name: partial(io.FileIO, file) for name, file in data.items()}, limit)
     return [f"{name.name[:80]!r} is not kept, as the model does not name it" for name in data if name not in used]
 
 

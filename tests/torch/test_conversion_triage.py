@@ -1,5 +1,6 @@
 """Diff and triage from a framework's model. The faults are real ones of OpenVINO's converter, or planted in ours."""
 
+import dataclasses
 import runpy
 
 import numpy as np
@@ -170,3 +171,53 @@ def test_a_healthy_onnx_model_is_cleared_at_both_stages(triage, tmp_path):
 def test_another_framework_s_device_is_refused(tmp_path):
     with pytest.raises(twinfer.InputError, match="whose framework is ORT:CPU"):
         twinfer.diff(onnx_models.save(tmp_path / "net.onnx", onnx_models.HEALTHY), baseline="TORCH:CPU")
+
+
+def test_ports_keep_the_source_s_names_and_order(tmp_path):
+    text = "g (float[2] unused, float[2] x) => (float[2] z, float[2] y) { y = Cos(x)  a = Sin(y)  z = Identity(a) }"
+    report = twinfer.diff(onnx_models.save(tmp_path / "net.onnx", text), devices=["REF"])
+    assert (report.verdict, [*report.inputs], [*report.results[0].outputs]) == ("match", ["unused", "x"], ["z", "y"])
+
+
+def test_external_data_is_followed_only_where_the_model_s_own_link_leads(tmp_path):
+    for folder in ("blobs", "snapshot", "elsewhere"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "2").write_bytes(onnx_models.WEIGHTS.tobytes())
+    onnx.save(onnx_models.with_external_data("w"), tmp_path / "blobs/1", format="protobuf")
+    (model := tmp_path / "snapshot/net.onnx").symlink_to("../blobs/1")
+    (data := tmp_path / "snapshot/w").symlink_to("../blobs/2")
+    (result, _) = twinfer.diff(model, {"x": np.eye(4)}, devices=["REF"]).results
+    np.testing.assert_array_equal(result.outputs["y"], onnx_models.WEIGHTS)
+    data.unlink()
+    data.symlink_to("../elsewhere/2")
+    with pytest.raises(twinfer.ModelError, match="link out of the model's folder"):
+        twinfer.diff(model, devices=["REF"])
+
+
+@pytest.mark.parametrize(
+    "damage, words",
+    [
+        (lambda whole: b"", "no graph with outputs"),
+        (lambda whole: whole[:-4], "cut short"),
+        (lambda whole: b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
+        (lambda whole: onnx_models.with_external_data("w").SerializeToString(), "'w', which is not there"),
+    ],
+)
+def test_a_damaged_onnx_file_is_refused_with_the_cause(tmp_path, damage, words):
+    (path := tmp_path / "net.onnx").write_bytes(damage(onnx_models.parse(onnx_models.HEALTHY).SerializeToString()))
+    with pytest.raises(twinfer.ModelError, match=words):
+        twinfer.diff(path)
+
+
+def test_a_program_loads_without_the_class_that_holds_its_results(tmp_path):
+    @dataclasses.dataclass
+    class Pair:
+        first: torch.Tensor
+        second: torch.Tensor
+
+    torch.export.register_dataclass(Pair, serialized_type_name="elsewhere.Pair")
+    torch.export.save(torch.export.export(module(lambda a: Pair(a.sin(), a + 1)), (X,)), path := tmp_path / "a.pt2")
+    torch.utils._pytree._deregister_pytree_node(Pair)
+    report = twinfer.diff(path, devices=["REF", "OV:CPU"])
+    assert report.verdict == "match"
+    np.testing.assert_array_equal([*report.results[0].outputs.values()][1], X.numpy() + 1)
