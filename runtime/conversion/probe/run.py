@@ -184,7 +184,7 @@ class _Prober:
             return _OUTLIERS[testimony.outlier]
         fault = describe_fault(culprits, self._report.device["driver"])
         harm = _assess(culprits.failure, variant)
-        key = re.sub(r"[^\w.+-]", "_", f"{'+'.join(fault.ops[:3])}-{sample.type}-{variant or fault.cause}")
+        key = "faults/" + re.sub(r"[^\w.+-]", "_", f"{'+'.join(fault.ops[:3])}-{sample.type}-{variant or fault.cause}")
         with self._lock:
             group = self._groups.setdefault(key, Group(fault, [], sample.type, "certain", harm))
             group.cases.append(name)
