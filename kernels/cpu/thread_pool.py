@@ -9,29 +9,28 @@ from __future__ import annotations
 
 import contextlib
 import os
-import queue
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from twinfer.kernels.backend import StoppedError
+from twinfer.kernels.cpu.helpers import Helper
 from twinfer.kernels.cpu.runs import CpuRun
-
-_Jobs = queue.SimpleQueue[Callable[[], None] | None]
 
 
 class ThreadPool:
     def __init__(self, threads: int) -> None:
         """`threads` counts the callers too, so there is one helper fewer."""
         self.threads = threads
-        self._runs: list[CpuRun] = []
+        self._runs: dict[CpuRun, list[Helper]] = {}
+        """The helpers of each run in progress are listed by seat."""
         self._has_seated_helpers = False
         self._lock = threading.Lock()
-        self._jobs: _Jobs = queue.SimpleQueue()
-        self._helpers = 0
+        self._helpers: list[Helper] = []
+        self._idle: list[Helper] = []
+        """It is a stack, so that a seat has the same thread in one run after another, with its weights in the cache."""
         self._process = os.getpid()
-        weakref.finalize(self, _stop_helpers, self._jobs, threads - 1)
+        weakref.finalize(self, _stop_helpers, self._helpers)
 
     def estimate_share(self, most: int) -> int:
         """Return about how many threads a run that started now would get, up to `most`. There are few answers."""
@@ -43,10 +42,9 @@ class ThreadPool:
     def execute(self, run: CpuRun, wanted: int, stop: Callable[[], object] | None) -> None:
         """Do a run on its share of the threads, or on `wanted` if that is less. `stop` is as for `CommandList.run`."""
         run.wanted = wanted
-        run.reserve_scratch()  # if memory is short, fail before any helper has started
         try:
             with self._lock:
-                self._runs.append(run)
+                self._runs[run] = []
                 self._rebalance()
             execute_alone(run, stop)
         except BaseException:
@@ -54,8 +52,7 @@ class ThreadPool:
             raise
         finally:
             with self._lock:
-                if run in self._runs:
-                    self._runs.remove(run)
+                self._idle += reversed(self._runs.pop(run, ()))
                 self._rebalance()
 
     def _rebalance(self) -> None:
@@ -65,37 +62,37 @@ class ThreadPool:
         self._has_seated_helpers = max(shares) > 1
         if self._has_seated_helpers:
             self._start_helpers()
-        for run, share in zip(self._runs, shares, strict=True):
-            seats = min(share, self._helpers + 1)
+        leaving = []
+        for seated, share in zip(self._runs.values(), shares, strict=True):
+            leaving += seated[share - 1 :]
+            del seated[share - 1 :]
+        self._idle += reversed(leaving)
+        for helper in leaving:
+            helper.send(None)
+        for (run, seated), share in zip(self._runs.items(), shares, strict=True):
+            seats = min(share, len(seated) + len(self._idle) + 1)
             if seats != run.seats:
                 run.set_seats(seats)
-                for seat in range(1, seats):
-                    if seat not in run.taken:
-                        run.taken.add(seat)
-                        self._jobs.put(partial(self._help, run, seat))
-
-    def _help(self, run: CpuRun, seat: int) -> None:
-        while not run.work(seat):
-            with self._lock:
-                if seat >= run.seats:  # otherwise the seat came back while the helper was leaving
-                    run.taken.remove(seat)
-                    return
+            while len(seated) < seats - 1:
+                seated.append(self._idle.pop())
+                seated[-1].send(run, len(seated))
 
     def _start_helpers(self) -> None:
         if self._process != os.getpid():  # threads do not survive a fork
             self._process = os.getpid()
-            self._helpers = 0
-        if self._helpers == self.threads - 1:
+            self._helpers.clear()
+            self._idle.clear()
+        if len(self._helpers) == self.threads - 1:
             return
         with contextlib.suppress(RuntimeError):  # at the system's limit on threads, the others do the work
-            while self._helpers < self.threads - 1:
-                threading.Thread(target=_serve, args=(self._jobs,), name="twinfer-cpu", daemon=True).start()
-                self._helpers += 1
+            while len(self._helpers) < self.threads - 1:
+                self._helpers.append(Helper())
+                self._idle.append(self._helpers[-1])
 
 
 def execute_alone(run: CpuRun, stop: Callable[[], object] | None) -> None:
     """Work on a run from the caller's seat until it is done, asking `stop` at each pause."""
-    while not run.work(0):
+    while not run.work():
         if stop is not None and stop():
             raise StoppedError
 
@@ -119,13 +116,8 @@ def _is_crowded(threads: int, runs: int) -> bool:
     return 4 * runs > 3 * threads
 
 
-def _serve(jobs: _Jobs) -> None:
-    while job := jobs.get():
-        with contextlib.suppress(MemoryError):  # the others do its share
-            job()
-        del job  # a sleeping helper must not keep the pool alive
-
-
-def _stop_helpers(jobs: _Jobs, helpers: int) -> None:
-    for _ in range(helpers):
-        jobs.put(None)
+def _stop_helpers(helpers: Sequence[Helper]) -> None:
+    for helper in helpers:
+        helper.stop()
+    for helper in helpers:
+        helper.join()

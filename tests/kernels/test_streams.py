@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +12,7 @@ from hand_kernels import OUT, SIZE, WEIGHTS, A, B, at, counters, dot, launch, no
 from twinfer.kernels.backend import BackendError, Launch, StoppedError
 from twinfer.kernels.container import count_usable_cores
 from twinfer.kernels.cpu.backend import CpuBackend
+from twinfer.kernels.cpu.run_layout import HELD, ORDER, SEAT_SHIFT
 from twinfer.kernels.cpu.thread_pool import share_threads
 from twinfer.kernels.ir import formats
 from twinfer.kernels.ir import functions as fn
@@ -114,6 +116,24 @@ def test_a_short_run_takes_its_share_from_a_long_one_and_gives_it_back(monkeypat
             finished.set()
         assert isinstance(running.exception(), StoppedError)
     assert seats == [[4], [2, 2], [4], []]
+
+
+def test_helpers_sleep_when_no_run_comes_and_wake_for_the_next():
+    def wait_until_asleep():
+        deadline = time.monotonic() + 60
+        while not all(h._is_asleep and h._mailbox.words[HELD] == h._mailbox.words[ORDER] for h in helpers):
+            assert time.monotonic() < deadline
+            time.sleep(0.002)
+        return [helper._mailbox.words[HELD] for helper in helpers]
+
+    backend = CpuBackend(threads=3)
+    counting, helpers = Counting(backend, 10), backend.default_stream.pool._helpers
+    assert counting.run() == {10}
+    first = wait_until_asleep()
+    assert counting.run() == {20}
+    second = wait_until_asleep()
+    assert len({0, *first, *second}) == 5
+    assert [order >> SEAT_SHIFT for order in first] == [order >> SEAT_SHIFT for order in second]
 
 
 def test_pauses_and_changing_shares_lose_no_work():
