@@ -6,30 +6,33 @@
             multiply them by the panel, over all of K                      the micro-kernel
             apply the epilogue to the sums
 
-A convolution's windows are gathered only when its rows are staged. Weights are packed once, and any other right
-operand by a stage of its own.
+A convolution's windows are gathered only when its rows are staged. Weights are packed once, but compressed ones
+stay so, and each unit expands its panel in scratch. Any other right operand is packed by a stage of its own.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from twinfer.kernels.backend import Relayout
 from twinfer.kernels.contraction import Contraction
 from twinfer.kernels.cpu import access
+from twinfer.kernels.cpu.code import LlvmValue
 from twinfer.kernels.cpu.emitter import Emitter
 from twinfer.kernels.cpu.epilogue import build_epilogue, prefetch_epilogue
 from twinfer.kernels.cpu.frames import Frame
-from twinfer.kernels.cpu.microkernels import Microkernel
+from twinfer.kernels.cpu.microkernels import Microkernel, Operands
 from twinfer.kernels.cpu.module import SCRATCH, THREADS, WORKSPACE, Module, StageLoops, Writers
 from twinfer.kernels.cpu.nests import write_nest
-from twinfer.kernels.cpu.packing import note_staged
+from twinfer.kernels.cpu.packing import Panel, note_staged, pack_stored
 from twinfer.kernels.cpu.tiles import FREE_SCRATCH, HEIGHT, SIDE, WORDS, Matrix, TileProduct, count_parts, use_tiles
+from twinfer.kernels.cpu.words import is_compressed, join_word
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import I32, ZERO, Expr, const, fresh_var
-from twinfer.kernels.ir.kernel import Buffer, Kernel, canonicalise
+from twinfer.kernels.ir.expr import I32, ONE, ZERO, Expr, const, fresh_var
+from twinfer.kernels.ir.kernel import Buffer, canonicalise
 from twinfer.kernels.ir.rewrite import accesses, load
 
 _FEWEST_COLUMNS, _SHALLOWEST = 8, 8
@@ -51,34 +54,41 @@ def plan_tiles(product: Contraction, microkernel: Microkernel) -> Writers | None
     if product.column.extent.high < _FEWEST_COLUMNS or product.depth_size.high < _SHALLOWEST:
         return None
     tiles = TileProduct(product, microkernel)
-    if product.can_pack:
-        gemm = _TileGemm(tiles, Buffer(len(product.kernel.buffers), I32, constant=True))
-        source = accesses(product.right)[0].value.id
-        relayout = Relayout(source, canonicalise(gemm.pack_right()).kernel, gemm.packed_words.value * 4)
-        return Writers([partial(gemm.write, relayouts=(relayout,))])
-    gemm = _TileGemm(tiles, replace(WORKSPACE, type=I32))
-    return Writers([partial(write_nest, kernel=gemm.pack_right()), gemm.write], gemm.packed_words)
+    if is_compressed(product):
+        fills_tiles = indices.is_multiple(product.depth_size, 2 * SIDE) and indices.is_multiple(
+            product.depth[-1].extent, 2
+        )
+        if not fills_tiles or microkernel.operands is not Operands.BF16:
+            return None
+        lane = fresh_var("panel_column", const(tiles.width))
+        stored = pack_stored(product, tiles.panel, lane, SIDE, unrolled=2)
+        return Writers([partial(_TileGemm(tiles, None, stored.stream()).write, relayouts=stored.relayouts)])
+    batches = [product.batch] if product.batch in product.right.free else []
+    words = indices.product(batch.extent for batch in batches) * tiles.packed_words
+    buffer = (
+        Buffer(len(product.kernel.buffers), I32, constant=True) if product.can_pack else replace(WORKSPACE, type=I32)
+    )
+    packed = tiles.locate_panel(buffer, sum(batches, ZERO) * tiles.packed_words)
+    packing, gemm = tiles.pack_right(packed), _TileGemm(tiles, packed)
+    packing = replace(packing, axes=(*batches, *packing.axes))
+    if not product.can_pack:
+        return Writers([partial(write_nest, kernel=packing), gemm.write], words)
+    relayout = Relayout(accesses(product.right)[0].value.id, canonicalise(packing).kernel, words.value * 4)
+    return Writers([partial(gemm.write, relayouts=(relayout,))])
 
 
-@dataclass
 class _TileGemm:
-    tiles: TileProduct
-    packed: Buffer
-
-    def __post_init__(self) -> None:
-        tiles = self.tiles
-        self.product = product = tiles.product
-        self._batches = [product.batch] if product.batch in product.right.free else []
-        self._panel = tiles.locate_panel(self.packed, sum(self._batches, ZERO) * tiles.packed_words)
-        self.packed_words = indices.product(batch.extent for batch in self._batches) * tiles.packed_words
+    def __init__(self, tiles: TileProduct, packed: Matrix | None, compressed: Panel | None = None) -> None:
+        """A unit's panel is either `packed`, or expanded from `compressed`."""
+        self.tiles = tiles
+        self.product = tiles.product
+        self._compressed = compressed
+        self._in_place = tiles.locate_left()
         sums = replace(SCRATCH, type=tiles.microkernel.operands.total)
         self._sums = Matrix(sums, FREE_SCRATCH, const(tiles.width)).shift(SIDE)
-        self._in_place = tiles.locate_left()
-        self._staged = Matrix(WORDS, self._sums.locate(HEIGHT), tiles.row_words)
-
-    def pack_right(self) -> Kernel:
-        kernel = self.tiles.pack_right(self._panel)
-        return replace(kernel, axes=(*self._batches, *kernel.axes))
+        free = self._sums.locate(HEIGHT)
+        self._panel = packed or Matrix(WORDS, free, const(tiles.width))
+        self._staged = Matrix(WORDS, free if packed else free + tiles.panel_words, tiles.row_words)
 
     def write(self, module: Module, relayouts: tuple[Relayout, ...] = ()) -> StageLoops:
         product, code, panels = self.product, module.code, self.tiles.panel.extent
@@ -92,6 +102,8 @@ class _TileGemm:
             if self._in_place is None:
                 unit, is_new = note_staged(unit, _UNIT // panels)
                 unit.when(is_new, self._stage_rows)
+            if self._compressed:
+                self._expand_panel(unit, self._compressed)
             with unit.loop(_TILE, _FIRST_ROW, _LAST_ROW, HEIGHT) as tile:
                 self._prefetch_epilogue(tile)
                 self._multiply(tile)
@@ -104,25 +116,46 @@ class _TileGemm:
         """Return the rows in a block. A thread fetches least when its share of the output is about square.
 
         If that share is whole rows and all the panels stay in the cache, one tile of rows is best: it stays nearer.
+        Compressed panels are expanded again for each block, so blocks are then as tall as keeps the threads busy.
         """
         product, tiles = self.product, self.tiles
         rows, columns = product.row.extent, product.column.extent
         share = product.batch.extent * rows * columns // THREADS
+        if self._compressed:
+            share *= count_parts(columns, tiles.width)
         height = const(HEIGHT)
         for taller in _BLOCK_HEIGHTS:
             fits = (tiles.row_words * taller <= _CACHED_WORDS) & (share * 2 >= taller * taller)
             height = fn.where(fits, taller, height)
         keeps_panels = (tiles.packed_words <= _CACHED_WORDS) & (share >= columns * columns // 2)
-        blocks = count_parts(rows, fn.where(keeps_panels, HEIGHT, height))
+        blocks = count_parts(rows, height if self._compressed else fn.where(keeps_panels, HEIGHT, height))
         return fn.maximum(count_parts(rows, blocks * HEIGHT), 1) * HEIGHT
 
     def _stage_rows(self, frame: Frame) -> None:
         with frame.loop(self.product.row, _FIRST_ROW, _LAST_ROW) as row:
             self.tiles.stage_row(row, self._staged.locate(self.product.row - _FIRST_ROW))
 
+    def _expand_panel(self, frame: Frame, stored: Panel) -> None:
+        depth = stored.product.depth
+        offset = self._panel.locate(indices.flatten(depth, [counter.extent for counter in depth]) // 2, stored.lane)
+
+        def expand(step: Frame, right: Expr, evens: Sequence[LlvmValue]) -> Sequence[LlvmValue]:
+            """Hand an even step's weights on to the odd one, which stores both."""
+            if not evens:
+                return [vector.value(right) for vector in stored.vectors(step)]
+            for vector, value in zip(stored.vectors(step), evens, strict=True):
+                vector, even = vector.name_value(value, right.type)
+                access.store(vector, WORDS, offset, vector.value(join_word([even, right])))
+            return ()
+
+        with frame.loop(stored.k_block) as k_block:
+            stored.prefetch_scales(k_block)
+            stored.over_k_block(k_block, expand, (), (ZERO, ONE))
+
     def _multiply(self, frame: Frame) -> None:
         left = self._in_place.shift(_TILE) if self._in_place else self._staged.shift(_TILE - _FIRST_ROW)
-        prefetch = self._prefetch_next_panel if self.packed_words.high > _CACHED_WORDS // 4 else None
+        is_far = not self._compressed and self.tiles.packed_words.high > _CACHED_WORDS // 4
+        prefetch = self._prefetch_next_panel if is_far else None
         self.tiles.multiply(frame, (_TILE, _TILE_END), (left, self._panel), self._sums, after_step=prefetch)
 
     def _prefetch_next_panel(self, frame: Frame) -> None:
@@ -132,7 +165,9 @@ class _TileGemm:
         lines = count_parts(width, count_parts(_LAST_ROW - _FIRST_ROW, HEIGHT) * group) * group
         first = ((_TILE - _FIRST_ROW) // HEIGHT * step.extent + step) * lines
         with frame.loop(line, first, fn.minimum(first + lines, step.extent * width), group) as inner:
-            access.prefetch(inner, self.packed, self._panel.start + self.tiles.panel_words + line * SIDE, group * SIDE)
+            access.prefetch(
+                inner, self._panel.buffer, self._panel.start + self.tiles.panel_words + line * SIDE, group * SIDE
+            )
 
     def _prefetch_epilogue(self, frame: Frame) -> None:
         with frame.loop(self.product.row, _TILE, _TILE_END) as row:

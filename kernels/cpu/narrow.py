@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
-from twinfer.kernels.contraction import Contraction, match_contraction
+from twinfer.kernels.contraction import Contraction, match_contraction, sides
 from twinfer.kernels.cpu import amx, packing, words
 from twinfer.kernels.cpu.gemm import write_gemm
 from twinfer.kernels.cpu.microkernels import Microkernel, Operands, list_microkernels
 from twinfer.kernels.cpu.module import WORKSPACE, Writers
 from twinfer.kernels.cpu.nests import write_nest
-from twinfer.kernels.cpu.sliding import PaddedConvolution, match_convolution, pad_input
+from twinfer.kernels.cpu.sliding import PaddedConvolution, SlidingWindow, match_convolution, pad_input
 from twinfer.kernels.cpu.target import Target
-from twinfer.kernels.ir.expr import MEMORY, Expr, Scalar
-from twinfer.kernels.ir.kernel import Kernel
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir import indices
+from twinfer.kernels.ir.expr import F32, I32, I64, Expr, const, fresh_var, node
+from twinfer.kernels.ir.kernel import Kernel, Store
 from twinfer.kernels.ir.opcodes import Opcode
-from twinfer.kernels.ir.rewrite import Rewriter, load
+from twinfer.kernels.ir.rewrite import Rewriter, load, mask_accesses, substituter
 
 
 def plan_narrow_product(kernel: Kernel, product: Contraction, target: Target) -> Writers | None:
@@ -37,7 +40,8 @@ def _plan(product: Contraction, microkernel: Microkernel, target: Target) -> Wri
         return None
     if microkernel.multiply_add is None:
         return amx.plan_tiles(narrow, microkernel)
-    in_words = words.join_depth(narrow, microkernel.operands.in_a_word) if product.can_pack else None
+    is_packed = product.can_pack and not words.is_compressed(narrow)
+    in_words = words.join_depth(narrow, microkernel.operands.in_a_word) if is_packed else None
     if in_words is None:
         return None
     panel = packing.pack_computed(in_words, [in_words.right], len(product.kernel.buffers), target)
@@ -48,23 +52,33 @@ def _plan_padded(kernel: Kernel, product: Contraction, microkernel: Microkernel,
     """Plan a convolution over few channels, whose first stage makes a padded copy of the narrow pixels."""
     window = match_convolution(kernel) if product.can_pack else None
     copy = window and pad_input(kernel, window)
-    narrow = copy and _narrow_copy(copy, microkernel.operands.left)
-    easier = narrow and match_contraction(narrow.product)
+    filled = window and copy and _fill_pixels(kernel, window, copy.before.axes[:-1], microkernel.operands)
+    easier = filled and match_contraction(filled.product)
     writers = easier and _plan(easier, microkernel, target)
-    if not narrow or not writers:
+    if not filled or not writers:
         return None
-    return Writers([partial(write_nest, kernel=narrow.before), *writers.stages], narrow.workspace)
+    return Writers([partial(write_nest, kernel=filled.before), *writers.stages], filled.workspace)
 
 
-def _narrow_copy(copy: PaddedConvolution, scalar: Scalar) -> PaddedConvolution | None:
-    (store,) = copy.before.stores
-    buffer, pixel = replace(WORKSPACE, type=scalar), words.find_narrow(store.value, scalar)
-    if pixel is None:
+def _fill_pixels(
+    kernel: Kernel, window: SlidingWindow, axes: Sequence[Expr], operands: Operands
+) -> PaddedConvolution | None:
+    """Fill each pixel up to four channels with zeros. It is then one integer, so the copy runs along rows."""
+    narrow = words.find_narrow(window.pixel, operands.left)
+    if narrow is None or not window.channel.extent.is_const:
         return None
+    count, holder = window.channel.extent.value, I32 if narrow.type.bits == 8 else I64
+    channels = (
+        substituter({window.channel: const(n)})(narrow).to(holder) << narrow.type.bits * n for n in range(count)
+    )
+    extents = [axis.extent for axis in axes]
+    pixel = indices.flatten(axes, extents)
+    before = Kernel(tuple(axes), (Store(replace(WORKSPACE, type=holder), pixel, reduce(Expr.__or__, channels)),))
 
-    def read_narrow(e: Expr) -> Expr:
-        return words.widen(load(buffer, *e.args)) if e.op is Opcode.LOAD and e.value == WORKSPACE else e
-
-    before = replace(copy.before, stores=(store._replace(buffer=buffer, value=pixel),))
-    product = copy.product.map_roots(Rewriter(rule=read_narrow, enter=lambda e: e.holds & MEMORY))
-    return PaddedConvolution(before, product, copy.workspace)
+    channel = fresh_var("filled_channel", const(4))
+    slid = {p: axis * window.stride + tap for p, axis, tap in zip(window.places, window.axes, window.taps, strict=True)}
+    left = words.widen(load(replace(WORKSPACE, type=narrow.type), substituter(slid)(pixel) * 4 + channel))
+    weight = mask_accesses(substituter({window.channel: channel})(sides(window.dot)[1]), channel < count)
+    dot = node(Opcode.DOT, F32, (left, fn.where(channel < count, weight, 0.0), channel, *window.taps))
+    product = kernel.map_roots(Rewriter({window.dot: dot}))
+    return PaddedConvolution(before, product, indices.product(extents) * (holder.bits // 32))

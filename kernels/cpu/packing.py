@@ -36,19 +36,25 @@ DepthStep = Callable[[Frame, Expr, Sequence[LlvmValue]], Sequence[LlvmValue]]
 
 def plan_panels(product: Contraction, target: Target) -> Panel:
     """Cut the right operand into panels. Weights are packed as they are stored, so compressed ones stay so."""
-    number, lane = _make_counters(
-        product.column.extent, target, prefers_pairs=product.can_pack and len(product.depth) == 1
-    )
+    prefers_pairs = product.can_pack and len(product.depth) == 1
+    number, lane = _make_counters(product.column.extent, target, prefers_pairs)
     if not product.can_pack:
         return Panel(product, number, lane, target.lanes, ())
-    product = _split_groups(product)
+    return pack_stored(product, number, lane, target.lanes)
+
+
+def pack_stored(product: Contraction, number: Expr, lane: Expr, lanes: int, unrolled: int = 1) -> Panel:
+    """Pack weights as they are stored. At least `unrolled` steps of K, which must divide it, are taken at a time."""
+    product = _split_groups(product, unrolled)
     right, relayouts = pack_weights(product, lane, number, I32)
     product, inner = replace(product, right=right), product.depth[-1]
     place = (inner % _CODES_IN_A_WORD * 4).to(I32)
-    if not indices.is_multiple(inner.extent, _CODES_IN_A_WORD) or place not in set(walk([right])):
-        return Panel(product, number, lane, target.lanes, relayouts)
-    product = _split_depth(product, _CODES_IN_A_WORD)
-    return Panel(product, number, lane, target.lanes, relayouts, code=product.depth[-1])
+    if indices.is_multiple(inner.extent, _CODES_IN_A_WORD) and place in set(walk([right])):
+        unrolled = _CODES_IN_A_WORD
+    if unrolled == 1:
+        return Panel(product, number, lane, lanes, relayouts)
+    product = _split_depth(product, unrolled)
+    return Panel(product, number, lane, lanes, relayouts, unrolled=product.depth[-1])
 
 
 def pack_computed(product: Contraction, rights: Sequence[Expr], buffer_id: int, target: Target) -> Panel:
@@ -98,12 +104,12 @@ def _make_counters(columns: Expr, target: Target, prefers_pairs: bool = False) -
     return fresh_var("panel", (columns + width - 1) // width), fresh_var("panel_column", const(width))
 
 
-def _split_groups(product: Contraction) -> Contraction:
+def _split_groups(product: Contraction, unrolled: int) -> Contraction:
     """Give the groups of quantised weights their own counter, so that a group's scale is stored and read once."""
     inner = product.depth[-1]
     sizes = {e.args[1].value for e in walk([product.right]) if e.op is Opcode.FLOORDIV and e.args[0] is inner}
     size = math.gcd(*sizes)
-    if size <= _LONGEST_UNROLLED or not indices.is_multiple(inner.extent, size):
+    if size <= _LONGEST_UNROLLED or size % unrolled or not indices.is_multiple(inner.extent, size):
         return product
     return _split_depth(product, size)
 
@@ -129,8 +135,8 @@ class Panel:
     given_k_block_length: int = 0
     given_k_block: Expr | None = None
     microkernel: Microkernel = FMA
-    code: Expr | None = None
-    """This depth counter, if there is one, runs over the 4-bit codes in a word."""
+    unrolled: Expr | None = None
+    """This depth counter, if there is one, is always unrolled: it runs over the elements in a word."""
     is_streamed: bool = False
     """This says whether so few rows meet the weights that fetching them takes most of the time."""
 
@@ -200,7 +206,7 @@ class Panel:
                 return step(frame, simplify_dequantisation(right), carried)
             counter, *rest = counters
             is_short = counter.extent.is_const and counter.extent.value <= _LONGEST_UNROLLED
-            if counter is self.code or (
+            if counter is self.unrolled or (
                 is_short and not rest and (len(self.product.depth) > 1 or self.k_block.extent is ONE)
             ):
                 for position in map(const, range(counter.extent.value)):

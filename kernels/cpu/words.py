@@ -19,16 +19,20 @@ _MOST_BYTES_IN_A_SUM = (2**31 - 1) // (255 * 128)
 
 
 def match_narrow(product: Contraction, operands: Operands) -> Contraction | None:
-    """Return the product with the narrow elements as its operands, if it has such, and its weights would not grow."""
+    """Return the product with the narrow elements as its operands, if it has such."""
     left, right = find_narrow(product.left, operands.left), find_narrow(product.right, operands.right)
     if left is None or right is None:
         return None
     if operands is Operands.BYTES and product.depth_size.high > _MOST_BYTES_IN_A_SUM:
         return None
-    sources = {e.value for e in accesses(right)}
-    if len(sources) != 1 or any(source.nibbles or source.type.bits < right.type.bits for source in sources):
-        return None
     return replace(product, left=left, right=right)
+
+
+def is_compressed(product: Contraction) -> bool:
+    """Tell whether a narrow product's weights come from several constants, or would grow if they were packed."""
+    sources = {e.value for e in accesses(product.right)}
+    grows = any(source.nibbles or source.type.bits < product.right.type.bits for source in sources)
+    return product.can_pack and (len(sources) > 1 or grows)
 
 
 def find_narrow(e: Expr, scalar: Scalar) -> Expr | None:

@@ -7,22 +7,34 @@ f32; rounding it to f16 on the way would move a language model's logits in their
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from twinfer.runtime.boundary import Constant
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Graph, Node, Value
+from twinfer.runtime.op import op
 from twinfer.runtime.ops.elementwise.arithmetic import Multiply, Subtract
 from twinfer.runtime.ops.elementwise.conversion import Convert
 from twinfer.runtime.traits import Trait
 
 _HALVES = (DType.f16, DType.bf16)
+_MOST_FOLDED_CODES = 1 << 14
+"""A larger weight stays compressed, and its scales and zero points stay as narrow as they are stored."""
+
+
+@op(name="Convert")
+class Widen(Convert):
+    """It is never folded, so that a kernel sees that a constant is narrow, and can use instructions made for that."""
+
+    foldable = False
 
 
 def widen_decompression(graph: Graph) -> Graph:
     def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
         if isinstance(node.op, Convert) and node.dtypes[0] is DType.f32 and _is_scaled_codes(inputs[0]):
-            return Node(node.name, node.op, (_widen(inputs[0]),), node.precise, node.hints).outputs
+            convert = Widen if _count_codes(inputs[0]) > _MOST_FOLDED_CODES else Convert
+            return Node(node.name, node.op, (_widen(inputs[0], convert),), node.precise, node.hints).outputs
         return None
 
     return graph.rewritten(rule)
@@ -51,10 +63,15 @@ def _is_stored(value: Value) -> bool:
     return isinstance(value.node.op, Constant) or _is_codes(value)
 
 
-def _widen(value: Value) -> Value:
+def _count_codes(value: Value) -> int:
+    layer = value.node.op
+    return math.prod(layer.shape) if isinstance(layer, Constant) else _count_codes(value.node.inputs[0])
+
+
+def _widen(value: Value, convert: type[Convert]) -> Value:
     node = value.node
     if _is_stored(value):
         source = node.inputs[0] if node.inputs else value
-        return Value(Node(node.name, Convert(destination_type=DType.f32), (source,)))
-    inputs = tuple(_widen(x) if x.dtype is value.dtype else x for x in node.inputs)
+        return Value(Node(node.name, convert(destination_type=DType.f32), (source,)))
+    inputs = tuple(_widen(x, convert) if x.dtype is value.dtype else x for x in node.inputs)
     return Value(Node(node.name, node.op, inputs, node.precise, node.hints))

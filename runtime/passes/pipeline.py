@@ -47,8 +47,8 @@ def list_passes(capabilities: Capabilities, precision: str | None) -> list[Pass]
     return [
         Pass(COERCE, _with_bodies(coerce_operands), True),
         Pass("decompress", _with_bodies(widen_decompression), True),
-        Pass("round", _with_bodies(partial(reduce_precision, precision=precision)), precision not in (None, "f32")),
         Pass(INT8, lower_int8, capabilities.multiplies_bytes),
+        Pass("round", _with_bodies(partial(reduce_precision, precision=precision)), precision not in (None, "f32")),
         Pass("fold", _with_bodies(fold_constants), capabilities.compiles),
         Pass("recur", _with_bodies(lower_sequences), capabilities.has_lockstep),
         Pass("defer", defer_initial_values, capabilities.compiles),

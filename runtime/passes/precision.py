@@ -8,18 +8,11 @@ from dataclasses import replace
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import UnsupportedError
 from twinfer.runtime.graph import Graph, Node, Value
-from twinfer.runtime.op import op
 from twinfer.runtime.ops.elementwise.conversion import Convert
+from twinfer.runtime.passes.decompression import Widen
 from twinfer.runtime.passes.sensitivity import find_precise_readers, find_roundable
 
 _NARROW = ("f16", "bf16")
-
-
-@op(name="Convert")
-class _Widen(Convert):
-    """It is never folded, so that a kernel sees that its weights are narrow and can use matrix units made for them."""
-
-    foldable = False
 
 
 def reduce_precision(graph: Graph, precision: str | None) -> Graph:
@@ -34,7 +27,7 @@ def reduce_precision(graph: Graph, precision: str | None) -> Graph:
     def round_value(value: Value) -> Value:
         if value not in copies:
             stored = Value(Node(value.node.name, Convert(destination_type=narrow), (value,)))
-            copies[value] = Value(Node(value.node.name, _Widen(destination_type=DType.f32), (stored,)))
+            copies[value] = Value(Node(value.node.name, Widen(destination_type=DType.f32), (stored,)))
         return copies[value]
 
     def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:

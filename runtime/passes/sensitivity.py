@@ -8,6 +8,7 @@
 | floats that count, such as positions | merge neighbours past 2,048 in f16, and past 256 in bf16 |
 | a mask, and the scores that it is added to | give -inf, and so NaN for a row that is all padding |
 | whatever leads to a sine or a cosine | turn a large angle into any other |
+| all but the float products, where others multiply bytes | move values to other levels |
 """
 
 from __future__ import annotations
@@ -28,6 +29,7 @@ from twinfer.runtime.ops.elementwise.logic import Select
 from twinfer.runtime.ops.elementwise.unary import Cos, Sin, Tan
 from twinfer.runtime.ops.reduction.reduce import ReduceL1, ReduceL2, ReduceMax, ReduceMin
 from twinfer.runtime.ops.reduction.softmax import LogSoftmax, Softmax
+from twinfer.runtime.passes.int8.layers import reads_bytes
 from twinfer.runtime.traits import Trait
 
 _FEWEST_WEIGHTS = 65
@@ -52,7 +54,14 @@ def find_roundable(graph: Graph) -> set[Value]:
 def find_precise_readers(graph: Graph) -> set[Node]:
     """Return the layers that get all of their operands unrounded. A body rounds its own inputs."""
     marked = {node for node in graph.nodes if node.precise or isinstance(node.op, ControlFlowOp)}
-    return marked | _find_angles(graph) | _find_scores(graph) | _find_decompression(graph)
+    return marked | _find_angles(graph) | _find_scores(graph) | _find_decompression(graph) | _find_quantised(graph)
+
+
+def _find_quantised(graph: Graph) -> set[Node]:
+    """Return every layer but the products of floats, if the int8 pass has made others multiply bytes."""
+    of_bytes = set(filter(reads_bytes, graph.nodes))
+    products = {n for n in graph.nodes if Trait.PRODUCT in n.op.traits or isinstance(n.op, ScaledDotProductAttention)}
+    return set(graph.nodes) - (products - of_bytes) if of_bytes else set()
 
 
 def _find_decompression(graph: Graph) -> set[Node]:

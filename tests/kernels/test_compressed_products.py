@@ -5,12 +5,14 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
-from hand_kernels import SIZE, WEIGHTS, A, assert_close, at, computed, counters, dot, normal
+from emulation import describe_processor, emulate_processors
+from hand_kernels import OUT, SIZE, WEIGHTS, A, assert_close, at, computed, counters, dot, normal
 
 from twinfer.kernels.cpu.backend import CpuBackend
+from twinfer.kernels.cpu.target import host
 from twinfer.kernels.ir import formats
 from twinfer.kernels.ir.expr import F32, I8, U8, U16
-from twinfer.kernels.ir.kernel import Buffer
+from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, canonicalise
 from twinfer.kernels.ir.rewrite import load
 
 COLUMNS, GROUP, GROUPS = 70, 32, 8
@@ -64,3 +66,23 @@ def test_a_row_has_the_same_bits_among_any_number_of_rows(stored):
     assert_close(whole, rows.astype(float) @ values.T)
     for count in (1, 2, 3, 7, 8, 9, 13):
         np.testing.assert_array_equal(multiply(rows[-count:], 1 + count % 2), whole[-count:])
+
+
+@pytest.mark.parametrize("name", ["u4", "i8"])
+def test_amx_takes_weights_that_stay_compressed(monkeypatch, name):
+    target = host()
+    if not target.has("amx-bf16"):
+        emulate_processors(monkeypatch)
+        target = describe_processor("sapphirerapids")
+    backend = CpuBackend(3, checked=True, target=target)
+    m, n, k = counters(SIZE, COLUMNS, DEPTH)
+    weight, inputs, values = store_quantised(name, "f2", n, k)
+    x = replace(A, type=U16)
+    value = dot(formats.decode(load(x, at(m, k)), "bf16"), formats.rounded(weight, "bf16"), k)
+    rows = normal(70, DEPTH).astype(ml_dtypes.bfloat16)
+    whole = computed(backend, [m, n], value, inputs | {x: rows}, 70)
+    assert_close(whole, rows.astype(float) @ values.astype(ml_dtypes.bfloat16).astype(float).T)
+    np.testing.assert_array_equal(computed(backend, [m, n], value, inputs | {x: rows[:1]}, 1), whole[:1])
+    compiled = backend.schedule(canonicalise(Kernel((m, n), (Store(OUT, at(m, n), value),))).kernel)
+    assert "tdpbf16ps" in compiled.source
+    assert sum(relayout.size for relayout in compiled.relayouts) < 2 * values.size

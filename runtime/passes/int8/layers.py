@@ -23,6 +23,7 @@ from twinfer.runtime.ops.generation.ranges import Range
 from twinfer.runtime.ops.movement.padding import Pad
 from twinfer.runtime.ops.movement.reshaping import ShapeOf, Squeeze
 from twinfer.runtime.ops.reduction.reduce import Axes, ReduceMax
+from twinfer.runtime.traits import Trait
 
 _ROUNDER = 2.0**23
 """Adding it to a small number that is not negative leaves the nearest whole one in the low bits."""
@@ -117,6 +118,11 @@ def pad(name: str, widened: Value, pads: Sequence[tuple[int, int]], zero: int) -
     """Pad the spatial axes with the code of zero."""
     begin, end = (constant(name, [0, 0, *side]) for side in zip(*pads, strict=True))
     return apply(name, _Frame(), widened, begin, end, constant(name, zero, DType.f32))
+
+
+def reads_bytes(node: Node) -> bool:
+    """Tell whether a layer is a product, as this pass writes it, of widened bytes."""
+    return Trait.PRODUCT in node.op.traits and isinstance(node.inputs[0].node.op, _Widen | _Centre | _Frame)
 
 
 def watch_for_nan(x: Value) -> Value:

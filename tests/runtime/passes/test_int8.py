@@ -47,7 +47,7 @@ def test_a_convolution_with_a_residual(low, padding, on_bytes):
     levels = quantised(x, low, low + 255 / 32)
     y = layer("Convolution", levels, weights((20, 8, 3, 3), (20, 1, 1, 1)), **padding)
     source = check(x, (2, 8, 7, 6), [y, layer("Add", levels, x)], on_bytes)
-    assert ("vpdpbusd" in source or "pmadd" in source) == (on_bytes and device("CPU").backend.multiplies_bytes)
+    assert ("dpbusd" in source or "pmadd" in source) == (on_bytes and device("CPU").backend.multiplies_bytes)
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,7 @@ def twinfer(capsys, *arguments):
         (
             Capabilities(compiles=True, multiplies_bytes=True),
             "bf16",
-            "coerce decompress round int8 fold defer attend page",
+            "coerce decompress int8 round fold defer attend page",
         ),
         (
             Capabilities(compiles=True, prefers_wide_products=True),

@@ -131,3 +131,17 @@ def test_both_products_of_a_sum_are_stored_narrow(precision):
     executable.run([floats(4, 80)])
     stores_halves = [bool(re.search(r"store(\.v\d+i16| <\d+ x i16>)", text)) for text in executable.sources().values()]
     assert stores_halves.count(True) == 2  # the input, and the product that is not fused with the sum
+
+
+def test_a_quantised_model_keeps_its_bytes_and_rounds_only_for_its_float_products(precision):
+    x, ends = parameter("x", DType.f32, (4, 64)), [f32(end) for end in (-4, 3.9, -4, 3.9)]
+    codes = widen(constant("codes", rng.integers(-127, 128, (64, 80)), DType.i8))
+    y = layer("MatMul", layer("FakeQuantize", x, *ends, levels=256), layer("Multiply", codes, f32(0.003)))
+    weights = floats(80, 8)
+    graph, inputs = model([x], y, layer("MatMul", y, f32(weights))), [floats(4, 64)]
+    if not device("CPU").backend.multiplies_bytes:
+        pytest.skip("this processor multiplies no bytes")
+    of_bytes, of_floats = device("CPU").compile(graph, precision).run(inputs).outputs
+    np.testing.assert_array_equal(of_bytes, device("CPU").compile(graph).run(inputs).outputs[0])
+    left, right = (DType[precision].cast(v).astype(float) for v in (of_bytes, weights))
+    np.testing.assert_allclose(of_floats, left @ right, atol=1e-4)
