@@ -37,14 +37,15 @@ from twinfer.kernels.cpu.module import SCRATCH, THREADS, WORKSPACE, Module, Stag
 from twinfer.kernels.cpu.nests import write_points, write_stores
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import F32, ONE, TRUE, ZERO, Expr, const, fresh_var
+from twinfer.kernels.ir.expr import F32, INDEX, ONE, TRUE, ZERO, Expr, const, fresh_var
 from twinfer.kernels.ir.loops import is_contiguous, loop_nest
-from twinfer.kernels.ir.rewrite import load, substituter
+from twinfer.kernels.ir.rewrite import accesses, load, substituter
 
 _SPAN = 256
 _BLOCK_ROWS = 60
 """Every height of tile divides this."""
 _MOST_TILE_ROWS = 6
+_PAGES_AHEAD = 2
 _UNITS_FOR_A_THREAD = 4
 """With fewer blocks than this, each span is a unit of its own."""
 
@@ -151,12 +152,15 @@ class _AttentionWriter:
         with frame.loop(start, self.low, self.high, self.chunk) as chunk:
             if not is_paged:
                 self._stage_keys(chunk, start)
-            for tile, rows in self._loop_over_tiles(chunk):
+            for tile, rows, is_short in self._loop_over_tiles(chunk):
                 zeros = self._make_zeros(len(rows) * self.vectors)
                 with code.loop(code.index(0), tile.value(attention.depth.extent), 1, zeros) as loop:
                     inner = tile.bind({attention.depth: loop.counter})
                     queries = [inner.value(load(SCRATCH, self._locate_query(row))) for row in rows]
                     keys = [read_keys(inner, vector) for vector in range(self.vectors)]
+                    for n in range(self.chunk // PAGE_TOKENS if is_paged and is_short else 0):
+                        page = fn.minimum((start + self.chunk) // PAGE_TOKENS + n, self.page.extent - 1)
+                        _prefetch(inner.bind({self.page: page, self.token: 0}), key, PAGE_TOKENS)
                     loop.carried = self._accumulate(queries, keys, loop.carried)
                 for n, scores in enumerate(loop.carried):
                     row, vector = divmod(n, self.vectors)
@@ -172,6 +176,9 @@ class _AttentionWriter:
             stop = None if indices.is_multiple(depth.extent, lanes) else depth.extent
             along = square.spread(depth, lanes, square.value(top), stop)
             keys = [along.bind({attention.position: fn.minimum(start + left + n, last)}) for n in range(lanes)]
+            for n in range(lanes):
+                ahead = fn.minimum(start + left + n + _PAGES_AHEAD * PAGE_TOKENS, last)
+                _prefetch(square.bind({attention.position: ahead, depth: top}), attention.key, lanes)
             across = square.spread(lane, lanes, square.value(left))
             for n, row in enumerate(self.code.transposed([key.value(attention.key) for key in keys])):
                 access.store(across, SCRATCH, self.keys_at + (top + n) * self.chunk + lane, row)
@@ -241,7 +248,7 @@ class _AttentionWriter:
             return inner.spread(attention.column, self.lanes, inner.value(left + start), stop)
 
         pages = frame.value(self.low // PAGE_TOKENS), frame.value(_count_parts(self.high, PAGE_TOKENS))
-        for tile, rows in self._loop_over_tiles(frame):
+        for tile, rows, is_short in self._loop_over_tiles(frame):
             with code.loop(*pages, 1, self._make_zeros(len(rows) * len(starts))) as outer:
                 page = tile.bind({self.page: outer.counter})
                 count = page.value(fn.minimum(self.high - self.page * PAGE_TOKENS, PAGE_TOKENS))
@@ -249,6 +256,9 @@ class _AttentionWriter:
                     inner = page.bind({self.token: loop.counter})
                     weights = [inner.value(load(SCRATCH, self._locate_score(row, self.position))) for row in rows]
                     values = [spread_columns(inner, start).value(value) for start in starts]
+                    if is_short:
+                        ahead = fn.minimum(self.page + _PAGES_AHEAD, self.page.extent - 1)
+                        _prefetch(inner.bind({self.page: ahead, attention.column: left}), value, width)
                     loop.carried = self._accumulate(weights, values, loop.carried)
                 outer.carried = loop.carried
             for n, sums in enumerate(outer.carried):
@@ -259,8 +269,11 @@ class _AttentionWriter:
                 merged = blend(load(WORKSPACE, offset, TRUE, self.own_row), mine, theirs, own)
                 access.store(place, WORKSPACE, offset, place.value(merged))
 
-    def _loop_over_tiles(self, frame: Frame) -> Iterator[tuple[Frame, list[Expr]]]:
-        """Open a loop over the block's full tiles, and then one over the rest. Yield each body with its rows."""
+    def _loop_over_tiles(self, frame: Frame) -> Iterator[tuple[Frame, list[Expr], bool]]:
+        """Open a loop over the block's full tiles, and then one over the rest.
+
+        Yield each body, its rows, and whether its tiles are the short ones, which a decoding step has alone.
+        """
         most = min(_MOST_TILE_ROWS, (self.module.target.registers - 2) // self.vectors - 1)
         step = self.attention.find_tile_rows(most)
         full = most // step * step
@@ -268,7 +281,7 @@ class _AttentionWriter:
         for start, stop, height in ((ZERO, boundary, full), (boundary, self.row_count, step)):
             if stop is not ZERO:
                 with frame.loop(self.own_row, start, stop, height) as tile:
-                    yield tile, [self.own_row + n for n in range(height)]
+                    yield tile, [self.own_row + n for n in range(height)], height == step
 
     def _accumulate(
         self, scalars: Sequence[LlvmValue], vectors: Sequence[LlvmValue], sums: Sequence[LlvmValue]
@@ -287,6 +300,14 @@ class _AttentionWriter:
 
     def _locate_score(self, row: Expr, position: Expr) -> Expr:
         return self.scores_at + (row - self.span) * _SPAN + position
+
+
+def _prefetch(frame: Frame, operand: Expr, count: int) -> None:
+    """Ask for some elements from where an operand is read. A single core that waits for each line is a third slower."""
+    found = accesses(operand)
+    if found and not any(e.args[1].free for e in found):
+        frame, offset = frame.name_value(frame.value(found[0].args[0]), INDEX)
+        access.prefetch(frame, found[0].value, offset, count)
 
 
 def _count_parts(size: Expr, part: int) -> Expr:

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from functools import cached_property, partial
-from operator import attrgetter
+from functools import cached_property, lru_cache, partial
 from typing import NamedTuple
-
-from cachetools import LRUCache, cachedmethod
 
 from twinfer.kernels.attention import match_attention
 from twinfer.kernels.backend import CompiledKernel
@@ -28,7 +25,6 @@ from twinfer.kernels.cpu.sliding import match_convolution, pad_input
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.cpu.winograd import plan_winograd
 from twinfer.kernels.ir.evaluate import compile_evaluator
-from twinfer.kernels.ir.expr import Expr
 from twinfer.kernels.ir.kernel import Kernel
 
 _CACHED_ARGUMENTS = 128
@@ -54,25 +50,27 @@ class CpuKernel(CompiledKernel):
         self._listing = listing
         self._target = target
         self._symbols = [THREADS, *kernel.symbols]
-        self._measured: LRUCache[object, list[MeasuredStage]] = LRUCache(_CACHED_ARGUMENTS)
-        self._lock = threading.Lock()
         self.functions: list[MachineCode] = []
 
     def build(self) -> None:
         with _building:
             self.functions = self.functions or [MachineCode(source, self._target) for source in self._listing.sources]
 
-    @cachedmethod(attrgetter("_measured"), key=lambda _, arguments: arguments, lock=attrgetter("_lock"))
-    def measure_stages(self, arguments: tuple[int, ...]) -> list[MeasuredStage]:
-        """Return the stages of a launch, given the number of threads followed by the launch's arguments."""
-        known = {symbol: arguments[symbol.value[0] + 1] for symbol in self._symbols}
-        stages = zip(self.functions, self._evaluators, strict=True)
-        return [MeasuredStage(code.address, *measure(known)) for code, measure in stages]
-
     @cached_property
-    def _evaluators(self) -> list[Callable[[dict[Expr, int]], list[int]]]:
-        workspace = self._listing.workspace
-        return [compile_evaluator([s.units, s.work, s.scratch, workspace, s.rounds]) for s in self._listing.stages]
+    def measure_stages(self) -> Callable[[tuple[int, ...]], list[MeasuredStage]]:
+        """Return a function from the number of threads, followed by a launch's arguments, to the launch's stages."""
+        symbols, workspace = self._symbols, self._listing.workspace
+        stages = [
+            (code.address, compile_evaluator([s.units, s.work, s.scratch, workspace, s.rounds]))
+            for code, s in zip(self.functions, self._listing.stages, strict=True)
+        ]
+
+        @lru_cache(_CACHED_ARGUMENTS)
+        def measure(arguments: tuple[int, ...]) -> list[MeasuredStage]:
+            known = {symbol: arguments[symbol.value[0] + 1] for symbol in symbols}
+            return [MeasuredStage(address, *evaluate(known)) for address, evaluate in stages]
+
+        return measure
 
 
 def _write_listing(kernel: Kernel, target: Target, checked: bool) -> KernelListing:

@@ -7,12 +7,14 @@ import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import field
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from twinfer.runtime.analysis.signature import shape_text
 from twinfer.runtime.dtypes import DType
+from twinfer.runtime.errors import OperandError
 from twinfer.runtime.graph import DeclaredShape, Extent
 from twinfer.runtime.machine import Machine, State
 from twinfer.runtime.op import Held, Op, Operand, common_type, op
@@ -118,11 +120,9 @@ class ReadValue(Op):
         value = initial if stored is None else stored
         if value is None:
             return zeros(machine, [dim.low if isinstance(dim, Extent) else dim for dim in declared or ()], dtype)
-        require(
-            value.dtype is dtype and fits(value.shape, declared),
-            f"the variable {self.variable_id!r} is {dtype} {shape_text(declared)}, "
-            f"but holds {value.dtype} {list(value.shape)}",
-        )
+        if value.dtype is not dtype or not fits(value.shape, declared):
+            held = f"{value.dtype} {list(value.shape)}"
+            raise OperandError(f"the variable {self.variable_id!r} is {dtype} {shape_text(declared)}, but holds {held}")
         return value
 
 
@@ -138,7 +138,7 @@ class DeferredReadValue(Op):
     is_private = True
 
     def dtypes(self, *inputs: DType) -> DType:
-        return self.read.dtypes(self.body.result_type(0))
+        return self._dtype
 
     def shapes(self, *inputs: Operand | Held) -> Outline:
         if not self.read.follows_input:
@@ -149,7 +149,11 @@ class DeferredReadValue(Op):
         if _read_variable(machine, self.read.variable_id) is None:
             return self.read.drive(machine, *self.body.call(machine, inputs))
         declared = declare(self.shapes(*inputs)) if self.read.follows_input else self.read.variable_shape
-        return self.read.choose_value(machine, None, self.dtypes(), declared)
+        return self.read.choose_value(machine, None, self._dtype, declared)
+
+    @cached_property
+    def _dtype(self) -> DType:
+        return self.read.dtypes(self.body.result_type(0))
 
 
 @op(3, 6)
