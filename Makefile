@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ENV := .venv/.installed
 
-.PHONY: docs proto serve env test test-all test-browser fuzz-ir fuzz-tensors test-clients test-fleet test-torch test-torch-sample test-intel bench bench-gpu bench-fleet bench-serve bench-streams bench-torch bench-triage soak record-release lint format constraints constraints-ray clean
+.PHONY: docs proto serve env test test-all test-browser fuzz-ir fuzz-tensors test-clients test-fleet test-torch test-torch-sample test-intel bench bench-text bench-gpu bench-fleet bench-serve bench-streams bench-torch bench-triage soak record-release lint format constraints constraints-ray clean
 
 serve: $(ENV)
 	$(BIN)/twinfer serve --examples $(ARGS)
@@ -57,6 +57,25 @@ test-clients: $(ENV) .venv-clients/.installed
 
 bench: .venv-bench/.installed
 	.venv-bench/bin/python bench/cpu.py $(ARGS)
+
+# The exporter's torchvision does not import beside a CPU build of PyTorch, and nothing here needs it or telemetry.
+.venv-text/.installed: bench/text_requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	$(@D)/bin/pip uninstall --quiet --yes openvino-telemetry torchvision timm
+	touch $@
+
+SMOLLM2 := --model HuggingFaceTB/SmolLM2-135M-Instruct --task text-generation-with-past
+build/text/smollm2: EXPORT = $(SMOLLM2)
+build/text/smollm2_int4: EXPORT = $(SMOLLM2) --weight-format int4 --group-size 64
+build/text/whisper: EXPORT = --model openai/whisper-tiny --task automatic-speech-recognition-with-past
+build/text/flan_t5: EXPORT = --model google/flan-t5-small --task text2text-generation-with-past
+build/text/%: | .venv-text/.installed
+	HF_HUB_DISABLE_TELEMETRY=1 .venv-text/bin/optimum-cli export openvino $(EXPORT) $@.partial
+	mv $@.partial $@
+
+bench-text: $(addprefix build/text/,smollm2 smollm2_int4 whisper flan_t5) | $(ENV)
+	$(BIN)/python bench/text.py $^ --peer .venv-text/bin/python $(ARGS)
 
 # It fetches nothing, so PYTHON must already have twinfer, transformers and a PyTorch built for CUDA.
 bench-gpu:
@@ -115,9 +134,6 @@ bench-serve: $(ENV) .venv-clients/.installed .venv-mlserver/.installed bench-str
 
 bench-streams: $(ENV) $(foreach name,resnet50 mobilenetv3 minilm,build/bench/$(name)/model.flops)
 	$(BIN)/python bench/streams.py build/bench $(STREAMS_ARGS)
-
-build/bench/%/model.flops: | .venv-bench/.installed
-	.venv-bench/bin/python bench/export_openvino.py build/bench $*
 
 bench-triage: $(ENV)
 	PYTHONPATH=tests/support:tests/support/planted:tests/support/fickle $(BIN)/python bench/triage.py $(ARGS)

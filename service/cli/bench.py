@@ -7,20 +7,29 @@ import json
 import statistics
 from collections.abc import Sequence
 from pathlib import Path
-from time import perf_counter
-from typing import Annotated, Any
+from time import monotonic, perf_counter
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
-from typer import Option
+from typer import BadParameter, Option
 
 from twinfer.service.cli import options
 from twinfer.service.cli.terminal import milliseconds, print_json, print_table, progress_bar, say
 
+if TYPE_CHECKING:
+    import numpy as np
+
+    from twinfer.runtime.devices.catalog import DeviceId
+    from twinfer.runtime.workers import Worker
+    from twinfer.service.cli.files import OpenModel
+
+_Measured = tuple[dict[str, Any], list[float], list[list[Any]]]
+_DECODING_STEPS = 32
 _PERCENTILES = {"min": 0, "p50": 50, "p90": 90, "p99": 99, "max": 100}
 _WARM_UPS, _FEWEST_RUNS, _PROFILES, _KERNELS_SHOWN, _LAYERS_SHOWN = 2, 5, 5, 30, 3
 
 
 def bench(
-    xml: options.Xml,
+    xml: options.XmlOrFolder,
     device: options.Device = "CPU",
     inputs: options.Inputs = None,
     shape: options.Shapes = None,
@@ -28,6 +37,10 @@ def bench(
     seconds: Annotated[float, Option(min=0, help="How long to measure for.")] = 3.0,
     profile: Annotated[bool, Option("--profile", help="Also time each kernel, with its IR layers.")] = False,
     trace: Annotated[Path | None, Option(help="Write the profile here as a Chrome trace.")] = None,
+    decode: Annotated[
+        int | None, Option(min=1, metavar="TOKENS", help="Time a language model's decoding step after so many tokens.")
+    ] = None,
+    requests: Annotated[int, Option(min=1, help="With --decode, the answers that share each step.")] = 1,
     weights: options.Weights = None,
     timeout: options.Timeout = options.TIMEOUT,
     as_json: options.Json = False,
@@ -39,36 +52,71 @@ def bench(
     from twinfer.runtime.workers import DisposableWorkers
     from twinfer.service.cli.files import OpenModel
 
-    wanted = DeviceId.parse(device)
+    if decode and (inputs or shape):
+        raise BadParameter("a decoding step makes its own inputs", param_hint="--decode")
+    if requests > 1 and not decode:
+        raise BadParameter("it needs --decode", param_hint="--requests")
+    wanted, profiles = DeviceId.parse(device), _PROFILES if profile or trace else 0
     with DisposableWorkers() as workers, workers.lease(wanted) as worker:
-        with progress_bar("compiling") as progress:
-            model = OpenModel(xml, weights)
-            call = wanted, model.files, model.inputs(inputs, shape, seed), timeout
-            info, started = worker.describe(wanted), perf_counter()
-            first = worker.run(*call, progress)
-            first_seconds = perf_counter() - started
-        for _ in range(_WARM_UPS):
-            worker.run(*call)
-        times: list[float] = []
-        started = perf_counter()
-        while len(times) < _FEWEST_RUNS or perf_counter() - started < seconds:
-            times.append(worker.run(*call).seconds)
-        profiles = [worker.profile(*call) for _ in range(_PROFILES if profile or trace else 0)]
+        model, info = OpenModel(xml, weights), worker.describe(wanted)
+        subject = _Subject(worker, wanted, model, timeout, profiles)
+        if decode:
+            facts, times, profiled = subject.time_decoding(decode, requests)
+        else:
+            facts, times, profiled = subject.time_calls(model.inputs(inputs, shape, seed), seconds)
     figures = {
-        "device": first.device,
+        "device": info.id + wanted.suffix,
         "name": info.name,
         "emulated": info.emulated,
-        "fallback_layers": first.fallback_layers,
-        "inputs": {spec.name: list(array.shape) for spec, array in zip(model.signature.inputs, call[2], strict=True)},
-        "first_answer_seconds": first_seconds,
+        **facts,
         "runs": len(times),
         "latency_seconds": {name: float(np.percentile(times, rank)) for name, rank in _PERCENTILES.items()},
         "calls_per_second": len(times) / sum(times),
-        "kernels": (kernels := _medians(profiles)),
+        "kernels": (kernels := _medians(profiled)),
     }
     if trace:
         trace.write_text(json.dumps(_chrome_trace(kernels)))
     (print_json if as_json else _print)(figures)
+
+
+class _Subject(NamedTuple):
+    """Its methods return some facts, the seconds of each run, and the profiles."""
+
+    worker: Worker
+    device: DeviceId
+    model: OpenModel
+    timeout: float
+    profiles: int
+
+    def time_calls(self, inputs: list[np.ndarray], seconds: float) -> _Measured:
+        call = self.device, self.model.files, inputs, self.timeout
+        with progress_bar("compiling") as progress:
+            started = perf_counter()
+            first = self.worker.run(*call, progress)
+            first_seconds = perf_counter() - started
+        for _ in range(_WARM_UPS):
+            self.worker.run(*call)
+        times: list[float] = []
+        started = perf_counter()
+        while len(times) < _FEWEST_RUNS or perf_counter() - started < seconds:
+            times.append(self.worker.run(*call).seconds)
+        shapes = {spec.name: list(x.shape) for spec, x in zip(self.model.signature.inputs, inputs, strict=True)}
+        facts = {"fallback_layers": first.fallback_layers, "inputs": shapes, "first_answer_seconds": first_seconds}
+        return facts, times, [self.worker.profile(*call) for _ in range(self.profiles)]
+
+    def time_decoding(self, length: int, requests: int) -> _Measured:
+        from twinfer.runtime.generation.ports import TextTask, has_recurrent_state
+        from twinfer.runtime.generation.text_model import TextModel
+        from twinfer.runtime.workers import Request
+
+        text = TextModel(self.model.path.parent, self.model.signature, has_recurrent_state(self.model.graph))
+        text.require(TextTask.GENERATION)
+        arguments = text.decoding, length, requests, _DECODING_STEPS, self.profiles
+        with progress_bar("compiling") as progress:
+            request = Request("time_decoding", monotonic() + self.timeout, self.device, self.model.files, arguments)
+            taken = self.worker.ask(request._replace(progress=progress))
+        step = {"engine": taken.engine, "tokens": length, "requests": requests}
+        return {"fallback_layers": taken.fallback_layers, "decoding": step}, taken.seconds, taken.profiles
 
 
 def _medians(profiles: Sequence[Sequence[Any]]) -> list[dict[str, Any]]:
@@ -96,8 +144,12 @@ def _chrome_trace(kernels: Sequence[dict[str, Any]]) -> dict[str, Any]:
 
 def _print(figures: dict[str, Any]) -> None:
     say(f"{figures['device']}: {figures['name']}" + " (emulated)" * figures["emulated"])
-    say("inputs: " + ", ".join(f"{name} {shape}" for name, shape in figures["inputs"].items()))
-    say(f"first answer in {figures['first_answer_seconds']:.2f} s; {figures['fallback_layers']} fallback layers")
+    if step := figures.get("decoding"):
+        done = f"a step of the {step['engine']} engine after {step['tokens']} tokens, in a batch of {step['requests']}"
+    else:
+        say("inputs: " + ", ".join(f"{name} {shape}" for name, shape in figures["inputs"].items()))
+        done = f"first answer in {figures['first_answer_seconds']:.2f} s"
+    say(f"{done}; {figures['fallback_layers']} fallback layers")
     latencies = map(milliseconds, figures["latency_seconds"].values())
     print_table(
         ["runs", *_PERCENTILES, "calls/s"], [[figures["runs"], *latencies, f"{figures['calls_per_second']:,.1f}"]]

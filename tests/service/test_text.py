@@ -13,6 +13,7 @@ from scipy.special import expit, log_softmax
 from server_process import until
 from serving import adder, local_server, ok, place, refusal
 from text_models import BEGIN, CONTEXT, VECTORS, decoder, encoder, export, greedy, logits_after, reciter, reranker
+from transformer import transformer
 
 from twinfer.runtime.errors import DeviceError
 from twinfer.runtime.generation.decoding import PlainDecoder
@@ -327,3 +328,26 @@ def test_the_command_streams_from_a_worker_process(models, capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["generate", str(models / "lm"), "-p", "hi", "-d", "REF", "--temperature", "0", "--max-tokens", "8"])
     assert capsys.readouterr().out == greedy("u:hi;a:", 8) + "\n"
+
+
+def test_a_decoding_step_can_be_profiled(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(pools, "ProcessTransport", lambda grace: LocalTransport())
+    folder = str(export(tmp_path, transformer()))
+    with pytest.raises(SystemExit, match="0"):
+        main(["bench", folder, "--decode", "40", "--requests", "3", "--profile", "--json"])
+    figures = json.loads(capsys.readouterr().out)
+    assert figures["decoding"] == {"engine": "paged", "tokens": 40, "requests": 3}
+    assert sum("attention1" in kernel["layers"] for kernel in figures["kernels"]) == 2
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", folder, "--decode", str(CONTEXT)])
+    assert "do not fit" in capsys.readouterr().err
+
+
+def test_a_second_turn_of_a_chat_reuses_the_first(models):
+    export(models / "paged", transformer())
+    with local_server(models) as client:
+        first = ok(chat(client, model="paged", device="CPU", max_tokens=30))
+        messages = [*HELLO, {"role": "assistant", "content": first["choices"][0]["message"]["content"]}, *HELLO]
+        second, expected = (ok(chat(client, model="paged", device=x, messages=messages)) for x in ("CPU", "REF"))
+    assert (second["choices"], second["twinfer"]["engine"]) == (expected["choices"], "paged")
+    assert second["usage"]["prompt_tokens_details"] == {"cached_tokens": 32}
