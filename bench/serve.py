@@ -8,7 +8,6 @@ import os
 import re
 import shutil
 import socket
-import statistics
 import subprocess
 import tempfile
 from pathlib import Path
@@ -51,28 +50,31 @@ def peer(environment, script, scratch):
         process.wait()
 
 
-def requests_a_second(url, seconds, scratch):
+def load_with_wrk(url, seconds, scratch):
+    """Return the requests a second, and the p99 latency in milliseconds."""
     url += "/v2/models/tiny/infer"
     if data_of(httpx.post(url, content=TINY, headers=JSON, trust_env=False, timeout=120)) != [2, 3, 4, 5]:
         raise SystemExit(f"{url} gives a wrong answer")
     script = scratch / "post.lua"
     script.write_text(f'wrk.method = "POST"\nwrk.body = [[{TINY} ]]\nwrk.headers["Content-Type"] = "application/json"')
-    report = subprocess.check_output(["wrk", "-t1", "-c16", f"-d{seconds}s", "-s", script, url], text=True)
+    report = subprocess.check_output(["wrk", "-t1", "-c16", "--latency", f"-d{seconds}s", "-s", script, url], text=True)
     if "Non-2xx" in report or "Socket errors" in report:
         raise SystemExit(f"requests failed:\n{report}")
-    return float(re.search(r"Requests/sec:\s*([\d.]+)", report)[1])
+    p99, unit = re.search(r"99%\s*([\d.]+)(us|ms|s)", report).groups()
+    return float(re.search(r"Requests/sec:\s*([\d.]+)", report)[1]), float(p99) * {"us": 1e-3, "ms": 1, "s": 1e3}[unit]
 
 
 def throughput(server, seconds, scratch):
     upload(server.client, "tiny", adder(1, (1, 4), DType.f32))
     with contextlib.ExitStack() as stack:
         urls = {"twinfer": server.url} | {name: stack.enter_context(peer(*how, scratch)) for name, how in PEERS.items()}
-        rounds = [{name: requests_a_second(url, seconds, scratch) for name, url in urls.items()} for _ in range(ROUNDS)]
-    rates = {name: statistics.median(taken[name] for taken in rounds) for name in urls}
-    share = {name: rates[name] / rates["twinfer"] for name in PEERS}
-    rows = [[name, f"{rates[name]:,.0f}", f"{share[name]:.2f}", verdict(share[name], 0.5)] for name in PEERS]
-    header = ["server", "requests/s", "of twinfer's", "target"]
-    print_table("x + 1 on [1,4], 16 connections", header, [["twinfer", f"{rates['twinfer']:,.0f}", "", ""], *rows])
+        rounds = [{name: load_with_wrk(url, seconds, scratch) for name, url in urls.items()} for _ in range(ROUNDS)]
+    medians = {name: np.median([taken[name] for taken in rounds], axis=0) for name in urls}
+    rows = []
+    for name, (rate, p99) in medians.items():
+        share = rate / medians["twinfer"][0]
+        rows.append([name, f"{rate:,.0f}", f"{p99:.1f}", f"{share:.2f}", verdict(share, 0.5) if name in PEERS else ""])
+    print_table("x + 1 on [1,4], 16 connections", ["server", "requests/s", "p99 ms", "of twinfer's", "target"], rows)
 
 
 def overhead(server, models):

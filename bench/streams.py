@@ -29,6 +29,7 @@ from timing import print_table, require_close, verdict
 from workloads import WORKLOADS, Feed
 
 NAMES = ("resnet50", "mobilenetv3", "minilm")
+SHORT, LONG = "mobilenetv3", "resnet50"
 PEER, LIBRARY, GRPC, HTTP = "OpenVINO", "library", "gRPC", "binary HTTP"
 SHARE_TARGETS = {LIBRARY: 1.0, GRPC: 0.8, HTTP: 0.8}
 DATATYPES = {"float32": "FP32", "int64": "INT64"}
@@ -92,6 +93,12 @@ def measure_openvino(xml: Path, feeds: list[Feed], seconds: float) -> Measuremen
     return Measurement(lone, call_together(seconds))
 
 
+def infer_with_openvino(xml: Path, feed: Feed) -> bytes:
+    import openvino_peer
+
+    return openvino_peer.load(xml, 1)(feed).tobytes()
+
+
 def measure_library(xml: Path, feeds: list[Feed], seconds: float) -> Measurement:
     import twinfer
 
@@ -111,7 +118,7 @@ def measure_library(xml: Path, feeds: list[Feed], seconds: float) -> Measurement
     return Measurement(lone, crowd, (memory_of_one, measure_memory(psutil.Process())))
 
 
-def run_in_new_process(measure: Callable[..., Measurement], *arguments: Any) -> Measurement:
+def run_in_new_process(measure: Callable[..., Any], *arguments: Any) -> Any:
     """Keep one engine's threads and memory away from the next one's figures."""
     with ProcessPoolExecutor(1, SPAWN) as process:
         return process.submit(measure, *arguments).result()
@@ -139,7 +146,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def start_server(folder: Path, names: Sequence[str]) -> Iterator[Server]:
+def start_server(folder: Path, names: Sequence[str], device: str = "CPU") -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as scratch:
         for name in names:
             (version := Path(scratch, "models", name, "1")).mkdir(parents=True)
@@ -148,7 +155,7 @@ def start_server(folder: Path, names: Sequence[str]) -> Iterator[Server]:
         command = [sys.executable, "-P", "-c", "from twinfer.service.cli import main; main()", "serve"]
         flags = ["--host", "127.0.0.1", "--port", "0", "--grpc-port", "0", "--models", f"{scratch}/models"]
         with (log := Path(scratch, "log")).open("w") as sink:
-            process = psutil.Popen([*command, *flags], stdin=subprocess.DEVNULL, stderr=sink)
+            process = psutil.Popen([*command, *flags, "--device", device], stdin=subprocess.DEVNULL, stderr=sink)
         try:
             while not (lines := [line for line in log.read_text().split("\n")[:-1] if '"listening"' in line]):
                 if process.poll() is not None:
@@ -201,23 +208,25 @@ class Bench:
                 results[protocol] = Measurement(lone[protocol], crowd, memory, front)
         for engine, result in results.items():
             for caller, record in (*enumerate(result.crowd), (0, result.lone)):
-                self._check(name, engine, caller, record)
+                check(name, engine, record, results[PEER].crowd[caller].replies[0])
 
-    def measure_interference(self, long_batch: int) -> list[str]:
-        """Time the quickest model over gRPC, alone and then beside large batches of the slowest."""
-        short, *_, long = sorted(self.results, key=lambda name: np.median(self.results[name][LIBRARY].lone.latencies))
-        with start_server(self.folder, [short, long]) as server:
-            quick = server.encode(GRPC, short, self._make_feeds(short)[0])
-            slow = server.encode(GRPC, long, WORKLOADS[long].feed(long_batch))
-            self._send([slow], 0)
-            (alone,) = self._warm_and_send([quick], self.seconds / 2)
-            beside, long_calls = self._send([quick, slow], self.seconds)
-        for record in (alone, beside):
-            self._check(short, GRPC, 0, record)
-        own, p99 = find_percentile_ms([alone], 50), find_percentile_ms([beside], 99)
-        described = f"{long} at batch {long_batch}, {find_percentile_ms([long_calls], 50):,.0f} ms"
-        figures = own, find_percentile_ms([alone], 99), find_percentile_ms([beside], 50), p99, p99 - own
-        return [short, described, *(f"{figure:.1f}" for figure in figures), verdict(p99 - own, 50)]
+    def measure_interference(self, device: str, long_batches: Sequence[int]) -> Iterator[list[str]]:
+        """Time a quick model over gRPC, alone and then beside large batches of a slow one."""
+        feed = self._make_feeds(SHORT)[0]
+        expected = run_in_new_process(infer_with_openvino, WORKLOADS[SHORT].xml(self.folder), feed)
+        with start_server(self.folder, [SHORT, LONG], device) as server:
+            quick = server.encode(GRPC, SHORT, feed)
+            for batch in long_batches:
+                slow = server.encode(GRPC, LONG, WORKLOADS[LONG].feed(batch))
+                self._send([slow], 0)
+                (alone,) = self._warm_and_send([quick], self.seconds / 2)
+                beside, long_calls = self._send([quick, slow], self.seconds)
+                for record in (alone, beside):
+                    check(SHORT, GRPC, record, expected)
+                own, p99 = find_percentile_ms([alone], 50), find_percentile_ms([beside], 99)
+                described = f"batch {batch}, {find_percentile_ms([long_calls], 50):,.0f} ms"
+                figures = own, find_percentile_ms([alone], 99), find_percentile_ms([beside], 50), p99, p99 - own
+                yield [device, described, *(f"{figure:.1f}" for figure in figures), verdict(p99 - own, 50)]
 
     def _make_feeds(self, name: str) -> list[Feed]:
         batch = WORKLOADS[name].feed(self.caller_count)
@@ -232,10 +241,11 @@ class Bench:
         self._send(requests, seconds / 2)
         return self._send(requests, seconds)
 
-    def _check(self, name: str, engine: str, caller: int, record: Record) -> None:
-        expected = extract_output(PEER, self.results[name][PEER].crowd[caller].replies[0])
-        for reply in record.replies:
-            require_close(f"{name}, {engine}", extract_output(engine, reply), expected, WORKLOADS[name].tolerance)
+
+def check(name: str, engine: str, record: Record, of_peer: bytes) -> None:
+    expected = extract_output(PEER, of_peer)
+    for reply in record.replies:
+        require_close(f"{name}, {engine}", extract_output(engine, reply), expected, WORKLOADS[name].tolerance)
 
 
 def describe_throughput(results: dict[str, Measurement]) -> Iterator[list[str]]:
@@ -268,25 +278,26 @@ def main() -> None:
     parser.add_argument("--callers", type=int, default=16)
     parser.add_argument("--seconds", type=float, default=3, help="of load on each engine with each model")
     parser.add_argument("--long-batches", type=int, nargs="+", default=[32, 128], help="of the long calls")
+    parser.add_argument("--long-on", nargs="*", default=["CPU"], metavar="DEVICE", help="where to make the long calls")
+    parser.add_argument("--only-long", action="store_true", help="time only a short call beside a long one")
     options = parser.parse_args()
-    for name in options.names:
+    names = [] if options.only_long else options.names
+    for name in (*names, *((SHORT, LONG) if options.long_on else ())):
         if name not in WORKLOADS or not WORKLOADS[name].xml(options.folder).exists():
             parser.error(f"{name} must be one of {', '.join(WORKLOADS)}, and be at {options.folder / name}/model.xml")
     print(f"{len(os.sched_getaffinity(0))} cores, load average {os.getloadavg()[0]:.1f} at the start")
     bench = Bench(options.folder, options.callers, options.seconds)
     with bench.pool:
         header = ["engine", "calls/s", "of OpenVINO's", "target", "p50 ms", "p99 ms", "one caller: p50", "p99"]
-        for name in options.names:
+        for name in names:
             bench.measure(name)
             rows = describe_throughput(bench.results[name])
             print_table(f"{name}, {options.callers} callers", [*header, "cores: front process, callers"], rows)
         header = ["model", "process", "one caller", f"{options.callers} callers", "ratio", "for each further caller"]
         print_table("Resident memory, MB", header, describe_memory(bench.results, options.callers))
-        if len(bench.results) > 1:
-            header = ["short call", "long call", "alone: p50", "p99", "beside: p50", "p99", "p99 over own", "target"]
-            print_table(
-                "A short call beside a long one, ms", header, map(bench.measure_interference, options.long_batches)
-            )
+        header = ["device", "long call", "alone: p50", "p99", "beside: p50", "p99", "p99 over own", "target"]
+        for device in options.long_on:
+            print_table(f"{SHORT} beside {LONG}, ms", header, bench.measure_interference(device, options.long_batches))
 
 
 if __name__ == "__main__":
