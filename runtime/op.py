@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar, dataclass_tr
 
 import numpy as np
 
+from twinfer.kernels.ir.expr import F32, const
+from twinfer.kernels.ir.functions import to_fraction
 from twinfer.runtime.choices import Choices
 from twinfer.runtime.dtypes import FLOATS, DType
 from twinfer.runtime.errors import OperandError
@@ -39,6 +41,11 @@ class Operand:
         """Return the operand's values in row-major order as sizes, which may change between calls without a compile."""
         whole = DType.i64.cast(self.array()) if self.dtype.is_float else self.array()
         return [int(value) for value in whole.flat]
+
+    def fractions(self) -> list[tuple[Dim, Dim]]:
+        """Return each value as `functions.to_fraction` does, in sizes that may change without a compile."""
+        terms = (to_fraction(const(value, F32)) for value in DType.f32.cast(self.array()).flat)
+        return [(up.value, down.value) for up, down in terms]
 
     def item(self) -> Dim:
         """Return the one value of the operand as a size."""

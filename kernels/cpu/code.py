@@ -23,6 +23,7 @@ class LlvmScope:
     depth: int
     lines: list[str] = field(default_factory=list)
     known: dict[str, LlvmValue] = field(default_factory=dict)
+    label: str = ""
 
 
 class LlvmValue(NamedTuple):
@@ -187,6 +188,11 @@ class Code:
         yield
         self.here = outer
 
+    def break_unless(self, test: LlvmValue) -> None:
+        """Leave the innermost loop, which must carry no values."""
+        onward = f"onward{next(self._numbers)}"
+        self.here.lines += [f"br {test}, label %{onward}, label %{self.here.label}.exit", f"{onward}:"]
+
     def only_if(self, test: LlvmValue) -> AbstractContextManager[LlvmLoop]:
         return self.loop(self.index(0), self.convert("zext", test, "i64"))
 
@@ -195,7 +201,7 @@ class Code:
         self, start: LlvmValue, stop: LlvmValue, step: int = 1, carried: Sequence[LlvmValue] = ()
     ) -> Iterator[LlvmLoop]:
         label = f"loop{next(self._numbers)}"
-        body = LlvmScope(self.here.depth + 1)
+        body = LlvmScope(self.here.depth + 1, label=label)
         counter = LlvmValue(f"%{label}.i", "i64", 1, body)
         inside = [first._replace(name=f"%{label}.c{n}", scope=body) for n, first in enumerate(carried)]
         loop = LlvmLoop(counter, list(inside))

@@ -16,7 +16,7 @@ from twinfer.kernels.cpu.module import Module, StageLoops
 from twinfer.kernels.cpu.weights import WeightPacker, can_pack
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices, polynomials
-from twinfer.kernels.ir.expr import INDEX, LOOP, MEMORY, ONE, ZERO, Expr, Like, fresh_var
+from twinfer.kernels.ir.expr import INDEX, LOOP, MEMORY, ONE, TRUE, ZERO, Expr, Like, fresh_var
 from twinfer.kernels.ir.kernel import Kernel
 from twinfer.kernels.ir.loops import Nest, loop_nest
 from twinfer.kernels.ir.opcodes import Opcode
@@ -79,6 +79,8 @@ def write_stores(frame: Frame, kernel: Kernel) -> None:
     with ExitStack() as loops:
         for counter in kernel.serial:
             frame = loops.enter_context(frame.loop(counter))
+        if kernel.proceeds is not TRUE:
+            frame.code.break_unless(frame.value(kernel.proceeds))
         # An offset or a mask may load what another store is about to change.
         for e in walk(kernel.roots if kernel.serial else (), lambda e: e.holds & MEMORY):
             if e.op in (Opcode.LOAD, Opcode.REDUCE, Opcode.ITEM) and e.free <= {*kernel.axes, *kernel.serial}:
@@ -145,6 +147,8 @@ def _anchor_loads(kernel: Kernel) -> Kernel:
 def _choose_lanes(nest: Nest, most: int) -> tuple[Expr | None, int]:
     """Return the output's contiguous axis and a vector width, unless the reductions are better off with the lanes."""
     kernel = nest.kernel
+    if kernel.proceeds is not TRUE:  # lanes cannot leave a loop apart
+        return None, 1
     for axis in reversed(kernel.axes):
         width = reductions.lane_width(axis, kernel.roots, _count_lanes(kernel, axis, most))
         if width > 1 and access.lane_stride(kernel.stores[0].offset, axis, width) is ONE:

@@ -17,7 +17,7 @@ from twinfer.kernels.gpu.writer import WHOLLY, Writer
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.evaluate import evaluate
-from twinfer.kernels.ir.expr import F32, LOOP, ONE, Expr, Scalar, bound_by, fresh_var
+from twinfer.kernels.ir.expr import F32, LOOP, ONE, TRUE, Expr, Scalar, bound_by, fresh_var
 from twinfer.kernels.ir.kernel import Kernel, Store
 from twinfer.kernels.ir.loops import Nest, find_hoistable, is_contiguous, loop_nest
 from twinfer.kernels.ir.opcodes import Opcode
@@ -140,6 +140,8 @@ def _write_points(writer: Writer, kernel: Kernel, outer: Sequence[Expr], inner: 
     writer.line(f"if ({writer(point)} >= {writer(point.extent)}) return;")
     writer.spread(point, outer)
     with writer.loops([*inner, *kernel.serial], kernel.roots):
+        if kernel.proceeds is not TRUE:
+            writer.line(f"if (!{writer(kernel.proceeds)}) break;")
         writer.store(kernel.stores)
 
 

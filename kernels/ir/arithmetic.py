@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -45,6 +46,8 @@ _ON_FLOATS: dict[Opcode, Callable[..., Any]] = {
     Opcode.ERF: math.erf,
     Opcode.ERFC: math.erfc,
     Opcode.FMA: lambda a, b, c: float(a) * float(b) + float(c),
+    Opcode.NUMERATOR: lambda x: _find_simplest_fraction(x).numerator,
+    Opcode.DENOMINATOR: lambda x: _find_simplest_fraction(x).denominator,
 }
 
 
@@ -52,6 +55,14 @@ def specialise(op: Opcode, result: Scalar, operand: Scalar) -> Callable[..., Any
     """Return `apply` for one opcode and its types. On indices and booleans, Python's own operators are exact."""
     is_exact = {result, operand} <= {INDEX, BOOL} and (operand is INDEX or op in (Opcode.AND, Opcode.OR, Opcode.XOR))
     return _ON_INTEGERS[op] if is_exact and op in _ON_INTEGERS else partial(apply, op, result, operand)
+
+
+def _find_simplest_fraction(single: np.float32) -> Fraction:
+    if not 0 <= single < np.inf:
+        return Fraction(-1)
+    exact = Fraction(float(single))
+    candidates = (exact.limit_denominator(1 << bits) for bits in range(32))
+    return next((near for near in candidates if np.float32(float(near)) == single), Fraction(0))
 
 
 def apply(op: Opcode, result: Scalar, operand: Scalar, *values: Any) -> Any:

@@ -17,7 +17,20 @@ from collections.abc import Iterable, Sequence
 from functools import partial, reduce
 from typing import Any
 
-from twinfer.kernels.ir.expr import FALSE, TRUE, Expr, Like, as_expr, binary, const, fold_or_build, unary, where
+from twinfer.kernels.ir.expr import (
+    FALSE,
+    INDEX,
+    TRUE,
+    Expr,
+    Like,
+    as_expr,
+    binary,
+    const,
+    fold_or_build,
+    node,
+    unary,
+    where,
+)
 from twinfer.kernels.ir.expr import cast as cast
 from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.scalars import Scalar
@@ -35,6 +48,16 @@ def bitcast(x: Expr, scalar: Scalar) -> Expr:
 def fma(a: Expr, b: Like, c: Like) -> Expr:
     """Return a * b + c, rounded once where the hardware can. No other multiply and add are ever merged."""
     return fold_or_build(Opcode.FMA, a.type, a, as_expr(b, a.type), as_expr(c, a.type))
+
+
+def to_fraction(x: Expr) -> tuple[Expr, Expr]:
+    """Return the terms of the simplest fraction that rounds to a closed F32, as indices.
+
+    So 0.6 is 3/5, and not a shade more. A value that is negative or not finite gives -1/1.
+    """
+    if x.is_const:
+        return fold_or_build(Opcode.NUMERATOR, INDEX, x), fold_or_build(Opcode.DENOMINATOR, INDEX, x)
+    return node(Opcode.NUMERATOR, INDEX, (x,), None, -1), node(Opcode.DENOMINATOR, INDEX, (x,), None, 1)
 
 
 def clamp(x: Like, low: Like, high: Like) -> Expr:

@@ -42,10 +42,13 @@ class Kernel:
     serial: tuple[Expr, ...] = ()
     in_lockstep: bool = False
     """If this is set, all points finish one point of `serial` before any starts the next. Only the CPU offers it."""
+    proceeds: Expr = TRUE
+    """The last of the serial loops ends early, before the first of its points at which this is false."""
 
     @property
     def roots(self) -> list[Expr]:
-        return [e for store in self.stores for e in (store.offset, store.value, store.mask)]
+        parts = [e for store in self.stores for e in (store.offset, store.value, store.mask)]
+        return parts if self.proceeds is TRUE else [*parts, self.proceeds]
 
     def walk(self) -> Iterator[Expr]:
         return walk([*self.axes, *self.serial, *self.roots])
@@ -69,7 +72,8 @@ class Kernel:
     def map_roots(self, change: Callable[[Expr], Expr]) -> Kernel:
         """Return the kernel with a change made to every stored expression."""
         stores = (Store(s.buffer, change(s.offset), change(s.value), change(s.mask)) for s in self.stores)
-        return replace(self, stores=tuple(stores))
+        proceeds = TRUE if self.proceeds is TRUE else change(self.proceeds)
+        return replace(self, stores=tuple(stores), proceeds=proceeds)
 
     def merge_axes(self, group: Sequence[Expr]) -> tuple[Kernel, Expr]:
         """Return the kernel with one axis in place of the group's, and that axis. An empty group adds an axis."""
@@ -137,5 +141,6 @@ def canonicalise(kernel: Kernel) -> KernelCall:
         return done[e]
 
     stores = (Store(buffers[s.buffer], convert(s.offset), convert(s.value), convert(s.mask)) for s in kernel.stores)
-    numbered = Kernel(tuple(map(convert, kernel.axes)), tuple(stores), tuple(map(convert, kernel.serial)))
-    return KernelCall(replace(numbered, in_lockstep=kernel.in_lockstep), tuple(buffers), tuple(arguments))
+    axes, serial = tuple(map(convert, kernel.axes)), tuple(map(convert, kernel.serial))
+    numbered = Kernel(axes, tuple(stores), serial, kernel.in_lockstep, convert(kernel.proceeds))
+    return KernelCall(numbered, tuple(buffers), tuple(arguments))

@@ -99,6 +99,10 @@ class Opcode(StrEnum):
     ACOSH = auto()
     ATANH = auto()
 
+    # The terms of the simplest fraction that rounds to an f32. Only the host works these out, as kernels' arguments.
+    NUMERATOR = auto()
+    DENOMINATOR = auto()
+
     # What hardware does with operands that are known to be safe. Only `legalise` makes these.
     QUOT = auto()
     REST = auto()

@@ -59,6 +59,8 @@ def rebuild(e: Expr, args: Sequence[Expr]) -> Expr:
         return (fn.cast if op is Opcode.CAST else fn.bitcast)(args[0], e.type)
     if op in (Opcode.ENCODE, Opcode.DECODE):
         return (formats.encode if op is Opcode.ENCODE else formats.decode)(args[0], e.value)
+    if op in (Opcode.NUMERATOR, Opcode.DENOMINATOR):
+        return fn.to_fraction(args[0])[op is Opcode.DENOMINATOR]
     if op is Opcode.FMA:
         return fn.fma(*args)
     return fn.binary(op, *args) if len(args) == 2 else fn.unary(op, *args)
@@ -99,8 +101,8 @@ def substituter(values: Mapping[Expr, Expr]) -> Rewriter:
     return Rewriter(values, enter=lambda e: not changed.isdisjoint(e.free))
 
 
-def mask_accesses(e: Expr, mask: Expr) -> Expr:
-    """Return the same expression, touching memory only where the mask holds."""
+def mask_accesses(e: Expr, mask: Expr, safe: Iterable[Expr] = ()) -> Expr:
+    """Return the same expression, touching memory only where the mask holds, or as the `safe` expressions do."""
     if mask is TRUE:
         return e
 
@@ -109,4 +111,4 @@ def mask_accesses(e: Expr, mask: Expr) -> Expr:
             return read(part.value, part.type, part.args[0] & mask, *part.args[1:])
         return load(part.value, part.args[0], part.args[1] & mask, *part.args[2:]) if part.op is Opcode.LOAD else part
 
-    return Rewriter({mask: mask}, narrow, lambda part: part.holds & MEMORY)(e)
+    return Rewriter({part: part for part in (mask, *accesses(*safe))}, narrow, lambda part: part.holds & MEMORY)(e)

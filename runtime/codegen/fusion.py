@@ -109,6 +109,7 @@ class _Fuser:
         else:
             self._add(group, [tensor.first], [_Place(whole.counters, "update")], 0)
             parts = [e for change in tensor.changes for e in (*change.position, change.value, change.mask)]
+            parts.append(tensor.proceeds)
             self._add(group, parts, [_Place(_moving((*tensor.parallel, *tensor.serial)), "update")], 0)
         return group
 

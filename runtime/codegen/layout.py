@@ -73,12 +73,12 @@ class _Planner:
             for change in tensor.changes
         )
         parallel = tuple(c for c in tensor.parallel if not c.is_const)
-        return [*copies, Kernel(parallel, stores, serial, tensor.in_lockstep)]
+        return [*copies, Kernel(parallel, stores, serial, tensor.in_lockstep, flatten(resolve(tensor.proceeds)))]
 
     def _map(self, tensor: Tensor, axes: Index, body: Expr) -> Kernel:
         body = Rewriter(rule=self._with_counters_split, enter=lambda e: e.holds & LOOP)(body)
         parts, body = self._split(axes, body, 2 if body.holds & DOT else _SHORTEST_SPLIT)
-        if tensor not in self.row_major:
+        if tensor not in self.row_major and not (isinstance(tensor, Updated) and tensor.is_row_major):
             self._orders[tensor] = self._best_order(parts, body)
         index = [indices.flatten(own, [c.extent for c in own]) for own in parts]
         loops = tuple(c for axis in self._order(tensor) for c in parts[axis])

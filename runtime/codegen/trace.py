@@ -16,7 +16,7 @@ from twinfer.runtime.errors import DeviceError
 from twinfer.runtime.graph import Node, Value
 from twinfer.runtime.interpreter import blame_layer, check_size
 from twinfer.runtime.lowering.builder import Builder
-from twinfer.runtime.lowering.tensors import Computed, Input, OnDeviceError, Tensor, Updated
+from twinfer.runtime.lowering.tensors import Computed, Input, OnDeviceError, Tensor, Updated, read_symbol
 from twinfer.runtime.op import Held, as_list
 from twinfer.runtime.shapes import Dim, Scope, Size, identical, require
 
@@ -127,7 +127,7 @@ class Conditions:
             values = inputs[n].array()
             if position >= values.size:
                 return None
-            known[symbol] = int(values.flat[position])
+            known[symbol] = read_symbol(values, position, inputs[n].dtype)
         if any(inputs[n].array().tobytes() != content for n, content in self.pinned):
             return None
         return known if self._evaluate_guards(known) == [value for _, value in self.guards] else None

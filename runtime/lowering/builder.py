@@ -15,7 +15,7 @@ import numpy as np
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import F32, INDEX, ONE, ZERO, Expr, Like, const, node, var
+from twinfer.kernels.ir.expr import F32, INDEX, ONE, TRUE, ZERO, Expr, Like, const, node, var
 from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import substituter
 from twinfer.runtime.boundary import Constant
@@ -63,6 +63,12 @@ class Builder:
             x.is_unstored = True
         return x
 
+    def row_major(self, x: Tensor) -> Tensor:
+        """Keep the axes of an update's result in their order in memory, whatever layout would choose."""
+        if isinstance(x, Updated):
+            x.is_row_major = True
+        return x
+
     def constant(self, values: Any, dtype: DType) -> Tensor:
         """Return a table that the lowering itself supplies. It must not depend on a symbolic size."""
         return self.weight(Constant.of(values, dtype))
@@ -84,6 +90,7 @@ class Builder:
         serial: Sequence[Dim],
         writes: Callable[[Tensor, Index, Index], Write | list[Write]],
         in_lockstep: bool = False,
+        proceeds: Callable[[Tensor, Index, Index], Expr] | None = None,
     ) -> Tensor:
         """Return a copy of `base` changed in place: for scatters, scans and whatever else is a matter of order.
 
@@ -91,15 +98,19 @@ class Builder:
         `writes(current, p, s)` says what to store, and may read `current`. Different `p` must never touch
         an element that one of them writes. Each stored value is rounded to the type of `base`. With
         `in_lockstep`, which only the CPU offers, each may also read what any other wrote at an earlier `s`.
+        Without it, the last serial loop ends early, before the first step at which `proceeds(current, p, s)` is false.
         """
         if base.is_empty or any(dim == 0 for dim in (*parallel, *serial)):
             return base
         axes, p, s = self._counters(base.shape), self._counters(parallel), self._counters(serial)
         current = Updated(*self._identity(base.dtype, base.shape), axes, base.at(*axes), p, s, [], in_lockstep)
         stores = writes(current, p, s)
+        goes_on = proceeds(current, p, s) if proceeds else TRUE
+        current.proceeds, is_due = (goes_on, TRUE) if s and not s[-1].is_const else (TRUE, goes_on)
         for position, value, where in stores if isinstance(stores, list) else [stores]:
             stored = rounded(value if isinstance(value, Expr) else fn.as_expr(value, base.scalar), base.dtype)
-            current.changes.append(Change(tuple(fn.as_expr(i, INDEX) for i in position), stored, fn.as_expr(where)))
+            index = tuple(fn.as_expr(i, INDEX) for i in position)
+            current.changes.append(Change(index, stored, fn.as_expr(where) & is_due))
         current.id = next(self._numbers)  # after any tensor that `writes` made
         return current
 

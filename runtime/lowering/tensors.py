@@ -11,7 +11,7 @@ import numpy as np
 
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import FALSE, INDEX, LOOP, MEMORY, TRUE, Expr, Like, Scalar, const
+from twinfer.kernels.ir.expr import F32, F64, FALSE, I32, I64, INDEX, LOOP, MEMORY, TRUE, Expr, Like, Scalar, const
 from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, accesses, mask_accesses, read, substituter, walk
 from twinfer.runtime.boundary import Constant
@@ -90,9 +90,21 @@ class Tensor(Operand):
     def ints(self) -> list[Dim]:
         return list(self._sizes)
 
+    def fractions(self) -> list[tuple[Dim, Dim]]:
+        if not self.scope.has_call:
+            return super().fractions()
+        terms = (fn.to_fraction(e.to(F32)) for e in self._on_host())
+        return [(self.scope.dim(up), self.scope.dim(down)) for up, down in terms]
+
     def array(self) -> np.ndarray:
-        values = [self.scope.decide(as_size(e, self.scope) if e.type.is_signed else e) for e in self._on_host()]
-        return self.dtype.cast(np.array(values, self.scalar.numpy)).reshape([int(dim) for dim in self.shape])
+        values = np.array([self._fix(e) for e in self._on_host()], self.scalar.numpy)
+        return self.dtype.cast(values).reshape([int(dim) for dim in self.shape])
+
+    def _fix(self, e: Expr) -> float:
+        if not e.type.is_float:
+            return self.scope.decide(as_size(e, self.scope) if e.type.is_signed else e)
+        self.scope.decide(fn.bitcast(e, I32 if e.type is F32 else I64))  # a NaN would fail its own guard
+        return self.scope.peek(e)
 
     @cached_property
     def _sizes(self) -> list[Dim]:
@@ -144,14 +156,19 @@ class Input(Tensor):
     def on_host(self, index: Index) -> Expr:
         if self.fetch is None:
             raise OnDeviceError
-        if self.dtype.is_float:
-            return self._choose(index, lambda n: const(self.array().flat[n], self.scalar))
         return self._choose(index, self._symbol)
 
     def _symbol(self, position: int) -> Expr:
         if position not in self.bound and self.fetch:
-            self.bound[position] = self.scope.symbol(int(self.fetch().flat[position]), -np.inf).expr
-        return self.bound[position].to(self.scalar)
+            self.bound[position] = self.scope.symbol(read_symbol(self.fetch(), position, self.dtype), -np.inf).expr
+        symbol = self.bound[position]
+        return (fn.bitcast(symbol.to(I64), F64) if self.dtype.is_float else symbol).to(self.scalar)
+
+
+def read_symbol(values: np.ndarray, position: int, dtype: DType) -> int:
+    """Return the value of the symbol that stands for an input's element. For a float, that is its bits as an f64."""
+    element = values.flat[position]
+    return int(np.float64(element).view(np.int64) if dtype.is_float else element)
 
 
 @dataclass(eq=False, repr=False)
@@ -208,7 +225,7 @@ class Computed(Tensor):
     def instance(self, index: Sequence[Expr], mask: Expr = TRUE) -> Expr:
         """Return the tensor's body at an index."""
         pairs = {axis: i for axis, i in zip(self.axes, index, strict=True) if not axis.is_const}
-        return mask_accesses(substituter(pairs)(self.body), mask)
+        return mask_accesses(substituter(pairs)(self.body), mask, index)
 
     def _element(self, index: Index, mask: Expr) -> Expr:
         if self.is_view or (not self.body.holds & (MEMORY | LOOP) and self.cost <= _LARGEST_INLINED):
@@ -259,3 +276,6 @@ class Updated(Tensor):
     in_lockstep: bool = False
     overwrites: Input | None = None
     """If this is set, no copy is made: the changes go into this input's own memory."""
+    proceeds: Expr = TRUE
+    """The last serial loop ends as soon as this is false."""
+    is_row_major: bool = False

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir.expr import F32, I32, I64, INDEX, Expr, const
 from twinfer.runtime.dtypes import FLOATS, DType
+from twinfer.runtime.lowering.builder import Builder
+from twinfer.runtime.lowering.tensors import Index, Tensor, Write
 from twinfer.runtime.op import Op, Operand, common_type, op
 from twinfer.runtime.ops.convolution.windows import require_between
 from twinfer.runtime.ops.detection.boxes import (
@@ -24,8 +28,10 @@ from twinfer.runtime.ops.detection.boxes import (
     run_nms,
     terminate_rows,
 )
+from twinfer.runtime.ops.detection.greedy import Field, KeptBoxes, Suppression
 from twinfer.runtime.ops.samples import F32_ONLY, Feed, Sample, given, normal, uniform
-from twinfer.runtime.shapes import Dim, Shape, greatest, require, same
+from twinfer.runtime.ops.search.selection import Eligibility, select_first, to_sort_key
+from twinfer.runtime.shapes import Dim, Shape, greatest, least, require, same
 
 
 def _priors(batch: int, planes: int, extent: float = 1) -> Feed:
@@ -165,6 +171,150 @@ class DetectionOutput(Op):
         box, label = _join_classes({c: run_nms(boxes[:, c], order, self.nms_threshold) for c, order in orders.items()})
         stays = np.sort(_rank_detections(scores, box, label, self.keep_top_k[0]))
         return box[stays], label[stays]
+
+    def lower(self, k: Builder, deltas: Tensor, scores: Tensor, priors: Tensor, *refinement: Tensor) -> Tensor:
+        count, classes, rows = self._count(scores.shape, priors.shape)
+        if scores.is_empty or self.top_k == 0 or self.keep_top_k[0] == 0:
+            return k.map((1, 1, rows, 7), lambda i: fn.where(i[2].eq(0) & i[3].eq(0), -1, 0))
+        confidences = self._lower_confidences(
+            k, k.reshape(scores, (scores.shape[0], count, classes)), priors, refinement
+        )
+        keys = k.unstored(k.elementwise(lambda score: to_sort_key(score, descending=True), confidences))
+        per_class = least(count, self.top_k) if self.top_k > 0 else count
+        ranked = select_first(k, [keys], 1, per_class, self._lower_eligibility(k, confidences, per_class))
+        suppression = Suppression(
+            k,
+            k.transpose(ranked, [0, 2, 1]),
+            count,
+            partial(self._lower_corners, priors, [*refinement[1:], deltas], classes),
+            lambda row, prior: confidences.at(row[0], prior, row[1]),
+            scores.scalar,
+            least(per_class, self.keep_top_k[0]) if self.keep_top_k[0] > 0 else per_class,
+            const(self.nms_threshold, F32),
+        )
+        kept = suppression.advance(suppression.start(), per_class)
+        return k.reshape(self._list_detections(k, kept, rows), (1, 1, rows, 7))
+
+    def _lower_confidences(self, k: Builder, scores: Tensor, priors: Tensor, refinement: Sequence[Tensor]) -> Tensor:
+        def count_priors(i: Index) -> Expr:
+            def end_at(r: Index) -> Expr:
+                return fn.where(priors.at(i[0], 0, 5 * r[0]).eq(-1), r[0].to(I64), I64.greatest)
+
+            return k.reduce("min", scores.shape[1:2], end_at)
+
+        ends = None if self.normalized else k.map(priors.shape[:1], count_priors)
+
+        def element(i: Index) -> Expr:
+            image, prior, label = i
+            score = scores.at(*i)
+            if refinement:
+                is_background = refinement[0].at(image, 2 * prior + 1) < const(self.objectness_score, F32).to(
+                    score.type
+                )
+                score = fn.where(is_background, label.eq(self.background_label_id).to(score.type), score)
+            if ends is not None:
+                score = fn.where(prior.to(I64) < ends.at(fn.minimum(image, ends.shape[0] - 1)), score, -np.inf)
+            return score
+
+        return k.unstored(k.map(scores.shape, element))
+
+    def _lower_eligibility(self, k: Builder, confidences: Tensor, per_class: Dim) -> Eligibility:
+        images, count, classes = confidences.shape
+        lowest = const(self.confidence_threshold, F32).to(confidences.scalar)
+
+        def is_label(label: Expr) -> Expr:
+            return label.ne(self.background_label_id) & (label >= int(self.decrease_label_id))
+
+        if not self.decrease_label_id:
+            return lambda i, inside: is_label(i[2]) & (confidences.at(*i, where=inside) > lowest)
+
+        def find_top(i: Index) -> Expr:
+            return k.reduce("max", [classes], lambda r: fn.where(is_label(r[0]), confidences.at(*i, *r), -np.inf))
+
+        def find_best_label(i: Index) -> Expr:
+            def if_best(r: Index) -> Expr:
+                return fn.where(is_label(r[0]) & confidences.at(*i, *r).eq(top.at(*i)), r[0].to(I32), I32.greatest)
+
+            return k.reduce("min", [classes], if_best)
+
+        def enter(_: Tensor, p: Index, __: Index) -> Write:
+            prior = ranked.at(*p).to(INDEX)
+            return Write((p[0], prior), best.at(p[0], prior, where=prior >= 0), prior >= 0)
+
+        top = k.map((images, count), find_top)
+        best = k.map(top.shape, find_best_label)
+        keys = k.elementwise(lambda score: to_sort_key(score, descending=True), top)
+        ranked = select_first(k, [keys], 1, per_class, lambda i, inside: top.at(*i, where=inside) >= lowest)
+        entered = k.update(k.map(top.shape, lambda _: -1, DType.i32), ranked.shape, (), enter)
+        return lambda i, inside: entered.at(*i[:2], where=inside).eq(i[2].to(I32))
+
+    def _lower_corners(self, priors: Tensor, steps: Sequence[Tensor], classes: Dim, row: Index, prior: Expr) -> Any:
+        """Decode one prior's box for one class of one image."""
+        image, label = row
+        plane = fn.minimum(image, priors.shape[0] - 1)
+        if self.normalized:
+            box = [priors.at(plane, 0, 4 * prior + n) for n in range(4)]
+        else:
+            box = [
+                priors.at(plane, 0, 5 * prior + 1 + n) / (self.input_width, self.input_height)[n % 2] for n in range(4)
+            ]
+        for step in steps:
+            first = 4 * (prior if self.share_location else prior * classes + label)
+            moves = [step.at(image, first + n) for n in range(4)]
+            if not self.variance_encoded_in_target:
+                moves = [move * priors.at(plane, 1, 4 * prior + n) for n, move in enumerate(moves)]
+            if self.code_type.endswith("CORNER"):
+                box = [corner + move for corner, move in zip(box, moves, strict=True)]
+            else:
+                centres = [(box[n] + box[n + 2]) * 0.5 + moves[n] * (box[n + 2] - box[n]) for n in range(2)]
+                halves = [fn.exp(moves[n + 2]) * (box[n + 2] - box[n]) * 0.5 for n in range(2)]
+                box = [*map(Expr.__sub__, centres, halves), *map(Expr.__add__, centres, halves)]
+            if self.clip_before_nms:
+                box = [fn.clamp(corner, 0, 1) for corner in box]
+        return box
+
+    def _list_detections(self, k: Builder, kept: KeptBoxes, rows: Dim) -> Tensor:
+        """Return the output's rows. A detection is named by its place among all that the images' classes could keep."""
+        images, classes, _ = kept.state.shape
+        places = classes * kept.most
+
+        def locate(place: Expr) -> tuple[Index, Expr]:
+            return (place // places, place // kept.most % classes), place % kept.most
+
+        def map_places(element: Callable[[Index, Expr], Expr]) -> Tensor:
+            return k.map((images, places), lambda i: element((i[0], i[1] // kept.most), i[1] % kept.most))
+
+        exists = map_places(lambda row, n: n < kept.count(row))
+        if self.keep_top_k[0] > 0:
+            most = least(self.keep_top_k[0], places)
+            by_score = map_places(lambda row, n: to_sort_key(kept.read(row, Field.SCORE, n), descending=True))
+            by_prior = map_places(lambda row, n: kept.read(row, Field.POSITION, n))
+            best = select_first(k, [by_score, by_prior], 1, most, lambda i, inside: exists.at(*i, where=inside))
+        else:
+            best = k.map(exists.shape, lambda i: fn.where(exists.at(*i), i[1], -1), DType.i32)
+        named = k.map(
+            best.shape, lambda i: fn.where(best.at(*i) < 0, -1, best.at(*i).to(I64) + (i[0] * places).to(I64))
+        )
+        named = k.reshape(named, [best.size])
+        listed = least(rows, best.size)
+        order = select_first(k, [named], 0, listed, lambda i, inside: named.at(*i, where=inside) >= 0)
+
+        def is_filled(n: Expr) -> Expr:
+            return order.at(n, where=fn.inside(n, listed), other=-1) >= 0
+
+        def write(_: Tensor, p: Index, __: Index) -> list[Write]:
+            place = named.at(order.at(*p).to(INDEX), where=is_filled(p[0])).to(INDEX)
+            row, n = locate(fn.clamp(place, 0, images * places - 1))
+            corners = [kept.read(row, field, n) for field in range(4)]
+            corners = [fn.clamp(corner, 0, 1) for corner in corners] if self.clip_after_nms else corners
+            values = row[0], row[1] - int(self.decrease_label_id), kept.read(row, Field.SCORE, n), *corners
+            return [Write((*p, column), value, is_filled(p[0])) for column, value in enumerate(values)]
+
+        def mark_end(_: Tensor, p: Index, __: Index) -> Write:
+            return Write((*p, 0), -1, ~is_filled(p[0]) & (p[0].eq(0) | is_filled(p[0] - 1)))
+
+        empty = k.map((rows, 7), lambda _: const(0, kept.real))
+        return k.update(k.update(empty, [listed], (), write), [least(listed + 1, rows)], (), mark_end)
 
     samples = (
         _sample(

@@ -11,7 +11,9 @@ import numpy as np
 
 from twinfer.runtime.deadline import poll_deadline
 from twinfer.runtime.dtypes import FLOATS, DType
-from twinfer.runtime.op import Op, Operand, common_type, op, require_integers
+from twinfer.runtime.interpreter import HostTensor
+from twinfer.runtime.machine import Machine
+from twinfer.runtime.op import Held, Op, Operand, common_type, op, require_integers
 from twinfer.runtime.ops.convolution.pooling import check_index_type
 from twinfer.runtime.ops.detection.boxes import (
     TIES,
@@ -25,6 +27,7 @@ from twinfer.runtime.ops.detection.boxes import (
     round_to_f32,
     run_nms,
 )
+from twinfer.runtime.ops.detection.suppression_steps import ListSelections, SuppressBoxes, run_suppression
 from twinfer.runtime.ops.samples import F32_ONLY, Feed, Sample, fixed, given, uniform, wide
 from twinfer.runtime.shapes import Dim, Shape, greatest, least, require
 
@@ -37,6 +40,11 @@ Selection = tuple[np.ndarray, np.ndarray]
 
 def _limits(most: int, *thresholds: float) -> list[Feed]:
     return [fixed(most), *(fixed(value, DType.f32) for value in thresholds)]
+
+
+class _ShapeOnly(Operand):
+    def __init__(self, held: Held) -> None:
+        self.dtype, self.shape = held.dtype, held.shape
 
 
 @op()
@@ -119,6 +127,29 @@ class NonMaxSuppression(_PerClass):
 
         outputs = self.gather_selections(scores.shape, select)
         return outputs if self.version >= 5 else [pad_rows(outputs[0], self._count_rows(scores.shape, most), -1)]
+
+    def drive(self, machine: Machine, boxes: Held, scores: Held, *limits: Held) -> list[Held]:
+        known = [HostTensor(limit.array(), limit.dtype) for limit in limits]
+        shapes = self.shapes(_ShapeOnly(boxes), _ShapeOnly(scores), *known)
+        thresholds = [*limits[1:], *(machine.hold(np.zeros(()), DType.f32) for _ in range(3 - len(limits[1:])))]
+        is_soft = thresholds[2].array().item() > 0
+        suppress = SuppressBoxes(
+            is_centred=self.box_encoding == "center",
+            is_inclusive=self.version < 9,
+            is_soft=is_soft,
+            has_limit=self.version < 9 or not is_soft,
+        )
+        found = run_suppression(machine, suppress, boxes, scores, int(known[0].item()) if known else 0, thresholds)
+        length = shapes[0][0]  # it is None if the output is not padded
+        if found is None:
+            arrays = np.full((length or 0, 3), -1), np.empty((0, 3)), np.zeros(1)
+            outputs = list(map(machine.hold, arrays, [self.output_type, DType.f32, self.output_type]))
+        else:
+            state, most, total = found
+            sizes = machine.hold(np.array([most, total, total if length is None else length]), DType.i64)
+            listing = ListSelections(sorts=self.sort_result_descending, output_type=self.output_type)
+            outputs = machine.apply(listing, state, sizes, fixed=[1])
+        return outputs[: len(shapes)]
 
     samples = (
         Sample(_BOXES, _SCORES, *_limits(4, 0.4, 0.3), versions=(5, 9)),

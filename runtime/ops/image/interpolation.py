@@ -14,6 +14,7 @@ from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import Expr
 from twinfer.runtime.choices import Choice, Choices, When
 from twinfer.runtime.dtypes import FLOATS, NUMBERS, DType
+from twinfer.runtime.errors import OperandError
 from twinfer.runtime.interpreter import HostTensor, check_size
 from twinfer.runtime.lowering.builder import Builder, placed
 from twinfer.runtime.lowering.tensors import Index, Tensor
@@ -22,7 +23,7 @@ from twinfer.runtime.ops.convolution.windows import require_between
 from twinfer.runtime.ops.image import resampling
 from twinfer.runtime.ops.image.resampling import AxisResize
 from twinfer.runtime.ops.samples import F32_ONLY, Sample, fixed, given, normal, uniform
-from twinfer.runtime.shapes import Dim, Shape, axes_of, greatest, identical, least, require
+from twinfer.runtime.shapes import Dim, Shape, axes_of, choose, greatest, identical, least, require
 
 Mode = Literal["nearest", "linear", "linear_onnx", "cubic", "bilinear_pillow", "bicubic_pillow", "area"]
 Transform = Literal["half_pixel", "pytorch_half_pixel", "asymmetric", "tf_half_pixel_for_nn", "align_corners"]
@@ -71,13 +72,13 @@ class _Resize(Op):
         resizes = []
         if self.mode == "area" or self._is_pillow:
             transform = "half_pixel"
-        targets: list[Any] = [_read_fraction(scale) for scale in target.array().flat] if is_scale else target.ints()
+        targets: list[Any] = _read_scales(target) if is_scale else target.ints()
         for axis, wanted in zip(axes_of(axes, x.rank), targets, strict=True):
             length = shape[axis]
-            size = shape[axis] = _scale_length(length, wanted) if is_scale else wanted
+            size = shape[axis] = _scale_length(length, *wanted) if is_scale else wanted
             require(size >= 0, f"axis {axis} cannot be resized to {size}")
             require((length > 0) | (size == 0), f"axis {axis} is empty, so cannot be resized to {size}")
-            up, down = wanted.as_integer_ratio() if is_scale and not self._is_pillow else _reduce_ratio(size, length)
+            up, down = wanted if is_scale and not self._is_pillow else _reduce_ratio(size, length)
             resizes.append(AxisResize(axis, length, size, up, down, transform))
         return _Geometry(pads, sorted(resizes, key=lambda resize: -resize.axis), tuple(shape))
 
@@ -357,21 +358,18 @@ def evaluate_cubic(t: np.ndarray, a: float) -> np.ndarray:
     return np.select([t <= 1, t < 2], [inner, outer])
 
 
-def _read_fraction(scale: Any) -> Fraction:
-    """Return the simplest fraction that f32 cannot tell from a scale: 0.6 means 3/5, not a shade more."""
-    single = DType.f32.cast(scale)
-    require(0 <= single < np.inf, f"a scale must be finite and not negative, but one is {scale}")
-    exact = Fraction(float(single))
-    candidates = (exact.limit_denominator(1 << bits) for bits in range(32))
-    return next((near for near in candidates if np.float32(float(near)) == single), Fraction(0))
+def _read_scales(scales: Operand) -> list[tuple[Dim, Dim]]:
+    fractions = scales.fractions()
+    for n, (up, _) in enumerate(fractions):
+        if up < 0:
+            raise OperandError(f"a scale must be finite and not negative, but one is {scales.array().flat[n]}")
+    return [(greatest(up, 0), down) for up, down in fractions]
 
 
-def _scale_length(length: Dim, scale: Fraction) -> Dim:
+def _scale_length(length: Dim, up: Dim, down: Dim) -> Dim:
     """Scale a length and round down, but forgive a scale such as 0.333333 its missing millionth."""
-    up, down = scale.as_integer_ratio()
-    if down < 100:  # so little could not carry the product over a whole number
-        return length * up // down
-    return (length * up + least(length, 10**4) * down // 10**6) // down
+    # With a small denominator, so little could not carry the product over a whole number.
+    return (length * up + choose(down < 100, 0, least(length, 10**4) * down // 10**6)) // down
 
 
 def _reduce_ratio(a: Dim, b: Dim) -> tuple[Dim, Dim]:

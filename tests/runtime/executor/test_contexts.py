@@ -123,7 +123,7 @@ def cancel_when(condition):
 @pytest.mark.parametrize("name", ["REF", "CPU"])
 def test_a_host_op_stops_in_the_middle_when_its_caller_leaves(name, monkeypatch):
     corners, scores = parameter("boxes", DType.f32, (1, 50, 4)), parameter("scores", DType.f32, (1, 1, 50))
-    graph = model([corners, scores], layer("NonMaxSuppression", corners, scores, 50))
+    graph = model([corners, scores], layer("MulticlassNms", corners, scores, iou_threshold=0.5))
     apart = np.float32([[[0, 2 * n, 1, 2 * n + 1] for n in range(50)]]), np.ones((1, 1, 50), np.float32)
     rounds, exceeds = [], boxes.exceeds
     monkeypatch.setattr(boxes, "exceeds", lambda *args: rounds.append(1) or exceeds(*args))

@@ -1,0 +1,191 @@
+"""How a device runs NonMaxSuppression: the host reads back only the counts that size the next kernels."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from twinfer.kernels.ir import functions as fn
+from twinfer.kernels.ir.expr import F32, F64, I32, INDEX, TRUE, Expr, Scalar, const
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.lowering.builder import Builder
+from twinfer.runtime.lowering.tensors import Index, Tensor, Write
+from twinfer.runtime.machine import Machine
+from twinfer.runtime.op import Held, Op, Operand, op
+from twinfer.runtime.ops.detection.greedy import Field, KeptBoxes, SoftSuppression, Suppression
+from twinfer.runtime.ops.search.searching import count_leading
+from twinfer.runtime.ops.search.selection import select_first, to_sort_key
+from twinfer.runtime.shapes import Shape
+
+_WORTH_COUNTING = 1 << 15
+"""With more scores than this, counting the candidates first takes less time than making room for every box."""
+_MEASURES_A_LAUNCH = 1 << 26
+"""A kernel cannot be interrupted, so each stops after about this many IoUs, and the next goes on from its state."""
+
+
+def run_suppression(
+    machine: Machine, suppress: SuppressBoxes, boxes: Held, scores: Held, most: int, thresholds: Sequence[Held]
+) -> tuple[Held, int, int] | None:
+    """Return the final state, how many boxes a row has room for, and the total kept. Return None if that is 0.
+
+    The thresholds are those of the IoU and of the score, and Soft-NMS's sigma.
+    """
+    rows, candidates = math.prod(scores.shape[:2]), scores.shape[2]
+    if rows * candidates > _WORTH_COUNTING:
+        counted = machine.apply(CountCandidates(), scores, thresholds[1], fixed=[1])[0].array().item()
+        candidates = counted and min(candidates, 1 << (counted - 1).bit_length())  # so that few plans are made
+    if (most := min(most, candidates)) <= 0 or not rows:
+        return None
+    steps = max(_MEASURES_A_LAUNCH // (rows * (candidates if suppress.is_soft else most)), 1)
+    sizes = machine.hold(np.array([candidates, most, steps if suppress.is_soft else min(steps, candidates)]), DType.i64)
+    carried: list[Held] = []
+    is_unfinished = True
+    while is_unfinished:
+        progress, *made = machine.apply(suppress, boxes, scores, sizes, *thresholds, *carried, fixed=range(2, 6))
+        carried[: len(made)] = made
+        total, is_unfinished = progress.array().tolist()
+    return (carried[0], most, total) if total else None
+
+
+def _choose_real(*dtypes: DType) -> Scalar:
+    return F64 if DType.f64 in dtypes else F32
+
+
+def _read_scalar(x: Tensor) -> Expr:
+    return x.at(*[0] * x.rank)
+
+
+def _is_candidate(scores: Tensor, lowest: Tensor, index: Index, inside: Expr = TRUE) -> Expr:
+    real = _choose_real(scores.dtype, lowest.dtype)
+    return scores.at(*index, where=inside).to(real) > _read_scalar(lowest).to(real)
+
+
+@op()
+class CountCandidates(Op):
+    """This op gives the largest number of scores above the threshold that any class of any image has."""
+
+    def dtypes(self, scores: DType, lowest: DType) -> DType:
+        return DType.i32
+
+    def shapes(self, scores: Operand, lowest: Operand) -> Shape:
+        return ()
+
+    def lower(self, k: Builder, scores: Tensor, lowest: Tensor) -> Tensor:
+        counts = k.reduce_axes(
+            "sum", k.map(scores.shape, partial(_is_candidate, scores, lowest), DType.i32), [2], keep=False
+        )
+        return k.reduce_axes("max", counts, [0, 1], keep=False)
+
+
+@op()
+class SuppressBoxes(Op):
+    """This op takes some steps of the suppression. Its sizes are the most candidates, kept boxes and steps of a row.
+
+    It gives the total kept and whether any row is unfinished, then the state, and the first time the ranked candidates.
+    """
+
+    is_centred: bool
+    is_inclusive: bool
+    is_soft: bool
+    has_limit: bool
+
+    def dtypes(self, boxes: DType, scores: DType, *rest: DType) -> list[DType]:
+        whole = DType.i64 if _choose_real(boxes, scores) is F64 else DType.i32
+        return [DType.i32, whole] if rest[4:] else [DType.i32, whole, DType.i32]
+
+    def shapes(self, boxes: Operand, scores: Operand, sizes: Operand, *rest: Operand) -> list[Shape]:
+        rows, (candidates, most, _) = scores.shape[:2], sizes.ints()
+        state = (*rows, KeptBoxes.count_slots(most) + (2 * candidates if self.is_soft else 0))
+        return [(2,), state] if rest[3:] else [(2,), state, (*rows, candidates)]
+
+    def lower(self, k: Builder, boxes: Tensor, scores: Tensor, sizes: Tensor, *rest: Tensor) -> list[Tensor]:
+        iou, lowest, sigma, *carried = rest
+        count, most, steps = sizes.ints()
+        if carried:
+            candidates = carried[1]
+        else:
+            keys = k.unstored(k.elementwise(lambda score: to_sort_key(score, descending=True), scores))
+            candidates = select_first(k, [keys], 2, count, partial(_is_candidate, scores, lowest))
+        real = _choose_real(boxes.dtype, scores.dtype)
+
+        def read_corners(row: Index, position: Expr) -> list[Expr]:
+            a, b, c, d = (boxes.at(row[0], position, n).to(real) for n in range(4))
+            if self.is_centred:
+                a, b, c, d = a - c * 0.5, b - d * 0.5, a + c * 0.5, b + d * 0.5
+            return [fn.minimum(a, c), fn.minimum(b, d), fn.maximum(a, c), fn.maximum(b, d)]
+
+        def read_score(row: Index, position: Expr) -> Expr:
+            return scores.at(*row, position)
+
+        limit = _read_scalar(iou).to(F32) if self.has_limit else const(math.inf, F32)
+        parts: Any = k, candidates, scores.shape[2], read_corners, read_score, real, most, limit, self.is_inclusive
+        if self.is_soft:
+            method: Suppression = SoftSuppression(*parts, sigma=_read_scalar(sigma), lowest=_read_scalar(lowest))
+        else:
+            method = Suppression(*parts)
+        kept = method.advance(carried[0] if carried else method.start(), steps)
+        unfinished = k.map(scores.shape[:2], lambda row: method.is_unfinished(kept, row), DType.i32)
+
+        def report(i: Index) -> Expr:
+            total = k.reduce("sum", unfinished.shape, lambda row: kept.count(row).to(I32))
+            return fn.pick(i[0], [total, k.reduce("max", unfinished.shape, lambda row: unfinished.at(*row))])
+
+        return [k.map((2,), report), kept.state, *([] if carried else [candidates])]
+
+
+@op()
+class ListSelections(Op):
+    """This op gives NonMaxSuppression's outputs. Its sizes are a row's most boxes, the total, and their length."""
+
+    sorts: bool
+    output_type: DType
+
+    def dtypes(self, state: DType, sizes: DType) -> list[DType]:
+        return [self.output_type, DType.f32, self.output_type]
+
+    def shapes(self, state: Operand, sizes: Operand) -> list[Shape]:
+        return [(sizes.ints()[2], 3), (sizes.ints()[2], 3), (1,)]
+
+    def lower(self, k: Builder, state: Tensor, sizes: Tensor) -> list[Tensor]:
+        most, total, length = sizes.ints()
+        kept, classes = KeptBoxes(state, most), state.shape[1]
+        rows = state.shape[0] * classes
+
+        def add_row(ends: Tensor, _: Index, step: Index) -> Write:
+            row = step[0]
+            return Write((row + 1,), ends.at(row) + kept.count((row // classes, row % classes)).to(I32))
+
+        starts = k.update(k.map((rows + 1,), lambda _: 0, DType.i32), (), [rows], add_row)
+
+        def find_row(i: Index) -> Expr:
+            return count_leading(k, rows - 1, rows, lambda n, exists: starts.at(n + 1, where=exists).to(INDEX) <= i[0])
+
+        owners = k.map((total,), find_row, DType.i32)
+
+        def locate(n: Expr) -> tuple[Index, Expr]:
+            row = fn.clamp(owners.at(n).to(INDEX), 0, rows - 1)
+            return (row // classes, row % classes), fn.clamp(n - starts.at(row).to(INDEX), 0, most - 1)
+
+        def read_key(i: Index) -> Expr:
+            row, slot = locate(i[0])
+            return to_sort_key(kept.read(row, Field.SCORE, slot), descending=True)
+
+        order = None
+        if self.sorts:
+            keys = k.map((total,), read_key)
+            order = select_first(k, [keys], 0, total, lambda *_: TRUE)  # so that a large total compiles no sort
+
+        def list_rows(field: Field, dtype: DType) -> Tensor:
+            def write(_: Tensor, p: Index, __: Index) -> list[Write]:
+                row, slot = locate(fn.clamp(order.at(*p).to(INDEX), 0, total - 1) if order else p[0])
+                values = *row, kept.read(row, field, slot)
+                return [Write((*p, column), value, p[0] < length) for column, value in enumerate(values)]
+
+            return k.update(k.map((length, 3), lambda _: -1, dtype), [total], (), write)
+
+        indices = list_rows(Field.POSITION, self.output_type)
+        return [indices, list_rows(Field.SCORE, DType.f32), k.map((1,), lambda _: total, self.output_type)]
