@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -15,9 +16,11 @@ from twinfer.runtime.conversion.tasks import Arrays
 from twinfer.runtime.devices.reference import ReferenceDevice
 from twinfer.runtime.diff.bounds import Bound, Tolerance, measure_damage
 from twinfer.runtime.diff.compare import Comparison, agree
+from twinfer.runtime.diff.deviation import Deviation
 from twinfer.runtime.diff.judge import Judge
 from twinfer.runtime.diff.report import DeviceResult, status_of
 from twinfer.runtime.diff.simulation import Rounding
+from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError, LimitError, TwinferError
 from twinfer.runtime.graph import Graph
 from twinfer.runtime.workers import ModelSource
@@ -65,11 +68,7 @@ class ConversionFailure:
 
     def measure_damage(self, outputs: Sequence[np.ndarray]) -> float:
         """Return how far off the worst of the outputs at fault is. For integers, that is the share that differs."""
-
-        def measure(got: np.ndarray, want: np.ndarray) -> float:
-            return measure_damage(got, want) or (float(np.mean(got != want)) if got.shape == want.shape else np.inf)
-
-        return max(measure(outputs[n], self.expected[n]) for n in self.mismatches)
+        return max(_measure_damage(outputs[n], self.expected[n]) for n in self.mismatches)
 
     def is_within_rounding(self) -> bool:
         """Tell whether the framework itself is about as far off, once its values are moved by a few ULP."""
@@ -127,3 +126,11 @@ def check_conversion(
 
 def _run_reference(graph: Graph, inputs: Arrays, deadline: float | None) -> Arrays:
     return ReferenceDevice().compile(graph).run(inputs, None, deadline).outputs
+
+
+def _measure_damage(got: np.ndarray, want: np.ndarray) -> float:
+    if got.shape != want.shape:
+        return math.inf
+    if not DType.of(want).is_float:
+        return float(np.mean(got != want))
+    return math.inf if Deviation(got, want).unlike.any() else measure_damage(got, want)

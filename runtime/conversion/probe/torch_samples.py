@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import gc
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -29,6 +30,7 @@ _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def list_samples() -> list[Sample]:
+    gc.freeze()  # the table is huge, and each export would have the collector walk it
     pairs = [(op, key) for op, entry in _ENTRIES.items() for key in _TYPES if entry.supports_dtype(_TYPES[key], "cpu")]
     return [Sample(f"{op} {key}", op, key) for op, key in [*pairs, *((op, "f32") for op in _ANTIALIASED)]]
 

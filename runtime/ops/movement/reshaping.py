@@ -123,7 +123,9 @@ class Squeeze(Movement):
         return x  # old files give the axes as floats
 
     def _find_dropped_axes(self, x: Operand, axes: Operand | None) -> set[int]:
-        named = {axis_of(axis, x.rank) for axis in ([] if axes is None else listed(axes, "the axes"))}
+        named = {axis_of(axis, x.rank or 1) for axis in ([] if axes is None else listed(axes, "the axes"))}
+        if not x.rank:  # OpenVINO lets a scalar name axis 0, as PyTorch does
+            return set()
         decide = presume if named and not self.allow_axis_skip else bool
         return {a for a in sorted(named) or range(x.rank) if decide(x.shape[a] == 1)}
 
@@ -132,7 +134,7 @@ class Squeeze(Movement):
         return tuple(dim for a, dim in enumerate(x.shape) if a not in dropped)
 
     def reference(self, x: np.ndarray, axes: np.ndarray | None = None) -> np.ndarray:
-        if axes is None or not axes.size:
+        if axes is None or not axes.size or not x.ndim:
             return x.squeeze()
         return x.squeeze(tuple({int(a) % x.ndim for a in axes.flat if x.shape[int(a)] == 1}))
 
@@ -147,6 +149,7 @@ class Squeeze(Movement):
         edge(normal(1, 3, 1), fixed([1, 2, -1]), allow_axis_skip=True, versions=[15]),
         edge(normal(1), given(0, DType.i32)),
         edge(normal(0, 1, 2), fixed([1])),
+        edge(normal(), fixed([0])),
     )
 
 
