@@ -15,7 +15,7 @@ from twinfer.runtime.ops.control.bodies import body_of
 from twinfer.runtime.ops.control.conditional import Branch, If
 from twinfer.runtime.ops.control.loops import BodyInput, BodyOutput, Loop
 from twinfer.runtime.pytorch.builder import Builder, Tensor
-from twinfer.runtime.pytorch.sizes import get_fixed, is_same
+from twinfer.runtime.pytorch.sizes import get_fixed, is_same, make_size
 
 
 def branch(
@@ -34,7 +34,7 @@ def branch(
 
     def merge(value: Value, x: Tensor, y: Tensor) -> Tensor:
         sizes = zip(x.shape, y.shape, strict=True)
-        return _wrap(b, value, x, [m if is_same(m, n) else _make_size(x) for m, n in sizes])
+        return _wrap(b, value, x, [m if is_same(m, n) else make_size(x) for m, n in sizes])
 
     return list(map(merge, node.outputs, *results))
 
@@ -92,9 +92,3 @@ def _declare(b: Builder, value: Value, shape: Sequence[Any] | None) -> Value:
 
 def _wrap(b: Builder, value: Value, like: Tensor, shape: Sequence[Any]) -> Tensor:
     return b.wrap(b.unpack(value, like.ndim) if like.is_complex() else value, shape, like.dtype)
-
-
-def _make_size(like: Tensor) -> Any:
-    size = like.fake_mode.shape_env.create_unbacked_symint()
-    torch._check(size >= 0)
-    return size

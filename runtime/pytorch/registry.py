@@ -22,6 +22,8 @@ F = TypeVar("F", bound=Rule)
 _RULES: dict[tuple[str, bool], Rule] = {}
 LINEAR: dict[str, tuple[int, ...]] = {}
 """These operators act on the real and the imaginary parts alone. The numbers are the positions of their data."""
+FAKES: dict[str, Callable[..., Any]] = {}
+"""These functions give an operator's fake result in its place."""
 
 
 def translates(*names: str, kind: Kind = "real") -> Callable[[F], F]:

@@ -72,6 +72,13 @@ def is_same(a: Any, b: Any) -> bool:
     return bool(_get_expression(a) == _get_expression(b))
 
 
+def make_size(beside: torch.Tensor) -> Any:
+    """Return a new size that depends on the data, among the symbols of a fake tensor."""
+    size = beside.fake_mode.shape_env.create_unbacked_symint()
+    torch._check(size >= 0)
+    return size
+
+
 def _get_expression(number: Any) -> Any:
     return number.node.expr if isinstance(number, SYMBOLIC) else number
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import sympy
 import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
@@ -20,7 +21,7 @@ from twinfer.runtime.pytorch.aliases import Held, Pair, View
 from twinfer.runtime.pytorch.builder import Builder, Tensor
 from twinfer.runtime.pytorch.elements import get_element_type, to_array
 from twinfer.runtime.pytorch.mutation import mutate
-from twinfer.runtime.pytorch.registry import LINEAR, find_rule, get_names
+from twinfer.runtime.pytorch.registry import FAKES, LINEAR, find_rule, get_names
 from twinfer.runtime.pytorch.sizes import is_fixed, is_same
 from twinfer.runtime.pytorch.sources import Source
 
@@ -37,8 +38,6 @@ _CHECKS = {"_assert_async", "_assert_tensor_metadata", "_linalg_check_errors"}
 """IR cannot raise an error, so these are left out."""
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking"}
 """These arguments do not change a tensor's values, so no rule is given them."""
-_FAKED_AS = {"view.default": aten.reshape, "_conj.default": aten.alias, "_neg_view.default": aten.alias}
-"""Traced tensors hold their values as they read, so they need no conjugate bit, and any of them can be viewed."""
 _DEEPEST_RECURSION = 3
 
 
@@ -120,7 +119,7 @@ class Tracer(TorchDispatchMode):
         if name == "as_strided":
             args = self._view_root(*args)
         with b.paused():
-            out = _FAKED_AS.get(overload, operator)(*args, **kwargs)
+            out = FAKES.get(overload, operator)(*args, **kwargs)
         outs = list(out) if isinstance(out, list | tuple) else [out]
         if any(isinstance(x, Tensor) and x.layout is not torch.strided for x in outs):
             raise b.refuse("IR has no sparse tensors")
@@ -206,7 +205,9 @@ class Tracer(TorchDispatchMode):
         count = len(guards)
         yield
         for guard in guards[count:]:
-            self.assumptions.setdefault(guard.expr, self.builder.layers.source)
+            # That a size is neither 0 nor 1 decides only strides, and is what PyTorch takes for granted of every size.
+            if not (isinstance(guard.expr, sympy.Ne) and guard.expr.rhs in (0, 1)):
+                self.assumptions.setdefault(guard.expr, self.builder.layers.source)
 
 
 def _is_complex(argument: Any) -> bool:

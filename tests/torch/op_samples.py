@@ -127,17 +127,34 @@ def run_twinfer(device, program, module):
         return list(model({port.name: to_array(x) for port, x in inputs}).values())
 
 
+class InPairs(torch.nn.Module):
+    """OpenVINO's converter takes no complex example, and needs at least one."""
+
+    def __init__(self, module):
+        super().__init__()
+        self.module, self.are_complex = module, [x.is_complex() for x in module.list_inputs()]
+
+    def list_inputs(self):
+        given = self.module.list_inputs()
+        return (*(torch.view_as_real(x.resolve_conj()) if x.is_complex() else x for x in given), torch.zeros(1))
+
+    def forward(self, *tensors):
+        pairs = zip(tensors[:-1], self.are_complex, strict=True)
+        results = self.module(*(torch.view_as_complex(x) if is_complex else x for x, is_complex in pairs))
+        return tuple(torch.view_as_real(y.resolve_conj()) if y.is_complex() else y for y in map(as_tensor, results))
+
+
 def run_openvino(program, module):
     """Convert as OpenVINO's users do, from the module and examples, and run on its CPU plugin in f32."""
-    inputs = module.list_inputs()
+    module = InPairs(module)
     try:
-        model = ov.convert_model(module, example_input=inputs)
+        model = ov.convert_model(module, example_input=module.list_inputs())
     except Exception as error:
         raise twinfer.UnsupportedError(str(error)[-300:]) from error
     options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
     request = get_core().compile_model(model, "CPU", options).create_infer_request()
-    for port, x in zip(model.inputs, map(to_array, module.list_inputs()), strict=True):
-        request.set_input_tensor(model.inputs.index(port), ov.Tensor(x.copy()))
+    for n, (_, x) in enumerate(zip(model.inputs, module.list_inputs(), strict=True)):
+        request.set_input_tensor(n, ov.Tensor(to_array(x).copy()))
     request.infer()
     return [tensor.data.copy() for tensor in request.output_tensors]
 

@@ -7,6 +7,7 @@ a later run with that file goes on where this one stopped.
 import argparse
 import collections
 import functools
+import gc
 import json
 import multiprocessing
 import multiprocessing.connection
@@ -18,7 +19,7 @@ import time
 import warnings
 from pathlib import Path
 
-os.environ.update(TWINFER_THREADS="1", OMP_NUM_THREADS="1")
+os.environ.update(TWINFER_THREADS="1", OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="")
 
 import op_samples
 import torch
@@ -110,6 +111,7 @@ def main():
     options.results.parent.mkdir(parents=True, exist_ok=True)
     done = read_rows(options.results)
     op_samples.judge("add", "f32", functools.partial(op_samples.run_twinfer, "REF"), 1)  # imports once for all workers
+    gc.freeze()  # or every collection walks through op_db
     supervise([pair for pair in pairs if pair not in done], options)
     done = read_rows(options.results)
     is_good = report([done[pair] for pair in pairs if pair in done])

@@ -238,6 +238,20 @@ def test_branches_and_loops(xml):
     check(xml, steer, (torch.rand(3),), (-torch.rand(5),), dynamic=({0: Dim.DYNAMIC},))
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.nn.LSTM(3, 4, num_layers=2, bidirectional=True, batch_first=True),
+        lambda: torch.nn.GRU(3, 4, bidirectional=True),
+        lambda: torch.nn.RNN(3, 4, nonlinearity="relu", bias=False),
+    ],
+)
+def test_recurrent_layers_stay_whole(xml, make):
+    network, x = make(), torch.randn(2, 5, 3)
+    check(xml, network, (x,), device="CPU")
+    assert sum(name.endswith("Sequence") for name in list_types(network, x)) == network.num_layers
+
+
 def test_outputs_may_repeat_or_be_inputs(xml):
     model = check(
         xml, lambda x, unused: {"same": x, "again": x, "fixed": torch.ones(2)}, (torch.randn(2), torch.randn(1))

@@ -105,6 +105,8 @@ def reciprocal(b: Builder, out: Tensor, x: Tensor) -> Value:
 
 @translates("pow")
 def power(b: Builder, out: Tensor, base: Any, exponent: Any) -> Any:
+    if isinstance(exponent, int | float) and exponent == 1:
+        return base
     if isinstance(exponent, float) and abs(exponent) == 0.5:
         return base.sqrt() if exponent > 0 else base.rsqrt()
     return _combine("Power", b, out, base, exponent)

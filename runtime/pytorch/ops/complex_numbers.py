@@ -12,11 +12,13 @@ import torch
 from twinfer.runtime.graph import Value
 from twinfer.runtime.pytorch.aliases import Pair
 from twinfer.runtime.pytorch.builder import Builder, Tensor
-from twinfer.runtime.pytorch.registry import LINEAR, decomposes, translates
+from twinfer.runtime.pytorch.registry import FAKES, LINEAR, decomposes, translates
 from twinfer.runtime.pytorch.sizes import is_same
 
 Parts = tuple[Tensor, Tensor]
 
+# A traced tensor holds its values as they read, so it needs no bit that says to conjugate or negate them.
+FAKES.update(dict.fromkeys(("_conj.default", "_neg_view.default"), torch.ops.aten.alias))
 LINEAR.update({"neg": (0,), "_neg_view": (0,), "where.self": (1, 2), "col2im": (0,), "im2col": (0,)})
 
 

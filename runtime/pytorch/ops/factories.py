@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from twinfer.runtime.graph import Value
-from twinfer.runtime.pytorch.builder import Builder, Tensor
+from twinfer.runtime.pytorch.builder import Builder, Tensor, widen
 from twinfer.runtime.pytorch.registry import translates
 from twinfer.runtime.pytorch.sizes import is_same
 
@@ -43,15 +43,23 @@ def arange(b: Builder, out: Tensor, *limits: Any, **_: Any) -> Value:
     return value
 
 
+@translates("linspace", kind="any")
+def linspace(b: Builder, out: Tensor, start: Any, end: Any, count: Any, **_: Any) -> Tensor:
+    """Count from the nearer end, as PyTorch does. For integers, it drops the ends' fractions first."""
+    dtype = widen(out.dtype) if out.is_floating_point() or out.is_complex() else torch.float64
+    start, end = (b.lift(x, out.dtype).to(dtype) for x in (start, end))
+    steps, last = torch.arange(count), b.lift(count - 1, torch.int64)
+    step = (end - start) / last.clamp(min=1)
+    return torch.where((steps < count // 2) | (last == 0), start + step * steps, end - step * (last - steps))
+
+
 @translates(
     *("clone", "alias", "detach", "lift_fresh", "lift_fresh_copy", "prims.convert_element_type", "prims.view_of"),
+    "_to_copy",
     kind="any",
 )
 def keep(b: Builder, out: Tensor, x: Tensor, *_: Any, **__: Any) -> Tensor:
     return (x != 0) if x.is_complex() and out.dtype is torch.bool else x
-
-
-translates("_to_copy", kind="any")(keep)
 
 
 @translates("copy", kind="any")

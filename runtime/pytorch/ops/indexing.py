@@ -33,6 +33,13 @@ def embedding(b: Builder, out: Tensor, table: Tensor, index: Tensor, *_: Any) ->
     return b.layer("Gather", table, index, 0)
 
 
+@decomposes("embedding_renorm")
+def limit_rows(table: Tensor, index: Tensor, limit: float, order: float) -> Tensor:
+    norms = torch.linalg.vector_norm(table, order, 1, keepdim=True)
+    is_used = torch.zeros_like(norms, dtype=torch.bool).index_fill(0, index.flatten().long(), True)
+    return torch.where(is_used & (norms > limit), table * (limit / (norms + 1e-7)), table)
+
+
 @translates("gather")
 def gather(b: Builder, out: Tensor, x: Tensor, dim: int, index: Tensor, **_: Any) -> Value:
     axis, x, places = find_axis(dim, x), _as_vector(x), _as_vector(index)
@@ -124,6 +131,11 @@ def index_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str
     source = _as_vector(source)
     places = along(_as_vector(index).long(), find_axis(dim, x), source.ndim).expand(source.shape)
     return _as_vector(x).scatter_reduce(dim, places, source, reduce, include_self=include_self).view(x.shape)
+
+
+@decomposes("take", kind="any")
+def take(x: Tensor, index: Tensor) -> Tensor:
+    return x.flatten().index_select(0, index.flatten()).view(index.shape)
 
 
 @decomposes("put", kind="any")

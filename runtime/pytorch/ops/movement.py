@@ -11,13 +11,14 @@ import torch
 
 from twinfer.runtime.graph import Value
 from twinfer.runtime.pytorch.builder import Builder, Tensor, along, find_axis
-from twinfer.runtime.pytorch.registry import LINEAR, decomposes, translates
+from twinfer.runtime.pytorch.registry import FAKES, LINEAR, decomposes, translates
 from twinfer.runtime.pytorch.sizes import is_fixed, is_same
 
 aten = torch.ops.aten
 
 _END = 2**63 - 1
 
+FAKES["view.default"] = aten.reshape  # a value can take any shape, whatever strides its fake tensor has
 LINEAR.update(
     dict.fromkeys(
         (

@@ -56,6 +56,15 @@ def variance(x: Tensor, dims: Any = None, correction: Any = None, keepdim: bool 
     )
 
 
+@decomposes("linalg_vector_norm", kind="any")
+def vector_norm(x: Tensor, order: Any = 2, dims: Any = None, keepdim: bool = False, dtype: Any = None) -> Tensor:
+    sizes = x.to(widen(dtype or x.dtype)).abs()
+    if math.isinf(order):
+        return (sizes.amax if order > 0 else sizes.amin)(find_axes(dims, x), keepdim)
+    total = (sizes**order if order else sizes != 0).sum(find_axes(dims, x), keepdim)
+    return total ** (1 / order) if order else total
+
+
 @decomposes("prims.var", kind="any")
 def primitive_variance(x: Tensor, dims: Any, correction: Any = 1, **_: Any) -> Tensor:
     return variance(x, dims, correction)

@@ -11,8 +11,8 @@ import torch
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Value
 from twinfer.runtime.pytorch.builder import Builder, Tensor, as_number, find_axis
-from twinfer.runtime.pytorch.registry import decomposes, translates
-from twinfer.runtime.pytorch.sizes import is_same
+from twinfer.runtime.pytorch.registry import FAKES, decomposes, translates
+from twinfer.runtime.pytorch.sizes import is_same, make_size
 
 
 def _pick(b: Builder, x: Tensor, count: Any, axis: int, largest: bool, negates: bool) -> tuple[Value, Value]:
@@ -103,12 +103,37 @@ def bucketize(x: Any, borders: Tensor, right: bool = False, **_: Any) -> Tensor:
     return torch.searchsorted(borders, x, right=right)
 
 
-@translates("_unique2", "_unique")
+def _fake_unique(x: Tensor, inverse: bool, counts: bool, dim: int | None) -> tuple[Tensor, ...]:
+    count, axis = make_size(x), find_axis(dim or 0, x)
+    values = x.new_empty([count] if dim is None else [*x.shape[:axis], count, *x.shape[axis + 1 :]])
+    places = (x.shape if inverse else [0]) if dim is None else [x.shape[axis]]
+    return values, *(
+        torch.empty(shape, dtype=torch.int64) for shape in (places, [count if counts or dim is not None else 0])
+    )
+
+
+def _fake_bins(x: Tensor, weights: Tensor | None = None, _: Any = 0) -> Tensor:
+    dtype = torch.int64 if weights is None else torch.float32 if weights.dtype is torch.float32 else torch.float64
+    return torch.empty(make_size(x), dtype=dtype)
+
+
+# PyTorch's own fake results of these have other types or shapes than its real ones.
+FAKES["_unique2.default"] = lambda x, _=True, inverse=False, counts=False: _fake_unique(
+    x, inverse or counts, counts, None
+)
+FAKES["unique_dim.default"] = lambda x, dim, *_: _fake_unique(x, True, True, dim)
+FAKES["unique_consecutive.default"] = lambda x, inverse=False, counts=False, dim=None: _fake_unique(
+    x, inverse, counts, dim
+)
+FAKES["bincount.default"] = _fake_bins
+
+
+@translates("_unique2")
 def unique(
     b: Builder, out: Sequence[Tensor], x: Tensor, _: bool = True, inverse: bool = False, counts: bool = False
 ) -> Any:
     values, _first, places, tallies = b.outputs("Unique", b.read(x.flatten(), as_number(x.dtype)))
-    places = b.reshape(places, x.shape) if out[1].ndim == x.ndim else None
+    places = b.reshape(places, x.shape)
     return [values, *(None if is_same(y.numel(), 0) else v for y, v in zip(out[1:], (places, tallies), strict=False))]
 
 
