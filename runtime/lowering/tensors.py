@@ -143,8 +143,8 @@ class Input(Tensor):
 
     @property
     def host_depth(self) -> float:
-        size = self.scope.peek(fn.as_expr(self.size))
-        return 0 if self.fetch and not self.dtype.is_float and size <= SMALL else np.inf
+        is_readable = self.fetch and not self.dtype.is_float
+        return 0 if is_readable and self.scope.peek(fn.as_expr(self.size)) <= SMALL else np.inf
 
     def array(self) -> np.ndarray:
         if self.fetch is None:
@@ -182,6 +182,9 @@ class Weight(Tensor):
 
     def array(self) -> np.ndarray:
         return self._values
+
+    def ints(self) -> list[Dim]:
+        return self._values.ravel().tolist() if self.dtype.kind == "signed" else super().ints()
 
     @property
     def was_consulted(self) -> bool:
