@@ -1,7 +1,7 @@
 """The GEMM template for AMX.
 
     for each unit of work (batch, block of rows, panel of 32 columns):     threads claim these
-        stage the block's rows in scratch, unless the thread's last unit did
+        stage the block's rows in scratch, unless tiles can read them in place or the thread's last unit staged them
         for each 32 rows of the block:
             multiply them by the panel, over all of K                      the micro-kernel
             apply the epilogue to the sums

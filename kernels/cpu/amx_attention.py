@@ -49,10 +49,10 @@ _KEY_STEPS = fresh_var("key_steps")
 def plan_tile_attention(attention: Attention, target: Target) -> Writers | None:
     """Return the stage, if the processor has AMX and the operands suit it. Keys in a paged cache do not."""
     microkernel = next((m for m in list_microkernels(Operands.BF16, target) if m.multiply_add is None), None)
-    query, factor = attention.query, const(1, F32)
-    if query.op is Opcode.MUL and attention.depth not in query.args[1].free:
-        query, factor = query.args
-    query, key, value = (find_narrow(e, U16) for e in (query, attention.key, attention.value))
+    unscaled, factor = attention.query, const(1, F32)
+    if unscaled.op is Opcode.MUL and attention.depth not in unscaled.args[1].free:
+        unscaled, factor = unscaled.args
+    query, key, value = (find_narrow(e, U16) for e in (unscaled, attention.key, attention.value))
     if microkernel is None or query is None or key is None or value is None:
         return None
     if any(e.args[0].holds & MEMORY for e in accesses(key, value)):

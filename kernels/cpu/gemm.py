@@ -12,6 +12,7 @@
 
 There is no split-K: one thread sums each output in the order of k, so its bits do not depend on the thread count.
 Compressed weights are staged by the first tile, between its multiplications, or with very few rows not at all.
+Operands of bf16 or bytes come as words, each of which holds several steps of k. AMX has a template of its own.
 """
 
 from __future__ import annotations

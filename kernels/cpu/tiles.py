@@ -205,7 +205,7 @@ def count_parts(size: Expr, part: Like) -> Expr:
     return (size - 1) // fn.maximum(part, 1) + 1
 
 
-def _move_tile(frame: Frame, instruction: str, tile: int, place: Matrix, height: Like = SIDE) -> None:
+def _move_tile(frame: Frame, instruction: str, tile: int, place: Matrix, height: Expr | int = SIDE) -> None:
     if frame.module.checked:
         for corner in (place.start, place.locate(height - 1, SIDE - 1)):
             frame.value(load(place.buffer, corner))

@@ -5,11 +5,10 @@ from dataclasses import replace
 import ml_dtypes
 import numpy as np
 import pytest
-from emulation import describe_processor, emulate_processors
+from emulation import provide_processor
 from hand_kernels import OUT, SIZE, WEIGHTS, A, assert_close, at, computed, counters, dot, normal
 
 from twinfer.kernels.cpu.backend import CpuBackend
-from twinfer.kernels.cpu.target import host
 from twinfer.kernels.ir import formats
 from twinfer.kernels.ir.expr import F32, I8, U8, U16
 from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, canonicalise
@@ -70,11 +69,7 @@ def test_a_row_has_the_same_bits_among_any_number_of_rows(stored):
 
 @pytest.mark.parametrize("name", ["u4", "i8"])
 def test_amx_takes_weights_that_stay_compressed(monkeypatch, name):
-    target = host()
-    if not target.has("amx-bf16"):
-        emulate_processors(monkeypatch)
-        target = describe_processor("sapphirerapids")
-    backend = CpuBackend(3, checked=True, target=target)
+    backend = CpuBackend(3, checked=True, target=provide_processor(monkeypatch, "sapphirerapids"))
     m, n, k = counters(SIZE, COLUMNS, DEPTH)
     weight, inputs, values = store_quantised(name, "f2", n, k)
     x = replace(A, type=U16)

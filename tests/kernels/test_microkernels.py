@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from emulation import PROCESSORS, describe_processor, emulate_processors
+from emulation import PROCESSORS, describe_processor, provide_processor
 from hand_kernels import OUT, SIZE, C, assert_close, at, computed, counters, dot, mapped, normal
 
 from twinfer.kernels.cpu import jit, target
@@ -19,10 +19,7 @@ KINDS = {"bf16": (U16, U16), "bytes": (U8, I8)}
 
 @pytest.fixture(params=["host", *PROCESSORS])
 def open_backend(request, monkeypatch):
-    chosen = None
-    if request.param != "host":
-        emulate_processors(monkeypatch)
-        chosen = describe_processor(request.param)
+    chosen = None if request.param == "host" else provide_processor(monkeypatch, request.param)
     return lambda threads=3: CpuBackend(threads, checked=True, target=chosen)
 
 

@@ -25,9 +25,11 @@ def describe_processor(name):
     return replace(host(), triple="x86_64-unknown-linux-gnu", cpu=name, features=PROCESSORS[name])
 
 
-def emulate_processors(monkeypatch):
-    """Makes the kernels of any target into machine code for the host."""
-    monkeypatch.setattr(compiled, "MachineCode", lambda source, _: MachineCode(spell_out(source), host()))
+def provide_processor(monkeypatch, name):
+    """Gives a target whose kernels run here: as they are if the host has all its features, and otherwise emulated."""
+    if not all(host().has(feature[1:]) for feature in PROCESSORS[name].split(",")):
+        monkeypatch.setattr(compiled, "MachineCode", lambda source, _: MachineCode(spell_out(source), host()))
+    return describe_processor(name)
 
 
 def spell_out(source):

@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 from building import layer, model
-from emulation import describe_processor, emulate_processors
+from emulation import provide_processor
 from running import device
 
 from twinfer.kernels.cpu.backend import CpuBackend
-from twinfer.kernels.cpu.target import host
 from twinfer.runtime.boundary import parameter
 from twinfer.runtime.devices.native import NativeDevice
 from twinfer.runtime.dtypes import DType
@@ -15,10 +14,7 @@ from twinfer.runtime.dtypes import DType
 
 @pytest.fixture
 def compile_for_tiles(monkeypatch):
-    target = host()
-    if not target.has("amx-bf16"):
-        emulate_processors(monkeypatch)
-        target = describe_processor("sapphirerapids")
+    target = provide_processor(monkeypatch, "sapphirerapids")
     return lambda graph, threads: NativeDevice(device("CPU").info, lambda: CpuBackend(threads, True, target)).compile(
         graph, "bf16"
     )
