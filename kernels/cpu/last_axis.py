@@ -55,7 +55,7 @@ def write_interleaved(frame: Frame, kernel: Kernel, plane: Expr) -> None:
     assert lanes is not None
     count, width = plane.extent.value, lanes.width
     vectors = [code.spread(frame.bind({plane: n % count}).value(store.value), width) for n in range(_MOST_PLANES)]
-    low, high = (code.shuffled(*vectors[n : n + 2], range(2 * width)) for n in (0, 2))
+    low, high = (code.shuffled(vectors[n], vectors[n + 1], range(2 * width)) for n in (0, 2))
     position = fresh_var("interleaved", along.extent * count)
     offset = substituter({along: const(0), plane: position})(store.offset)
     start = code.mul(lanes.first, code.index(count))

@@ -109,8 +109,8 @@ class Cell(Recurrent):
         inputs = self._split_gates(k, projected, self.gates)
 
         def element(i: Index, which: int) -> Expr:
-            parts = ([x.at(*i) for x in tensors] for tensors in (inputs, sums, states))
-            return self.combine_gates(*parts, [x.at(*i[:-2], i[-1]) for x in extras])[which]
+            from_input, from_state, olds = ([x.at(*i) for x in tensors] for tensors in (inputs, sums, states))
+            return self.combine_gates(from_input, from_state, olds, [x.at(*i[:-2], i[-1]) for x in extras])[which]
 
         return [k.map(states[0].shape, partial(element, which=which)) for which in range(self.states)]
 

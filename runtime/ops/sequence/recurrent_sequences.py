@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from twinfer.kernels.ir import functions as fn
-from twinfer.kernels.ir.expr import INDEX, Expr, Like
+from twinfer.kernels.ir.expr import INDEX, Expr
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.lowering.builder import Builder
 from twinfer.runtime.lowering.tensors import Index, Tensor, Write
@@ -163,7 +163,7 @@ class _AllSteps(_Stage):
             inputs = [projected.at(direction, row, position, unit + n * size) for n in range(cell.gates)]
             states = [history.at(now, n, *place) for n in range(cell.states)]
 
-            def multiply(gate: Like) -> Expr:
+            def multiply(gate: Expr | int) -> Expr:
                 return k.dot(
                     [size],
                     lambda d: history.at(now, phase, direction, row, *d),

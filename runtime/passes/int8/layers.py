@@ -43,8 +43,8 @@ class _Widen(Convert):
 class _Centre(Subtract):
     """It takes the zero point off widened bytes inside whichever kernel reads them."""
 
-    def lower(self, k: Builder, x: Tensor, zero: Tensor) -> Tensor:
-        return k.unstored(super().lower(k, x, zero))
+    def lower(self, k: Builder, *operands: Tensor) -> Tensor:
+        return k.unstored(super().lower(k, *operands))
 
 
 @op(name="Pad")
@@ -59,7 +59,8 @@ class _Frame(Pad):
 class _AddToProduct(Add):
     """It makes one multiply-add with the Multiply before it."""
 
-    def lower(self, k: Builder, product: Tensor, term: Tensor) -> Tensor:
+    def lower(self, k: Builder, *operands: Tensor) -> Tensor:
+        product, term = operands
         shape = self.shapes(product, term)
         spread, terms = k.broadcast(product, shape), k.broadcast(term, shape)
 
