@@ -8,7 +8,7 @@ export function answers({ prompt, results, baseline }) {
   const ordered = results.toSorted((a, b) => (b.device === baseline) - (a.device === baseline));
   return card(
     "Answers",
-    h("p.muted", `The prompt has ${plural(prompt.tokens, "token")}. Tokens of an answer are counted from 0.`),
+    h("h3", "Prompt", h("span.muted", ` of ${plural(prompt.tokens, "token")}`)),
     h("p.text", { "aria-label": "Prompt" }, prompt.text),
     h(
       "div.answers",
@@ -19,7 +19,7 @@ export function answers({ prompt, results, baseline }) {
 
 /** What a device chose in place of the baseline's token. */
 export function choiceOf({ position, expected, actual, margin }) {
-  const lead = typeof margin === "number" ? `, which the baseline puts ${figure(margin)} higher` : "";
+  const lead = typeof margin === "number" ? `, which the baseline scores ${figure(margin)} higher` : "";
   return `At token ${position} it chooses ${quoted(actual ?? "")} in place of ${quoted(expected)}${lead}.`;
 }
 

@@ -1,6 +1,7 @@
 import { get } from "./api.js";
 import { field, select } from "./controls.js";
 import { h } from "./dom.js";
+import { bytes } from "./format.js";
 import { badge, card, facts, heading, table } from "./widgets.js";
 import { prose } from "./wording.js";
 
@@ -40,8 +41,14 @@ export async function devicesView() {
   ];
 }
 
+function detail([key, value]) {
+  const label = key.replace(/_bytes$/, "").replaceAll("_", " ");
+  if (typeof value === "boolean") return [label, value ? "yes" : "no"];
+  return [label, key.endsWith("_bytes") ? bytes(value) : String(value)];
+}
+
 function deviceCard({ id, name, driver, emulated, details }) {
-  const more = Object.entries(details).map(([key, value]) => [key.replaceAll("_", " "), String(value)]);
+  const more = Object.entries(details).map(detail);
   return card(
     [id, h("span.muted", ` · ${name}`), emulated && badge("emulated")],
     emulated && h("p.notice.warn", "This is not a real GPU: its OpenCL kernels run on a CPU."),

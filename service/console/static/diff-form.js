@@ -16,7 +16,7 @@ const STARTING_MS = 500;
 
 /** With a job, the form is filled in as that was asked. */
 export async function diffFormView(name, version, job = null) {
-  const asked = job?.request ?? { ...drafts.usual, ...drafts.next };
+  const asked = job ? (job.request ?? { devices: job.device.split(", ") }) : { ...drafts.usual, ...drafts.next };
   const kept = drafts.files.get(job?.origin ?? job?.id);
   drafts.next = {};
   const body = h("div.stack");
@@ -133,7 +133,7 @@ function tensorChoice(model, asked, kept = {}) {
     inputs: [
       model.takesPrompts && [
         field("Prompt", prompt, "Every device is fed the baseline's answer, token by token."),
-        h("div.fields.prompted", field("Most tokens", most)),
+        h("div.fields.prompted", field("Max tokens", most)),
       ],
       h("div.stack.unprompted", inputs.element),
     ],
@@ -158,7 +158,7 @@ function runChoice(asked) {
   return {
     element: card(
       "Runs",
-      h("div.fields", field("Repeats", repeat, "Many catch a flaky fault"), stepsField),
+      h("div.fields", field("Repeats", repeat, "Run again and again to catch a flaky fault"), stepsField),
       h("div.unprompted", sweep),
     ),
     allowSteps: (isAllowed) => (stepsField.hidden = !isAllowed),

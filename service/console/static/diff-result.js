@@ -44,12 +44,12 @@ const differs = (result) => result.comparisons.some((comparison) => !comparison.
 
 const isNarrow = ({ precision }) => ["f16", "bf16"].includes(precision);
 
-function parting({ device, first_mismatch_step: step, variable }) {
+function parting({ device, first_mismatch_step: step, variable }, unit) {
   const cause = variable ? `, and the variable ${variable.id} at step ${variable.step}` : "";
-  return `On ${device} the outputs first differ at step ${step}${cause}.`;
+  return `On ${device} the outputs first differ at ${unit} ${step}${cause}.`;
 }
 
-function banner(job, { verdict: word, baseline, results, steps }) {
+function banner(job, { verdict: word, baseline, results, steps, prompt }) {
   const names = (chosen) => list(chosen.map((result) => result.device));
   const against = baseline === "expected" ? "the expected outputs" : baseline;
   const wrong = results.filter(differs);
@@ -57,7 +57,7 @@ function banner(job, { verdict: word, baseline, results, steps }) {
   const right = results.filter((result) => result.comparisons.length && !differs(result));
   const sentences = [
     wrong.length && `${names(wrong)} ${wrong.length > 1 ? "differ" : "differs"} from ${against}.`,
-    ...(steps > 1 ? wrong.map(parting) : []),
+    ...(steps > 1 ? wrong.map((result) => parting(result, prompt ? "token" : "step")) : []),
     silent.length && `${names(silent)} gave no result.`,
     right.length && `${names(right)} ${right.length > 1 ? "agree" : "agrees"} with ${against}.`,
   ];
@@ -81,10 +81,11 @@ function matrix({ outputs, results, steps }, cell) {
       { scope: "row" },
       h("span.whole", result.device === "expected" ? "Expected outputs" : result.device),
       result.emulated && badge("emulated"),
-      result.precision && result.precision !== "f32" && badge(result.precision),
+      result.precision && result.precision !== (result.device.split("@")[1] ?? "f32") && badge(result.precision),
       steps > 1 && result.status === "ok" && badge(`step ${result.step}`),
-      Object.entries(result.options ?? {}).map((pair) => h("small", options(Object.fromEntries([pair])))),
-      h("small", [result.seconds != null && duration(result.seconds), repeats(result)].filter(Boolean).join(" · ")),
+      h("small", options(result.options ?? {})),
+      h("small", repeats(result)),
+      h("small", result.seconds != null && duration(result.seconds)),
     );
     if (result.comparisons.length) return [device, ...result.comparisons.map((c, n) => cell(result, c, n))];
     const text = result.error ? [badge(result.status), h("pre", result.error)] : outputs.length ? "baseline" : "ran";
@@ -93,8 +94,9 @@ function matrix({ outputs, results, steps }, cell) {
   return table(["Device", ...(outputs.length ? outputs.map(header) : [""])], results.map(row), "matrix");
 }
 
+/** Every diff runs a device twice, which is not worth a word. */
 const repeats = ({ repeats: runs, mismatched_repeats: wrong }) =>
-  runs > 1 && (wrong ? `wrong on ${count(wrong)} of ${count(runs)} runs` : `right on all ${count(runs)} runs`);
+  runs > 2 && (wrong ? `wrong on ${count(wrong)} of ${count(runs)} runs` : `right on all ${count(runs)} runs`);
 
 function cellText({
   match,
@@ -113,18 +115,18 @@ function cellText({
   return [
     h("strong", match ? "✓ match" : "✕ mismatch"),
     h("small", extent),
-    healthy != null && error != null && h("small", `error ${figure(error)}, healthy ${figure(healthy)}`),
+    healthy != null && error != null && [h("small", `relative error ${figure(error)}`), h("small", `healthy level ${figure(healthy)}`)],
   ];
 }
 
 /** A sweep stops at the first inputs that fail, so all but the last matched. */
 function sweep({ swept, verdict: word }) {
   function row({ shapes, padding }, n) {
-    const inputs = Object.entries(shapes).map(([name, sizes]) => `${name} ${shape(sizes)}`);
+    const inputs = Object.entries(shapes).map(([name, sizes]) => h("div", h("span.name", name), " ", h("span.whole", shape(sizes))));
     const outcome = n === swept.length - 1 ? word : "match";
     const isShown = n === (word === "match" ? 0 : swept.length - 1);
     return [
-      inputs.join(", ") || "as given",
+      inputs.length ? inputs : "as given",
       padding ?? "none",
       [badge(outcome, outcome === "error" ? "no result" : outcome), isShown && " shown here"],
     ];

@@ -29,7 +29,7 @@ function failure(error, section) {
   const [all, label] = section === "models" ? ["models", "See the models"] : ["jobs", "See the jobs"];
   const title =
     error.status === 404
-      ? heading("This is no longer here", null, h("a.button", { href: link(all) }, label))
+      ? heading("This is not here", null, h("a.button", { href: link(all) }, label))
       : heading("This page cannot be shown", null, h("button", { onclick: route }, "Try again"));
   return [title, problem(error)];
 }

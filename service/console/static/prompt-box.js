@@ -8,7 +8,7 @@ import { drafts } from "./drafts.js";
 import { plural } from "./format.js";
 import { card, notices, problem } from "./widgets.js";
 
-const ENDINGS = { stop: "The model ended its answer.", length: "It was cut off at the most tokens." };
+const ENDINGS = { stop: "The model ended its answer.", length: "It was cut off at the limit." };
 
 export async function takesPrompts({ name, stateful }) {
   return stateful && (await get("v1/models")).data.some(({ id, task }) => id === name && task === "generation");
@@ -52,7 +52,7 @@ export function promptBox(model, devices) {
     "form.stack",
     { onsubmit },
     field("Prompt", prompt),
-    h("div.fields", device.element, field("Most tokens", most), field("Temperature", temperature)),
+    h("div.fields", device.element, field("Max tokens", most), field("Temperature", temperature)),
     h("div.row", start, stop, h("button", { type: "button", onclick: compare }, "Compare devices on this prompt")),
   );
   return card("Try a prompt", element, result);

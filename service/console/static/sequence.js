@@ -16,11 +16,12 @@ export function sequence({ results, steps, prompt }) {
     h(
       "p.muted",
       prompt
-        ? "Every device was fed the baseline's tokens."
+        ? "Every device was fed the baseline's tokens, which are counted from 0."
         : `${count(steps)} steps, counted from 0, shared one state.`,
     ),
     followed.map((result) => strip(result, unit)),
     hasErrors && later(() => plot(`The relative error at each ${unit}`, 240, () => lines(followed, unit))),
+    hasErrors && h("p.muted", `A ${unit} with no point is exact, or has an error that is no number.`),
   );
 }
 

@@ -12,7 +12,7 @@ const OPENING = /^(the|there|an?|this|its?|no|nothing|only|both|model|version|in
 const TERMS = new Map([
   ["expected", "the expected data"],
   ["generate.shapes", "their shapes"],
-  ["max_tokens", "the most tokens"],
+  ["max_tokens", "Max tokens"],
   ...["prompt", "steps", "sweep", "inputs", "shapes"].map((word) => [word, word]),
 ]);
 
