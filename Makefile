@@ -23,9 +23,15 @@ test: $(ENV)
 test-all: $(ENV)
 	$(BIN)/pytest -n 2 $(ARGS)
 
+# The console's tests upload ONNX models, and that extra stays out of .venv.
+.venv-browser/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev,onnx]'
+	touch $@
+
 # Needs chromium on PATH.
-test-browser: $(ENV)
-	$(BIN)/pytest tests/browser $(ARGS)
+test-browser: .venv-browser/.installed
+	.venv-browser/bin/pytest tests/browser $(ARGS)
 
 fuzz-ir: $(ENV)
 	$(BIN)/pip install --quiet --disable-pip-version-check atheris

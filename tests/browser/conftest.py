@@ -19,8 +19,9 @@ def browser():
 def faults(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         folder = tmp_path_factory.mktemp("plans")
+        paths = [planting.FOLDER, stateful.FOLDER, *filter(None, [os.environ.get("PYTHONPATH")])]
         setters = planting.planter(patch, folder), stateful.quirk_setter(patch, folder)
-        patch.setenv("PYTHONPATH", f"{planting.FOLDER}{os.pathsep}{stateful.FOLDER}")
+        patch.setenv("PYTHONPATH", os.pathsep.join(map(str, paths)))
         yield setters
 
 

@@ -1,6 +1,8 @@
 """From a diff to its triage, a probe, and the life of a job."""
 
+import shutil
 import subprocess
+from pathlib import Path
 
 import numpy as np
 from console_steps import (
@@ -181,6 +183,16 @@ def test_an_old_job_does_not_link_to_a_new_model_of_its_name(page, server):
     expect(page.get_by_text("has since been deleted or replaced")).to_be_visible()
     expect(page.locator(".verdict h2")).to_have_text("Mismatch")
     expect(page.locator("main a[href*='models'], .verdict button")).to_have_count(0)
+
+
+def test_jobs_that_an_earlier_release_stored_are_shown(page, server, tmp_path):
+    shutil.unpack_archive(Path(__file__).parents[1] / "released/store-1.zip", tmp_path)
+    shutil.copytree(tmp_path / "models/.jobs", server.models / ".jobs", dirs_exist_ok=True)
+    for job in (tmp_path / "models/.jobs").iterdir():
+        page.goto(f"/#/jobs/{job.name}")
+        expect(page.locator(".verdict.bad")).to_contain_text("PLANTED")
+        expect(page.locator("[aria-busy]")).to_have_count(0)
+        expect(page.locator(".notice.bad, main a[href*='models']")).to_have_count(0)
 
 
 def test_a_failed_job_is_edited_and_run_again(page, server, plant):

@@ -1,5 +1,7 @@
 """What holds for every page, and the OpenAPI page."""
 
+import re
+
 import pytest
 from building import model
 from console_steps import PHONE, model_files, press
@@ -59,6 +61,9 @@ def test_every_page_fits_a_phone_and_the_theme_is_kept(page, server):
         page.locator("h1").wait_for()
         expect(page.locator("[aria-busy]")).to_have_count(0)
         assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"], view
+    assert not re.search(
+        r"\d{7}|\btrue\b", " ".join(page.locator("dt:text('memory') + dd, dt:text('f64') + dd").all_inner_texts())
+    )
     page.reload()
     expect(page.locator("html")).to_have_attribute("data-theme", "dark")
 

@@ -1,10 +1,7 @@
 """The example models, and the OpenAPI page's requests for them."""
 
-import json
-import re
-
 import numpy as np
-from serving import adder, ended, files_of, local_server, ok
+from serving import adder, ended, files_of, finished, local_server, ok
 
 
 def names(client):
@@ -31,40 +28,38 @@ def test_the_text_examples_do_what_they_say(models):
         assert [result["index"] for result in ok(client.post("/v1/rerank", json=asked))["results"]] == [1, 2, 0]
 
 
-def prefilled_requests(document):
-    """Each operation whose every required parameter has an example, as the page would send it."""
+def find_example(parameter):
+    return parameter.get("example") or next((each["value"] for each in parameter.get("examples", {}).values()), None)
+
+
+def prefilled_requests(document, job_id):
+    """Each operation as the page would send it, but for those that wait for the user to say what they are for."""
     for path, operations in document["paths"].items():
         for method, operation in operations.items():
-            required = [given for given in operation.get("parameters", ()) if given.get("required")]
-            examples = {
-                given["name"]: given.get("example") or next(iter(given.get("examples", [0]))) for given in required
-            }
-            if all(examples.values()):
-                content = operation.get("requestBody", {}).get("content", {})
-                body = {"json": content["application/json"]["example"]} if "application/json" in content else {}
-                if form := content.get("multipart/form-data"):
-                    fields = form["schema"]["properties"]
-                    body = {"files": {name: (None, field.get("example", "")) for name, field in fields.items()}}
-                    body["files"] |= files_of(adder()) if "xml" in fields else {}
-                yield method, path.format(**examples), body
+            content = operation.get("requestBody", {}).get("content", {})
+            given = {each["name"]: find_example(each) for each in operation.get("parameters", ()) if each["required"]}
+            body = {"json": content["application/json"]["example"]} if "application/json" in content else {}
+            if form := content.get("multipart/form-data"):
+                fields = form["schema"]["properties"]
+                body = {"files": {name: (None, field.get("example", "")) for name, field in fields.items()}}
+                body["files"] |= files_of(adder()) if "xml" in fields else {}
+            if body and "id" in given:
+                given["id"] = job_id
+            if all(given.values()):
+                yield method, path.format(**given), body
 
 
 def test_every_prefilled_request_works(models):
-    """The server is quick on REF, so that stands in for the devices that the examples name."""
     with local_server(models, examples=True) as client:
-        requests = list(prefilled_requests(ok(client.get("/openapi.json"))))
+        diffed = finished(
+            client, client.post("/v2/models/shift/diffs", files={"request": (None, '{"devices": ["REF"]}')})
+        )
+        requests = list(prefilled_requests(ok(client.get("/openapi.json")), diffed.rpartition("/")[2]))
         assert len(requests) > 40
         assert not [path for method, path, _ in requests if method == "delete" or path.endswith("unload")]
         for method, path, body in requests:
-            if "json" in body:
-                body = {"json": json.loads(re.sub("[CG]PU", "REF", json.dumps(body["json"])))}
-            elif "request" in body.get("files", ()):
-                body["files"]["request"] = None, body["files"]["request"][1].replace("CPU", "REF")
             reply = client.request(method, path, **body)
             assert reply.is_success, (method, path, reply.text)
             if reply.status_code == 202:
                 job = ended(client, reply.json())
-                assert (job["state"], job["verdict"] or job["result"]["finding"]) in [
-                    ("done", "match"),
-                    ("done", "none"),
-                ]
+                assert job["verdict"] == "match" or (job["result"] and job["result"]["finding"] == "none"), job

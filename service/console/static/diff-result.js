@@ -115,14 +115,17 @@ function cellText({
   return [
     h("strong", match ? "✓ match" : "✕ mismatch"),
     h("small", extent),
-    healthy != null && error != null && [h("small", `relative error ${figure(error)}`), h("small", `healthy level ${figure(healthy)}`)],
+    healthy != null &&
+      error != null && [h("small", `relative error ${figure(error)}`), h("small", `healthy level ${figure(healthy)}`)],
   ];
 }
 
 /** A sweep stops at the first inputs that fail, so all but the last matched. */
 function sweep({ swept, verdict: word }) {
   function row({ shapes, padding }, n) {
-    const inputs = Object.entries(shapes).map(([name, sizes]) => h("div", h("span.name", name), " ", h("span.whole", shape(sizes))));
+    const inputs = Object.entries(shapes).map(([name, sizes]) =>
+      h("div", h("span.name", name), " ", h("span.whole", shape(sizes))),
+    );
     const outcome = n === swept.length - 1 ? word : "match";
     const isShown = n === (word === "match" ? 0 : swept.length - 1);
     return [

@@ -21,7 +21,7 @@ router = APIRouter(tags=["Diff"])
     "/diff",
     response_model=DiffReply,
     responses={200: {"content": {"application/octet-stream": {}}}},
-    openapi_extra=takes(DiffRequest, {"devices": ["CPU", "GPU"]}),
+    openapi_extra=takes(DiffRequest, {"devices": ["CPU"]}),
 )
 async def diff(request: Request) -> Response:
     """Run the model on several devices, and compare each with a baseline. The reply is 200 whatever they did."""
