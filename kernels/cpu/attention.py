@@ -207,7 +207,7 @@ class _AttentionWriter:
         frame, span_total = frame.name_value(reduce_lanes(frame, Expr.__add__, totals), F32)
 
         offsets = self.partials.locate(self.split)
-        before = Partial(*(load(WORKSPACE, at, TRUE, self.own_row) for at in offsets[:2]), EMPTY.weighted)
+        before = Partial(*(load(WORKSPACE, at, TRUE, self.own_row) for at in offsets))._replace(weighted=EMPTY.weighted)
         after = before.merge(Partial(span_top, span_total, EMPTY.weighted))
         stores = [
             (WORKSPACE, offsets.top, after.top),

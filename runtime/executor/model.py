@@ -60,7 +60,7 @@ class CompiledModel:
     ) -> None:
         """`graph` has been through the passes but "page". `paged` is what that made of it, if it found a cache."""
         self.graph = graph
-        self.cache = paged and KvCache(paged, backend)
+        self.cache = KvCache(paged, backend) if paged else None
         self.backend = backend
         self._linker = Linker(backend, progress, fuses)
         self._graphs: weakref.WeakKeyDictionary[Graph, CompiledGraph] = weakref.WeakKeyDictionary()

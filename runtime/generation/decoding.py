@@ -23,8 +23,7 @@ PAGED, PLAIN = "paged", "stateful_calls"
 class DecoderSettings:
     ports: TextPorts
     context: int
-    is_recurrent: bool = False
-    """The model has a state of fixed size, and may take any call with several tokens for the start of a text."""
+    needs_whole_prompt: bool = False
 
 
 class Row(NamedTuple):
@@ -103,7 +102,7 @@ class PlainDecoder(Decoder):
     def count_chunk_tokens(self, wanted: int) -> int:
         ports = self._settings.ports
         most = ports.find_bounds("input_ids", 1).high or self._settings.context
-        if self._settings.is_recurrent:
+        if self._settings.needs_whole_prompt:
             return most
         return max(min(most, wanted, _CHUNK_LOGITS // (ports.vocabulary_size or 1)), 1)
 

@@ -88,7 +88,7 @@ class Engine:
         self._is_closed = False
         self._idle_since = time.monotonic()
         self._most_answers = math.inf
-        """It is lowered when the device itself runs out of memory."""
+        """It is lowered when the device itself runs out of memory, and rises again as answers end."""
         self._chunks = itertools.count(1)
 
     @property
@@ -172,10 +172,13 @@ class Engine:
                 if not answers:
                     self._is_running, self._idle_since = False, time.monotonic()
                     return
-            if self._decoder:
-                self._run_round(self._decoder, answers)
-            else:
-                self._attempt(answers, partial(self._open, answers[0].request))
+            try:
+                if self._decoder:
+                    self._run_round(self._decoder, answers)
+                else:
+                    self._attempt(answers, partial(self._open, answers[0].request))
+            except Exception as error:  # the callers would wait for ever if it ended this thread
+                self._recover(answers, error)
 
     def _open(self, request: TokenRequest, context: Executable, deadline: float) -> None:
         from twinfer.runtime.generation.paged_decoding import open_decoder  # it imports the whole compiler
@@ -190,7 +193,6 @@ class Engine:
             if answer.size > most:
                 limit = f"above the limit of {most:,} (half of --memory-budget)"
                 self._fail(answer, LimitError(f"the answer's cache would hold {answer.size:,} bytes, {limit}"))
-        self._most_answers = self._most_answers if answers else math.inf
         answers = [answer for answer in answers if not answer.is_over]
         admitted = answers[: int(min(len(answers), self._most_answers))]
         prefix_bytes = decoder.limit_prefixes(0 if self._is_closed else min(most * _PREFIX_SHARE, _MOST_PREFIX_BYTES))
@@ -238,6 +240,7 @@ class Engine:
                 decoder.keep_prefix(answer.tokens, cache)
             if answer.is_over:
                 answer.cache = None
+                self._most_answers += 1
 
     def _attempt(self, answers: Sequence[_Answer], work: Callable[[Executable, float], Any]) -> Any:
         """Do some work for these answers, which stops once all of them have ended. Return None if it did not finish."""
@@ -246,15 +249,14 @@ class Engine:
         try:
             return self._use_context(lambda context: work(context, deadline), deadline)
         except Exception as error:
-            with self._lock:
-                self._recover(answers, error.with_traceback(None))
+            self._recover(answers, error.with_traceback(None))
             return None
         finally:
             self._in_step = ()
 
     def _recover(self, answers: Sequence[_Answer], error: Exception) -> None:
         if isinstance(error, NoRoomError) and self._decoder:
-            holders = sum(not x.is_over and (x.cache is not None or x in answers) for x in self._answers.values())
+            holders = sum(not x.is_over and (x.cache is not None or x in answers) for x in list(self._answers.values()))
             if self._decoder.limit_prefixes(math.inf):
                 self._decoder.limit_prefixes(0)
                 return

@@ -47,8 +47,10 @@ class PagedDecoder(Decoder):
         assert ports.token_output is not None
         if len(graph.outputs) > ports.output_count:
             raise UnsupportedError("its activations are quantised")
+        if settings.needs_whole_prompt:
+            raise UnsupportedError("a token's result depends on which others share its call")
         inputs = {role: port.value for role, port in zip(ports.inputs, graph.inputs, strict=False)}
-        roles = inputs["input_ids"], inputs.get("attention_mask"), inputs.get("position_ids")
+        roles = inputs["input_ids"], inputs.get("attention_mask")
         self._graphs = split_for_decoding(graph, graph.outputs[ports.token_output].value, *roles)
         self._cache = cache
         self._settings = settings

@@ -12,6 +12,9 @@ from twinfer.runtime.analysis.signature import Signature, TensorSpec, shape_text
 from twinfer.runtime.errors import ModelError
 from twinfer.runtime.graph import Extent, Graph
 from twinfer.runtime.ops.control.state import ReadValue
+from twinfer.runtime.ops.elementwise.conversion import Convert
+from twinfer.runtime.ops.reduction.reduce import ReduceMax, ReduceMin
+from twinfer.runtime.traits import Trait
 
 _ROLES = ("input_ids", "attention_mask", "position_ids", "token_type_ids", "beam_idx")
 _STATEFUL_EXPORT = "export it with `--task text-generation-with-past`, and without `--disable-stateful`"
@@ -79,13 +82,23 @@ class TextPorts:
         return [np.array(values[role], spec.dtype.numpy, order="C") for role, spec in self.inputs.items()]
 
 
-def has_recurrent_state(graph: Graph) -> bool:
-    """Tell whether any variable has a fixed size but for the batch, as a KV cache never has.
+def needs_whole_prompt(graph: Graph) -> bool:
+    """Tell whether a prompt in chunks would get another answer than it gets whole.
 
-    Exports of such models may take any call with several tokens for the start of the text.
+    A model with a variable of fixed size, as a KV cache never is, may take any call with several tokens for the start
+    of the text. One that takes the largest of a call's positions chooses its rotary scaling by that.
     """
-    shapes = (node.op.variable_shape for node in graph.nodes if isinstance(node.op, ReadValue))
-    return any(shape and sum(isinstance(size, Extent) for size in shape) < 2 for shape in shapes)
+    positions = {port.value.node for port in graph.inputs if "position_ids" in (port.name, *port.aliases)}
+    for node in graph.nodes if graph.sinks else ():
+        shape = node.op.variable_shape if isinstance(node.op, ReadValue) else None
+        if shape and sum(isinstance(size, Extent) for size in shape) < 2:
+            return True
+        if Trait.READS_SHAPE not in node.op.traits and any(value.node in positions for value in node.inputs):
+            if isinstance(node.op, ReduceMax | ReduceMin):
+                return True
+            if not node.dtypes[0].is_float or isinstance(node.op, Convert):
+                positions.add(node)
+    return False
 
 
 def _match_inputs(signature: Signature) -> dict[str, TensorSpec]:

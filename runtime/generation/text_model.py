@@ -32,7 +32,7 @@ _CHARACTERS_PER_TOKEN = 100
 class TextModel:
     """Any thread may use it. It holds neither the graph nor a device."""
 
-    def __init__(self, folder: Path, signature: Signature, has_recurrent_state: bool = False) -> None:
+    def __init__(self, folder: Path, signature: Signature, needs_whole_prompt: bool = False) -> None:
         """Read the files beside a model. Raise a ModelError that says why, if the model cannot take text."""
         self._folder = folder
         self.ports = TextPorts.of(signature)
@@ -46,7 +46,7 @@ class TextModel:
         self._defaults = files.read_document(folder, files.GENERATION_CONFIG, files.GenerationConfig)
         self.warnings = self._defaults.list_warnings()
         self.context = self._find_context(config.context or (config.text_config and config.text_config.context) or 0)
-        self.decoding = DecoderSettings(self.ports, self.context, has_recurrent_state)
+        self.decoding = DecoderSettings(self.ports, self.context, needs_whole_prompt)
         self._vocabulary_size = self.ports.vocabulary_size or self.tokenizer.size
         end = self._find_special("eos_token")
         self._end_tokens = frozenset(

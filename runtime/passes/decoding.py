@@ -19,7 +19,6 @@ from twinfer.runtime.ops.elementwise.base import Elementwise
 from twinfer.runtime.ops.elementwise.conversion import Convert
 from twinfer.runtime.ops.linalg.matmul import MatMul
 from twinfer.runtime.ops.movement.gathering import Gather
-from twinfer.runtime.ops.reduction.reduce import ReduceMax, ReduceMin
 from twinfer.runtime.passes.paging import keep_on_device
 from twinfer.runtime.traits import Trait
 
@@ -34,10 +33,8 @@ class DecodingGraphs(NamedTuple):
     """It takes the paged graph's inputs, changes no page, and gives each distinct mask."""
 
 
-def split_for_decoding(
-    graph: Graph, logits: Value, tokens: Value, mask: Value | None, positions: Value | None
-) -> DecodingGraphs:
-    """The values after `logits` are the graph's inputs. Raise an UnsupportedError that says why it cannot be done."""
+def split_for_decoding(graph: Graph, logits: Value, tokens: Value, mask: Value | None) -> DecodingGraphs:
+    """`tokens` and `mask` are the graph's inputs. Raise an UnsupportedError that says why it cannot be done."""
     if graph.sinks:
         raise UnsupportedError("it has variables that are no KV cache")
     layers = [node for node in graph.nodes if isinstance(node.op, PagedAttention)]
@@ -72,15 +69,6 @@ def split_for_decoding(
         raise UnsupportedError("its logits do not need all of its caches")
     if {value.node for value in (mask, layers[0].inputs[_LENGTH]) if value} & set(needed):
         raise UnsupportedError("more than its masks depends on the length of the past")
-    for node in needed:
-        is_reduction = Trait.SUMS in node.op.traits or isinstance(node.op, ReduceMax | ReduceMin)
-        if (
-            positions
-            and is_reduction
-            and not node.inputs[0].dtype.is_float
-            and positions.node in _find_data_sources([node])
-        ):
-            raise UnsupportedError("its positions depend on those of the other rows")
     step = Graph((*graph.inputs, Port(given.node.name, given)), (Port("logits", result),))
     ports = tuple(Port(f"mask{n}", value) for n, value in enumerate(masks))
     return DecodingGraphs(step, replace(graph, outputs=ports).rewritten(keep_shapes))

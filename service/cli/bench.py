@@ -105,11 +105,11 @@ class _Subject(NamedTuple):
         return facts, times, [self.worker.profile(*call) for _ in range(self.profiles)]
 
     def time_decoding(self, length: int, requests: int) -> _Measured:
-        from twinfer.runtime.generation.ports import TextTask, has_recurrent_state
+        from twinfer.runtime.generation.ports import TextTask, needs_whole_prompt
         from twinfer.runtime.generation.text_model import TextModel
         from twinfer.runtime.workers import Request
 
-        text = TextModel(self.model.path.parent, self.model.signature, has_recurrent_state(self.model.graph))
+        text = TextModel(self.model.path.parent, self.model.signature, needs_whole_prompt(self.model.graph))
         text.require(TextTask.GENERATION)
         arguments = text.decoding, length, requests, _DECODING_STEPS, self.profiles
         with progress_bar("compiling") as progress:

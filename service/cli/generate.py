@@ -39,7 +39,7 @@ def generate(
     from twinfer.runtime.analysis.signature import Signature
     from twinfer.runtime.devices.catalog import DeviceId
     from twinfer.runtime.errors import TwinferError
-    from twinfer.runtime.generation.ports import TextTask, has_recurrent_state
+    from twinfer.runtime.generation.ports import TextTask, needs_whole_prompt
     from twinfer.runtime.generation.text_model import TextModel
     from twinfer.runtime.workers import Call, ModelFiles, Request, Worker
     from twinfer.service.models.folders import VersionFiles
@@ -49,7 +49,7 @@ def generate(
     xml, weights, _ = VersionFiles.at(folder).pair
     files = ModelFiles(xml, weights)
     graph = files.read()
-    model = TextModel(xml.parent, Signature.of(graph), has_recurrent_state(graph))
+    model = TextModel(xml.parent, Signature.of(graph), needs_whole_prompt(graph))
     model.require(TextTask.GENERATION)
     for warning in (*graph.warnings, *model.warnings):
         complain("warning", warning)

@@ -86,7 +86,7 @@ class TextPlane:
         with self._reading:
             if model not in self._read or self._read[model][0] != stamp:
                 try:
-                    self._read[model] = stamp, TextModel(folder, model.signature, model.has_recurrent_state)
+                    self._read[model] = stamp, TextModel(folder, model.signature, model.needs_whole_prompt)
                 except ModelError as error:
                     raise ParameterError(f"model {model.name!r} cannot take text: {error}", "model") from None
             return self._read[model][1]

@@ -1,6 +1,8 @@
 """Settles which node's device a call goes to, and then queues it as on one machine."""
 
+import contextlib
 from collections import Counter
+from collections.abc import Iterator
 
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.errors import NodeLostError
@@ -41,14 +43,21 @@ class SpreadingScheduler(Scheduler):
                 lost.add(device.site)
         raise NodeLostError(f"every node with a device {target.name} was lost, or its worker killed")
 
+    async def poll(self, model: Model, target: DeviceId, call: QueuedCall) -> Run:
+        with self._count(target):
+            return await super().poll(model, target, call)
+
     async def _run_on(self, model: Model, device: DeviceId, call: QueuedCall) -> Run:
+        with self._count(device):
+            return await super().run(model, device, call)
+
+    @contextlib.contextmanager
+    def _count(self, device: DeviceId) -> Iterator[None]:
         self._load[device.name] += 1
         try:
-            return await super().run(model, device, call)
+            yield
         finally:
-            self._load[device.name] -= 1
-            if not self._load[device.name]:
-                del self._load[device.name]
+            self._load -= Counter([device.name])
 
     def _choose(self, devices: list[DeviceId]) -> DeviceId:
         return least_loaded(devices, lambda device: self._load[device.name])

@@ -10,7 +10,7 @@ from typing import Any
 from twinfer.runtime.adaptation.source import ServedFiles
 from twinfer.runtime.analysis.signature import Signature, shape_text
 from twinfer.runtime.errors import ModelError
-from twinfer.runtime.generation.ports import has_recurrent_state
+from twinfer.runtime.generation.ports import needs_whole_prompt
 from twinfer.runtime.graph import Graph
 from twinfer.service.models import side_files
 from twinfer.service.models.folders import CONFIG, LABELS, MAPPING, ORIGINAL, VersionFiles, is_file
@@ -36,7 +36,7 @@ class Model:
     rt_info: Mapping[str, Any]
     labels: list[str]
     warnings: list[str]
-    has_recurrent_state: bool = False
+    needs_whole_prompt: bool = False
     is_converted: bool = False
     statistics: Statistics = field(default_factory=Statistics)
     retired: bool = False
@@ -62,7 +62,7 @@ class Model:
         warnings += graph.warnings
         signature = _check_shapes(graph, options)
         ops = dict(sorted(Counter(node.op.type_name for node in graph.nodes).items()))
-        facts = signature, ops, graph.metadata, labels, warnings, has_recurrent_state(graph), is_file(place / ORIGINAL)
+        facts = signature, ops, graph.metadata, labels, warnings, needs_whole_prompt(graph), is_file(place / ORIGINAL)
         return Model(name, version, place, files.stamp, source, options, *facts)
 
     @property

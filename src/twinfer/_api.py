@@ -21,7 +21,7 @@ from twinfer.runtime.errors import ModelError
 from twinfer.runtime.generation.answers import Generation
 from twinfer.runtime.generation.engine import Engine
 from twinfer.runtime.generation.messages import NewTokens, Poll
-from twinfer.runtime.generation.ports import TextTask, has_recurrent_state
+from twinfer.runtime.generation.ports import TextTask, needs_whole_prompt
 from twinfer.runtime.graph import Graph
 from twinfer.runtime.pytorch.sources import require_torch
 from twinfer.runtime.workers import LocalTransport, ModelFiles, list_devices
@@ -44,7 +44,7 @@ class Model:
         self._engine = Engine(partial(_use_context, self._contexts, self._streams))
         self.inputs, self.outputs = self._signature.inputs, self._signature.outputs
         self._folder: Path | None = None
-        self._has_recurrent_state = has_recurrent_state(graph)
+        self._needs_whole_prompt = needs_whole_prompt(graph)
         self.fallback_layers = 0
         """In the last call, the reference computed this many layers in the device's place."""
 
@@ -96,7 +96,7 @@ class Model:
 
         if self._folder is None:
             raise ModelError("the model was not loaded from a file, so it has no tokenizer")
-        text = TextModel(self._folder, self._signature, self._has_recurrent_state)
+        text = TextModel(self._folder, self._signature, self._needs_whole_prompt)
         for warning in text.warnings:
             warnings.warn(warning, stacklevel=4)
         return text

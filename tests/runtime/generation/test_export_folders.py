@@ -3,15 +3,19 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from building import layer
 from text_models import ANY, TABLE, TEMPLATE, decoder, encoder, export, greedy, reciter, special
+from transformer import transformer
 
 import twinfer
 from twinfer.runtime.generation.decoding import PlainDecoder
-from twinfer.runtime.generation.ports import has_recurrent_state
+from twinfer.runtime.generation.ports import needs_whole_prompt
 from twinfer.runtime.generation.tokenizer import Detokenizer, Tokenizer
+from twinfer.runtime.graph import Port
 
 HELLO = [{"role": "user", "content": "hi"}]
 
@@ -128,9 +132,16 @@ def test_logits_that_are_not_numbers_give_no_token(tmp_path):
 
 
 def test_a_state_of_fixed_size_gets_its_prompt_whole(tmp_path):
-    assert not has_recurrent_state(decoder())
+    assert not needs_whole_prompt(decoder())
     model = twinfer.load(export(tmp_path, decoder(state_shape=(1, ANY))) / "openvino_model.xml", "REF")
     assert PlainDecoder(model._text.decoding, "").count_chunk_tokens(128) > 300
+
+
+def test_a_model_that_scales_by_its_largest_position_gets_its_prompt_whole():
+    graph = transformer()
+    assert not needs_whole_prompt(graph)
+    longest = layer("ReduceMax", layer("Add", graph.inputs[2].value, 1), [0, 1])
+    assert needs_whole_prompt(replace(graph, outputs=(*graph.outputs, Port("longest", longest))))
 
 
 def test_the_text_libraries_are_imported_only_for_text():
