@@ -32,6 +32,8 @@ _FEW_ROWS = 8
 _MOST_THREADS = 8
 _BLOCKS_PER_THREAD = 2
 _MOST_BLOCK_ROWS = 256
+_DEEPEST = 12
+"""Each reader computes a deferred weight's layers again, so no more than this many are deferred."""
 
 
 class DeferredWeight(Operand):
@@ -39,8 +41,10 @@ class DeferredWeight(Operand):
 
     shape: tuple[int, ...]
 
-    def __init__(self, shape: Sequence[int], dtype: DType, read_rows: Callable[[slice], np.ndarray]) -> None:
-        self.shape, self.dtype, self.read_rows = tuple(shape), dtype, read_rows
+    def __init__(
+        self, shape: Sequence[int], dtype: DType, read_rows: Callable[[slice], np.ndarray], depth: int = 0
+    ) -> None:
+        self.shape, self.dtype, self.read_rows, self.depth = tuple(shape), dtype, read_rows, depth
 
     def split(self, fewest_rows: int = 0) -> list[slice]:
         count = self.shape[0]
@@ -70,10 +74,12 @@ def apply_by_rows(op: Op, inputs: Sequence[Held]) -> Held | None:
         return None
     if isinstance(op, Gather) and not op.batch_dims:
         return _gather(op, first, *inputs[1:])
+    if first.depth == _DEEPEST:
+        return None
     if isinstance(op, Reshape):
         return _defer_reshape(op, first, inputs[1])
     if isinstance(op, Convert | Elementwise) and getattr(op, "auto_broadcast", "numpy") == "numpy":
-        return _defer_elementwise(op, inputs)
+        return _defer_elementwise(op, first, inputs[1:])
     return None
 
 
@@ -100,9 +106,10 @@ def _defer_constant(op: Constant) -> DeferredWeight | None:
     return None if spare_bits else _Stored(op.shape, op.element_type, read_rows)
 
 
-def _defer_elementwise(op: Op, inputs: Sequence[Held]) -> DeferredWeight | None:
-    shape = inputs[0].shape
-    if tuple(op.shapes(*inputs)) != shape:
+def _defer_elementwise(op: Op, weight: DeferredWeight, others: Sequence[Held]) -> DeferredWeight | None:
+    """Defer a layer that converts, shifts or scales a weight. An operand that is as large may be an activation."""
+    shape = weight.shape
+    if any(math.prod(held.shape) >= math.prod(shape) for held in others) or tuple(op.shapes(weight, *others)) != shape:
         return None
 
     def has_rows(held: Held) -> bool:
@@ -113,16 +120,20 @@ def _defer_elementwise(op: Op, inputs: Sequence[Held]) -> DeferredWeight | None:
             return held
         return HostTensor(held.read_rows(rows) if isinstance(held, DeferredWeight) else held.array()[rows], held.dtype)
 
-    inputs = [held if has_rows(held) else read_whole(held) for held in inputs]
+    inputs = [held if has_rows(held) else read_whole(held) for held in (weight, *others)]
     (dtype,) = op.checked_dtypes([held.dtype for held in inputs])
-    return DeferredWeight(shape, dtype, lambda rows: run_reference(op, [take(x, rows) for x in inputs])[0].array())
+    return DeferredWeight(
+        shape, dtype, lambda rows: run_reference(op, [take(x, rows) for x in inputs])[0].array(), weight.depth + 1
+    )
 
 
 def _defer_reshape(op: Reshape, weight: DeferredWeight, target: Held) -> DeferredWeight | None:
     shape = tuple(map(int, op.shapes(weight, HostTensor(target.array(), target.dtype))))
     if shape[0] != weight.shape[0]:
         return None
-    return DeferredWeight(shape, weight.dtype, lambda rows: weight.read_rows(rows).reshape(-1, *shape[1:]))
+    return DeferredWeight(
+        shape, weight.dtype, lambda rows: weight.read_rows(rows).reshape(-1, *shape[1:]), weight.depth + 1
+    )
 
 
 def _gather(op: Gather, table: DeferredWeight, indices: Held, axis: Held) -> Held | None:

@@ -65,6 +65,15 @@ def test_a_weight_read_by_rows_gives_what_the_whole_one_does(monkeypatch, make, 
         np.testing.assert_allclose(actual, expected, rtol=2e-7, strict=True)
 
 
+@pytest.mark.parametrize("op", ["Maximum", "Abs"])
+def test_a_long_chain_of_layers_on_a_weight_is_computed_once(monkeypatch, op):
+    monkeypatch.setattr(deferred_weights, "LARGE", 50)
+    y = constant("weight", np.ones((8, 8)), DType.f32)
+    for _ in range(600):
+        y = layer(op, y, y) if op == "Maximum" else layer(op, y)
+    assert (ReferenceDevice().compile(model([], y)).run([]).outputs[0] == 1).all()
+
+
 def test_a_product_with_a_deferred_weight_names_the_layer_that_refuses(monkeypatch):
     monkeypatch.setattr(deferred_weights, "LARGE", 50)
     x = parameter("x", DType.f32, (1, ANY))
