@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
@@ -23,6 +24,7 @@ from twinfer.runtime.diff.simulation import Rounding
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError, LimitError, TwinferError
 from twinfer.runtime.graph import Graph
+from twinfer.runtime.machine import State
 from twinfer.runtime.workers import ModelSource
 
 WRONG = "wrong"
@@ -51,6 +53,8 @@ class ConversionFailure:
     actual: Arrays = field(default_factory=list)
     mismatches: dict[int, tuple[Comparison, Bound]] = field(default_factory=dict)
     """These go by the output's position."""
+    calls: int = 1
+    """The outputs are those of the last of so many calls."""
 
     def is_mended_in(self, outputs: Sequence[np.ndarray]) -> bool:
         """Tell whether other outputs agree with the framework's wherever the reference's do not."""
@@ -90,15 +94,20 @@ def check_conversion(
     tolerance: Tolerance | None = None,
     deadline: float | None = None,
     outputs: Sequence[str] = (),
+    calls: int = 1,
 ) -> ConversionFailure | None:
-    """Return how the conversion fails at these outputs, or at any. The framework's own errors are raised."""
-    expected = source.worker.call(tasks.run_source, source.path, inputs)
+    """Return how the conversion fails at these outputs, or at any. The framework's own errors are raised.
+
+    If there are several calls, they share their inputs and one state, and the last is compared.
+    """
+    run_source = partial(source.worker.call, tasks.run_source, source.path, inputs, calls)
+    expected = run_source()
     converted = source.convert(converter)
     if isinstance(converted, TwinferError):
         return ConversionFailure(source, inputs, expected, status_of(converted), converted)
     graph = converted.read()
     try:
-        actual = _run_reference(graph, inputs, deadline)
+        actual = _run_reference(graph, inputs, calls, deadline)
     except LimitError:
         raise
     except InputError as error:
@@ -111,21 +120,22 @@ def check_conversion(
         )
 
     def simulate(rounding: Rounding | None) -> DeviceResult:
-        return name_outputs(_run_reference(rounding.apply(graph), inputs, deadline) if rounding else actual)
+        return name_outputs(_run_reference(rounding.apply(graph), inputs, calls, deadline) if rounding else actual)
 
     judged = Judge(graph, inputs, tolerance, simulate).judge(name_outputs(actual), name_outputs(expected, outputs))
     mismatches = {names.index(c.output): (c, judged.bounds[c.output]) for c in judged.comparisons if not c.match}
     if not mismatches:
         return None
-    failure = ConversionFailure(source, inputs, expected, WRONG, None, converted, actual, mismatches)
+    failure = ConversionFailure(source, inputs, expected, WRONG, None, converted, actual, mismatches, calls)
     reruns = 1 if min(expected[n].size for n in mismatches) > _FEW_VALUES else _RERUNS_OF_FEW
-    if not all(failure.is_mended_in(source.worker.call(tasks.run_source, source.path, inputs)) for _ in range(reruns)):
+    if not all(failure.is_mended_in(run_source()) for _ in range(reruns)):
         raise RandomModelError(f"{source.framework.name} gives other outputs on each run, as random operators do")
     return failure
 
 
-def _run_reference(graph: Graph, inputs: Arrays, deadline: float | None) -> Arrays:
-    return ReferenceDevice().compile(graph).run(inputs, None, deadline).outputs
+def _run_reference(graph: Graph, inputs: Arrays, calls: int, deadline: float | None) -> Arrays:
+    reference, state = ReferenceDevice().compile(graph), State()
+    return [reference.run(inputs, state, deadline).outputs for _ in range(calls)][-1]
 
 
 def _measure_damage(got: np.ndarray, want: np.ndarray) -> float:

@@ -15,6 +15,7 @@ from twinfer.runtime.dtypes import DType
 from twinfer.runtime.frameworks import open_source
 from twinfer.runtime.frameworks.base import Outline, Recording
 from twinfer.runtime.ir.reader import read_model
+from twinfer.runtime.machine import State
 from twinfer.runtime.triage.anonymise import draw_like
 
 Arrays = list[np.ndarray]
@@ -67,8 +68,10 @@ def write_cut(
     return _record(source, inputs).write_cut(operators, cut, is_dynamic, disguise)
 
 
-def run_source(source: Path, inputs: Arrays) -> Arrays:
-    return _open(source).run(inputs)
+def run_source(source: Path, inputs: Arrays, calls: int = 1) -> Arrays:
+    """Return the outputs of the last of so many calls, which share one state."""
+    state: State = {}
+    return [_open(source).run(inputs, state) for _ in range(calls)][-1]
 
 
 def run_nudged(source: Path, inputs: Arrays, seed: int) -> Arrays:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,10 +19,11 @@ from twinfer.runtime.conversion.faults import Testimony, describe_fault
 from twinfer.runtime.conversion.origins import describe_operator, trace_origins
 from twinfer.runtime.conversion.search import Culprits, CutSearch
 from twinfer.runtime.conversion.source_file import SourceFile
+from twinfer.runtime.diff.compare import agree
 from twinfer.runtime.diff.request import REFERENCE, DiffRequest
 from twinfer.runtime.diff.sweep import plan_sweep
 from twinfer.runtime.errors import DeadlineError, InputError, TwinferError, UnsupportedError
-from twinfer.runtime.frameworks import FRAMEWORKS
+from twinfer.runtime.frameworks import FRAMEWORKS, TORCH
 from twinfer.runtime.graph import Graph
 from twinfer.runtime.triage import DEFAULT_BUDGET, Control, Fault, TriageResult, triage
 from twinfer.runtime.triage.run import device_of
@@ -123,6 +125,12 @@ class _ConverterStage:
         if not whole:
             result.explanation = f"The IR that {self._name} makes agrees with {framework.name}."
             return
+        if whole.calls > 1:
+            result.faults.append(replace(describe_fault(Culprits([], whole), self._name), needs=["earlier steps"]))
+            result.first_mismatch_step = 1
+            result.notes.append("The program changes its buffers. The IR is right on one call, and wrong on a second.")
+            self._conclude(whole, saw_rounding=False)
+            return
         search = CutSearch(whole, self._converter, self._control, self._deadline, self.request.tolerance)
         try:
             for culprits in search.find():
@@ -149,15 +157,21 @@ class _ConverterStage:
         for plan in plan_sweep(self.graph, source.signature, request, run_source):
             if not request.sweep and request.steps is None and not self.graph.sinks:
                 self._fix_inputs(plan.name_inputs(0))
+            inputs = plan.calls[0]
+            check = partial(
+                check_conversion, source, self._converter, inputs, request.tolerance, self._deadline, outputs
+            )
             try:
-                failure = check_conversion(
-                    source, self._converter, plan.calls[0], request.tolerance, self._deadline, outputs
-                )
+                if failure := check() or (check(2) if self._has_state(inputs) else None):
+                    return failure
             except DeadlineError:
                 raise DeadlineError("the time was spent before the converted model had been run once") from None
-            if failure:
-                return failure
         return None
+
+    def _has_state(self, inputs: tasks.Arrays) -> bool:
+        """Tell whether a second call gives other outputs, as it may if a program changes its buffers."""
+        run = partial(self._source.worker.call, tasks.run_source, self._source.path, inputs)
+        return self._source.framework is TORCH and not all(map(agree, run(1), run(2)))
 
     def _fix_inputs(self, inputs: dict[str, np.ndarray]) -> None:
         """Have the device run the IR just as it was converted, on the inputs that the conversion was checked on."""

@@ -70,11 +70,11 @@ def _print(result: TriageResult, folder: Path) -> None:
     for fault in result.faults:
         layers = ", ".join(f"{name} ({op})" for name, op in zip(fault.layers, fault.ops, strict=True))
         bodies = "".join(f", in the body of {name}" for name in reversed(fault.inside))
-        say(f"{fault.finding}: {layers}{bodies}", "bold red")
+        say(f"{fault.finding}: {layers or 'the whole model'}{bodies}", "bold red")
         say(f"  {fault.explanation}")
         if fault.converter:
             say(f"  The converter is that of {fault.converter}.")
-        for source in dict.fromkeys(filter(None, fault.sources)):
+        for source in dict.fromkeys(source for source in fault.sources if source and source not in layers):
             say(f"  Source: {source}")
         if fault.baseline:
             say(f"  {fault.baseline.sentence}")

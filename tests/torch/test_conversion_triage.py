@@ -61,15 +61,22 @@ def test_a_failed_conversion_is_that_device_s_result():
     assert report.verdict == "error" and "aten.diagonal" in report.results[0].error
 
 
+class Total(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(3, 4))
+
+    def forward(self, x):
+        return self.total.add_(x) * 1
+
+
+def test_state_that_the_converter_drops_shows_on_a_second_call(triage):
+    result = triage(Total(), (X,))
+    assert (result.finding, result.first_mismatch_step) == ("conversion", 1)
+    assert triage(Total(), (X,), device="REF").finding == "none"
+
+
 def test_a_program_s_buffers_carry_on_from_step_to_step():
-    class Total(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("total", torch.zeros(3, 4))
-
-        def forward(self, x):
-            return self.total.add_(x) * 1
-
     report = twinfer.diff(Total(), (X,), devices=["REF"], steps=3)
     assert report.verdict == "match"
     np.testing.assert_allclose(report.results[-1].outputs["output"], 3 * X.numpy(), 1e-6)
