@@ -4,7 +4,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ENV := .venv/.installed
 
-.PHONY: docs proto serve env test test-all test-browser fuzz-ir fuzz-tensors test-clients test-fleet test-torch test-torch-sample test-intel bench bench-text bench-gpu bench-fleet bench-serve bench-streams bench-torch bench-triage soak record-release lint format constraints constraints-ray clean
+.PHONY: docs proto serve env test test-all test-browser fuzz-ir fuzz-tensors test-clients test-fleet test-torch test-torch-sample test-intel bench bench-breadth bench-text bench-gpu bench-fleet bench-serve bench-streams bench-torch bench-triage soak record-release lint format constraints constraints-ray clean
 
 serve: $(ENV)
 	$(BIN)/twinfer serve --examples $(ARGS)
@@ -63,6 +63,11 @@ test-clients: $(ENV) .venv-clients/.installed
 
 bench: .venv-bench/.installed
 	.venv-bench/bin/python bench/cpu.py $(ARGS)
+	$(if $(ARGS),,$(MAKE) bench-breadth)
+
+bench-breadth: .venv-bench/.installed
+	.venv-bench/bin/python bench/breadth.py $(ARGS)
+	$(if $(ARGS),,.venv-bench/bin/python bench/selection_ops.py)
 
 # The exporter's torchvision does not import beside a CPU build of PyTorch, and nothing here needs it or telemetry.
 .venv-text/.installed: bench/text_requirements.txt

@@ -100,7 +100,7 @@ def main() -> None:
     quantised = {name for name in options.names if "FakeQuantize" in (options.folder / name / "model.xml").read_text()}
     for title in options.table or TABLES:
         names = [name for name in options.names if (name in quantised) == (title == "int8")]
-        peer = f"{PEER} ({TABLES[title].peer_precision})"
+        peer = f"{PEER} at {TABLES[title].peer_precision}" if title == "bf16" else PEER
         rows = measure_rows(title, names if options.names else TABLES[title].models, options)
         header = ["model", "outputs", OURS, peer, "ratio", "target"]
         print_table(f"{title} on {options.threads} threads: median ms", header, rows)

@@ -115,14 +115,10 @@ def write_direct(module: Module, found: DirectConvolution) -> StageLoops:
     *place, tile_block, panel_block = indices.unflatten(unit, counts)
     some_panels = panel_block * across, fn.minimum((panel_block + 1) * across, panels.number.extent)
 
-    code = module.code
-    with code.loop(module.begin, module.end) as loop:
+    with module.code.loop(module.begin, module.end) as loop:
         # A depthwise convolution lies between two products. Going backwards, it starts on what the first has left in
         # the cache, and ends on what the second will read first.
-        last = code.binary("sub", code.add(module.begin, module.end), code.index(1))
-        row = Emitter(module).bind(
-            {unit: code.binary("sub", last, loop.counter) if found.is_depthwise else loop.counter}
-        )
+        row = Emitter(module).bind({unit: module.mirror(loop.counter) if found.is_depthwise else loop.counter})
         row = row.bind(dict(zip(outer, place, strict=True)))
         with row.loop(tile, tile_block * down, fn.minimum((tile_block + 1) * down, tile.extent)) as step:
             start = fn.maximum(fn.minimum(tile * whole.length, along.extent - whole.length), 0)

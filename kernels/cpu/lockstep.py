@@ -6,7 +6,8 @@
                 for k:  accumulators[dot][row] += broadcast(left[row, k]) * right[dot][k, columns]
                 apply the epilogue, which has every gate at hand, and store it
 
-A thread takes the same columns in every round, so its share of the weights stays in its own cache.
+A thread takes the same columns in every round, so its share of the weights stays in its own cache. Every other
+round takes them backwards, so that much of a share which is too large for that is still there.
 """
 
 from __future__ import annotations
@@ -20,13 +21,13 @@ from twinfer.kernels.cpu.emitter import Emitter
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.module import ROUND, Module, StageLoops
 from twinfer.kernels.cpu.nests import write_stores
-from twinfer.kernels.cpu.weights import WeightPacker, can_pack
+from twinfer.kernels.cpu.weights import WeightPacker, find_packable
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import DOT, ONE, fresh_carry, fresh_var
 from twinfer.kernels.ir.kernel import Kernel
 from twinfer.kernels.ir.opcodes import Opcode
-from twinfer.kernels.ir.rewrite import Rewriter, accesses, substituter, walk
+from twinfer.kernels.ir.rewrite import Rewriter, substituter, walk
 
 _CHAINS = 4
 """A row has about this many accumulators, so that no multiply-add waits for the one before."""
@@ -47,7 +48,7 @@ def write_lockstep(module: Module, kernel: Kernel) -> StageLoops:
     columns, lanes = column.extent.value, module.target.lanes
     width = min(lanes * max(1, _CHAINS // max(1, len(dots))), 1 << (columns - 1).bit_length())
     packer = WeightPacker(kernel)
-    weights = [e for e in accesses(*(right for _, right in pairs)) if column in e.free and can_pack(e)]
+    weights = [e for _, right in pairs for e in find_packable(right) if column in e.free]
     packed = Rewriter({e: packer.pack(e, column, [depth], width) for e in weights})
     pairs = [[left, packed(right)] for left, right in pairs]
     sums = [fresh_carry(f"sum{n}", dot.type) for n, dot in enumerate(dots)]
@@ -77,7 +78,9 @@ def write_lockstep(module: Module, kernel: Kernel) -> StageLoops:
 
     rounds = [counter.extent for counter in kernel.serial]
     with module.code.loop(module.begin, module.end) as loop:
-        frame = Emitter(module).bind({unit: loop.counter})
+        frame = Emitter(module)
+        is_odd = frame.value((ROUND % 2).eq(1))
+        frame = frame.bind({unit: module.code.select(is_odd, module.mirror(loop.counter), loop.counter)})
         frame = frame.bind(
             dict(zip((*outer, *kernel.serial), (*place, *indices.unflatten(ROUND, rounds)), strict=True))
         )

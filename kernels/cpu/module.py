@@ -78,6 +78,10 @@ class Module:
             return self._entry("%scratch", self.code.index(SIZE), "i64")
         return self._table_entry(buffer, 1, "i64")
 
+    def mirror(self, unit: LlvmValue) -> LlvmValue:
+        """Return the unit that is as far from the last of the call's as this one is from the first."""
+        return self.code.binary("sub", self.code.add(self.begin, self.end), self.code.add(unit, self.code.index(1)))
+
     def fault_flag(self) -> LlvmValue:
         return self.code.advanced(self.code.given("%table", "ptr"), "i64", self.code.index(-TABLE_HEADER))
 

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from twinfer.kernels.backend import Relayout
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import SYMBOL, TRUE, Expr
+from twinfer.kernels.ir.expr import INDEX, MEMORY, SYMBOL, TRUE, Expr
 from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, canonicalise
-from twinfer.kernels.ir.rewrite import accesses, load
+from twinfer.kernels.ir.rewrite import accesses, load, walk
 
 
 class WeightPacker:
@@ -44,3 +44,18 @@ def can_pack(weight: Expr) -> bool:
     if len(loads) != 1 or not loads[0].value.constant or loads[0].args[1] is not TRUE or weight.holds & SYMBOL:
         return False
     return all(counter.args and counter.extent.value > 0 for counter in weight.free)
+
+
+def find_packable(weight: Expr) -> list[Expr]:
+    """Return the largest parts of an expression that can be packed with no more bits than they are stored in."""
+    found = []
+
+    def enter(e: Expr) -> bool:
+        if e.type.bits >= 8 and e.type is not INDEX and can_pack(e) and e.type.bits <= accesses(e)[0].type.bits:
+            found.append(e)
+            return False
+        return bool(e.holds & MEMORY)
+
+    for _ in walk([weight], enter):
+        pass
+    return list(dict.fromkeys(found))
