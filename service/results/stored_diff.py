@@ -132,7 +132,7 @@ class StoredDiff:
         expected = sides[own].expected
         if pairs and not is_pairable(self.summary["outputs"][n]):
             raise InputError(f"output {output!r} is not complex: it must be floats with a last dimension of 2")
-        wrong = sides[own].wrong.any(-1) if pairs else sides[own].wrong
+        wrong = np.asarray(sides[own].wrong.any(-1) if pairs else sides[own].wrong)
         window = () if slice is None else parse_slice(slice, expected.shape)[0][: wrong.ndim]
         corner = [part.start for part in window] or [0] * wrong.ndim
         inside = np.asarray(wrong[window])
@@ -145,7 +145,7 @@ class StoredDiff:
             where = [int(n + first) for n, first in zip(np.unravel_index(place, chosen.shape), corner, strict=True)]
 
             def at(array: np.ndarray) -> np.ndarray:
-                return array[(*where, ...)].reshape(-1)
+                return np.asarray(array[tuple(where)]).reshape(-1)
 
             return ValueRow(
                 index=where,

@@ -123,6 +123,11 @@ def test_an_answer_is_streamed_as_text(page, server):
     expect(page.get_by_text(f"{len(MARKUP) + 1} tokens on REF. The model ended its answer.")).to_be_visible()
     expect(page.get_by_label("Answer")).to_have_text(MARKUP)
     assert_no_markup(page)
+    page.route("**/chat/completions", lambda route: None, times=1)  # it is never answered
+    press(page, "Generate")
+    press(page, "Stop")
+    expect(page.get_by_text("Stopped.")).to_be_visible()
+    page.unroute_all(behavior="ignoreErrors")
 
     (export(server.models / "plain/1", reciter("0123456789")) / "chat_template.jinja").unlink()
     page.goto("/#/models/plain")
@@ -137,6 +142,14 @@ def test_an_answer_is_streamed_as_text(page, server):
     expect(page.get_by_text("cut off at the limit")).to_be_visible()
     expect(page.get_by_label("Answer")).to_have_text("234")
     forgive(page, 400)
+
+
+def add_a_near_tie(route):
+    diff = route.fetch().json()
+    answer = diff["results"][0]["answer"]
+    answer["tokens"][1] |= {"outcome": "near_tie", "actual": "?"}
+    answer["pieces"][1] = "?"
+    route.fulfill(json=diff)
 
 
 def test_a_prompt_leads_to_the_first_wrong_token_and_its_layer(page, server, quirk, tmp_path):
@@ -157,6 +170,13 @@ def test_a_prompt_leads_to_the_first_wrong_token_and_its_layer(page, server, qui
     expect(page.get_by_label("Sweep odd shapes")).to_be_hidden()
     press(page, "Run diff")
     assert_marks_the_token()
+
+    page.route("**/diff[?]", add_a_near_tie, times=1)
+    page.reload()
+    texts = page.get_by_role("group", name="Answer of FICKLE").locator(".text")
+    expect(texts.first.get_by_title("a near tie")).to_have_text("?")
+    assert texts.last.locator("mark.bad").evaluate("mark => mark.previousSibling.textContent") == MARKUP[:3]
+
     press(page, "Triage FICKLE")
     expect(page.locator(".verdict")).to_contain_text("At token 3 it chooses")
     expect(page.locator(".verdict h2")).to_contain_text("logits")

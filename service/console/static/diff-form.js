@@ -37,11 +37,11 @@ export async function diffFormView(name, version, job = null) {
       return card(null, empty("There is no model to diff", h("a", { href: link("models") }, "Upload one")));
     const known = models.find((model) => model.name === name);
     const model = await readModel((known ?? models[0]).name, known?.versions.includes(version) ? version : null);
-    const isOther = name && (!known || (version && version !== model.version) || job?.model_is_current === false);
+    const isOther = name && (!known || (version && version !== model.version) || (job && !job.model_is_current));
     const doubts = [
       lost,
       isOther &&
-        `${version ? `Version ${version} of ` : ""}${name} is no longer served as it was. Check the model below.`,
+        `${version ? `Version ${version} of ` : ""}${name} may no longer be served as it was. Check the model below.`,
     ];
     return [notices(doubts.filter(Boolean)), diffForm(models, model, devices, asked, kept)];
   }
