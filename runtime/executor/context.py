@@ -76,7 +76,7 @@ class ExecutionContext:
         cache = self.model.cache
         if cache and (past := cache.find_past(inputs, state or {})):
             rows, tokens = past
-            trial = dict(state or {})
+            trial = cache.omit_from(state or {})
             # The graph as it was written decides whether these shapes are wrong, or only unlike a usual cache's.
             with contextlib.suppress(InputError), cache.pool.extend(rows, tokens, self.stream) as longer:
                 outcome = self.run_graph(cache.graph, [*inputs, *cache.list_inputs(longer, tokens)], trial, times)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,6 @@ from twinfer.runtime.executor.pages import PageList, PagePool
 from twinfer.runtime.graph import Graph
 from twinfer.runtime.machine import State
 from twinfer.runtime.ops.attention.paged import PoolInput, TableInput
-from twinfer.runtime.ops.control.state import find_latest, wrap_value
 
 _TABLE_STEP = 16
 """A table's width is a multiple of this, so that most steps have the same shapes as the one before."""
@@ -28,11 +29,11 @@ class KvCache:
         (self._table,) = [op for op in inputs if isinstance(op, TableInput)]
         self.layers = [op for op in inputs if isinstance(op, PoolInput)]
         self.pool = PagePool(backend, self.layers)
-        self._variables = [
-            (variable_id, n, is_value)
+        self._places = {
+            variable_id: (n, is_value)
             for n, layer in enumerate(self.layers)
             for variable_id, is_value in ((layer.key_id, False), (layer.value_id, True))
-        ]
+        }
 
     def find_past(self, inputs: Sequence[np.ndarray], state: State) -> tuple[list[PageList], int] | None:
         """Return the past of each of the call's rows and its number of new tokens, or None if pages cannot serve it.
@@ -40,14 +41,13 @@ class KvCache:
         They cannot if the variables were set in some other way, if a beam index is out of range, or if nothing is new.
         """
         count, tokens = inputs[self._table.tokens_input].shape[:2]
-        held = [find_latest(state, variable_id) for variable_id, _, _ in self._variables]
-        first = held[0]
-        if all(value is None for value in held):
+        held = list(map(state.get, self._places))
+        if not any(held):
             rows = [PageList()] * count
-        elif isinstance(first, _PagedTensor) and first.cache is self:
+        elif isinstance(first := held[0], _PagedVariable) and first.cache is self:
             rows = first.rows
-            places = ((x.layer, x.is_value) if isinstance(x, _PagedTensor) and x.rows is rows else None for x in held)
-            if any(place != variable[1:] for place, variable in zip(places, self._variables, strict=True)):
+            places = [x.place if isinstance(x, _PagedVariable) and x.rows is rows else None for x in held]
+            if places != list(self._places.values()):
                 return None
         else:
             return None
@@ -60,17 +60,49 @@ class KvCache:
 
     def list_inputs(self, rows: Sequence[PageList], tokens: int) -> list[Any]:
         """Return the inputs that the pass added, for rows whose last tokens are new."""
-        table = np.zeros((len(rows), -(-max(len(row.numbers) for row in rows) // _TABLE_STEP) * _TABLE_STEP), np.int64)
-        for line, row in zip(table, rows, strict=True):
-            line[: len(row.numbers)] = row.numbers
+        table = np.zeros(
+            (len(rows), -(-max([len(row.numbers) for row in rows]) // _TABLE_STEP) * _TABLE_STEP), np.int64
+        )
+        for n, row in enumerate(rows):
+            table[n, : len(row.numbers)] = row.numbers
         lengths = np.array([row.length - tokens for row in rows], np.int64)
         pages, places = np.divmod(lengths[:, None] + np.arange(tokens), PAGE_TOKENS)
         slots = table[np.arange(len(rows))[:, None], pages] * PAGE_TOKENS + places
         return [table, slots, lengths, np.array(lengths[0]), *self.pool.tensors]
 
+    def omit_from(self, state: State) -> State:
+        """Return a copy of a state without the variables that pages hold."""
+        return {name: variable for name, variable in state.items() if name not in self._places}
+
     def store(self, rows: list[PageList], state: State) -> None:
-        for variable_id, layer, is_value in self._variables:
-            state[variable_id] = wrap_value(_PagedTensor(self, rows, layer, is_value))
+        state.update({name: _PagedVariable(self, rows, place) for name, place in self._places.items()})
+
+
+@dataclass(eq=False)
+class _PagedVariable:
+    """It stands in a state for what an Assign would have left there."""
+
+    cache: KvCache
+    rows: list[PageList]
+    place: tuple[int, bool]
+    """This is the layer, and whether the variable is its values."""
+
+    @cached_property
+    def latest(self) -> Resident:
+        return _PagedTensor(self.cache, self.rows, *self.place)
+
+    @property
+    def nbytes(self) -> int:
+        pool = self.cache.layers[self.place[0]]
+        width = pool.format.value_width if self.place[1] else pool.format.key_width
+        tokens = sum([len(row.pages) for row in self.rows]) * PAGE_TOKENS
+        return tokens * pool.format.heads * width * pool.element_type.numpy.itemsize
+
+    def assigner(self) -> None:
+        """Return no machine, as no call that is still running has assigned it."""
+
+    def __deepcopy__(self, memo: object) -> _PagedVariable:
+        return self
 
 
 class _PagedTensor(Resident):
@@ -82,9 +114,6 @@ class _PagedTensor(Resident):
         shape = len(rows), pool.format.heads, rows[0].length, width
         super().__init__(cache.backend, cache.backend.loading_stream, pool.variable_type, shape)
         self.cache, self.rows, self.layer, self.is_value = cache, rows, layer, is_value
-
-    def __deepcopy__(self, memo: object) -> _PagedTensor:
-        return self
 
     def array(self) -> np.ndarray:
         if self._values is None:

@@ -94,11 +94,8 @@ class PagePool:
         while not self._entrance.acquire(timeout=_POLL_SECONDS):
             poll_deadline()
         try:
-            # Of rows that end in one page, all but the first will copy it.
-            repeats = len(rows) - len({id(row.pages[-1]) if row.pages else n for n, row in enumerate(rows)})
-            missing = sum(row.count_new_pages(tokens) for row in rows) + repeats - len(self._free)
-            if missing > 0:
-                self._grow(self._capacity + missing, stream)
+            if len(self._free) < len(rows) * (count_pages(tokens) + 1):
+                self._make_room(rows, tokens, stream)
             copies: list[tuple[int, int]] = []
             longer = [self._append(row, tokens, copies) for row in rows]
             with self._idle:
@@ -136,17 +133,25 @@ class PagePool:
             self._entrance.release()
 
     def _append(self, row: PageList, tokens: int, copies: list[tuple[int, int]]) -> PageList:
-        length, kept = row.length + tokens, len(row.pages) - row.shares_last_page
-        if fresh := [Page(self._free) for _ in range(row.count_new_pages(tokens))]:
-            if kept < len(row.pages):
-                copies.append((fresh[0].number, row.pages[-1].number))
-            numbers = np.append(row.numbers[:kept], [page.number for page in fresh])
-            longer = PageList((*row.pages[:kept], *fresh), length, numbers)
-        else:
-            longer = row._replace(length=length)
+        length, used = row.length + tokens, row.length % PAGE_TOKENS
+        if 0 < used <= PAGE_TOKENS - tokens and row.pages[-1].filled == used:  # as in most decoding steps
+            row.pages[-1].filled += tokens
+            return PageList(row.pages, length, row.numbers)
+        kept = len(row.pages) - row.shares_last_page
+        fresh = [Page(self._free) for _ in range(row.count_new_pages(tokens))]
+        if kept < len(row.pages):
+            copies.append((fresh[0].number, row.pages[-1].number))
+        longer = PageList((*row.pages[:kept], *fresh), length, np.append(row.numbers[:kept], [x.number for x in fresh]))
         for n in range(row.length // PAGE_TOKENS, len(longer.pages)):
             longer.pages[n].filled = min(length - n * PAGE_TOKENS, PAGE_TOKENS)
         return longer
+
+    def _make_room(self, rows: Sequence[PageList], tokens: int, stream: Stream) -> None:
+        # Of rows that end in one page, all but the first will copy it.
+        repeats = len(rows) - len({row.pages[-1] if row.pages else n for n, row in enumerate(rows)})
+        missing = sum(row.count_new_pages(tokens) for row in rows) + repeats - len(self._free)
+        if missing > 0:
+            self._grow(self._capacity + missing, stream)
 
     def _grow(self, least: int, stream: Stream) -> None:
         """Move the layers to larger tensors one by one, so that only one of them is ever held twice."""

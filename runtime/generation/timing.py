@@ -60,7 +60,8 @@ class DecodingSteps:
         return self.decoder.profile(self._context, self._make_rows())
 
     def _make_rows(self) -> list[Row]:
-        return [Row(cache, self._position, self._draw_tokens(1)) for cache in self._caches]
+        tokens = self._draw_tokens(len(self._caches))
+        return [Row(cache, self._position, [token]) for cache, token in zip(self._caches, tokens, strict=True)]
 
     def _feed_prompt(self, length: int) -> Any:
         cache, size = None, self.decoder.count_chunk_tokens(_CHUNK)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import sys
 import weakref
-from collections.abc import Callable
 from dataclasses import field
 from functools import cached_property
 from typing import NamedTuple
@@ -32,7 +31,7 @@ class _Variable(NamedTuple):
     latest: Held
     before: list[Held]
     """This holds the old value, if there was one, until the call that assigned is over."""
-    assigner: Callable[[], Machine | None]
+    assigner: weakref.ref[Machine]
     """The machine that last assigned the variable serves one call, so it tells that call from the next."""
 
     @property
@@ -41,15 +40,6 @@ class _Variable(NamedTuple):
         if self.latest.dtype is DType.string:
             return sum(map(sys.getsizeof, self.latest.array().flat))
         return math.prod(self.latest.shape) * self.latest.dtype.numpy.itemsize
-
-
-def wrap_value(value: Held) -> object:
-    """Return what a state keeps for a variable that was given this value outside any graph."""
-    return _Variable(value, [], lambda: None)
-
-
-def find_latest(state: State, variable_id: str) -> Held | None:
-    return state[variable_id].latest if variable_id in state else None
 
 
 def copy_variables(state: State) -> dict[str, np.ndarray]:

@@ -18,6 +18,7 @@ from twinfer.runtime.graph import Port
 from twinfer.runtime.ops.control.state import copy_variables
 
 NATIVE = ["CPU", "GPU"]
+SAMPLED = ["CPU", pytest.param("GPU", marks=pytest.mark.sweep)]
 
 
 @functools.cache
@@ -68,7 +69,11 @@ def test_beams_are_reordered_repeated_and_padded(name):
     [
         ("CPU", {"repeats": 1, "width": 20, "value_width": 72, "beam": False, "sink": True}),
         ("CPU", {"heads": 1, "repeats": 7, "width": 8, "window": 5, "slope": 0.1}),
-        ("GPU", {"repeats": 1, "width": 20, "value_width": 136, "beam": False, "sink": True, "window": 5}),
+        pytest.param(
+            "GPU",
+            {"repeats": 1, "width": 20, "value_width": 136, "beam": False, "sink": True, "window": 5},
+            marks=pytest.mark.sweep,
+        ),
     ],
 )
 def test_other_heads_masks_and_sinks(name, options):
@@ -78,7 +83,7 @@ def test_other_heads_masks_and_sinks(name, options):
     assert state and used_pages(executable) == 5
 
 
-@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("name", SAMPLED)
 def test_a_reduced_precision_keeps_narrow_pages(name):
     graph = transformer(layers=1)
     executable = device(name).compile(graph, "f16")
@@ -143,7 +148,7 @@ def test_sequences_on_many_threads_share_a_growing_pool():
     np.testing.assert_array_equal(together, [generate(seed, executable) for seed in range(4)])
 
 
-@pytest.mark.parametrize("name", NATIVE)
+@pytest.mark.parametrize("name", SAMPLED)
 def test_an_initial_value_is_computed_once_and_attended_to_in_one_kernel(name):
     rng = np.random.default_rng(0)
     query, encoded = parameter("query", DType.f32, (1, 2, ANY, 20)), parameter("encoded", DType.f32, (1, 2, ANY, 8))
@@ -158,3 +163,14 @@ def test_an_initial_value_is_computed_once_and_attended_to_in_one_kernel(name):
     state = follow(graph, executable, calls)
     assert [time.layers for time in executable.profile(calls[1], state)] == [("attention",)]
     assert ("projection",) in [time.layers for time in executable.profile(calls[1])]
+
+
+def test_a_tied_embedding_is_never_widened_as_a_whole():
+    ids = parameter("ids", DType.i64, (1, ANY))
+    stored = constant("table", np.random.default_rng(0).normal(size=(4096, 64)), DType.bf16)
+    table = layer("Convert", stored, destination_type=DType.f32, name="widen")
+    graph = model(
+        [ids], layer("MatMul", layer("Gather", table, ids, 0, name="embed"), table, transpose_b=True, name="head")
+    )
+    kernels = device("CPU").compile(graph).profile([np.array([[5]])])
+    assert [set(kernel.layers) - {"widen"} for kernel in kernels] == [{"embed"}, {"head"}]
