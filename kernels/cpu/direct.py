@@ -42,7 +42,7 @@ _MOST_DENSE_WEIGHTS = 1 << 15
 _FEWEST_CHANNELS = 4
 _USUAL_ROW = 28
 """This stands in for the length of a row that is not known, as most come of an image of 224 pixels."""
-_LONGEST_TILE = 14
+_LONGEST_TILE, _LONGEST_DEPTHWISE_TILE = 14, 8
 _PRODUCTS_IN_A_UNIT = 1 << 17
 
 _SUM = fresh_carry("sum", F32)
@@ -223,11 +223,10 @@ def _choose_tile(found: DirectConvolution, vectors: int, registers: int) -> tupl
         products, loads = wide * long * taps, wide * taps + long + taps - 1
         return -(-vectors // wide) * -(-row // long) * (products + loads / 2 + 2)
 
-    longest = _LONGEST_TILE // 2 + 1 if found.is_depthwise else _LONGEST_TILE
-    shapes = itertools.product(range(1, 2 if found.is_depthwise else vectors + 1), range(1, min(row, longest) + 1))
-    return min(
-        ((wide, long) for wide, long in shapes if wide * (long + taps) + 2 <= registers), key=cost, default=(1, 1)
-    )
+    if found.is_depthwise:
+        return min(((1, long) for long in range(1, min(row, _LONGEST_DEPTHWISE_TILE) + 1)), key=cost)
+    shapes = itertools.product(range(1, vectors + 1), range(1, min(row, _LONGEST_TILE) + 1))
+    return min(((wide, long) for wide, long in shapes if wide * (long + taps) + 2 <= registers), key=cost)
 
 
 def _join_rows(found: DirectConvolution) -> DirectConvolution:

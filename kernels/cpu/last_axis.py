@@ -15,12 +15,14 @@ from twinfer.kernels.ir.rewrite import accesses, substituter, walk
 
 _MOST_PLANES = 4
 _MOST_PIECES = 16
+_LONGEST_CUT = 1 << 15
+"""A thread takes all the pieces of a row, so a longer one is better shared."""
 
 
 def cut_pieces(kernel: Kernel) -> list[Kernel]:
     """Cut the last axis wherever a comparison with a literal changes, as in a Concat. Each piece then compares none."""
     axis = kernel.axes[-1]
-    if not _is_plain(kernel) or not axis.extent.is_const:
+    if not _is_plain(kernel) or not axis.extent.is_const or axis.extent.value > _LONGEST_CUT:
         return [kernel]
     cuts = {0, axis.extent.value}
     for e in walk(kernel.roots, lambda e: axis in e.free):
