@@ -58,55 +58,78 @@ class TorchRecording(Recording):
         return [*map(to_array, inputs)]
 
     def _build(self, names: set[str], alter: Alter) -> tuple[torch.fx.GraphModule, list[torch.Tensor]]:
-        """A complex value enters and leaves as pairs, unless the whole program has it as an input or an output."""
         members = [node for node in self._graph.nodes if _find_operator(node).name in names]
-        inside, writes = set(members), any(map(mutates, members))
-        graph, attributes = torch.fx.Graph(), dict[str, Any]()
-        inputs: list[torch.Tensor] = []
-        outputs: list[torch.fx.Node] = []
-        paired: list[torch.fx.Node] = []
-        copied: dict[torch.fx.Node, Any] = {}
+        inside, writes, cut = set(members), any(map(mutates, members)), _CutBuilder()
+        outputs = []
         for reader, producer in ((node, other) for node in members for other in node.all_input_nodes):
-            if producer in inside or producer in copied:
+            if producer in inside or producer in cut.values:
                 continue
-            value = copied[producer] = self._reads[reader, producer]
-            if isinstance(value, torch.Tensor):
-                value = to_tensor(alter(to_array(value)), value.dtype)
-            if isinstance(value, torch.Tensor) and (producer in self._varying or self._is_written_to(producer)):
-                copied[producer] = graph.placeholder(f"x{len(inputs)}")
-                if value.is_complex() and producer.op != "placeholder":
-                    value = torch.view_as_real(value)
-                    paired.append(producer)
-                inputs.append(value)
-            elif isinstance(value, torch.Tensor | torch.nn.Module):
-                copied[producer] = graph.get_attr(name := f"w{len(attributes)}")
-                attributes[name] = value
-        for producer in paired:
-            copied[producer] = graph.call_function(torch.ops.aten.view_as_complex.default, (copied[producer],))
-        for producer in [n for n in copied if writes and self._is_written_to(n) and n.op != "placeholder"]:
-            copied[producer] = graph.call_function(torch.ops.aten.clone.default, (copied[producer],))
-            outputs.append(producer)
+            if not isinstance(value := self._reads[reader, producer], torch.Tensor):
+                cut.add_constant(producer, value)
+                continue
+            value = to_tensor(alter(to_array(value)), value.dtype)
+            is_written_to = self._is_written_to(producer)
+            (cut.add_input if producer in self._varying or is_written_to else cut.add_constant)(producer, value)
+            if writes and is_written_to and producer.op != "placeholder":  # it was no input in the whole program
+                cut.apply(producer, torch.ops.aten.clone.default)
+                outputs.append(producer)
         for node in members:
-            copied[node] = graph.node_copy(node, copied.__getitem__)
-            copied[node].meta = {}
-            is_wanted = mutates(node) or any(user not in inside and _is_live(user) for user in node.users)
-            if is_wanted and node in self._results:
-                outputs.append(node)
-        for node in outputs:
-            if self._results[node][0].is_complex() and all(user.op != "output" for user in node.users):
-                plain = copied[node]
-                if self._results[node][0].is_conj():
-                    plain = graph.call_function(torch.ops.aten.resolve_conj.default, (plain,))
-                copied[node] = graph.call_function(torch.ops.aten.view_as_real.default, (plain,))
-        graph.output(tuple(copied[node] for node in outputs))
-        return torch.fx.GraphModule(attributes, graph), inputs
+            cut.copy(node)
+        outputs += [node for node in members if any(user not in inside and _is_live(user) for user in node.users)]
+        tensors = [node for node in outputs if node in self._results] or [*filter(mutates, members)]
+        return cut.finish({node: self._results[node][0] for node in tensors if node in self._results}), cut.inputs
 
     def _is_written_to(self, node: torch.fx.Node) -> bool:
         return node in self._results and self._results[node][0]._version != self._results[node][1]
 
 
+class _CutBuilder:
+    """A complex value enters and leaves as pairs, unless the whole program has it as an input or an output."""
+
+    def __init__(self) -> None:
+        self._graph = torch.fx.Graph()
+        self._attributes: dict[str, Any] = {}
+        self.inputs: list[torch.Tensor] = []
+        self.values: dict[torch.fx.Node, Any] = {}
+        """These stand in the cut for the whole program's nodes."""
+
+    def add_input(self, node: torch.fx.Node, value: torch.Tensor) -> None:
+        self.values[node] = self._graph.placeholder(f"x{len(self.inputs)}")
+        is_paired = value.is_complex() and node.op != "placeholder"
+        self.inputs.append(torch.view_as_real(value) if is_paired else value)
+        if is_paired:
+            self.apply(node, torch.ops.aten.view_as_complex.default)
+
+    def add_constant(self, node: torch.fx.Node, value: Any) -> None:
+        if isinstance(value, torch.Tensor | torch.nn.Module):
+            self._attributes[name := f"w{len(self._attributes)}"] = value
+            value = self._graph.get_attr(name)
+        self.values[node] = value
+
+    def apply(self, node: torch.fx.Node, function: Any) -> None:
+        self.values[node] = self._graph.call_function(function, (self.values[node],))
+
+    def copy(self, node: torch.fx.Node) -> None:
+        self.values[node] = self._graph.node_copy(node, self.values.__getitem__)
+        self.values[node].meta = {}
+
+    def finish(self, outputs: dict[torch.fx.Node, torch.Tensor]) -> torch.fx.GraphModule:
+        for node, value in outputs.items():
+            if value.is_complex() and all(user.op != "output" for user in node.users):
+                if value.is_conj():
+                    self.apply(node, torch.ops.aten.resolve_conj.default)
+                self.apply(node, torch.ops.aten.view_as_real.default)
+        self._graph.output(tuple(self.values[node] for node in outputs))
+        return torch.fx.GraphModule(self._attributes, self._graph)
+
+
 def mutates(node: torch.fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    """Tell whether a node writes to a tensor in place, itself or in a body such as that of `torch.no_grad`."""
+    if isinstance(node.target, torch._ops.OpOverload):
+        return node.target._schema.is_mutable
+    attributes = (other.target for other in node.all_input_nodes if other.op == "get_attr")
+    bodies = (getattr(node.graph.owning_module, name, None) for name in attributes)
+    return any(mutates(n) for body in bodies if isinstance(body, torch.fx.GraphModule) for n in body.graph.nodes)
 
 
 def _is_live(node: torch.fx.Node) -> bool:

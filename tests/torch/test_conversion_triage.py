@@ -228,3 +228,12 @@ def test_a_program_loads_without_the_class_that_holds_its_results(tmp_path):
     report = twinfer.diff(path, devices=["REF", "OV:CPU"])
     assert report.verdict == "match"
     np.testing.assert_array_equal([*report.results[0].outputs.values()][1], X.numpy() + 1)
+
+
+def test_the_view_that_loses_a_complex_tensor_s_mark_is_named(triage, reproduce):
+    def rotary(a, angles):
+        pairs, turns = torch.view_as_complex(a.reshape(3, 2, 2)), torch.view_as_complex(angles.cos())
+        return torch.view_as_real(pairs * turns.unbind(0)[0])
+
+    assert triage(rotary, (X, X.reshape(3, 2, 2))).layers == ["unbind"]
+    assert reproduce()[0] == 1

@@ -41,6 +41,7 @@ _SAMPLES_A_WORKER = 20
 _SAVE_SECONDS = 10
 _SLIGHT_DAMAGE = 0.01
 _LACKS_OPERATOR = re.compile("No conversion rule found|has no translation")
+_UNREADABLE = "twinfer cannot read the IR"
 _OUTLIERS = {
     "baseline": "ONNX's reference implementation agrees with the IR, and not with ONNX Runtime",
     "reference": "OpenVINO runs the IR as the framework does, and only twinfer's reference differs",
@@ -141,7 +142,8 @@ class _Prober:
             written = worker.call(write_sample, self._framework, sample, self._report.seed, path)
             source = SourceFile(path, worker, folder=folder)
             result = self._judge(source, sample, "", written.inputs)
-            if result.outcome == "unsupported" and len(written.calls) > 1 and not _LACKS_OPERATOR.search(result.detail):
+            is_refused = result.outcome == "unsupported" or result.reason == _UNREADABLE
+            if is_refused and len(written.calls) > 1 and not _LACKS_OPERATOR.search(result.detail):
                 for call in written.calls:  # one that is refused must not hide another that is wrong
                     yield from self._try(worker, sample._replace(name=f"{sample.name} call {call}", calls=(call,)))
                 return
@@ -164,7 +166,7 @@ class _Prober:
         except RandomModelError:
             return conclude("undefined", reason="it draws random numbers")
         except ModelError as error:
-            return conclude("undefined", str(error), "twinfer cannot read the IR")
+            return conclude("undefined", str(error), _UNREADABLE)
         if not failure:
             return conclude("pass")
         detail = explain_failure(failure)[1]
