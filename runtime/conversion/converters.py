@@ -27,6 +27,8 @@ class Converter:
 
     plugin: DeviceId | None = None
     """The converter is of the OpenVINO that has this CPU plugin. Without one, it is twinfer's PyTorch front end."""
+    as_if_unsaved: bool = False
+    """The user's program is in memory, so what saving it has lost is restored for the converter."""
 
     @staticmethod
     def choose(framework: Framework, device: DeviceId) -> Converter:
@@ -55,7 +57,7 @@ class Converter:
 
             write_model(_align(translate_program(load_program(source)).graph, signature), xml)
             return
-        self.open_plugin().convert(source, xml)
+        self.open_plugin().convert(source, xml, self.as_if_unsaved)
         try:
             write_model(_align(read_model(xml), signature), xml)
         except ModelError as error:

@@ -31,7 +31,7 @@ def diff_source(
             continue
         if progress:
             progress(f"converting the model for {device}", 0, 0)
-        converters.append(converter := Converter.choose(source.framework, device))
+        converters.append(converter := source.choose_converter(device))
         model = source.convert(converter)
         routes[device.name] = _Refusal.of(model, converter) if isinstance(model, TwinferError) else model
     routed = _RoutedModel(source.make_guide(converters), tuple(routes.items()))

@@ -33,12 +33,14 @@ class SourceFile:
         worker: FrameworkWorker,
         converted: ModelSource | None = None,
         folder: Path | None = None,
+        is_in_memory: bool = False,
     ) -> None:
         """`converted` is the IR that OpenVINO's converter has made of the file already, if it has.
 
-        A cut or a sample goes through only one converter, and has its IR in this `folder`.
+        A cut or a sample goes through only one converter, and has its IR in this `folder`. With `is_in_memory`, the
+        file only carries a program that the user has not saved.
         """
-        self._folder = folder
+        self._folder, self._is_in_memory = folder, is_in_memory
         self.path, self.worker = Path(os.path.abspath(path)), worker
         framework = find_framework(path)
         assert framework
@@ -53,6 +55,9 @@ class SourceFile:
         self._conversions: dict[Converter, ModelSource | TwinferError] = {}
         if converted:
             self._conversions[Converter.of_openvino()] = converted
+
+    def choose_converter(self, device: DeviceId) -> Converter:
+        return replace(Converter.choose(self.framework, device), as_if_unsaved=self._is_in_memory)
 
     def convert(self, converter: Converter) -> ModelSource | TwinferError:
         """Return the converted model, or the error with which the converter failed."""

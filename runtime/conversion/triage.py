@@ -14,7 +14,6 @@ import numpy as np
 from twinfer.runtime.conversion import tasks
 from twinfer.runtime.conversion.bundle import write_bundle
 from twinfer.runtime.conversion.check import ConversionFailure, RandomModelError, check_conversion
-from twinfer.runtime.conversion.converters import Converter
 from twinfer.runtime.conversion.faults import Testimony, describe_fault
 from twinfer.runtime.conversion.origins import describe_operator, trace_origins
 from twinfer.runtime.conversion.search import Culprits, CutSearch
@@ -107,7 +106,7 @@ class _ConverterStage:
             self.result = TriageResult("none", [], "", worker.describe(device).id + device.suffix)
         self.request = request
         """This is what the triage of the device is to be asked."""
-        self._converter = Converter.choose(source.framework, device)
+        self._converter = source.choose_converter(device)
         control.worker = source.worker.worker
         control.announce("converting the model", 0)
         self._name = source.worker.call(self._converter.describe)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
-import importlib
 import os
 import pickle
 import platform
@@ -65,10 +64,10 @@ class Release:
         core = self._open_core()
         return PluginModel(core.compile_model(core.read_model(xml), plugin, config))
 
-    def convert(self, source: str, xml: str) -> None:
+    def convert(self, source: str, xml: str, as_if_unsaved: bool) -> None:
         """Convert a .pt2 or an .onnx file as OpenVINO's users do, and keep the weights' types."""
         ov = _import_openvino()
-        loaded = importlib.import_module("torch").export.load(source) if source.lower().endswith(".pt2") else source
+        loaded = _load_program(source, as_if_unsaved) if source.lower().endswith(".pt2") else source
         try:
             model = ov.convert_model(loaded)
         except Exception as error:  # its front ends raise errors of many classes
@@ -138,6 +137,21 @@ class PluginRequest:
 
 CLASSES = (Release, PluginModel, PluginRequest)
 """Their objects stay in the process that made them."""
+
+
+def _load_program(path: str, as_if_unsaved: bool) -> Any:
+    """Load a .pt2. Saving forgets which tensors are views of others, which the converter needs to follow a write."""
+    import torch
+    from torch.fx.passes.fake_tensor_prop import FakeTensorProp
+
+    program = torch.export.load(path)
+    schemas = (getattr(node.target, "_schema", None) for node in program.graph.nodes)
+    if as_if_unsaved and any(schema and schema.is_mutable for schema in schemas):
+        values = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+        propagation = FakeTensorProp(program.graph_module, torch._guards.detect_fake_mode(values))
+        with torch.no_grad():
+            propagation.propagate_dont_convert_inputs(*values)
+    return program
 
 
 def _make_tensor(type_name: str, shape: tuple[int, ...], data: Any) -> Any:

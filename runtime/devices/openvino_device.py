@@ -106,10 +106,10 @@ class OpenVinoDevice(Device):
             return _RecompilingExecutable(self._open_release, compile_with)
         return compile_with(self._open_release())
 
-    def convert(self, source: Path, xml: Path) -> None:
+    def convert(self, source: Path, xml: Path, as_if_unsaved: bool) -> None:
         """Write the IR that this release's converter makes of a framework's file."""
         try:
-            self._open_release().convert(str(source), str(xml))
+            self._open_release().convert(str(source), str(xml), as_if_unsaved)
         except RuntimeError as error:
             raise UnsupportedError(str(error)) from None
 

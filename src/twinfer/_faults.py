@@ -169,6 +169,6 @@ def _export(model: Any, inputs: Any, worker: FrameworkWorker) -> tuple[SourceFil
         raise InputError("the inputs of an ExportedProgram are a mapping from their names to arrays")
     program = model if is_program else export_module(model, () if inputs is None else inputs)
     torch.export.save(program, path := worker.make_folder() / "program.pt2")
-    source = SourceFile(path, worker)
+    source = SourceFile(path, worker, is_in_memory=True)
     examples = zip((spec.name for spec in source.signature.inputs), source.outline.examples, strict=False)
     return source, inputs if is_program else dict(examples)

@@ -119,13 +119,15 @@ def test_a_fault_is_found_among_writes_in_place(triage):
     assert triage(lambda a: (a.cos().mul_(1e-9).log1p() * 1e9).relu_(), (X,)).layers == ["log1p"]
 
 
-def test_a_lost_write_to_a_view_names_the_view_and_the_write(triage):
+def test_a_lost_write_to_a_view_names_the_view_and_the_write(triage, tmp_path):
     def program(a):
         b = a.cos()
         b[:, 1:].mul_(3)
         return b.exp()
 
-    assert triage(program, (X,)).layers == ["slice_1", "mul_"]
+    assert triage(program, (X,)).finding == "none"
+    torch.export.save(torch.export.export(module(program), (X,)), saved := tmp_path / "program.pt2")
+    assert triage(saved).layers == ["slice_1", "mul_"]
 
 
 def test_magnified_rounding_is_not_blamed_on_the_converter(triage):
