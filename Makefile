@@ -112,10 +112,11 @@ test-fleet: .venv-fleet/.installed .venv-ov2024/.installed
 	touch $@
 
 test-torch-sample: .venv-torch/.installed
-	.venv-torch/bin/pytest -n 2 tests/torch $(ARGS)
+	.venv-torch/bin/pytest -n 2 -m "not sweep" tests/torch $(ARGS)
 
 # Every sample of PyTorch's op_db takes hours of CPU time: make test-torch SWEEP_ARGS="--samples 4"
 test-torch: test-torch-sample
+	.venv-torch/bin/pytest -m sweep tests/torch
 	rm -f build/op_db.jsonl
 	.venv-torch/bin/python tests/torch/sweep.py build/op_db.jsonl $(SWEEP_ARGS)
 

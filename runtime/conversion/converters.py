@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Converter:
-    """Its methods load a framework or OpenVINO, so they are for a worker."""
+    """A converter makes IR of a framework's file. Its methods load a framework or OpenVINO, so a worker calls them."""
 
     plugin: DeviceId | None = None
     """The converter is of the OpenVINO that has this CPU plugin. Without one, it is twinfer's PyTorch front end."""

@@ -92,7 +92,10 @@ class CutSearch:
         return self.narrowest
 
     def _is_rounding(self, found: Culprits) -> bool:
-        """One operator alone has the framework's very inputs, so a large error there is a fault even at a tie."""
+        """Tell whether rounding explains a failure.
+
+        One operator alone has the framework's very inputs, so a large error there is a fault even at a tie.
+        """
         failure = found.failure
         if failure.status != WRONG:
             return False

@@ -92,7 +92,7 @@ def evaluate(converter: Converter, xml: Path, inputs: Arrays) -> Arrays:
 
 
 def _nudge(rng: np.random.Generator, array: np.ndarray) -> np.ndarray:
-    """A tensor of whole numbers is left as it is: they count or mask, and every implementation has them exactly."""
+    """Move floats by a few ULP. A tensor of whole numbers stays, since every implementation has those exactly."""
     if not (dtype := DType.of(array)).is_float or dtype.bits < 16:
         return array
     values = array.astype(np.float64)

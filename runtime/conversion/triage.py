@@ -20,7 +20,7 @@ from twinfer.runtime.conversion.search import Culprits, CutSearch
 from twinfer.runtime.conversion.source_file import SourceFile
 from twinfer.runtime.diff.compare import agree
 from twinfer.runtime.diff.request import REFERENCE, DiffRequest
-from twinfer.runtime.diff.sweep import plan_sweep
+from twinfer.runtime.diff.sweep import SweptInputs, plan_sweep
 from twinfer.runtime.errors import DeadlineError, InputError, TwinferError, UnsupportedError
 from twinfer.runtime.frameworks import FRAMEWORKS, TORCH
 from twinfer.runtime.graph import Graph
@@ -162,6 +162,8 @@ class _ConverterStage:
             )
             try:
                 if failure := check() or (check(2) if self._has_state(inputs) else None):
+                    if request.sweep:
+                        self.result.notes.append(f"The sweep found the difference with {SweptInputs.of(plan)}.")
                     return failure
             except DeadlineError:
                 raise DeadlineError("the time was spent before the converted model had been run once") from None

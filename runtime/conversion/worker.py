@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 
 
 class FrameworkWorker:
-    """It is always on this machine, and has a scratch folder. Leaving it ends the process and removes the folder."""
+    """This worker is always on this machine, and has a scratch folder. Leaving its context disposes of both."""
 
     def __init__(self, timeout: float = DEFAULT_TIMEOUT, isolate: bool = True) -> None:
         self.timeout = timeout

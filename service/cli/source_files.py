@@ -23,7 +23,7 @@ from twinfer.service.cli.files import OpenModel, ask_for_ir
 
 
 class OpenSource(OpenModel):
-    """It has a `graph` only after a triage, whose device says which converter makes it."""
+    """A framework's file has a `graph` only after a triage, whose device says which converter makes it."""
 
     def __init__(self, path: Path, source: SourceFile) -> None:
         self._source = source
