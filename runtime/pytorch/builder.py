@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from twinfer.runtime.boundary import Constant
 from twinfer.runtime.graph import Value
@@ -16,7 +17,6 @@ from twinfer.runtime.pytorch.elements import get_element_type
 from twinfer.runtime.pytorch.layers import Layers
 from twinfer.runtime.pytorch.sizes import Sizes, get_fixed, is_fixed, is_same
 
-Tensor = torch.Tensor
 Operand = Any
 """An operand is a Value, a traced tensor, an integer or a list of integers. The integers may be symbolic."""
 

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import sympy
 import torch
+from torch import Tensor
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils import _pytree as pytree
 
 from twinfer.runtime.pytorch.aliases import Slot, View
-from twinfer.runtime.pytorch.builder import Tensor
 from twinfer.runtime.pytorch.interpreter import Interpreter
 from twinfer.runtime.pytorch.sizes import SYMBOLIC, is_fixed
 from twinfer.runtime.pytorch.tracer import Tracer

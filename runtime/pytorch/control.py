@@ -8,13 +8,14 @@ from itertools import islice
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from twinfer.runtime.boundary import Constant, Parameter
 from twinfer.runtime.graph import Extent, Node, Value, ancestry
 from twinfer.runtime.ops.control.bodies import body_of
 from twinfer.runtime.ops.control.conditional import Branch, If
 from twinfer.runtime.ops.control.loops import BodyInput, BodyOutput, Loop
-from twinfer.runtime.pytorch.builder import Builder, Tensor
+from twinfer.runtime.pytorch.builder import Builder
 from twinfer.runtime.pytorch.sizes import get_fixed, is_same, make_size
 
 

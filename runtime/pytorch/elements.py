@@ -48,5 +48,5 @@ def to_tensor(array: np.ndarray, dtype: torch.dtype) -> torch.Tensor:
     shape = array.shape[:-1] if dtype.is_complex else array.shape
     if not array.size:
         return torch.empty(shape, dtype=dtype)
-    flat = np.require(array, requirements="CW").reshape(-1).view(np.uint8)
+    flat = np.require(array, requirements=["C", "W"]).reshape(-1).view(np.uint8)
     return torch.from_numpy(flat).view(dtype).reshape(shape).detach()

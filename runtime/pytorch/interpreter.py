@@ -10,17 +10,17 @@ from typing import Any
 
 import sympy
 import torch
+from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from twinfer.runtime.boundary import Parameter
 from twinfer.runtime.dtypes import DType
-from twinfer.runtime.errors import ModelError, TwinferError
+from twinfer.runtime.errors import UnsupportedError
 from twinfer.runtime.graph import Extent, Graph, Node, Port, Value
 from twinfer.runtime.pytorch import control
-from twinfer.runtime.pytorch.builder import Tensor
 from twinfer.runtime.pytorch.elements import get_element_type
 from twinfer.runtime.pytorch.sizes import get_fixed, is_fixed
-from twinfer.runtime.pytorch.sources import Source
+from twinfer.runtime.pytorch.sources import MissingOperatorError, Source
 from twinfer.runtime.pytorch.tracer import Tracer
 
 
@@ -68,9 +68,11 @@ class Interpreter:
                 values[node] = self._run_node(module, node, args, kwargs)
             except GuardOnDataDependentSymNode:
                 raise layers.refuse("its translation needs a size that depends on the data") from None
+            except MissingOperatorError:
+                raise
+            except UnsupportedError as error:
+                raise layers.refuse(str(error)) from None
             except Exception as error:
-                if isinstance(error, TwinferError) and not isinstance(error, ModelError):
-                    raise
                 layers.source = source
                 raise layers.refuse(f"{type(error).__name__}: {str(error).strip()}") from error
 

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from twinfer.runtime.pytorch.aliases import View
-from twinfer.runtime.pytorch.builder import Builder, Tensor
+from twinfer.runtime.pytorch.builder import Builder
 from twinfer.runtime.pytorch.registry import get_names
 from twinfer.runtime.pytorch.sizes import is_same
 
@@ -63,8 +64,8 @@ def _store(b: Builder, target: Tensor, result: Tensor) -> None:
         _replace(b, target, result.to(target.dtype, copy=True))
     else:
         slot, contents = b.aliases[target], result.to(target.dtype)
-        while slot.view:
-            slot, contents = slot.view.parent, _put(b, slot.view, contents)
+        while view := slot.view:
+            slot, contents = view.parent, _put(b, view, contents)
         b.aliases.write(slot.tensor, contents)
     # A fake tensor remembers what it was made from, and what `item` and `nonzero` gave.
     target.constant = b.aliases[target].root.tensor.constant = None

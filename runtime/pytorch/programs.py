@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import random
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import sympy
 import torch
+from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
@@ -20,14 +19,12 @@ from torch.utils import _pytree as pytree
 from twinfer.runtime.errors import InputError, ModelError
 from twinfer.runtime.graph import Graph
 from twinfer.runtime.ir.writer import write_model
-from twinfer.runtime.pytorch.builder import Tensor
+from twinfer.runtime.pytorch.assumptions import list_unchecked, require_general
 from twinfer.runtime.pytorch.containers import register_stand_ins
 from twinfer.runtime.pytorch.interpreter import Interpreter, Translation
 from twinfer.runtime.pytorch.sizes import SYMBOLIC, is_fixed
-from twinfer.runtime.pytorch.sources import MissingOperatorError, Source
+from twinfer.runtime.pytorch.sources import Source
 from twinfer.runtime.pytorch.tracer import Tracer
-
-_TRIED_SIZES = 200
 
 
 def load_program(path: str | os.PathLike[str]) -> ExportedProgram:
@@ -138,13 +135,15 @@ def _translate(program: ExportedProgram, variables: Collection[str]) -> tuple[Tr
         outputs = name_outputs(program, returned, [name for name in values if name not in weights])
         sinks = [b.layers.make("Assign", b.pack(values[n]), variable_id=targets[n]) for n in variables]
         translation = interpreter.finish(outputs, "model", sinks)
-    _check_assumptions(tracer)
+    require_general(tracer)
     changed = {name for name, x in values.items() if isinstance(x, Tensor) and b.aliases[x].root.version}
     written = [spec.target for spec, _ in results if spec.kind is OutputKind.USER_INPUT_MUTATION]
     warnings = [
         f"the program changes its input {name!r}, but the model leaves the caller's tensor as it is"
         for name in sorted(changed.difference(weights).union(written))
     ]
+    if unchecked := list_unchecked(program):
+        warnings.append(f"the program is right only if {' and '.join(unchecked)}, which the model does not check")
     graph = replace(translation.graph, warnings=tuple(warnings))
     return replace(translation, graph=graph), [name for name in weights if name in changed]
 
@@ -204,27 +203,6 @@ def name_outputs(program: ExportedProgram, results: Sequence[Any], inputs: Colle
     while any(name.startswith(stem) for name in inputs):
         stem = f"_{stem}"
     return {stem: kept[0]} if len(kept) == 1 else {f"{stem}_{n}": result for n, result in enumerate(kept)}
-
-
-def _check_assumptions(tracer: Tracer) -> None:
-    """Refuse a translation that does not hold for some sizes that the program takes.
-
-    Most assumptions are truths that SymPy cannot prove, so they are tried on many sizes.
-    """
-    if not tracer.assumptions:
-        return
-    environment, draws = tracer.shape_env, random.Random(0)
-    exported = [guard.expr for guard in environment.guards if guard.expr not in tracer.assumptions]
-    for assumption, source in tracer.assumptions.items():
-        related = [guard for guard in exported if guard.free_symbols <= assumption.free_symbols]
-        for attempt in range(_TRIED_SIZES):
-            sizes = {}
-            for symbol in sorted(assumption.free_symbols, key=str):
-                bounds = tracer.bounds.get(symbol) or environment.var_to_range[symbol]
-                low = int(max(bounds.lower, 2))
-                sizes[symbol] = sympy.Integer(draws.randint(low, int(min(bounds.upper, low + 2 ** (attempt % 14)))))
-            if not assumption.xreplace(sizes) and all(guard.xreplace(sizes) for guard in related):
-                raise MissingOperatorError.of(source, f"its translation needs {assumption}: fix those sizes")
 
 
 def _summarise(error: Exception) -> str:

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import importlib
-import pkgutil
 from collections.abc import Callable
 from functools import cache
 from typing import Any, Literal, TypeVar
-
-from twinfer.runtime.pytorch import ops
 
 Rule = Callable[..., Any]
 """A rule is called with the builder, the operator's fake result, and its arguments. It returns a value, a pair or a
@@ -55,13 +51,5 @@ def get_names(operator: Any) -> tuple[str, str]:
     return str(operator).removeprefix("aten."), str(operator.overloadpacket).removeprefix("aten.")
 
 
-@cache
 def find_rule(operator: Any, is_complex: bool) -> Rule | None:
-    _import_families()
     return next((_RULES[name, is_complex] for name in get_names(operator) if (name, is_complex) in _RULES), None)
-
-
-@cache
-def _import_families() -> None:
-    for module in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}."):
-        importlib.import_module(module.name)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
+import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import sympy
 import torch
+from torch import Tensor
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
@@ -17,8 +20,9 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from twinfer.runtime.graph import Value
+from twinfer.runtime.pytorch import ops
 from twinfer.runtime.pytorch.aliases import Held, Pair, View
-from twinfer.runtime.pytorch.builder import Builder, Tensor
+from twinfer.runtime.pytorch.builder import Builder
 from twinfer.runtime.pytorch.elements import get_element_type, to_array
 from twinfer.runtime.pytorch.mutation import mutate
 from twinfer.runtime.pytorch.registry import FAKES, LINEAR, find_rule, get_names
@@ -44,6 +48,7 @@ _DEEPEST_RECURSION = 3
 class Tracer(TorchDispatchMode):
     def __init__(self, fake_mode: FakeTensorMode) -> None:
         super().__init__()
+        _import_rules()
         self.builder = Builder()
         self.assumptions: dict[Any, Source] = {}
         """A translation took each of these for granted of the sizes, though PyTorch's own operator does not."""
@@ -208,6 +213,12 @@ class Tracer(TorchDispatchMode):
             # That a size is neither 0 nor 1 decides only strides, and is what PyTorch takes for granted of every size.
             if not (isinstance(guard.expr, sympy.Ne) and guard.expr.rhs in (0, 1)):
                 self.assumptions.setdefault(guard.expr, self.builder.layers.source)
+
+
+@cache
+def _import_rules() -> None:
+    for module in pkgutil.iter_modules(ops.__path__, f"{ops.__name__}."):
+        importlib.import_module(module.name)
 
 
 def _is_complex(argument: Any) -> bool:

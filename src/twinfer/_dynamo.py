@@ -56,7 +56,7 @@ class _Compiled:
         self._grad_modes = [
             node.args[0] for node in module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
         ]
-        self._models: LRUCache[Hashable, tuple[Specialisation, Model]] = LRUCache(_MOST_MODELS)
+        self._models: LRUCache[tuple[Hashable, ...], tuple[Specialisation, Model]] = LRUCache(_MOST_MODELS)
         self._lock = threading.Lock()
 
     def __call__(self, *arguments: Any) -> Any:
@@ -133,7 +133,7 @@ def _find_sharing(arguments: Sequence[Any], written: Collection[int]) -> tuple[l
         if isinstance(x, torch.Tensor) and x.numel():
             groups[x.untyped_storage().data_ptr()].append(n)
     memories: list[torch.Tensor] = []
-    shared = {}
+    shared: dict[int, tuple[int, int]] = {}
     for group in groups.values():
         if len(group) > 1 and any(n in written for n in group):
             first = arguments[group[0]]

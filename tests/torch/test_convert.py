@@ -221,6 +221,11 @@ def test_a_dynamic_size_takes_one_and_keeps_its_bounds(xml):
         run(model, torch.randn(14), torch.randn(8))
 
 
+def test_a_condition_that_ir_cannot_check_is_reported(xml):
+    with pytest.warns(UserWarning, match=r"right only if \(inputs\[0\].shape\[0\] % 2\) == 0, which"):
+        check(xml, lambda x: x if x.shape[0] % 2 else -x, (torch.randn(4),), dynamic=({0: Dim.DYNAMIC},))
+
+
 def test_sizes_may_depend_on_the_data(xml):
     def select(x):
         count = (x > 0).sum().item()

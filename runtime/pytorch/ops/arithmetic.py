@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from twinfer.runtime.graph import Value
-from twinfer.runtime.pytorch.builder import Builder, Tensor, as_number, widen
+from twinfer.runtime.pytorch.builder import Builder, as_number, widen
 from twinfer.runtime.pytorch.control import loop
 from twinfer.runtime.pytorch.registry import decomposes, translates
 from twinfer.runtime.pytorch.sizes import is_same

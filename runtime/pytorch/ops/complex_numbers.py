@@ -8,10 +8,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from twinfer.runtime.graph import Value
 from twinfer.runtime.pytorch.aliases import Pair
-from twinfer.runtime.pytorch.builder import Builder, Tensor
+from twinfer.runtime.pytorch.builder import Builder
 from twinfer.runtime.pytorch.registry import FAKES, LINEAR, decomposes, translates
 from twinfer.runtime.pytorch.sizes import is_same
 

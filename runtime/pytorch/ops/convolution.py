@@ -8,9 +8,10 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from twinfer.runtime.graph import Value
-from twinfer.runtime.pytorch.builder import Builder, Tensor, along
+from twinfer.runtime.pytorch.builder import Builder, along
 from twinfer.runtime.pytorch.ops.movement import crop
 from twinfer.runtime.pytorch.ops.products import multiply_parts
 from twinfer.runtime.pytorch.registry import translates

@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from twinfer.runtime.graph import Value
-from twinfer.runtime.pytorch.builder import Builder, Tensor, widen
+from twinfer.runtime.pytorch.builder import Builder, widen
 from twinfer.runtime.pytorch.registry import decomposes, translates
 
 

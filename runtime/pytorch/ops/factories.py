@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from twinfer.runtime.graph import Value
-from twinfer.runtime.pytorch.builder import Builder, Tensor, widen
+from twinfer.runtime.pytorch.builder import Builder, widen
 from twinfer.runtime.pytorch.registry import translates
 from twinfer.runtime.pytorch.sizes import is_same
 

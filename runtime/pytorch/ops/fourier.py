@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from twinfer.runtime.pytorch.builder import Builder, Tensor, find_axis
+from twinfer.runtime.pytorch.builder import Builder, find_axis
 from twinfer.runtime.pytorch.registry import translates
 
 

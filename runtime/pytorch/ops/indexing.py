@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from twinfer.runtime.graph import Value
-from twinfer.runtime.pytorch.builder import Builder, Tensor, along, as_number, find_axis
+from twinfer.runtime.pytorch.builder import Builder, along, as_number, find_axis
 from twinfer.runtime.pytorch.ops.movement import crop
 from twinfer.runtime.pytorch.registry import LINEAR, decomposes, translates
 from twinfer.runtime.pytorch.sizes import is_same

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from twinfer.runtime.pytorch.builder import Builder, Tensor
+from twinfer.runtime.pytorch.builder import Builder
 from twinfer.runtime.pytorch.control import loop
 from twinfer.runtime.pytorch.registry import decomposes, translates
 from twinfer.runtime.pytorch.sizes import is_same

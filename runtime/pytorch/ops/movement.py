@@ -8,9 +8,10 @@ from itertools import accumulate
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from twinfer.runtime.graph import Value
-from twinfer.runtime.pytorch.builder import Builder, Tensor, along, find_axis
+from twinfer.runtime.pytorch.builder import Builder, along, find_axis
 from twinfer.runtime.pytorch.registry import FAKES, LINEAR, decomposes, translates
 from twinfer.runtime.pytorch.sizes import is_fixed, is_same
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Value
-from twinfer.runtime.pytorch.builder import Builder, Tensor, widen
+from twinfer.runtime.pytorch.builder import Builder, widen
 from twinfer.runtime.pytorch.registry import translates
 
 
@@ -80,17 +81,16 @@ def stored_batch_norm(
 ) -> Any:
     stored = [None if each is None else b.read_constant(each) for each in (weight, bias, mean, variance)]
     is_stored = all(array is not None for array in stored)
-    if is_stored and (folded := _fold_into_convolution(b, x, *stored, eps)):
+    if is_stored and (folded := _fold_into_convolution(b, x, stored, eps)):
         return folded, None, None
     wide = x.to(widen(x.dtype))
     operands = *_fill_affine(wide, weight, bias), mean.to(wide.dtype), variance.to(wide.dtype)
     return b.layer("BatchNormInference", wide, *operands, epsilon=eps), None, None
 
 
-def _fold_into_convolution(
-    b: Builder, x: Tensor, gamma: Any, beta: Any, mean: Any, variance: Any, eps: float
-) -> Value | None:
+def _fold_into_convolution(b: Builder, x: Tensor, stored: Sequence[Any], eps: float) -> Value | None:
     """Scale the filters of the convolution that gives `x`, if there is one, as OpenVINO's converter does."""
+    gamma, beta, mean, variance = stored
     node, bias = b.read(x).node, np.zeros(())
     if node.op.type_name == "Add" and (added := b.read_constant(node.inputs[1])) is not None:
         if added.shape != (1, len(mean), *[1] * (x.ndim - 2)):

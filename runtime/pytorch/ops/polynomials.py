@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from twinfer.runtime.pytorch.builder import Builder, Tensor
+from twinfer.runtime.pytorch.builder import Builder
 from twinfer.runtime.pytorch.control import loop
 from twinfer.runtime.pytorch.registry import translates
 

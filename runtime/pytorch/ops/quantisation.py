@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from twinfer.runtime.pytorch.builder import Builder, Tensor, along, find_axis
+from twinfer.runtime.pytorch.builder import Builder, along, find_axis
 from twinfer.runtime.pytorch.registry import translates
 
 

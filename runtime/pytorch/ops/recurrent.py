@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from twinfer.runtime.pytorch.builder import Builder, Tensor
+from twinfer.runtime.pytorch.builder import Builder
 from twinfer.runtime.pytorch.registry import translates
 
 _GATES = {"LSTMSequence": (1, 0, 2, 3), "GRUSequence": (1, 0, 2), "RNNSequence": (0,)}

@@ -8,9 +8,10 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from twinfer.runtime.graph import Value
-from twinfer.runtime.pytorch.builder import Builder, Tensor, along, as_number, find_axes, find_axis, widen
+from twinfer.runtime.pytorch.builder import Builder, along, as_number, find_axes, find_axis, widen
 from twinfer.runtime.pytorch.registry import LINEAR, decomposes, translates
 from twinfer.runtime.pytorch.sizes import get_fixed
 

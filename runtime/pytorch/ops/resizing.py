@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import product
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from twinfer.runtime.graph import Value
-from twinfer.runtime.pytorch.builder import Builder, Tensor, widen
+from twinfer.runtime.pytorch.builder import Builder, widen
 from twinfer.runtime.pytorch.registry import decomposes, translates
 from twinfer.runtime.pytorch.sizes import is_fixed, is_same
 
@@ -124,5 +124,5 @@ def sample_volume(x: Tensor, grid: Tensor, mode: int, padding: int, align_corner
         taps.append([(i.long().clamp(0, size - 1), ((i >= 0) & (i < size)) * weight) for i, weight in near])
     batches, voxels = torch.arange(x.shape[0]).view(-1, 1, 1, 1), x.movedim(1, -1)
     corners = (zip(*corner, strict=True) for corner in product(*taps))
-    terms = [voxels[(batches, *places)] * math.prod(weights)[..., None] for places, weights in corners]
+    terms = [voxels[(batches, *places)] * torch.stack(weights, -1).prod(-1, True) for places, weights in corners]
     return sum(terms[1:], terms[0]).movedim(-1, 1)

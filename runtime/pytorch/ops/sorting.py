@@ -7,10 +7,11 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.graph import Value
-from twinfer.runtime.pytorch.builder import Builder, Tensor, as_number, find_axis
+from twinfer.runtime.pytorch.builder import Builder, as_number, find_axis
 from twinfer.runtime.pytorch.registry import FAKES, decomposes, translates
 from twinfer.runtime.pytorch.sizes import is_same, make_size
 

@@ -8,8 +8,9 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from twinfer.runtime.pytorch.builder import Builder, Tensor
+from twinfer.runtime.pytorch.builder import Builder
 from twinfer.runtime.pytorch.control import loop
 from twinfer.runtime.pytorch.registry import decomposes, translates
 
@@ -36,6 +37,15 @@ def _scaled_erfc(x: Tensor) -> Tensor:
     for n in range(32, 0, -1):
         fraction = far + n / 2 / fraction
     return torch.where(x < 2, (x * x).exp() * (1 - x.erf()), 1 / (math.sqrt(math.pi) * fraction))
+
+
+def _normal_quantile(p: Tensor) -> Tensor:
+    """Far in the tail 2p - 1 loses p, so there this solves p = density(x) / (x + 1 / (x + 2 / (x + ...)))."""
+    squared = -2 * (p * math.sqrt(2 * math.pi)).log()
+    x = squared.sqrt()
+    for _ in range(6):
+        x = (squared - 2 * (x + 1 / (x + 2 / (x + 3 / (x + 4 / (x + 5 / x))))).log()).sqrt()
+    return torch.where((p > 0) & (p < 1e-9), -x, math.sqrt(2) * (2 * p - 1).erfinv())
 
 
 def _list_steps(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -121,7 +131,7 @@ def _list_angles() -> Tensor:
 
 def _integrate_hankel(order: float, x: Tensor, twist: Callable[[Tensor], Tensor]) -> Tensor:
     """Return Hankel's integral of exp(-u) u^(order - 1/2) twist(u / 2x), over Γ(order + 1/2) sqrt(x)."""
-    u = (torch.arange(320).double() * 0.25 - 76).exp()
+    u = (torch.arange(560).double() * 0.25 - 136).exp()
     weights = (-u).exp() * u ** (order + 0.5) * (0.25 / math.gamma(order + 0.5))
     return (weights * twist(u / (2 * x[..., None]))).sum(-1) / x.sqrt()
 
@@ -176,7 +186,7 @@ def _shrink_bessel_k(order: int, x: Tensor) -> Tensor:
 
 _define("erfc", lambda x: torch.where(x < 2, 1 - x.erf(), (-x * x).exp() * _scaled_erfc(x)))
 _define("special_erfcx", _scaled_erfc)
-_define("special_ndtri", lambda p: math.sqrt(2) * (2 * p - 1).erfinv())
+_define("special_ndtri", _normal_quantile)
 _define("lgamma", _log_gamma)
 _define("digamma", _digamma)
 _define("i0", partial(_grow_bessel_i, 0))
