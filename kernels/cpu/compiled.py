@@ -14,7 +14,8 @@ from twinfer.kernels.cpu import packing
 from twinfer.kernels.cpu.amx_attention import plan_tile_attention
 from twinfer.kernels.cpu.attention import plan_attention
 from twinfer.kernels.cpu.codegen_cache import KernelListing, fetch_listing
-from twinfer.kernels.cpu.direct import match_direct, write_direct
+from twinfer.kernels.cpu.direct import write_direct
+from twinfer.kernels.cpu.direct_matching import match_direct
 from twinfer.kernels.cpu.gemm import write_gemm
 from twinfer.kernels.cpu.jit import MachineCode
 from twinfer.kernels.cpu.lockstep import write_lockstep
@@ -86,7 +87,7 @@ def _choose_writers(kernel: Kernel, target: Target) -> Writers:
         return plan_tile_attention(attention, target) or plan_attention(attention)
     if kernel.in_lockstep:
         return Writers([partial(write_lockstep, kernel=kernel)])
-    if direct := match_direct(kernel):
+    if direct := match_direct(kernel, target):
         return Writers([partial(write_direct, found=direct)])
     product = match_contraction(kernel)
     if product is None:

@@ -17,87 +17,28 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
 from functools import cached_property
 
-from twinfer.kernels.contraction import sides
 from twinfer.kernels.cpu.code import LlvmValue
+from twinfer.kernels.cpu.direct_matching import DirectConvolution
 from twinfer.kernels.cpu.emitter import Emitter
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.module import Module, StageLoops
 from twinfer.kernels.cpu.nests import write_stores
-from twinfer.kernels.cpu.padding import Assumptions, drop_padding_choice
+from twinfer.kernels.cpu.padding import Assumptions
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.cpu.weights import WeightPacker, can_pack
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import F32, LOOP, ONE, Expr, bound_by, const, fresh_carry, fresh_var
-from twinfer.kernels.ir.kernel import Kernel
-from twinfer.kernels.ir.opcodes import Opcode
-from twinfer.kernels.ir.rewrite import Rewriter, accesses, substituter, walk
+from twinfer.kernels.ir.expr import F32, Expr, const, fresh_carry, fresh_var
+from twinfer.kernels.ir.rewrite import Rewriter, accesses, substituter
 
-_MOST_TAPS = 81
-_WIDEST_DENSE_WINDOW = 7
-_MOST_DENSE_WEIGHTS = 1 << 15
-_FEWEST_CHANNELS = 4
 _USUAL_ROW = 28
 """This stands in for the length of a row that is not known, as most come of an image of 224 pixels."""
 _LONGEST_TILE, _LONGEST_DEPTHWISE_TILE = 14, 8
 _PRODUCTS_IN_A_UNIT = 1 << 17
 
-_SUM = fresh_carry("sum", F32)
 _FIRST_CHANNEL = fresh_var("first_channel")
-
-
-@dataclass(frozen=True)
-class DirectConvolution:
-    """The kernel's last axis is the output channel, and the one before it runs along a row."""
-
-    kernel: Kernel
-    dot: Expr
-
-    @property
-    def along(self) -> Expr:
-        return self.kernel.axes[-2]
-
-    @property
-    def channel(self) -> Expr:
-        return self.kernel.axes[-1]
-
-    @cached_property
-    def pixel(self) -> Expr:
-        return drop_padding_choice(sides(self.dot)[0])
-
-    @property
-    def is_depthwise(self) -> bool:
-        return self.channel in self.pixel.free
-
-    @cached_property
-    def loops(self) -> tuple[Sequence[Expr], Sequence[Expr]]:
-        """Return the depth counters that are looped over, with the input channel last, and those that are unrolled."""
-        first, *taps = depth = self.dot.args[2:]
-        return ((), depth) if self.is_depthwise else ((*taps[:-1], first), taps[-1:])
-
-
-def match_direct(kernel: Kernel) -> DirectConvolution | None:
-    dots = _find_loops(kernel)
-    if len(dots) != 1 or dots[0].op is not Opcode.DOT or dots[0].type is not F32 or kernel.serial:
-        return None
-    if len(kernel.axes) < 2 or any(e.value == kernel.stores[0].buffer for e in accesses(*kernel.roots)):
-        return None
-    found = DirectConvolution(kernel, dots[0])
-    weight, channels = sides(found.dot)[1], found.channel.extent
-    if weight.free != {found.channel, *found.dot.args[2:]} or not all(map(can_pack, accesses(weight))):
-        return None
-    if not accesses(weight) or channels.value < _FEWEST_CHANNELS or found.along not in found.pixel.free:
-        return None
-    looped, taps = (math.prod(counter.extent.value for counter in counters) for counters in found.loops)
-    if found.is_depthwise:
-        strides = (indices.linear(e.args[0], found.channel) for e in accesses(found.pixel))
-        return found if taps <= _MOST_TAPS and all(line and line[0] is ONE for line in strides) else None
-    is_image = len(kernel.axes) > 2 and found.pixel.op is Opcode.LOAD and can_pack(weight)
-    is_small = taps <= _WIDEST_DENSE_WINDOW and looped * taps * channels.value <= _MOST_DENSE_WEIGHTS
-    return _join_rows(found) if is_image and is_small else None
 
 
 def write_direct(module: Module, found: DirectConvolution) -> StageLoops:
@@ -105,7 +46,7 @@ def write_direct(module: Module, found: DirectConvolution) -> StageLoops:
     panels = _Panels(found, module.target)
     whole, single = _Tile(panels, panels.length), _Tile(panels, 1)
     tile = fresh_var("tile", (along.extent + whole.length - 1) // whole.length)
-    depth = math.prod(counter.extent.value for counter in found.dot.args[2:])
+    depth = math.prod(counter.extent.value for counter in found.depth)
     wanted = max(1, _PRODUCTS_IN_A_UNIT // (depth * whole.length * panels.width * panels.vectors))
     """A unit takes about this many tiles of one panel."""
     across = min(panels.number.extent.value, max(4, wanted // (_USUAL_ROW // _LONGEST_TILE)))
@@ -143,7 +84,7 @@ class _Panels:
         self.vector, self.lane = fresh_var("vector", const(self.vectors)), fresh_var("lane", const(self.width))
         self.first_channel = fn.minimum((self.number * self.vectors + self.vector) * self.width, channels - self.width)
         self.packer = WeightPacker(found.kernel)
-        weight = substituter({found.channel: self.first_channel + self.lane})(sides(found.dot)[1])
+        weight = substituter({found.channel: self.first_channel + self.lane})(found.weight)
         parts = [weight] if can_pack(weight) else accesses(weight)
         order = [*itertools.chain(*found.loops), self.vector]
         packed = {
@@ -152,7 +93,8 @@ class _Panels:
         self.weight = Rewriter(packed)(weight)
         placed = {found.channel: _FIRST_CHANNEL + self.lane}
         self.pixel = substituter(placed)(found.pixel)
-        self.epilogue = found.kernel.map_roots(Rewriter({found.dot: _SUM, **placed}))
+        self.total = fresh_carry("sum", found.microkernel.operands.total)
+        self.epilogue = found.kernel.map_roots(Rewriter({found.dot: self.total.to(F32), **placed}))
 
 
 class _Tile:
@@ -175,11 +117,13 @@ class _Tile:
         panels, code = self._panels, frame.code
         with frame.loop(panels.number, *span) as panel:
             lanes = panel.spread(panels.lane, panels.width, code.index(0))
-            zeros = [code.spread(code.literal(0, F32), panels.width)] * (self.length * panels.vectors)
+            zeros = [code.spread(code.literal(0, panels.total.type), panels.width)] * (self.length * panels.vectors)
             totals = iter(self._accumulate(lanes, panels.found.loops[0], zeros))
             vectors = self._list_vectors(lanes)
             for n, vector in itertools.product(range(self.length), vectors):
-                write_stores(vector.bind({panels.found.along: self.start + n, _SUM: next(totals)}), panels.epilogue)
+                write_stores(
+                    vector.bind({panels.found.along: self.start + n, panels.total: next(totals)}), panels.epilogue
+                )
 
     def _list_vectors(self, frame: Frame) -> list[Frame]:
         panels = self._panels
@@ -192,10 +136,12 @@ class _Tile:
             first, *rest = counters
             return frame.sweep(first, (0, first.extent), 1, lambda f, sums: self._accumulate(f, rest, sums), carried)
         totals, vectors = list(carried), self._list_vectors(frame)
+        multiply_add = self._panels.found.microkernel.multiply_add
+        assert multiply_add is not None
         for pixel, uses in self._uses:
             for (n, weight), (number, vector) in itertools.product(uses, enumerate(vectors)):
                 at = n * len(vectors) + number
-                totals[at] = frame.code.intrinsic("fmuladd", vector.value(pixel), vector.value(weight), totals[at])
+                totals[at] = multiply_add(frame.code, vector.value(pixel), vector.value(weight), totals[at])
         return totals
 
     @cached_property
@@ -226,19 +172,9 @@ def _choose_tile(found: DirectConvolution, vectors: int, registers: int) -> tupl
     if found.is_depthwise:
         return min(((1, long) for long in range(1, min(row, _LONGEST_DEPTHWISE_TILE) + 1)), key=cost)
     shapes = itertools.product(range(1, vectors + 1), range(1, min(row, _LONGEST_TILE) + 1))
-    return min(((wide, long) for wide, long in shapes if wide * (long + taps) + 2 <= registers), key=cost)
-
-
-def _join_rows(found: DirectConvolution) -> DirectConvolution:
-    """Make one long row of all the pixels of a pointwise convolution, if no index then needs a division."""
-    kernel, row = found.kernel.merge_axes(found.kernel.axes[:-1])
-    if any(e.op in (Opcode.FLOORDIV, Opcode.MOD) and row in e.free for e in walk(kernel.roots)):
-        return found
-    return replace(found, kernel=kernel, dot=_find_loops(kernel)[0])
-
-
-def _find_loops(kernel: Kernel) -> list[Expr]:
-    return [e for e in walk(kernel.roots, lambda e: e.holds & LOOP) if bound_by(e)]
+    each = found.microkernel.registers
+    fitting = ((wide, long) for wide, long in shapes if wide * long + (wide * taps + 2) * each <= registers)
+    return min(fitting, key=cost, default=(1, 1))
 
 
 def _list_points(counters: Sequence[Expr]) -> list[Mapping[Expr, Expr]]:

@@ -39,9 +39,11 @@ class WeightPacker:
 
 
 def can_pack(weight: Expr) -> bool:
-    """Tell whether an expression is a function of one load of a constant, over counters of fixed extents."""
+    """Tell whether an expression is a function of one constant, over counters of fixed extents."""
     loads = accesses(weight)
-    if len(loads) != 1 or not loads[0].value.constant or loads[0].args[1] is not TRUE or weight.holds & SYMBOL:
+    if len({e.value for e in loads}) != 1 or weight.holds & SYMBOL:
+        return False
+    if not all(e.value.constant and e.args[1] is TRUE and not e.args[0].holds & MEMORY for e in loads):
         return False
     return all(counter.args and counter.extent.value > 0 for counter in weight.free)
 

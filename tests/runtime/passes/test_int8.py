@@ -67,6 +67,14 @@ def test_a_grouped_convolution_pads_with_the_code_of_zero(window):
     check(x, (1, 16, 7, 6), [layer("GroupConvolution", quantised(x, -4, 127 / 32), w, **window)], True)
 
 
+@pytest.mark.parametrize("low", [0, -4])
+def test_a_convolution_with_its_channels_last(low):
+    x = parameter("x", DType.f32, (1, 3, 17, 20))
+    levels = quantised(layer("Transpose", x, [0, 3, 1, 2]), low, low + 255 / 32)
+    y = layer("Add", layer("Convolution", levels, weights((20, 20, 3, 3), (20, 1, 1, 1)), **PADDED), levels)
+    check(x, (1, 3, 17, 20), [layer("Transpose", y, [0, 2, 3, 1])], True)
+
+
 def test_an_image_of_three_channels():
     x = parameter("x", DType.f32, (1, 3, 9, 37))
     w = weights((16, 3, 3, 3), (16, 1, 1, 1))
