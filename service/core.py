@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from twinfer.runtime.workers import DisposableWorkers, ProcessTransport, ServingWorkers
+from twinfer.runtime.workers import Arena, DisposableWorkers, ProcessTransport, ServingWorkers
 from twinfer.service.dataplane.inference import DataPlane
 from twinfer.service.dataplane.keys import Keys
 from twinfer.service.dataplane.sequences import LocalDirectory, SequenceDirectory
@@ -40,9 +40,9 @@ class Core:
     ) -> None:
         """The workers are child processes, unless others are given."""
         self.settings = settings
-        self.serving = serving or ServingWorkers(
-            partial(ProcessTransport, SERVING_GRACE, settings.resolve_memory_budget())
-        )
+        self.arena = None if serving else Arena()
+        connect = partial(ProcessTransport, SERVING_GRACE, settings.resolve_memory_budget(), arena=self.arena)
+        self.serving = serving or ServingWorkers(connect)
         self.disposable = disposable or DisposableWorkers()
         self.store = ModelStore(settings.models)
         self.scheduler = scheduler(settings, self.serving, self.disposable)

@@ -10,12 +10,16 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 
 from twinfer.kernels.backend import StoppedError
 from twinfer.kernels.cpu.helpers import Helper
 from twinfer.kernels.cpu.runs import CpuRun
+
+_CROWD_SECONDS = 1.0
+"""For this long after a crowd, the callers who are missing are taken to be between runs, if many are still here."""
 
 
 class ThreadPool:
@@ -25,6 +29,7 @@ class ThreadPool:
         self._runs: dict[CpuRun, list[Helper]] = {}
         """The helpers of each run in progress are listed by seat."""
         self._has_seated_helpers = False
+        self._crowd_until = 0.0
         self._lock = threading.Lock()
         self._helpers: list[Helper] = []
         self._idle: list[Helper] = []
@@ -56,9 +61,13 @@ class ThreadPool:
                 self._rebalance()
 
     def _rebalance(self) -> None:
-        if not self._runs or (_is_crowded(self.threads, len(self._runs)) and not self._has_seated_helpers):
+        runs, now = len(self._runs), time.monotonic()
+        if _is_crowded(self.threads, runs):
+            self._crowd_until = now + _CROWD_SECONDS
+        has_crowd = now < self._crowd_until and runs > max(self.threads // 4, 1)
+        if not runs or (has_crowd and not self._has_seated_helpers):
             return
-        shares = share_threads(self.threads, [run.wanted for run in self._runs])
+        shares = [1] * runs if has_crowd else share_threads(self.threads, [run.wanted for run in self._runs])
         self._has_seated_helpers = max(shares) > 1
         if self._has_seated_helpers:
             self._start_helpers()

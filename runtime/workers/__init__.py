@@ -1,6 +1,7 @@
 """Devices in supervised processes, so that a driver's crash or hang is a result and not an outage."""
 
 from twinfer.runtime.errors import CrashError
+from twinfer.runtime.workers.arena import Arena
 from twinfer.runtime.workers.host import default_memory_budget
 from twinfer.runtime.workers.messages import MAX_CALLS, Call, Request, Run, SequenceStep
 from twinfer.runtime.workers.pools import DisposableWorkers, Listing, ServingWorkers, list_devices
@@ -21,6 +22,7 @@ __all__ = [
     "DEFAULT_TIMEOUT",
     "INLINE_COPY_BYTES",
     "MAX_CALLS",
+    "Arena",
     "Call",
     "Connect",
     "CrashError",

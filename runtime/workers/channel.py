@@ -1,7 +1,4 @@
-"""Messages between two processes: a socket for small ones, and shared memory for tensors.
-
-The memory has no name, so it goes with the last process that holds it, however that process ends.
-"""
+"""Messages between two processes: a socket for small ones, and shared memory for tensors."""
 
 from __future__ import annotations
 
@@ -12,12 +9,12 @@ import pickle
 import select
 import socket
 import struct
-import tempfile
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from twinfer.runtime.workers.arena import Arena, create_shared_memory
 from twinfer.runtime.workers.messages import MAX_CALLS
 
 _INLINE_BYTES = 16 << 10
@@ -29,30 +26,29 @@ _FLAG_BYTES = 8 * MAX_CALLS
 _MAPPED_BYTES = 8 << 20
 """The start of the memory holds the cancellations and the parts that are lent. Parts that are copied come after."""
 _HEAD = struct.Struct("II?")
-"""The head holds the number of inline bytes and of parts, and whether those are lent. The bytes and sizes follow."""
+"""The head holds the number of inline bytes and of parts, and whether those are lent.
+
+The bytes follow, then each part's size, and then its offset in the arena.
+"""
+_NOT_IN_ARENA = -1
 
 
 class _Message(NamedTuple):
     inline: bytes
     sizes: tuple[int, ...]
+    in_arena: tuple[int, ...]
     is_lent: bool
-
-
-def _create_memory() -> int:
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("twinfer-tensors")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
 
 
 class Channel:
     """This is one end of a channel. The ends send alternately, so one region of memory serves both ways."""
 
-    def __init__(self, connection: int, memory: int) -> None:
+    def __init__(self, connection: int, memory: int, arena: Arena | None = None) -> None:
         """It owns both descriptors once it has been made."""
         self._mapped = memoryview(mmap.mmap(memory, _MAPPED_BYTES))
         self._cancelled = self._mapped[:_FLAG_BYTES].cast("Q")
         self._memory = memory
+        self._arena = arena
         self._socket = socket.socket(fileno=connection)
         self._socket.setblocking(True)
         self._poller = select.poll()
@@ -61,13 +57,12 @@ class Channel:
         """This message has been taken from the socket, but not yet received."""
 
     @staticmethod
-    def connect(control: socket.socket) -> Channel:
+    def connect(control: socket.socket, arena: Arena | None = None) -> Channel:
         """Open a channel, and send its other end to the process that calls `accept` on the control socket's peer."""
         ours, theirs = socket.socketpair()
         with ours, theirs, contextlib.ExitStack() as undo:
-            undo.callback(os.close, memory := _create_memory())
-            os.ftruncate(memory, _MAPPED_BYTES)
-            channel = Channel(ours.fileno(), memory)
+            undo.callback(os.close, memory := create_shared_memory(_MAPPED_BYTES))
+            channel = Channel(ours.fileno(), memory, arena)
             ours.detach()
             undo.pop_all()
             undo.callback(channel.close)
@@ -77,12 +72,12 @@ class Channel:
             return channel
 
     @staticmethod
-    def accept(control: socket.socket) -> Channel | None:
+    def accept(control: socket.socket, arena: Arena | None = None) -> Channel | None:
         """Wait for the next channel, or return None if the peer has gone."""
         _, descriptors, _, _ = socket.recv_fds(control, 1, 2)
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
-        return Channel(*descriptors) if descriptors else None
+        return Channel(descriptors[0], descriptors[1], arena) if descriptors else None
 
     def cancel(self, serial: int, position: int) -> None:
         """Mark a call of the request with this serial number. A mark that comes late means nothing to the next one."""
@@ -95,7 +90,7 @@ class Channel:
         return self._socket.fileno()
 
     def send(self, message: Any, lend: bool = False) -> None:
-        """With `lend`, the peer's arrays may lie in the shared memory, and so last only until the next message."""
+        """With `lend`, the peer's arrays may lie in shared memory, and so last only until the next message."""
         large: list[memoryview] = []
 
         def stays_inline(buffer: pickle.PickleBuffer) -> bool:
@@ -108,12 +103,17 @@ class Channel:
             large.append(memoryview(body))
             body = b""
         sizes = [part.nbytes for part in large]
+        in_arena = [_NOT_IN_ARENA] * len(large)
         if lend := lend and _FLAG_BYTES + sum(sizes) + _ALIGNMENT * len(sizes) <= _MAPPED_BYTES:
-            for place, part in zip(self._locate_lent(sizes), large, strict=True):
-                place[:] = part
+            for n, place in enumerate(self._locate_lent(sizes, in_arena)):
+                if self._arena and (offset := self._arena.locate(large[n])) is not None:
+                    in_arena[n] = offset
+                else:
+                    place[:] = large[n]
         else:
             self._write_parts(large)
-        self._socket.sendall(_HEAD.pack(len(body), len(sizes), lend) + body + struct.pack(f"{len(sizes)}Q", *sizes))
+        tail = struct.pack(f"{2 * len(sizes)}q", *sizes, *in_arena)
+        self._socket.sendall(_HEAD.pack(len(body), len(sizes), lend) + body + tail)
 
     def wait(self, seconds: float) -> bool:
         """Tell whether a message, or the peer's end, came in time."""
@@ -134,9 +134,9 @@ class Channel:
 
     def receive(self) -> Any:
         """Return the next message, or raise EOFError or ConnectionError if the peer has gone."""
-        body, sizes, is_lent = self._peek()
+        body, sizes, in_arena, is_lent = self._peek()
         self._next = None
-        parts = self._locate_lent(sizes) if is_lent else self._read_parts(sizes)
+        parts = self._locate_lent(sizes, in_arena) if is_lent else self._read_parts(sizes)
         return pickle.loads(body or parts.pop(), buffers=parts)
 
     def close(self) -> None:
@@ -146,11 +146,14 @@ class Channel:
             self._mapped = memoryview(bytearray(_FLAG_BYTES))  # the mapping goes with its last view
             self._cancelled = self._mapped.cast("Q")
 
-    def _locate_lent(self, sizes: Sequence[int]) -> list[memoryview]:
+    def _locate_lent(self, sizes: Sequence[int], in_arena: Sequence[int]) -> list[memoryview]:
         places = []
         offset = _FLAG_BYTES
-        for size in sizes:
-            places.append(self._mapped[offset : offset + size])
+        for size, start in zip(sizes, in_arena, strict=True):
+            if self._arena and start != _NOT_IN_ARENA:
+                places.append(self._arena.memory[start : start + size])
+            else:
+                places.append(self._mapped[offset : offset + size])
             offset += size + -size % _ALIGNMENT
         return places
 
@@ -176,8 +179,9 @@ class Channel:
     def _peek(self) -> _Message:
         if self._next is None:
             inline, parts, is_lent = _HEAD.unpack(self._read(_HEAD.size))
-            rest = self._read(inline + 8 * parts)
-            self._next = _Message(rest[:inline], struct.unpack_from(f"{parts}Q", rest, inline), is_lent)
+            rest = self._read(inline + 16 * parts)
+            numbers = struct.unpack_from(f"{2 * parts}q", rest, inline)
+            self._next = _Message(rest[:inline], numbers[:parts], numbers[parts:], is_lent)
         return self._next
 
     def _read(self, size: int) -> bytes:

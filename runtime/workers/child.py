@@ -17,6 +17,7 @@ from typing import Any
 from twinfer.runtime import heap
 from twinfer.runtime.errors import TwinferError
 from twinfer.runtime.workers import serialisation
+from twinfer.runtime.workers.arena import Arena
 from twinfer.runtime.workers.channel import Channel
 from twinfer.runtime.workers.host import Host
 
@@ -40,6 +41,13 @@ def _die_with_parent() -> None:
             fcntl.fcntl(0, fcntl.F_SETFL, fcntl.fcntl(0, fcntl.F_GETFL) | os.O_ASYNC)
 
 
+def _spare_the_parent() -> None:
+    """Have woken threads wait their turn, or the one that gets a request would take its sender's core."""
+    if hasattr(os, "SCHED_BATCH") and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def _serve_request(host: Host, channel: Channel) -> None:
     def send_progress(what: str, done: int, total: int) -> None:
         channel.send(("progress", (what[:200], done, total)))
@@ -61,8 +69,8 @@ def _serve_channel(host: Host, channel: Channel) -> None:
             _serve_request(host, channel)
 
 
-def _accept_channels(host: Host, control: socket.socket) -> None:
-    while channel := Channel.accept(control):
+def _accept_channels(host: Host, control: socket.socket, arena: Arena | None) -> None:
+    while channel := Channel.accept(control, arena):
         threading.Thread(target=_serve_channel, args=[host, channel], daemon=True).start()
 
 
@@ -79,6 +87,7 @@ def _exit_on_failure(failure: threading.ExceptHookArgs) -> None:
 
 
 def main() -> None:
+    _spare_the_parent()
     _die_with_parent()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # crashes are expected, and a dump holds every weight
     heap.reuse_freed_memory()
@@ -86,14 +95,16 @@ def main() -> None:
     logging.getLogger("twinfer").setLevel(logging.INFO)
     sys.setswitchinterval(_GIL_SWITCH_SECONDS)
     threading.excepthook = _exit_on_failure
-    descriptor, budget = map(int, sys.argv[1:])
+    descriptor, budget, *shared = map(int, sys.argv[1:])
     control = socket.socket(fileno=descriptor)
-    control.set_inheritable(False)
+    for inherited in (descriptor, *shared):
+        os.set_inheritable(inherited, False)
+    arena = Arena(*shared) if shared else None
     host = Host(budget or None)
     threading.Thread(target=_tidy_regularly, args=[host], daemon=True).start()
     # The first channel takes most requests, and gets the main thread, whose heap `reuse_freed_memory` governs best.
-    if first := Channel.accept(control):
-        threading.Thread(target=_accept_channels, args=[host, control], daemon=True).start()
+    if first := Channel.accept(control, arena):
+        threading.Thread(target=_accept_channels, args=[host, control, arena], daemon=True).start()
         _serve_channel(host, first)
 
 

@@ -18,8 +18,10 @@ from typing import IO, Any
 
 from twinfer.runtime.errors import CrashError, DeadlineError, DeviceError
 from twinfer.runtime.workers import serialisation
+from twinfer.runtime.workers.arena import Arena
 from twinfer.runtime.workers.channel import Channel
 from twinfer.runtime.workers.messages import Request
+from twinfer.runtime.workers.readiness import ReadWatcher
 from twinfer.runtime.workers.transport import INLINE_COPY_BYTES, PendingCall, wait_in_thread
 
 logger = logging.getLogger(__name__)
@@ -28,27 +30,37 @@ _serials = itertools.count(1)
 
 
 class ProcessTransport:
-    def __init__(self, grace: float = 5.0, memory_budget: int | None = None, python: str | None = None) -> None:
+    def __init__(
+        self,
+        grace: float = 5.0,
+        memory_budget: int | None = None,
+        python: str | None = None,
+        arena: Arena | None = None,
+    ) -> None:
         """`grace` is how many seconds past its deadline a request gets to stop by itself before the process is killed.
 
-        `python` is the interpreter of another environment, which keeps to its own packages.
+        `python` is the interpreter of another environment, which keeps to its own packages. Inputs that lie in the
+        `arena` reach the process without a copy.
         """
         self.grace = grace
         self._lock = threading.Lock()
         self._is_idle: dict[Channel, bool] = {}
         """It lists every channel, the oldest first."""
+        self._watchers: dict[Channel, ReadWatcher] = {}
+        self._arena = arena
         self._is_closed = False
+        shared = [arena.descriptor] if arena else []
         program = [python or sys.executable, "-P", "-m", "twinfer.runtime.workers.child"]
         path = {} if python else {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
         ours, theirs = socket.socketpair()
         with ours, theirs:
             # A fresh interpreter: drivers do not survive a fork, and multiprocessing would import the caller's script.
             self._process = subprocess.Popen(
-                [*program, str(theirs.fileno()), str(memory_budget or 0)],
+                [*program, str(theirs.fileno()), str(memory_budget or 0), *map(str, shared)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *shared],
                 process_group=0,  # Ctrl-C is for the parent, which may want to finish its calls
                 env={**os.environ, **path},
             )
@@ -87,6 +99,11 @@ class ProcessTransport:
             else:
                 channel.close()
 
+    def watch(self, channel: Channel) -> ReadWatcher:
+        if (watcher := self._watchers.get(channel)) is None or not watcher.is_usable:
+            watcher = self._watchers[channel] = ReadWatcher(channel.fileno())
+        return watcher
+
     def kill_and_reap(self) -> None:
         self.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):  # a process inside a stuck driver may linger
@@ -107,7 +124,7 @@ class ProcessTransport:
                 if is_idle:
                     self._is_idle[channel] = False
                     return channel
-            channel = Channel.connect(self._control)
+            channel = Channel.connect(self._control, self._arena)
             self._is_idle[channel] = False
             return channel
 
@@ -154,7 +171,9 @@ class _ProcessCall(PendingCall):
     async def wait_async(self) -> Any:
         if self._is_sent and not self._request.progress:
             try:
-                await self._wait_until_readable()
+                await self._transport.watch(self._channel).wait(self._overdue_at - time.monotonic())
+            except OSError:
+                pass  # there is no descriptor to watch with, and a thread needs none
             except asyncio.CancelledError:
                 self._abandon()
                 raise
@@ -169,20 +188,6 @@ class _ProcessCall(PendingCall):
         with contextlib.suppress(ConnectionError):  # the wait finds that the process has died
             self._channel.send((serial, serialisation.pack_request(self._request)), lend=bool(self._request.calls))
         self._is_sent = True
-
-    async def _wait_until_readable(self) -> None:
-        """Wait until the process answers, dies or is overdue."""
-        loop = asyncio.get_running_loop()
-        woken = asyncio.Event()
-        descriptor = self._channel.fileno()
-        loop.add_reader(descriptor, woken.set)
-        timer = loop.call_later(self._overdue_at - time.monotonic(), woken.set)
-        try:
-            await woken.wait()
-        finally:
-            timer.cancel()
-            loop.remove_reader(descriptor)
-            os.set_blocking(descriptor, True)  # uvloop has unset that
 
     def _receive_answer(self) -> tuple[str, Any]:
         while self._wait_for_message():

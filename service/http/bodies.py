@@ -14,6 +14,7 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 
 from twinfer.runtime.errors import InputError
+from twinfer.runtime.workers import Arena
 from twinfer.service import documents
 from twinfer.service.errors import EncodingError, TooLargeError
 from twinfer.service.wire.tensors import Payload
@@ -68,7 +69,8 @@ def _inflate(inflater: Any, chunk: bytes, encoding: str) -> bytes:
     return piece
 
 
-async def read(request: Request, limit: int) -> Body:
+async def read(request: Request, limit: int, arena: Arena | None = None) -> Body:
+    """Return the whole body. A large one with binary tensors is read into the arena, if that has room."""
     headers: Headers = request.scope[HEADERS]
     if b"content-encoding" in headers:
         return b"".join([chunk async for chunk in chunks(request, limit, "--max-body")])
@@ -79,17 +81,21 @@ async def read(request: Request, limit: int) -> Body:
         _check(size := size + len(parts[-1]), limit, "--max-body")
         if not message.get("more_body"):
             return b"".join(parts)
-        if length - size >= _WORTH_REDIRECTING and (body := await _read_rest_in_place(request, parts, length)):
+        if length >= _WORTH_REDIRECTING and (body := await _read_rest_in_place(request, parts, length, arena)):
             return body
     raise ClientDisconnect
 
 
-async def _read_rest_in_place(request: Request, parts: Sequence[bytes], length: int) -> memoryview | None:
+async def _read_rest_in_place(
+    request: Request, parts: Sequence[bytes], length: int, arena: Arena | None
+) -> memoryview | None:
     """Return the whole body, of which these parts have come, or None if the server can only hand over more parts."""
     if (redirect := request.scope.get("state", {}).get(REDIRECT_BODY)) is None:
         return None
+    tensors_at = request.scope[HEADERS].get(_JSON_LENGTH, b"")[:18]
+    body = arena.allocate(length, int(tensors_at)) if arena and tensors_at.isdigit() else None
+    body = body or np.empty(length, np.uint8).data  # its pages are claimed only as the bytes come
     start = b"".join(parts)
-    body = np.empty(length, np.uint8).data  # its pages are claimed only as the bytes come
     if not redirect(body[len(start) :]):
         return None
     body[: len(start)] = start

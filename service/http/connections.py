@@ -9,14 +9,13 @@ import functools
 from typing import Any, cast
 
 import httptools
-from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from twinfer.service.http.bodies import REDIRECT_BODY
 
 _SMALL = 16 << 10
-_FIRST_READ = HIGH_WATER_LIMIT + 4096
-"""After this much of a request uvicorn stops reading, which leaves the rest of a large body to be redirected."""
+_FIRST_READ = 16 << 10
+"""Reading pauses after this much of a request, so that the rest of a large body can be redirected."""
 _LATER_READ = 256 << 10
 
 
@@ -66,6 +65,8 @@ class Connection(asyncio.BufferedProtocol):
         self._http = HttpToolsProtocol(app_state=app_state | {REDIRECT_BODY: self._redirect_body}, **settings)
         self._buffer = _get_parse_buffer()
         self._rest_of_body: memoryview | None = None
+        self._has_paused = False
+        """It is true from the pause in a request's body until the end of that body."""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._http.connection_made(cast(asyncio.Transport, _Gathering(cast(asyncio.Transport, transport))))
@@ -81,18 +82,20 @@ class Connection(asyncio.BufferedProtocol):
         self._http.resume_writing()
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        if self._rest_of_body:
-            return self._rest_of_body
-        is_in_body = self._http.cycle is not None and self._http.cycle.more_body
-        return self._buffer if is_in_body else self._buffer[:_FIRST_READ]
+        return self._rest_of_body or (self._buffer if self._has_paused else self._buffer[:_FIRST_READ])
 
     def buffer_updated(self, nbytes: int) -> None:
         if not self._rest_of_body:
             self._http.data_received(cast(bytes, self._buffer[:nbytes]))
+            if (cycle := self._http.cycle) is None or not cycle.more_body:
+                self._has_paused = False
+            elif nbytes == _FIRST_READ and not (self._has_paused or cycle.response_complete):
+                self._has_paused = True
+                self._http.flow.pause_reading()  # the application's next `receive` resumes it, as does its reply
         elif nbytes < len(self._rest_of_body):
             self._rest_of_body = self._rest_of_body[nbytes:]
         else:
-            self._rest_of_body = None
+            self._rest_of_body, self._has_paused = None, False
             self._http.on_message_complete()
             self._http.parser = httptools.HttpRequestParser(self._http)  # the old one still waits for the body
             self._http.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does

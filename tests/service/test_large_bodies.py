@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import os
 import socket
 import ssl
 from urllib.parse import urlsplit
@@ -12,6 +13,9 @@ import pytest
 import trustme
 from server_process import Server, until
 from serving import adder, place
+
+from twinfer.runtime.workers import Arena
+from twinfer.runtime.workers.channel import Channel
 
 COUNT = 200_003
 
@@ -89,3 +93,32 @@ def test_a_body_that_is_cut_short_is_never_run(served):
     with contextlib.closing(connect()) as connection:
         connection.sendall(b"".join(encode(np.arange(COUNT)))[:-1])
     until(lambda: 499 in [line["status"] for line in server.logged("request")])
+
+
+def test_a_block_of_the_arena_is_lent_again_only_when_nothing_refers_to_it():
+    arena = Arena()
+    body = arena.allocate(1000, aligned_at=13)
+    tensor = np.frombuffer(body[13:], np.uint8)
+    offset = arena.locate(tensor.data)
+    assert offset % 64 == 0
+    assert [arena.locate(x) for x in (body, memoryview(bytearray(64)), memoryview(bytes(64)))] == [None] * 3
+    del body
+    assert arena.locate(arena.allocate(1000, 13)[13:]) != offset
+    del tensor
+    assert arena.locate(arena.allocate(1000, 13)[13:]) == offset
+    held = [arena.allocate(5 << 20) for _ in range(9)]
+    assert (held[0] is not None, held[-1], arena.allocate(9 << 20)) == (True, None, None)
+
+
+def test_a_worker_reads_a_tensor_in_the_arena_where_it_lies():
+    arena, (ours, theirs) = Arena(), socket.socketpair()
+    with (
+        ours,
+        theirs,
+        contextlib.closing(Channel.connect(ours, arena)) as sender,
+        contextlib.closing(Channel.accept(theirs, Arena(os.dup(arena.descriptor)))) as receiver,
+    ):
+        sent = [np.arange(9000), np.frombuffer(arena.allocate(8 * 9000), int), -np.arange(9000)]
+        sender.send(sent, lend=True)
+        sent[1][:] = 7
+        np.testing.assert_array_equal(receiver.receive(), sent)

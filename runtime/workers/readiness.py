@@ -1,0 +1,44 @@
+"""Waiting on an event loop for a socket that threads also use."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import weakref
+
+
+class ReadWatcher:
+    """It stays registered between waits, as registering takes several system calls.
+
+    It watches a descriptor of its own, so any thread may close the socket's. It ends when the socket turns readable
+    and nobody here waits: then a thread is using the socket, or the peer has gone.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._descriptor = os.dup(descriptor)
+        self._close = weakref.finalize(self, os.close, self._descriptor)
+        self._waiter: asyncio.Future[None] | None = None
+        self._loop.add_reader(self._descriptor, self._wake)
+        os.set_blocking(descriptor, True)  # uvloop has unset that
+
+    @property
+    def is_usable(self) -> bool:
+        return self._close.alive and self._loop is asyncio.get_running_loop()
+
+    async def wait(self, seconds: float) -> None:
+        """Return when the socket may be readable, or the time is up."""
+        self._waiter = self._loop.create_future()
+        timer = self._loop.call_later(seconds, self._wake)
+        try:
+            await self._waiter
+        finally:
+            timer.cancel()
+            self._waiter = None
+
+    def _wake(self) -> None:
+        if self._waiter is None:
+            self._loop.remove_reader(self._descriptor)
+            self._close()
+        elif not self._waiter.done():
+            self._waiter.set_result(None)
