@@ -207,14 +207,14 @@ class SoftSuppression(Suppression):
             bits, stamp = (kept.state.at(*index, where=n < window) for index in self._locate(row, n))
             score = fn.bitcast(bits, self.real)
             bound = fn.where(stamp.to(INDEX) > kept.count(row), score, fn.maximum(score, 0))  # negative scores rise
-            keys = selection.to_sort_key(bound, descending=True), self._read_candidate(row, n)
-            return selection.make_entry(keys, n, (n < window) & (stamp >= 0))
+            return selection.make_entry([selection.to_sort_key(bound, descending=True)], n, (n < window) & (stamp >= 0))
 
         def add_block(block: Expr, *best: Expr) -> selection.Entry:
             own = selection.find_first_entry(self.k, _BLOCK, partial(read_entry, block * _BLOCK))
             return selection.order_entries(best, own)[0]
 
-        return selection.read_position(self.k.fold((window + _BLOCK - 1) // _BLOCK, [selection.ABSENT] * 2, add_block))
+        absent = [selection.ABSENT] * (self.real.bits // 32)
+        return selection.read_position(self.k.fold((window + _BLOCK - 1) // _BLOCK, absent, add_block))
 
     def _take_step(self, kept: KeptBoxes, row: Index) -> list[Write]:
         """Keep the best candidate if its score is up to date, and else bring that up to date."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -27,7 +27,7 @@ from twinfer.runtime.ops.detection.boxes import (
     round_to_f32,
     run_nms,
 )
-from twinfer.runtime.ops.detection.suppression_steps import ListSelections, SuppressBoxes, run_suppression
+from twinfer.runtime.ops.detection.suppression_steps import SuppressBoxes, run_suppression
 from twinfer.runtime.ops.samples import F32_ONLY, Feed, Sample, fixed, given, uniform, wide
 from twinfer.runtime.shapes import Dim, Shape, greatest, least, require
 
@@ -42,9 +42,10 @@ def _limits(most: int, *thresholds: float) -> list[Feed]:
     return [fixed(most), *(fixed(value, DType.f32) for value in thresholds)]
 
 
-class _ShapeOnly(Operand):
-    def __init__(self, held: Held) -> None:
-        self.dtype, self.shape = held.dtype, held.shape
+@lru_cache(256)
+def _infer_shapes(nms: NonMaxSuppression, most: int, *shapes: tuple[int, ...]) -> list[Any]:
+    """Apply the shape rule, which reads no values but `most`. It takes as long as suppressing a few hundred boxes."""
+    return nms.shapes(*(HostTensor(np.broadcast_to(most, shape), DType.i64) for shape in shapes))
 
 
 @op()
@@ -129,8 +130,8 @@ class NonMaxSuppression(_PerClass):
         return outputs if self.version >= 5 else [pad_rows(outputs[0], self._count_rows(scores.shape, most), -1)]
 
     def drive(self, machine: Machine, boxes: Held, scores: Held, *limits: Held) -> list[Held]:
-        known = [HostTensor(limit.array(), limit.dtype) for limit in limits]
-        shapes = self.shapes(_ShapeOnly(boxes), _ShapeOnly(scores), *known)
+        most = int(limits[0].array().flat[0]) if limits and 0 not in limits[0].shape else 0
+        shapes = _infer_shapes(self, most, *[x.shape for x in (boxes, scores, *limits)])
         thresholds = [*limits[1:], *(machine.hold(np.zeros(()), DType.f32) for _ in range(3 - len(limits[1:])))]
         is_soft = thresholds[2].array().item() > 0
         suppress = SuppressBoxes(
@@ -138,18 +139,15 @@ class NonMaxSuppression(_PerClass):
             is_inclusive=self.version < 9,
             is_soft=is_soft,
             has_limit=self.version < 9 or not is_soft,
+            sorts=self.sort_result_descending,
+            output_type=self.output_type,
         )
-        found = run_suppression(machine, suppress, boxes, scores, int(known[0].item()) if known else 0, thresholds)
-        length = shapes[0][0]  # it is None if the output is not padded
-        if found is None:
-            arrays = np.full((length or 0, 3), -1), np.empty((0, 3)), np.zeros(1)
-            outputs = list(map(machine.hold, arrays, [self.output_type, DType.f32, self.output_type]))
-        else:
-            state, most, total = found
-            sizes = machine.hold(np.array([most, total, total if length is None else length]), DType.i64)
-            listing = ListSelections(sorts=self.sort_result_descending, output_type=self.output_type)
-            outputs = machine.apply(listing, state, sizes, fixed=[1])
-        return outputs[: len(shapes)]
+        indices, scored = run_suppression(machine, suppress, boxes, scores, most, thresholds)
+        if self.version < 5:
+            padding = np.full((max(shapes[0][0] - len(indices), 0), 3), -1)
+            return [machine.hold(np.vstack([indices[: shapes[0][0]], padding]), self.output_type)]
+        outputs = indices, scored, np.array([len(indices)])
+        return list(map(machine.hold, outputs, (self.output_type, DType.f32, self.output_type)))
 
     samples = (
         Sample(_BOXES, _SCORES, *_limits(4, 0.4, 0.3), versions=(5, 9)),

@@ -17,9 +17,8 @@ from twinfer.runtime.lowering.tensors import Index, Tensor, Write
 from twinfer.runtime.machine import Machine
 from twinfer.runtime.op import Held, Op, Operand, op
 from twinfer.runtime.ops.detection.greedy import Field, KeptBoxes, SoftSuppression, Suppression
-from twinfer.runtime.ops.search.searching import count_leading
 from twinfer.runtime.ops.search.selection import select_first, to_sort_key
-from twinfer.runtime.shapes import Shape
+from twinfer.runtime.shapes import Shape, volume
 
 _WORTH_COUNTING = 1 << 15
 """With more scores than this, counting the candidates first takes less time than making room for every box."""
@@ -29,8 +28,8 @@ _MEASURES_A_LAUNCH = 1 << 26
 
 def run_suppression(
     machine: Machine, suppress: SuppressBoxes, boxes: Held, scores: Held, most: int, thresholds: Sequence[Held]
-) -> tuple[Held, int, int] | None:
-    """Return the final state, how many boxes a row has room for, and the total kept. Return None if that is 0.
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the selected rows of [image, class, box], and of [image, class, score], as the kernels wrote them.
 
     The thresholds are those of the IoU and of the score, and Soft-NMS's sigma.
     """
@@ -39,16 +38,18 @@ def run_suppression(
         counted = machine.apply(CountCandidates(), scores, thresholds[1], fixed=[1])[0].array().item()
         candidates = counted and min(candidates, 1 << (counted - 1).bit_length())  # so that few plans are made
     if (most := min(most, candidates)) <= 0 or not rows:
-        return None
+        return np.empty((0, 3), int), np.empty((0, 3))
     steps = max(_MEASURES_A_LAUNCH // (rows * (candidates if suppress.is_soft else most)), 1)
     sizes = machine.hold(np.array([candidates, most, steps if suppress.is_soft else min(steps, candidates)]), DType.i64)
     carried: list[Held] = []
     is_unfinished = True
     while is_unfinished:
-        progress, *made = machine.apply(suppress, boxes, scores, sizes, *thresholds, *carried, fixed=range(2, 6))
+        progress, indices, scored, *made = machine.apply(
+            suppress, boxes, scores, sizes, *thresholds, *carried, fixed=range(2, 6)
+        )
         carried[: len(made)] = made
         total, is_unfinished = progress.array().tolist()
-    return (carried[0], most, total) if total else None
+    return indices.array()[:total], scored.array()[:total]
 
 
 def _choose_real(*dtypes: DType) -> Scalar:
@@ -85,22 +86,26 @@ class CountCandidates(Op):
 class SuppressBoxes(Op):
     """This op takes some steps of the suppression. Its sizes are the most candidates, kept boxes and steps of a row.
 
-    It gives the total kept and whether any row is unfinished, then the state, and the first time the ranked candidates.
+    It gives the total kept and whether any row is unfinished, the two lists of selections with room to spare, the
+    state, and the first time the ranked candidates.
     """
 
     is_centred: bool
     is_inclusive: bool
     is_soft: bool
     has_limit: bool
+    sorts: bool
+    output_type: DType
 
     def dtypes(self, boxes: DType, scores: DType, *rest: DType) -> list[DType]:
         whole = DType.i64 if _choose_real(boxes, scores) is F64 else DType.i32
-        return [DType.i32, whole] if rest[4:] else [DType.i32, whole, DType.i32]
+        return [DType.i32, self.output_type, DType.f32, whole, *([] if rest[4:] else [DType.i32])]
 
     def shapes(self, boxes: Operand, scores: Operand, sizes: Operand, *rest: Operand) -> list[Shape]:
         rows, (candidates, most, _) = scores.shape[:2], sizes.ints()
         state = (*rows, KeptBoxes.count_slots(most) + (2 * candidates if self.is_soft else 0))
-        return [(2,), state] if rest[3:] else [(2,), state, (*rows, candidates)]
+        listed = (volume(rows) * most, 3)
+        return [(2,), listed, listed, state, *([] if rest[3:] else [(*rows, candidates)])]
 
     def lower(self, k: Builder, boxes: Tensor, scores: Tensor, sizes: Tensor, *rest: Tensor) -> list[Tensor]:
         iou, lowest, sigma, *carried = rest
@@ -130,62 +135,48 @@ class SuppressBoxes(Op):
         kept = method.advance(carried[0] if carried else method.start(), steps)
         unfinished = k.map(scores.shape[:2], lambda row: method.is_unfinished(kept, row), DType.i32)
 
-        def report(i: Index) -> Expr:
-            total = k.reduce("sum", unfinished.shape, lambda row: kept.count(row).to(I32))
-            return fn.pick(i[0], [total, k.reduce("max", unfinished.shape, lambda row: unfinished.at(*row))])
+        total, *lists = self._list_selections(k, kept)
+        is_unfinished = k.reduce("max", unfinished.shape, lambda row: unfinished.at(*row))
+        progress = k.map((2,), lambda i: fn.pick(i[0], [total.at(), is_unfinished]))
+        return [progress, *lists, kept.state, *([] if carried else [candidates])]
 
-        return [k.map((2,), report), kept.state, *([] if carried else [candidates])]
+    def _list_selections(self, k: Builder, kept: KeptBoxes) -> list[Tensor]:
+        """Return the number of kept boxes, and the two lists, of which only that many rows mean anything."""
+        images, classes, _ = kept.state.shape
+        rows, room = images * classes, images * classes * kept.most
 
-
-@op()
-class ListSelections(Op):
-    """This op gives NonMaxSuppression's outputs. Its sizes are a row's most boxes, the total, and their length."""
-
-    sorts: bool
-    output_type: DType
-
-    def dtypes(self, state: DType, sizes: DType) -> list[DType]:
-        return [self.output_type, DType.f32, self.output_type]
-
-    def shapes(self, state: Operand, sizes: Operand) -> list[Shape]:
-        return [(sizes.ints()[2], 3), (sizes.ints()[2], 3), (1,)]
-
-    def lower(self, k: Builder, state: Tensor, sizes: Tensor) -> list[Tensor]:
-        most, total, length = sizes.ints()
-        kept, classes = KeptBoxes(state, most), state.shape[1]
-        rows = state.shape[0] * classes
-
-        def add_row(ends: Tensor, _: Index, step: Index) -> Write:
+        def add_row(starts: Tensor, _: Index, step: Index) -> Write:
             row = step[0]
-            return Write((row + 1,), ends.at(row) + kept.count((row // classes, row % classes)).to(I32))
+            return Write((row + 1,), starts.at(row) + kept.count((row // classes, row % classes)).to(I32))
 
-        starts = k.update(k.map((rows + 1,), lambda _: 0, DType.i32), (), [rows], add_row)
+        def note_box(_: Tensor, row: Index, step: Index) -> list[Write]:
+            place = fn.clamp(starts.at(row[0] * classes + row[1]).to(INDEX) + step[0], 0, room - 1)
+            values = (
+                *row,
+                *(kept.state.at(*kept.locate(row, field, step[0])) for field in (Field.POSITION, Field.SCORE)),
+            )
+            return [Write((column, place), value) for column, value in enumerate(values)]
 
-        def find_row(i: Index) -> Expr:
-            return count_leading(k, rows - 1, rows, lambda n, exists: starts.at(n + 1, where=exists).to(INDEX) <= i[0])
+        def read_field(place: Expr, field: Field) -> Expr:
+            return boxes.at(2, place) if field is Field.POSITION else fn.bitcast(boxes.at(3, place), kept.real)
 
-        owners = k.map((total,), find_row, DType.i32)
-
-        def locate(n: Expr) -> tuple[Index, Expr]:
-            row = fn.clamp(owners.at(n).to(INDEX), 0, rows - 1)
-            return (row // classes, row % classes), fn.clamp(n - starts.at(row).to(INDEX), 0, most - 1)
-
-        def read_key(i: Index) -> Expr:
-            row, slot = locate(i[0])
-            return to_sort_key(kept.read(row, Field.SCORE, slot), descending=True)
-
-        order = None
-        if self.sorts:
-            keys = k.map((total,), read_key)
-            order = select_first(k, [keys], 0, total, lambda *_: TRUE)  # so that a large total compiles no sort
+        def is_kept(i: Index, *_: object) -> Expr:
+            return i[0] < total.at().to(INDEX)
 
         def list_rows(field: Field, dtype: DType) -> Tensor:
-            def write(_: Tensor, p: Index, __: Index) -> list[Write]:
-                row, slot = locate(fn.clamp(order.at(*p).to(INDEX), 0, total - 1) if order else p[0])
-                values = *row, kept.read(row, field, slot)
-                return [Write((*p, column), value, p[0] < length) for column, value in enumerate(values)]
+            def write(_: Tensor, __: Index, step: Index) -> list[Write]:
+                place = fn.clamp(order.at(*step).to(INDEX), 0, room - 1) if order else step[0]
+                values = boxes.at(0, place), boxes.at(1, place), read_field(place, field)
+                return [Write((*step, column), value) for column, value in enumerate(values)]
 
-            return k.update(k.map((length, 3), lambda _: -1, dtype), [total], (), write)
+            return k.update(k.map((room, 3), lambda _: -1, dtype), (), [room], write, proceeds=lambda *x: is_kept(x[2]))
 
-        indices = list_rows(Field.POSITION, self.output_type)
-        return [indices, list_rows(Field.SCORE, DType.f32), k.map((1,), lambda _: total, self.output_type)]
+        starts = k.update(k.map((rows + 1,), lambda _: 0, DType.i32), (), [rows], add_row)
+        total = k.map((), lambda _: starts.at(rows))
+        empty = k.map((4, room), lambda _: 0, kept.state.dtype)
+        boxes = k.update(empty, (images, classes), [kept.most], note_box, proceeds=lambda _, p, s: s[0] < kept.count(p))
+        order = None
+        if self.sorts:
+            keys = k.map((room,), lambda i: to_sort_key(read_field(i[0], Field.SCORE), descending=True))
+            order = select_first(k, [k.unstored(keys)], 0, room, is_kept)
+        return [total, list_rows(Field.POSITION, self.output_type), list_rows(Field.SCORE, DType.f32)]
