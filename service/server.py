@@ -106,7 +106,7 @@ def _serve(settings: Settings, core: Core) -> None:
 def _configure(settings: Settings, app: FastAPI) -> uvicorn.Config:
     config = uvicorn.Config(
         app,
-        http=Connection,
+        http=Connection,  # type: ignore[arg-type]  # a BufferedProtocol serves as well
         log_config=None,
         access_log=False,
         proxy_headers=False,
