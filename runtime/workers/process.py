@@ -170,14 +170,16 @@ class _ProcessCall(PendingCall):
 
     async def wait_async(self) -> Any:
         if self._is_sent and not self._request.progress:
+            has_message = partial(self._channel.has_message, INLINE_COPY_BYTES)
             try:
-                await self._transport.watch(self._channel).wait(self._overdue_at - time.monotonic())
-            except OSError:
-                pass  # there is no descriptor to watch with, and a thread needs none
+                watcher = self._transport.watch(self._channel)
+                is_answered = await watcher.wait(self._overdue_at - time.monotonic(), has_message)
+            except OSError:  # there is no descriptor to watch with, and a thread needs none
+                is_answered = False
             except asyncio.CancelledError:
                 self._abandon()
                 raise
-            if self._channel.has_message(INLINE_COPY_BYTES):
+            if is_answered:
                 return self.wait()
         return await wait_in_thread(self.wait)
 
