@@ -36,8 +36,7 @@ DepthStep = Callable[[Frame, Expr, Sequence[LlvmValue]], Sequence[LlvmValue]]
 
 def plan_panels(product: Contraction, target: Target) -> Panel:
     """Cut the right operand into panels. Weights are packed as they are stored, so compressed ones stay so."""
-    prefers_pairs = product.can_pack and len(product.depth) == 1
-    number, lane = _make_counters(product.column.extent, target, prefers_pairs)
+    number, lane = _make_counters(product.column.extent, target)
     if not product.can_pack:
         return Panel(product, number, lane, target.lanes, ())
     return pack_stored(product, number, lane, target.lanes)
@@ -88,17 +87,12 @@ def widest(target: Target) -> int:
     return target.registers // 8 * target.lanes
 
 
-def _make_counters(columns: Expr, target: Target, prefers_pairs: bool = False) -> tuple[Expr, Expr]:
-    """Return counters of the panels and of the columns in one: as many as registers allow, unless lanes go idle.
-
-    With few rows, threads can share only whole panels, and an odd number of them keeps one waiting.
-    """
+def _make_counters(columns: Expr, target: Target) -> tuple[Expr, Expr]:
+    """Return counters of the panels and of the columns in one: as many as registers allow, unless lanes go idle."""
     widths = range(widest(target), 0, -target.lanes)
 
     def cost(width: int) -> float:
-        count = -(-columns.value // width)
-        idle = count % 2 * 0.15 if prefers_pairs and count > 1 else 0
-        return (count + idle) * width * (1 + (target.lanes / width) ** 2 / 4)
+        return -(-columns.value // width) * width * (1 + (target.lanes / width) ** 2 / 4)
 
     width = min(widths, key=cost) if columns.is_const else widths[0]
     return fresh_var("panel", (columns + width - 1) // width), fresh_var("panel_column", const(width))
