@@ -54,20 +54,24 @@ def plan_tiles(product: Contraction, microkernel: Microkernel) -> Writers | None
     if product.column.extent.high < _FEWEST_COLUMNS or product.depth_size.high < _SHALLOWEST:
         return None
     tiles = TileProduct(product, microkernel)
-    if is_compressed(product):
-        fills_tiles = indices.is_multiple(product.depth_size, 2 * SIDE) and indices.is_multiple(
-            product.depth[-1].extent, 2
-        )
-        if not fills_tiles or microkernel.operands is not Operands.BF16:
-            return None
-        lane = fresh_var("panel_column", const(tiles.width))
-        stored = pack_stored(product, tiles.panel, lane, SIDE, unrolled=2)
-        return Writers([partial(_TileGemm(tiles, None, stored.stream()).write, relayouts=stored.relayouts)])
+    return _plan_compressed(tiles) if is_compressed(product) else _plan_packed(tiles)
+
+
+def _plan_compressed(tiles: TileProduct) -> Writers | None:
+    product = tiles.product
+    has_pairs = tiles.microkernel.operands is Operands.BF16 and indices.is_multiple(product.depth[-1].extent, 2)
+    if not has_pairs or not indices.is_multiple(product.depth_size, 2 * SIDE):
+        return None
+    stored = pack_stored(product, tiles.panel, fresh_var("panel_column", const(tiles.width)), SIDE, unrolled=2)
+    return Writers([partial(_TileGemm(tiles, None, stored.stream()).write, relayouts=stored.relayouts)])
+
+
+def _plan_packed(tiles: TileProduct) -> Writers:
+    product = tiles.product
     batches = [product.batch] if product.batch in product.right.free else []
     words = indices.product(batch.extent for batch in batches) * tiles.packed_words
-    buffer = (
-        Buffer(len(product.kernel.buffers), I32, constant=True) if product.can_pack else replace(WORKSPACE, type=I32)
-    )
+    weights = Buffer(len(product.kernel.buffers), I32, constant=True)
+    buffer = weights if product.can_pack else replace(WORKSPACE, type=I32)
     packed = tiles.locate_panel(buffer, sum(batches, ZERO) * tiles.packed_words)
     packing, gemm = tiles.pack_right(packed), _TileGemm(tiles, packed)
     packing = replace(packing, axes=(*batches, *packing.axes))
@@ -164,10 +168,9 @@ class _TileGemm:
         line = fresh_var("line")
         lines = count_parts(width, count_parts(_LAST_ROW - _FIRST_ROW, HEIGHT) * group) * group
         first = ((_TILE - _FIRST_ROW) // HEIGHT * step.extent + step) * lines
+        next_panel = self._panel.start + self.tiles.panel_words
         with frame.loop(line, first, fn.minimum(first + lines, step.extent * width), group) as inner:
-            access.prefetch(
-                inner, self._panel.buffer, self._panel.start + self.tiles.panel_words + line * SIDE, group * SIDE
-            )
+            access.prefetch(inner, self._panel.buffer, next_panel + line * SIDE, group * SIDE)
 
     def _prefetch_epilogue(self, frame: Frame) -> None:
         with frame.loop(self.product.row, _TILE, _TILE_END) as row:
@@ -176,4 +179,4 @@ class _TileGemm:
     def _write_epilogue(self, frame: Frame) -> None:
         product, tiles = self.product, self.tiles
         offset = self._sums.locate(product.row - _TILE, product.column - tiles.panel * tiles.width)
-        tiles.write_epilogue(frame, (_TILE, _TILE_END), build_epilogue(product, load(self._sums.buffer, offset)))
+        tiles.finish_panel(frame, (_TILE, _TILE_END), build_epilogue(product, load(self._sums.buffer, offset)))

@@ -161,7 +161,7 @@ class _TileAttention:
         with frame.loop(mixing.panel) as inner:
             operands = self.scores._replace(buffer=WORDS), self.values
             mixing.multiply(inner, (_FIRST_ROW, _LAST_ROW), operands, self.sums, _KEY_STEPS)
-            mixing.write_epilogue(inner, (_FIRST_ROW, _LAST_ROW), kernel)
+            mixing.finish_panel(inner, (_FIRST_ROW, _LAST_ROW), kernel)
 
 
 def _weigh(score: Expr, top: Expr) -> Expr:

@@ -18,17 +18,17 @@ Operands of bf16 or bytes come as words, each of which holds several steps of k.
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from twinfer.kernels.cpu import access, reductions
+from twinfer.kernels.cpu import access
 from twinfer.kernels.cpu.code import LlvmValue
 from twinfer.kernels.cpu.emitter import Emitter
-from twinfer.kernels.cpu.epilogue import build_epilogue, prefetch_epilogue
+from twinfer.kernels.cpu.epilogue import build_epilogue, prefetch_epilogue, write_epilogue
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.module import SCRATCH, THREADS, Module, StageLoops
-from twinfer.kernels.cpu.nests import write_stores
 from twinfer.kernels.cpu.packing import Panel, note_staged
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.ir import functions as fn
@@ -46,6 +46,8 @@ _FEW_ROWS, _STREAMING_HEIGHT = 8, 4
 _UNITS_FOR_A_THREAD = 24
 _RESTAGING_UNITS_FOR_A_THREAD = 4
 """Units are fewer where each has to stage its K blocks again."""
+_EPILOGUE_VECTORS = 2
+"""An activation is a long chain of dependent instructions, so several run side by side."""
 _PRODUCTS_FOR_A_LOAD = 8
 _PREFETCHED_DEPTH = 64
 _CACHED_VALUES = 1 << 19
@@ -238,14 +240,18 @@ class _RowBlock(NamedTuple):
         offsets = [self._accumulator_offset(_PART + row, panel.lane) for row in range(height)]
         earlier = [load(self._accumulators, offset, panel.k_block > ZERO, _PART) for offset in offsets]
         accumulators = [code.spread(vectors[n].value(earlier[row]), panel.lanes) for row, n in cells]
-        # The rows that pass over this K block before the next is needed.
-        only_block = _has_rows_outermost(panel, self.height) | (panel.k_block.extent is not ONE or self.is_local)
-        first, stop = fn.where(only_block, FIRST_ROW, 0), fn.where(only_block, LAST_ROW, product.row.extent)
-        tile_number = (_TILE - first + self.height - 1) // self.height
-        tile_count = _ceiling(stop - first, ONE * self.height)
-        accumulators = list(panel.over_k_block(frame, add_products, accumulators, (tile_number, tile_count)))
+        accumulators = list(panel.over_k_block(frame, add_products, accumulators, self._number_tile(height)))
         for (row, n), accumulator in zip(cells, accumulators, strict=True):
             access.store(vectors[n], self._accumulators, offsets[row], accumulator)
+
+    def _number_tile(self, height: int) -> tuple[Expr, Expr]:
+        """Return a tile's number among those that meet this K block before the next is needed, and their count."""
+        panel = self.panel
+        if panel.is_streamed and height < self.height:
+            return ZERO, ONE
+        only_block = _has_rows_outermost(panel, self.height) | (panel.k_block.extent is not ONE or self.is_local)
+        first, stop = fn.where(only_block, FIRST_ROW, 0), fn.where(only_block, LAST_ROW, panel.product.row.extent)
+        return (_TILE - first + self.height - 1) // self.height, _ceiling(stop - first, ONE * self.height)
 
     def _write_prefetches(self, frame: Frame) -> None:
         """Prefetch what the epilogue touches, and the start of the next tile's left operand."""
@@ -261,6 +267,11 @@ class _RowBlock(NamedTuple):
         panel, product = self.panel, self.panel.product
         offset = self._accumulator_offset(product.row, product.column - panel.columns[0])
         kernel = build_epilogue(product, load(self._accumulators, offset))
-        width = reductions.lane_width(product.column, kernel.roots, panel.lanes)
-        with frame.loop(product.row, _TILE, _TILE_END) as row:
-            row.sweep(product.column, panel.columns, width, lambda inner, _: write_stores(inner, kernel))
+        write_epilogue(
+            frame,
+            product,
+            kernel,
+            (_TILE, _TILE_END),
+            panel.columns,
+            math.gcd(panel.width, _EPILOGUE_VECTORS * panel.lanes),
+        )

@@ -26,7 +26,7 @@ from twinfer.kernels.ir.rewrite import accesses, load, mask_accesses, substitute
 
 _K_BLOCK_VALUES = 1 << 16
 _SMALL_BYTES = 1 << 18
-_STREAMED_K_BLOCK_BYTES = 1 << 12
+_PAGE = _STREAMED_K_BLOCK_BYTES = 1 << 12
 _LONGEST_UNROLLED = 4
 _CODES_IN_A_WORD = 8
 
@@ -342,5 +342,19 @@ class Panel:
         count = self._inner_steps * self._k_block_length * lines
         stride = fn.minimum((stop - start - 1) // (count * tiles) + 1, CACHE_LINE)
         for line in range(lines):
-            ahead = (tile * count + self._step * lines + line) * stride
-            access.prefetch(frame, replace(stream.value, type=U8), stop + ahead)
+            position = self._step * lines + line
+            if self.is_streamed and tiles is ONE:
+                size = self._measure_step(stream) // (self._inner_steps.value * lines)
+                ahead = _alternate_pages(start + position * size)
+            else:
+                ahead = stop + (tile * count + position) * stride
+            access.prefetch(frame, replace(stream.value, type=U8), ahead)
+
+
+def _alternate_pages(byte: Expr) -> Expr:
+    """Return what to prefetch on reaching a byte: the next two pages, a line of each in turn.
+
+    The processor's own prefetcher runs ahead within each page, so two at once keep more lines in flight.
+    """
+    pair, line = byte // (2 * _PAGE), byte % (2 * _PAGE) // CACHE_LINE
+    return (pair + 1) * 2 * _PAGE + line % 2 * _PAGE + line // 2 * CACHE_LINE

@@ -54,6 +54,8 @@ class Target:
 
     @property
     def instruction_set(self) -> str:
+        if self.has_masks and self.has("amx-tile"):
+            return "AVX-512 and AMX"
         return {16: "AVX-512", 8: "AVX2"}.get(self.lanes, "NEON" if self.is_arm else "128-bit vectors")
 
 

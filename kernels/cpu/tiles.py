@@ -20,10 +20,10 @@ from typing import NamedTuple
 from twinfer.kernels.contraction import Contraction
 from twinfer.kernels.cpu import access, reductions
 from twinfer.kernels.cpu.code import LlvmValue
+from twinfer.kernels.cpu.epilogue import write_epilogue
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.microkernels import Microkernel
 from twinfer.kernels.cpu.module import SCRATCH
-from twinfer.kernels.cpu.nests import write_stores
 from twinfer.kernels.cpu.words import join_word
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
@@ -189,16 +189,10 @@ class TileProduct:
         frame.when(is_tall, partial(write, strips=2))
         frame.when(~is_tall, partial(write, strips=1))
 
-    def write_epilogue(self, frame: Frame, span: tuple[Expr, Expr], epilogue: Kernel) -> None:
-        """Finish a span of rows in the panel. Columns are outermost, so that their biases stay in registers."""
-        column, first = self.product.column, self.panel * self.width
-
-        def finish_columns(columns: Frame, _: object) -> None:
-            with columns.loop(self.product.row, *span) as row:
-                write_stores(row, epilogue)
-
-        width = reductions.lane_width(column, epilogue.roots, self.width)
-        frame.sweep(column, (first, fn.minimum(first + self.width, column.extent)), width, finish_columns)
+    def finish_panel(self, frame: Frame, span: tuple[Expr, Expr], epilogue: Kernel) -> None:
+        first = self.panel * self.width
+        columns = first, fn.minimum(first + self.width, self.product.column.extent)
+        write_epilogue(frame, self.product, epilogue, span, columns, self.width)
 
 
 def count_parts(size: Expr, part: Like) -> Expr:
