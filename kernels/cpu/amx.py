@@ -26,8 +26,8 @@ from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.microkernels import Microkernel, Operands
 from twinfer.kernels.cpu.module import SCRATCH, THREADS, WORKSPACE, Module, StageLoops, Writers
 from twinfer.kernels.cpu.nests import write_nest
-from twinfer.kernels.cpu.packing import Panel, note_staged, pack_stored
-from twinfer.kernels.cpu.tiles import FREE_SCRATCH, HEIGHT, SIDE, WORDS, Matrix, TileProduct, count_parts, use_tiles
+from twinfer.kernels.cpu.packing import Panel, count_parts, note_staged, pack_stored
+from twinfer.kernels.cpu.tiles import FREE_SCRATCH, HEIGHT, SIDE, WORDS, Matrix, TileProduct, use_tiles
 from twinfer.kernels.cpu.words import is_compressed, join_word
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices

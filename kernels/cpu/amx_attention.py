@@ -13,8 +13,9 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 
-from twinfer.kernels.attention import NO_SCORE, Attention, Partial, larger
+from twinfer.kernels.attention import NO_SCORE, Attention, Partial, larger, weigh
 from twinfer.kernels.contraction import Contraction
 from twinfer.kernels.cpu import access
 from twinfer.kernels.cpu.attention import combine_vectors, reduce_lanes
@@ -23,9 +24,9 @@ from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.microkernels import Microkernel, Operands, list_microkernels
 from twinfer.kernels.cpu.module import SCRATCH, Module, StageLoops, Writers
 from twinfer.kernels.cpu.nests import write_stores
-from twinfer.kernels.cpu.packing import note_staged
+from twinfer.kernels.cpu.packing import count_parts, note_staged
 from twinfer.kernels.cpu.target import Target
-from twinfer.kernels.cpu.tiles import FREE_SCRATCH, HEIGHT, SIDE, WORDS, Matrix, TileProduct, count_parts, use_tiles
+from twinfer.kernels.cpu.tiles import FREE_SCRATCH, HEIGHT, SIDE, WORDS, Matrix, TileProduct, use_tiles
 from twinfer.kernels.cpu.words import find_narrow
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
@@ -40,7 +41,6 @@ _EXP2 = (0.05500894, 0.24221106, 0.69328294, 1.0)
 """This polynomial is within 1.1e-4 of 2ˣ where |x| ≤ 0.5, which is a twentieth of a bf16's rounding."""
 _ROUNDER = 1.5 * 2**23 + 127
 """Adding it leaves the nearest whole number in the low bits, biased as an exponent is."""
-_LEAST_EXPONENT = -80.0
 _UNIT, _FIRST_ROW, _LAST_ROW = map(fresh_var, ("unit", "first_row", "last_row"))
 _KEY_STEPS = fresh_var("key_steps")
 """The rows of a unit attend to no more than this many times `_KEYS` keys."""
@@ -142,7 +142,7 @@ class _TileAttention:
         top = reduce_lanes(frame, larger, loop.carried[0])
         with code.loop(*keys, [code.spread(code.literal(0, F32), _KEYS)]) as loop:
             inner = frame.spread(position, _KEYS, loop.counter)
-            weights = combine_vectors(frame, _weigh, inner.value(load(SCRATCH, offset)), top)
+            weights = combine_vectors(frame, partial(weigh, exp=_exp_roughly), inner.value(load(SCRATCH, offset)), top)
             inner, weight = inner.name_value(weights, F32)
             # A weight is at most 1, and a NaN among them spoils the total, so rounding needs no care.
             access.store(
@@ -164,12 +164,11 @@ class _TileAttention:
             mixing.finish_panel(inner, (_FIRST_ROW, _LAST_ROW), kernel)
 
 
-def _weigh(score: Expr, top: Expr) -> Expr:
-    """Return exp(score - top), only as precisely as bf16 needs."""
-    exponent = score - fn.where(top.eq(NO_SCORE), 0.0, top)
+def _exp_roughly(exponent: Expr) -> Expr:
+    """Return the exponential of a value from -80 to 0, only as precisely as bf16 needs."""
     shifted = fn.fma(exponent, math.log2(math.e), _ROUNDER)
     rest = fn.fma(exponent, math.log2(math.e), _ROUNDER - shifted)
     fraction = const(_EXP2[0], F32)
     for coefficient in _EXP2[1:]:
         fraction = fn.fma(fraction, rest, coefficient)
-    return fn.where(exponent < _LEAST_EXPONENT, 0.0, fraction * fn.bitcast(fn.bitcast(shifted, U32) << 23, F32))
+    return fraction * fn.bitcast(fn.bitcast(shifted, U32) << 23, F32)

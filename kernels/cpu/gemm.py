@@ -29,7 +29,7 @@ from twinfer.kernels.cpu.emitter import Emitter
 from twinfer.kernels.cpu.epilogue import build_epilogue, prefetch_epilogue, write_epilogue
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.module import SCRATCH, THREADS, Module, StageLoops
-from twinfer.kernels.cpu.packing import Panel, note_staged
+from twinfer.kernels.cpu.packing import Panel, count_parts, note_staged
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
@@ -110,7 +110,8 @@ def _has_few_rows(panel: Panel) -> Expr:
     """Return the condition for streaming the weights. It is not worth compiling for an image's pixels."""
     rows, depth = panel.product.row.extent, panel.product.depth
     is_image = len(depth) > 1 or sum(e.op is Opcode.SYMBOL for e in walk([rows])) > 2
-    return rows <= _FEW_ROWS if panel.is_compressed or (panel.is_ready and not is_image) else FALSE
+    can_stream = panel.is_compressed or (panel.is_ready and not is_image)
+    return rows <= _FEW_ROWS if can_stream and panel.product.depth_size.is_const else FALSE
 
 
 def _shortfall(panel: Panel, height: int) -> int:
@@ -132,17 +133,13 @@ def _has_rows_outermost(panel: Panel, height: int) -> Expr:
 
 def _row_blocks(panel: Panel, height: int, rows: Expr) -> tuple[Expr, Expr]:
     """Return the rows in a block and the count of blocks: as few as keep every thread busy to the end."""
-    tiles = _ceiling(rows, ONE * height)
+    tiles = count_parts(rows, height)
     all_panels = panel.product.batch.extent * panel.count
     restages = not panel.is_ready and panel.k_block.extent is not ONE
     wanted = (THREADS - 1) * (_RESTAGING_UNITS_FOR_A_THREAD if restages else _UNITS_FOR_A_THREAD) + 1
-    blocks = fn.maximum(_ceiling(tiles, ONE * _TILES_IN_A_BLOCK), _ceiling(wanted, all_panels))
-    block = fn.maximum(_ceiling(tiles, blocks), 2) * height
-    return block, _ceiling(rows, block)
-
-
-def _ceiling(x: Expr, divisor: Expr) -> Expr:
-    return (x - 1) // fn.maximum(divisor, 1) + 1
+    blocks = fn.maximum(count_parts(tiles, _TILES_IN_A_BLOCK), count_parts(wanted, all_panels))
+    block = fn.maximum(count_parts(tiles, blocks), 2) * height
+    return block, count_parts(rows, block)
 
 
 class _RowBlock(NamedTuple):
@@ -222,7 +219,7 @@ class _RowBlock(NamedTuple):
         code = frame.code
         cells = list(itertools.product(range(height), range(panel.width // panel.lanes)))
         staged_at = panel.staged_offset(panel.lane)
-        staged = load(SCRATCH, staged_at, TRUE, _PART)
+        staged = load(replace(SCRATCH, type=panel.right.type), staged_at, TRUE, _PART)
         multiply_add = panel.microkernel.multiply_add
         assert multiply_add is not None
 
@@ -251,7 +248,7 @@ class _RowBlock(NamedTuple):
             return ZERO, ONE
         only_block = _has_rows_outermost(panel, self.height) | (panel.k_block.extent is not ONE or self.is_local)
         first, stop = fn.where(only_block, FIRST_ROW, 0), fn.where(only_block, LAST_ROW, panel.product.row.extent)
-        return (_TILE - first + self.height - 1) // self.height, _ceiling(stop - first, ONE * self.height)
+        return (_TILE - first + self.height - 1) // self.height, count_parts(stop - first, self.height)
 
     def _write_prefetches(self, frame: Frame) -> None:
         """Prefetch what the epilogue touches, and the start of the next tile's left operand."""

@@ -40,11 +40,13 @@ def _plan(product: Contraction, microkernel: Microkernel, target: Target) -> Wri
         return None
     if microkernel.multiply_add is None:
         return amx.plan_tiles(narrow, microkernel)
-    is_packed = product.can_pack and not words.is_compressed(narrow)
-    in_words = words.join_depth(narrow, microkernel.operands.in_a_word) if is_packed else None
-    if in_words is None:
+    in_words = words.join_depth(narrow, microkernel.operands.in_a_word)
+    if in_words is None or words.is_compressed(narrow):
         return None
-    panel = packing.pack_computed(in_words, [in_words.right], len(product.kernel.buffers), target)
+    if product.can_pack:
+        panel = packing.pack_computed(in_words, [in_words.right], len(product.kernel.buffers), target)
+    else:
+        panel = packing.plan_panels(in_words, target)
     return Writers([partial(write_gemm, panel=replace(panel, microkernel=microkernel))])
 
 

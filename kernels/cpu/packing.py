@@ -19,7 +19,7 @@ from twinfer.kernels.cpu.module import SCRATCH
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import BOOL, I32, ONE, U8, ZERO, Expr, const, fresh_var
+from twinfer.kernels.ir.expr import BOOL, I32, ONE, U8, ZERO, Expr, Like, const, fresh_var
 from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, canonicalise
 from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import accesses, load, mask_accesses, substituter, walk
@@ -81,6 +81,10 @@ def note_staged(frame: Frame, number: Expr) -> tuple[Frame, Expr]:
     """Note which part of an operand the thread's scratch is to hold. Return the condition that it held another."""
     note = frame.value(number + 1)
     return frame.name_value(frame.code.binary("icmp ne", frame.module.swap_note(note), note), BOOL)
+
+
+def count_parts(size: Expr, part: Like) -> Expr:
+    return (size - 1) // fn.maximum(part, 1) + 1
 
 
 def widest(target: Target) -> int:

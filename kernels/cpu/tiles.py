@@ -24,6 +24,7 @@ from twinfer.kernels.cpu.epilogue import write_epilogue
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.microkernels import Microkernel
 from twinfer.kernels.cpu.module import SCRATCH
+from twinfer.kernels.cpu.packing import count_parts
 from twinfer.kernels.cpu.words import join_word
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
@@ -193,10 +194,6 @@ class TileProduct:
         first = self.panel * self.width
         columns = first, fn.minimum(first + self.width, self.product.column.extent)
         write_epilogue(frame, self.product, epilogue, span, columns, self.width)
-
-
-def count_parts(size: Expr, part: Like) -> Expr:
-    return (size - 1) // fn.maximum(part, 1) + 1
 
 
 def _move_tile(frame: Frame, instruction: str, tile: int, place: Matrix, height: Expr | int = SIDE) -> None:

@@ -21,7 +21,7 @@ _MOST_BYTES_IN_A_SUM = (2**31 - 1) // (255 * 128)
 def match_narrow(product: Contraction, operands: Operands) -> Contraction | None:
     """Return the product with the narrow elements as its operands, if it has such."""
     left, right = find_narrow(product.left, operands.left), find_narrow(product.right, operands.right)
-    if left is None or right is None:
+    if left is None or right is None or (product.can_pack and not product.depth_size.is_const):
         return None
     if operands is Operands.BYTES and product.depth_size.high > _MOST_BYTES_IN_A_SUM:
         return None

@@ -49,7 +49,12 @@ def store_quantised(name, scale_type, n, k):
 
 
 @pytest.mark.parametrize(
-    "stored", ["f32", "f16", "bf16", "u8 f2", "i8 f2", "u4 f2", "i4 f2", pytest.param("u4 f4", marks=pytest.mark.sweep)]
+    "stored",
+    [
+        "bf16",
+        "u4 f2",
+        *(pytest.param(x, marks=pytest.mark.sweep) for x in ("f32", "f16", "u8 f2", "i8 f2", "i4 f2", "u4 f4")),
+    ],
 )
 def test_a_row_has_the_same_bits_among_any_number_of_rows(stored):
     m, n, k = counters(SIZE, COLUMNS, DEPTH)

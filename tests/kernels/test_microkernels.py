@@ -17,7 +17,11 @@ from twinfer.kernels.ir.rewrite import load
 KINDS = {"bf16": (U16, U16), "bytes": (U8, I8)}
 
 
-@pytest.fixture(params=["host", *PROCESSORS])
+def swept(*values):
+    return pytest.param(*values, marks=pytest.mark.sweep)
+
+
+@pytest.fixture(params=[swept("host"), *PROCESSORS])
 def open_backend(request, monkeypatch):
     chosen = None if request.param == "host" else provide_processor(monkeypatch, request.param)
     return lambda threads=3: CpuBackend(threads, checked=True, target=chosen)
@@ -45,7 +49,7 @@ def linear_layer(kind, columns, depth):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("columns", "depth"), [(9, 44), (70, 333), (96, 1024)])
+@pytest.mark.parametrize(("columns", "depth"), [(9, 44), swept(70, 333), (96, 1024)])
 def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(open_backend, kind, columns, depth):
     x, w = buffers(kind)
     rows, weights, bias = draw(x, 149, depth), draw(w, columns, depth), normal(columns)
@@ -62,7 +66,7 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(open_backend, k
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    ("groups", "channels", "stride", "padding"), [(1, 3, 2, 0), (1, 24, 1, 7), (1, 64, 2, 0), (2, 8, 1, 0)]
+    ("groups", "channels", "stride", "padding"), [(1, 3, 2, 0), swept(1, 24, 1, 7), swept(1, 64, 2, 0), (2, 8, 1, 7)]
 )
 def test_a_convolution(open_backend, kind, groups, channels, stride, padding):
     x, w = buffers(kind)
@@ -155,3 +159,12 @@ def test_each_shortcut_in_rounding_to_bf16_is_exact(function, reference):
         a, b = (v.astype(ml_dtypes.bfloat16).astype(np.float32) for v in (x, y))
         expected = (reference or function)(a, b).astype(ml_dtypes.bfloat16).astype(np.float32)
     np.testing.assert_array_equal(stored.view(ml_dtypes.bfloat16).astype(np.float32), expected)
+
+
+def test_weights_that_are_broadcast_along_a_depth_of_any_size(open_backend):
+    x, w = buffers("bf16")
+    m, n, j, k = counters(3, 20, 32, SIZE)
+    rows, weights = draw(x, 3, 32, 5), draw(w, 20, 32)
+    value = dot(read(x, at(m, j, k)), read(w, at(n, j)), j, k)
+    actual = computed(open_backend(), [m, n], value, {x: rows, w: weights}, 5)
+    assert_close(actual, rows.astype(float).sum(2) @ weights.astype(float).T)
