@@ -233,7 +233,7 @@ class Panel:
     def merge_depth(self) -> Panel:
         """Return the panel with one K counter. Once it is staged, those that decompression split off only cost time."""
         depth, steps = self.product.depth, self._inner_steps
-        if len(depth) == 1 or not self.is_compressed:
+        if len(depth) == 1 or not self.is_compressed or not steps.is_const:
             return self
         joint = fresh_var("k", depth[0].extent * steps)
         merge = substituter(dict(zip(depth, indices.unflatten(joint, [c.extent for c in depth]), strict=True)))
