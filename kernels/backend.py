@@ -101,7 +101,7 @@ class Backend(ABC):
     prefers_wide_products = False
     """This says whether one wide GEMM fills the device better than several narrow ones."""
     attention_precisions: tuple[str, ...] = ()
-    """At these precisions, fused attention uses the device's matrix units."""
+    """At these precisions, fused attention is faster than two GEMMs, even with many queries."""
     has_lockstep = False
     """This says whether the back end runs kernels that are `in_lockstep`."""
     default_stream = Stream()

@@ -26,6 +26,7 @@ _CACHED_KERNELS = 2048
 
 class CpuBackend(Backend):
     source_suffix = ".ll"
+    attention_precisions = ("f32", "f16", "bf16")
     has_lockstep = True
 
     def __init__(self, threads: int | None = None, checked: bool = False, target: Target | None = None) -> None:
@@ -36,7 +37,6 @@ class CpuBackend(Backend):
         self._target = target or host()
         self._pool = ThreadPool(self.threads)
         self.default_stream = self.open_stream()
-        self.attention_precisions = ("bf16",) if self._target.has_masks and self._target.has("amx-bf16") else ()
         self.multiplies_bytes = self._target.is_x86
 
     def describe(self) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from twinfer.runtime.ops.attention.scaled_dot_product import ScaledDotProductAtt
 def fuse_attention(graph: Graph, always: bool = False) -> Graph:
     """Fuse the attention of a graph with variables, whose few queries read many keys.
 
-    Elsewhere it stays two GEMMs, which can use a device's matrix units, unless the fused kernel `always` can.
+    Elsewhere it stays two GEMMs, unless the device's fused kernel is `always` the faster.
     """
 
     def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:

@@ -55,7 +55,7 @@ def list_passes(capabilities: Capabilities, precision: str | None) -> list[Pass]
         Pass("merge", _with_bodies(merge_projections), capabilities.prefers_wide_products),
         Pass(
             "attend",
-            partial(fuse_attention, always=precision in capabilities.attention_precisions),
+            partial(fuse_attention, always=(precision or "f32") in capabilities.attention_precisions),
             capabilities.compiles,
         ),
         Pass(PAGE, page_caches, capabilities.compiles),

@@ -17,13 +17,16 @@ SAMPLES = [v for v in variants(scaled_dot_product.ScaledDotProductAttention) if 
 @pytest.mark.parametrize("name", ["CPU", pytest.param("GPU", marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("variant", SAMPLES, ids=str)
-def test_query_chunks_give_the_whole_result(monkeypatch, variant, dynamic, name):
+@pytest.mark.parametrize("skipped", ["", pytest.param("attend", marks=pytest.mark.sweep)])
+def test_fused_attention_and_query_chunks_give_the_whole_result(monkeypatch, skipped, variant, dynamic, name):
+    monkeypatch.setenv("TWINFER_SKIP_PASSES", skipped)
     monkeypatch.setattr(scaled_dot_product, "_MOST_SCORES", 60)
     graph, inputs = variant.case(dynamic)
     assert_agree(graph, run(name, graph, inputs).outputs, run("REF", graph, inputs).outputs)
 
 
 def test_query_chunks_bound_the_memory_and_serve_nearby_lengths(monkeypatch):
+    monkeypatch.setenv("TWINFER_SKIP_PASSES", "attend")
     monkeypatch.setattr(scaled_dot_product, "_MOST_SCORES", most := 20_000)
     x = parameter("x", DType.f32, (2, Extent(), 8))
     graph = model([x], layer("ScaledDotProductAttention", x, x, x, causal=True))

@@ -123,12 +123,12 @@ def test_a_bias_that_is_only_noise_is_no_epsilon(precision):
 
 
 def test_both_products_of_a_sum_are_stored_narrow(precision):
-    x = parameter("x", DType.f32, (4, 80))
-    sides = (layer("Add", layer("MatMul", x, f32(floats(80, 80) / 9)), f32(floats(80))) for _ in range(2))
+    x = parameter("x", DType.f32, (4, 64))
+    sides = (layer("Add", layer("MatMul", x, f32(floats(64, 80) / 9)), f32(floats(80))) for _ in range(2))
     graph = model([x], layer("Add", *sides))
-    assert_only_blurred("CPU", precision, graph, floats(4, 80))
+    assert_only_blurred("CPU", precision, graph, floats(4, 64))
     executable = device("CPU").compile(graph, precision)
-    executable.run([floats(4, 80)])
+    executable.run([floats(4, 64)])
     stores_halves = [bool(re.search(r"store(\.v\d+i16| <\d+ x i16>)", text)) for text in executable.sources().values()]
     assert stores_halves.count(True) == 2  # the input, and the product that is not fused with the sum
 
