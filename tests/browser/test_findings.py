@@ -1,5 +1,7 @@
 """The views of reduced precision, options, sweeps, repeats, sequences, prompts and mends."""
 
+import re
+
 from building import layer, model
 from console_steps import (
     MARKUP,
@@ -171,7 +173,7 @@ def test_a_prompt_leads_to_the_first_wrong_token_and_its_layer(page, server, qui
     press(page, "Run diff")
     assert_marks_the_token()
 
-    page.route("**/diff[?]", add_a_near_tie, times=1)
+    page.route(re.compile(r"/diff\?$"), add_a_near_tie, times=1)
     page.reload()
     texts = page.get_by_role("group", name="Answer of FICKLE").locator(".text")
     expect(texts.first.get_by_title("a near tie")).to_have_text("?")

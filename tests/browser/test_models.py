@@ -1,5 +1,7 @@
 """Uploading, listing, running and deleting models, with and without keys."""
 
+import re
+
 from console_steps import PHONE, assert_no_markup, file, follow, forgive, model_files, press
 from playwright.sync_api import expect
 from server_process import Server
@@ -82,7 +84,7 @@ def test_an_upload_that_ends_elsewhere_is_announced_and_moves_nobody(page):
 def test_a_server_that_is_starting_is_not_called_empty(page):
     for view in ("models", "diff"):
         page.route("**/v2/health/live*", lambda route: route.fulfill(json={"ready": False}))
-        page.route("**/v2/models[?]", lambda route: route.fulfill(json={"models": []}))
+        page.route(re.compile(r"/v2/models\?$"), lambda route: route.fulfill(json={"models": []}))
         page.goto(f"/#/{view}")
         expect(page.locator(".empty strong")).to_have_text("The server is starting")
         page.unroute_all()
