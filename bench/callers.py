@@ -6,12 +6,13 @@ A server's caller is a process of its own, which sends bytes that were encoded b
 from __future__ import annotations
 
 import contextlib
-import http.client
+import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.synchronize import Barrier
 
+import httptools
 import numpy as np
 
 _MOST_DISTINCT_REPLIES = 64
@@ -76,6 +77,18 @@ class GrpcRequest:
             yield lambda: infer(self.message)
 
 
+class _HttpReply:
+    """It takes the callbacks of llhttp, which load generators use too. `http.client` parses headers in Python."""
+
+    def __init__(self) -> None:
+        self.parts: list[bytes] = []
+        self.is_complete = False
+        self.on_body = self.parts.append
+
+    def on_message_complete(self) -> None:
+        self.is_complete = True
+
+
 @dataclass(frozen=True)
 class HttpRequest:
     address: str
@@ -85,17 +98,23 @@ class HttpRequest:
 
     @contextlib.contextmanager
     def connect(self) -> Iterator[Callable[[], bytes]]:
-        connection = http.client.HTTPConnection(self.address, timeout=_PATIENCE)
+        lengths = f"Content-Length: {len(self.body)}\r\nInference-Header-Content-Length: {self.json_length}"
+        message = f"POST {self.path} HTTP/1.1\r\nHost: {self.address}\r\n{lengths}\r\n\r\n".encode() + self.body
 
         def call() -> bytes:
-            connection.request("POST", self.path, self.body, {"Inference-Header-Content-Length": self.json_length})
-            reply = connection.getresponse()
-            if reply.status != 200:
-                raise RuntimeError(reply.read().decode())
-            return reply.read()
+            connection.sendall(message)
+            parser = httptools.HttpResponseParser(reply := _HttpReply())
+            while not reply.is_complete:
+                if not (received := connection.recv(1 << 16)):
+                    raise RuntimeError("the server closed the connection")
+                parser.feed_data(received)
+            if parser.get_status_code() != 200:
+                raise RuntimeError(b"".join(reply.parts).decode())
+            return b"".join(reply.parts)
 
-        with contextlib.closing(connection):
-            connection.connect()
+        host, port = self.address.split(":")
+        with socket.create_connection((host, int(port)), _PATIENCE) as connection:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             yield call
 
 
