@@ -70,6 +70,13 @@ class ExecutionContext:
                     held.detach(lent)
                     held.stream = self.model.backend.loading_stream
 
+    def call_graph(
+        self, graph: Graph, inputs: Sequence[np.ndarray | Resident], times: list[KernelTime] | None = None
+    ) -> tuple[list[Held], int]:
+        """Start a graph that has no variables, and leave its outputs on the device. Reading one waits for them all."""
+        machine = _NativeMachine(self, {}, times)
+        return machine.start(graph, inputs), len(machine.fallbacks)
+
     def _run_call(
         self, inputs: Sequence[np.ndarray], state: State | None, times: list[KernelTime] | None
     ) -> tuple[list[np.ndarray], int]:
@@ -99,13 +106,17 @@ class _NativeMachine:
     """Nothing else can have kept these results of the latest program, so the caller may have them uncopied."""
 
     def run(self, graph: Graph, given: Sequence[np.ndarray | Resident]) -> list[np.ndarray]:
-        ports = zip(graph.inputs, given, strict=True)
-        inputs = [x if isinstance(x, Resident) else self.hold(x, port.value.dtype) for port, x in ports]
         outputs = []
-        for result in self.call(graph, *inputs):
+        for result in self.start(graph, given):
             outputs.append(result.array() if result in self.fresh else copy_array(result.array()))
             self.fresh.discard(result)
         return outputs
+
+    def start(self, graph: Graph, given: Sequence[np.ndarray | Resident]) -> list[Held]:
+        ports = zip(graph.inputs, given, strict=True)
+        return self.call(
+            graph, *[x if isinstance(x, Resident) else self.hold(x, port.value.dtype) for port, x in ports]
+        )
 
     def hold(self, array: np.ndarray, dtype: DType) -> Resident:
         poll_deadline()

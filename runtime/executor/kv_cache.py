@@ -21,6 +21,17 @@ _TABLE_STEP = 16
 """A table's width is a multiple of this, so that most steps have the same shapes as the one before."""
 
 
+def locate_tokens(rows: Sequence[PageList], count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the rows' table of pages, and the slots and the positions of their last `count` tokens."""
+    width = max([len(row.numbers) for row in rows])
+    table = np.zeros((len(rows), width + -width % _TABLE_STEP), np.int64)
+    for n, row in enumerate(rows):
+        table[n, : len(row.numbers)] = row.numbers
+    positions = np.array([[row.length] for row in rows]) + np.arange(-count, 0)
+    pages, places = np.divmod(positions, PAGE_TOKENS)
+    return table, table[np.arange(len(rows))[:, None], pages] * PAGE_TOKENS + places, positions
+
+
 class KvCache:
     def __init__(self, graph: Graph, backend: Backend) -> None:
         self.graph = graph
@@ -60,15 +71,8 @@ class KvCache:
 
     def list_inputs(self, rows: Sequence[PageList], tokens: int) -> list[Any]:
         """Return the inputs that the pass added, for rows whose last tokens are new."""
-        table = np.zeros(
-            (len(rows), -(-max([len(row.numbers) for row in rows]) // _TABLE_STEP) * _TABLE_STEP), np.int64
-        )
-        for n, row in enumerate(rows):
-            table[n, : len(row.numbers)] = row.numbers
-        lengths = np.array([row.length - tokens for row in rows], np.int64)
-        pages, places = np.divmod(lengths[:, None] + np.arange(tokens), PAGE_TOKENS)
-        slots = table[np.arange(len(rows))[:, None], pages] * PAGE_TOKENS + places
-        return [table, slots, lengths, np.array(lengths[0]), *self.pool.tensors]
+        table, slots, positions = locate_tokens(rows, tokens)
+        return [table, slots, positions[:, 0], positions[0, 0], *self.pool.tensors]
 
     def omit_from(self, state: State) -> State:
         """Return a copy of a state without the variables that pages hold."""

@@ -36,10 +36,12 @@ class Row(NamedTuple):
 
 
 class Decoded(NamedTuple):
-    logits: np.ndarray
+    logits: np.ndarray | None
     """Each row has the logits that follow its last token."""
     caches: Sequence[Any]
     fallback_layers: int
+    likeliest: Sequence[int] = ()
+    """A greedy step may give each row's next token here, and leave the logits on the device."""
 
 
 class Decoder(ABC):
@@ -49,8 +51,10 @@ class Decoder(ABC):
     most_rows = 1
 
     @abstractmethod
-    def decode(self, context: Executable, rows: Sequence[Row], deadline: float | None) -> Decoded:
-        """Run one step on rows that have equally many new tokens."""
+    def decode(
+        self, context: Executable, rows: Sequence[Row], deadline: float | None, is_greedy: bool = False
+    ) -> Decoded:
+        """Run one step on rows that have equally many new tokens. A greedy one needs only the likeliest next ones."""
 
     @abstractmethod
     def profile(self, context: Executable, rows: Sequence[Row]) -> list[Any]:
@@ -88,7 +92,9 @@ class PlainDecoder(Decoder):
         self._settings = settings
         self.warning = warning
 
-    def decode(self, context: Executable, rows: Sequence[Row], deadline: float | None) -> Decoded:
+    def decode(
+        self, context: Executable, rows: Sequence[Row], deadline: float | None, is_greedy: bool = False
+    ) -> Decoded:
         (row,) = rows
         state: State = dict(row.cache or {})
         outcome = context.run(self._make_inputs(row), state, deadline)

@@ -24,7 +24,7 @@ import numpy as np
 from twinfer.runtime.deadline import Deadline, check_deadline
 from twinfer.runtime.devices.base import Executable
 from twinfer.runtime.errors import DeadlineError, DeviceError, LimitError, NoRoomError
-from twinfer.runtime.generation.decoding import Decoder, Row
+from twinfer.runtime.generation.decoding import Decoded, Decoder, Row
 from twinfer.runtime.generation.errors import GenerationLostError
 from twinfer.runtime.generation.messages import Draw, NewTokens, Poll, TokenRequest
 from twinfer.runtime.generation.sampling import find_largest, log_softmax
@@ -228,14 +228,15 @@ class Engine:
 
     def _step(self, decoder: Decoder, answers: Sequence[_Answer], count: int) -> None:
         rows = [Row(x.cache, x.position, x.tokens[x.position : x.position + count]) for x in answers]
-        decoded = self._attempt(answers, lambda context, deadline: decoder.decode(context, rows, deadline))
+        is_greedy = all(x.request.sampling.takes_likeliest and x.request.top_logprobs is None for x in answers)
+        decoded = self._attempt(answers, lambda context, deadline: decoder.decode(context, rows, deadline, is_greedy))
         if decoded is None:
             return
-        for answer, logits, cache in zip(answers, decoded.logits, decoded.caches, strict=True):
+        for row, (answer, cache) in enumerate(zip(answers, decoded.caches, strict=True)):
             answer.cache, answer.position = cache, answer.position + count
             answer.fallback_layers = max(answer.fallback_layers, decoded.fallback_layers)
             if not answer.pending:
-                self._draw(answer, logits.astype(np.float32, copy=False))
+                self._draw(answer, decoded, row)
             if (count > 1 or answer.is_over) and not answer.error:
                 decoder.keep_prefix(answer.tokens, cache)
             if answer.is_over:
@@ -270,10 +271,10 @@ class Engine:
     def _is_unwanted(self) -> bool:
         return all(answer.is_over for answer in self._in_step)
 
-    def _draw(self, answer: _Answer, logits: np.ndarray) -> None:
+    def _draw(self, answer: _Answer, decoded: Decoded, row: int) -> None:
         request = answer.request
         try:
-            draw = _choose(request, logits, answer.tokens)
+            draw = _choose(request, decoded, row, answer.tokens)
         except Exception as error:
             return self._fail(answer, error)
         with self._lock:
@@ -289,7 +290,10 @@ class Engine:
             answer.changed.notify()
 
 
-def _choose(request: TokenRequest, logits: np.ndarray, tokens: Sequence[int]) -> Draw:
+def _choose(request: TokenRequest, decoded: Decoded, row: int, tokens: Sequence[int]) -> Draw:
+    if decoded.logits is None:
+        return Draw(decoded.likeliest[row], [])
+    logits = decoded.logits[row].astype(np.float32, copy=False)
     if not np.isfinite(largest := logits.max()):
         raise DeviceError(f"the logits after {len(tokens)} tokens hold {largest}, so no token can be chosen")
     token = request.sampling.choose_token(logits, tokens, request.prompt_length)

@@ -12,11 +12,12 @@ from twinfer.runtime.deadline import WatchedDeadline
 from twinfer.runtime.devices.base import Executable
 from twinfer.runtime.errors import InputError, UnsupportedError
 from twinfer.runtime.executor.context import ExecutionContext, translate_errors
+from twinfer.runtime.executor.kv_cache import locate_tokens
 from twinfer.runtime.executor.pages import PageList, count_pages
 from twinfer.runtime.executor.program import KernelTime
 from twinfer.runtime.generation.decoding import PAGED, Decoded, Decoder, DecoderSettings, PlainDecoder, Row
 from twinfer.runtime.generation.prefixes import PrefixCache
-from twinfer.runtime.passes.decoding import split_for_decoding
+from twinfer.runtime.passes.decoding import NO_TOKEN, split_for_decoding
 
 _MOST_ROWS = 64
 _MASK_ROWS = 128
@@ -50,8 +51,7 @@ class PagedDecoder(Decoder):
         if settings.needs_whole_prompt:
             raise UnsupportedError("a token's result depends on which others share its call")
         inputs = {role: port.value for role, port in zip(ports.inputs, graph.inputs, strict=False)}
-        roles = inputs["input_ids"], inputs.get("attention_mask")
-        self._graphs = split_for_decoding(graph, graph.outputs[ports.token_output].value, *roles)
+        self._graphs = split_for_decoding(graph, graph.outputs[ports.token_output].value, inputs)
         self._cache = cache
         self._settings = settings
         self._prefixes = PrefixCache()
@@ -61,10 +61,12 @@ class PagedDecoder(Decoder):
         self._read_masks(context)
         self._run(context, [Row(None, 0, [0])], None)  # it refuses a model whose shapes are not those of a cache
 
-    def decode(self, context: Executable, rows: Sequence[Row], deadline: float | None) -> Decoded:
+    def decode(
+        self, context: Executable, rows: Sequence[Row], deadline: float | None, is_greedy: bool = False
+    ) -> Decoded:
         assert context.native_context is not None
         with WatchedDeadline(deadline), translate_errors():
-            return self._run(context.native_context, rows, None)
+            return self._run(context.native_context, rows, None, is_greedy)
 
     def profile(self, context: Executable, rows: Sequence[Row]) -> list[Any]:
         assert context.native_context is not None
@@ -90,17 +92,20 @@ class PagedDecoder(Decoder):
         page_bytes = self._cache.pool.page_bytes
         return self._prefixes.limit(most_bytes / page_bytes) * page_bytes
 
-    def _run(self, context: ExecutionContext, rows: Sequence[Row], times: list[KernelTime] | None) -> Decoded:
-        ids = np.array([row.tokens for row in rows])
-        positions = np.array([row.position for row in rows])[:, None] + np.arange(ids.shape[1])
-        while positions.max() >= self._first_keys.shape[1]:
+    def _run(
+        self, context: ExecutionContext, rows: Sequence[Row], times: list[KernelTime] | None, is_greedy: bool = False
+    ) -> Decoded:
+        count = len(rows[0].tokens)
+        while max([row.position for row in rows]) + count > self._first_keys.shape[1]:
             self._read_masks(context)
-        inputs = self._settings.ports.make_inputs(ids, np.ones_like(ids), positions=positions)
-        pasts = [row.cache or PageList() for row in rows]
-        with self._cache.pool.extend(pasts, ids.shape[1], context.stream) as caches:
-            inputs += [*self._cache.list_inputs(caches, ids.shape[1]), self._first_keys[:, positions]]
-            (logits,), fallback_layers = context.run_graph(self._graphs.step, inputs, None, times)
-        return Decoded(logits[:, -1], caches, fallback_layers)
+        with self._cache.pool.extend([row.cache or PageList() for row in rows], count, context.stream) as caches:
+            table, slots, positions = locate_tokens(caches, count)
+            tokens = np.array([[row.tokens for row in rows], positions, slots, *self._first_keys[:, positions]])
+            inputs = [tokens, table, *self._cache.pool.tensors]
+            (logits, likeliest), fallback_layers = context.call_graph(self._graphs.step, inputs, times)
+            if is_greedy and NO_TOKEN not in (chosen := likeliest.array()[:, -1].tolist()):
+                return Decoded(None, caches, fallback_layers, chosen)
+            return Decoded(logits.array()[:, -1], caches, fallback_layers)
 
     def _read_masks(self, context: ExecutionContext) -> None:
         """Have the model make its masks for some further positions, and keep the window that each one attends to."""

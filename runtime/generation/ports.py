@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
 
 import numpy as np
 
@@ -64,16 +63,12 @@ class TextPorts:
         size = shape[axis] if shape else Extent()
         return size if isinstance(size, Extent) else Extent(size, size)
 
-    def make_inputs(
-        self, ids: np.ndarray, mask: np.ndarray, type_ids: np.ndarray | None = None, positions: np.ndarray | None = None
-    ) -> list[Any]:
+    def make_inputs(self, ids: np.ndarray, mask: np.ndarray, type_ids: np.ndarray | None = None) -> list[np.ndarray]:
         """Return the model's inputs for rows of new tokens. The mask also covers the tokens that the state holds."""
-        if positions is None:
-            positions = np.broadcast_to(np.arange(mask.shape[1] - ids.shape[1], mask.shape[1]), ids.shape)
         values = {
             "input_ids": ids,
             "attention_mask": mask,
-            "position_ids": positions,
+            "position_ids": np.broadcast_to(np.arange(mask.shape[1] - ids.shape[1], mask.shape[1]), ids.shape),
             "token_type_ids": np.zeros_like(ids) if type_ids is None else type_ids,
             "beam_idx": np.arange(len(ids)),
         }

@@ -43,6 +43,14 @@ class Sampling:
             if not low <= (value := getattr(self, name)) <= high:
                 raise ParameterError(f"{name} is {value}, but must be from {low} to {high}", name)
 
+    @property
+    def takes_likeliest(self) -> bool:
+        return self.temperature < _GREEDY_BELOW and not self._has_penalties
+
+    @property
+    def _has_penalties(self) -> bool:
+        return self.repetition_penalty != 1 or bool(self.frequency_penalty or self.presence_penalty or self.logit_bias)
+
     def choose_token(self, logits: np.ndarray, tokens: Sequence[int] | np.ndarray, prompt_length: int) -> int:
         """Return the token that follows `tokens`. The draw depends only on the seed and on the position."""
         scores = self.penalise(logits, tokens, prompt_length)
@@ -55,7 +63,7 @@ class Sampling:
         return int(candidates[np.searchsorted(totals, draw * totals[-1], side="right")])
 
     def penalise(self, logits: np.ndarray, tokens: Sequence[int] | np.ndarray, prompt_length: int) -> np.ndarray:
-        if self.repetition_penalty == 1 and not (self.frequency_penalty or self.presence_penalty or self.logit_bias):
+        if not self._has_penalties:
             return logits
         scores, tokens = logits.astype(np.float64), np.asarray(tokens)
         if (penalty := self.repetition_penalty) != 1:

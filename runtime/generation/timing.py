@@ -52,7 +52,7 @@ class DecodingSteps:
     def step(self) -> float:
         """Run one step, from tokens on the host to logits on the host, and return its seconds."""
         rows, started = self._make_rows(), time.perf_counter()
-        _, caches, self.fallback_layers = self.decoder.decode(self._context, rows, self._deadline)
+        _, caches, self.fallback_layers, _ = self.decoder.decode(self._context, rows, self._deadline)
         self._caches, self._position = list(caches), self._position + 1
         return time.perf_counter() - started
 

@@ -76,9 +76,9 @@ def states_of(client):
 def before_each_step(monkeypatch, action):
     decode = PlainDecoder.decode
 
-    def watched(decoder, context, rows, deadline):
+    def watched(decoder, context, rows, *rest):
         action(*rows)
-        return decode(decoder, context, rows, deadline)
+        return decode(decoder, context, rows, *rest)
 
     monkeypatch.setattr(PlainDecoder, "decode", watched)
 

@@ -7,20 +7,24 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from building import layer
 from running import device
 from server_process import until
 from text_models import decoder as unrecognised
 from transformer import transformer
 
 from twinfer.runtime.analysis.signature import Signature
+from twinfer.runtime.boundary import constant
 from twinfer.runtime.deadline import Deadline
-from twinfer.runtime.errors import DeadlineError, LimitError, NoRoomError
+from twinfer.runtime.dtypes import DType
+from twinfer.runtime.errors import DeadlineError, DeviceError, LimitError, NoRoomError
 from twinfer.runtime.generation.decoding import DecoderSettings, Row
 from twinfer.runtime.generation.engine import Engine
 from twinfer.runtime.generation.messages import Poll, TokenRequest
 from twinfer.runtime.generation.paged_decoding import PagedDecoder, open_decoder
 from twinfer.runtime.generation.ports import TextPorts
 from twinfer.runtime.generation.sampling import Sampling
+from twinfer.runtime.graph import Port
 from twinfer.runtime.workers.sequences import SequenceStates
 
 WINDOW, PAGE_BYTES = 290, 2 * 2 * 16 * 32 * 4
@@ -61,9 +65,9 @@ def answer(engine, request):
 def watch_steps(monkeypatch, action):
     decode = PagedDecoder.decode
 
-    def watched(decoder, context, rows, deadline):
+    def watched(decoder, context, rows, *rest):
         action(rows)
-        return decode(decoder, context, rows, deadline)
+        return decode(decoder, context, rows, *rest)
 
     monkeypatch.setattr(PagedDecoder, "decode", watched)
 
@@ -78,7 +82,26 @@ def test_rows_of_different_lengths_get_the_references_logits(name):
         rows = [Row(cache, n, [7]) for cache, n in zip(caches, lengths, strict=True)]
         batches = [rows] if decoder.name == "paged" else [[row] for row in rows]
         logits[decoder.name] = np.vstack([decoder.decode(executable, batch, None).logits for batch in batches])
+        if decoder.name == "paged":
+            likeliest = decoder.decode(executable, rows, None, is_greedy=True).likeliest
     np.testing.assert_allclose(logits["paged"], logits["stateful_calls"], atol=2e-5)
+    assert likeliest == logits["paged"].argmax(1).tolist()
+
+
+@pytest.mark.parametrize("name", ["CPU", pytest.param("GPU", marks=pytest.mark.sweep)])
+def test_a_greedy_step_takes_the_first_of_a_tie_and_no_token_from_logits_that_are_not_finite(name):
+    def generate(changes):
+        graph, offsets = transformer(layers=1), np.zeros(258)
+        offsets[list(changes)] = list(changes.values())
+        logits = layer("Add", graph.outputs[0].value, constant("offsets", offsets, DType.f32))
+        executable = device(name).compile(replace(graph, outputs=(Port("logits", logits),)))
+        request = replace(ask(prompt(3), 1), top_logprobs=None)
+        return answer(Engine(lambda work, deadline: work(executable)), request)[0][0].token
+
+    assert generate({200: 1e30, 7: 1e30}) == 7
+    for value in (np.nan, np.inf):
+        with pytest.raises(DeviceError, match=f"hold {value}"):
+            generate({130: value})
 
 
 def test_an_answer_has_the_same_bits_alone_in_a_batch_and_after_a_cached_prefix(monkeypatch):
