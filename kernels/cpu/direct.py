@@ -47,8 +47,8 @@ def write_direct(module: Module, found: DirectConvolution) -> StageLoops:
     whole, single = _Tile(panels, panels.length), _Tile(panels, 1)
     tile = fresh_var("tile", (along.extent + whole.length - 1) // whole.length)
     depth = math.prod(counter.extent.value for counter in found.depth)
+    # A unit takes about this many tiles of one panel, and all of a usual row before further panels.
     wanted = max(1, _PRODUCTS_IN_A_UNIT // (depth * whole.length * panels.width * panels.vectors))
-    """A unit takes about this many tiles of one panel."""
     across = min(panels.number.extent.value, max(4, wanted // (_USUAL_ROW // _LONGEST_TILE)))
     down = max(1, wanted // across)
     counts = [*(axis.extent for axis in outer), (tile.extent - 1) // down + 1, (panels.number.extent - 1) // across + 1]

@@ -78,9 +78,8 @@ def write_lockstep(module: Module, kernel: Kernel) -> StageLoops:
 
     rounds = [counter.extent for counter in kernel.serial]
     with module.code.loop(module.begin, module.end) as loop:
-        frame = Emitter(module)
-        is_odd = frame.value((ROUND % 2).eq(1))
-        frame = frame.bind({unit: module.code.select(is_odd, module.mirror(loop.counter), loop.counter)})
+        is_odd = Emitter(module).value((ROUND % 2).eq(1))
+        frame = Emitter(module).bind({unit: module.code.select(is_odd, module.mirror(loop.counter), loop.counter)})
         frame = frame.bind(
             dict(zip((*outer, *kernel.serial), (*place, *indices.unflatten(ROUND, rounds)), strict=True))
         )
