@@ -5,6 +5,7 @@ The search bisects while one half fails alone, and then minimises by delta debug
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,9 @@ from twinfer.runtime.triage.trials import Failure, TrialRunner
 
 _FINE_SPLIT = 16
 """Where a failure costs a new process or a long wait, many trials that pass are cheaper than a few that fail."""
+_MOST_ALIKE = 3
+_MANY_TRIALS = 250
+"""Every block of a model may have one fault that spans several layers, and each would cost a long search of its own."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Locator:
         self.narrowest: Suspects | None = None
         """The search for the next fault has got this far, which is kept in case the budget ends it."""
         self.saw_rounding = False
+        self.left_some = False
+        """Other layers still failed when the search stopped, after several faults of the same ops."""
 
     def faults(self, whole: Failure | None) -> Iterator[Suspects]:
         """Yield each fault. One that is found is left out, so its layers' outputs come from the baseline."""
@@ -53,11 +59,16 @@ class Locator:
         remaining = [node for node in layers if node not in self._cleared]
         results = [port.value for port in self._extractor.graph.outputs]
         suspects = Suspects(layers, whole, results) if whole and remaining == layers else self._test(remaining)
+        kinds = Counter[frozenset[str]]()
         # A model that runs shows that the device can run its layers: a cut that it refuses says nothing about them.
         while suspects and (suspects.failure.is_wrong or (whole and not whole.is_wrong)):
+            if max(kinds.values(), default=0) >= _MOST_ALIKE and self._runner.trials > _MANY_TRIALS:
+                self.left_some = True
+                return
             found, is_fault = self._narrow(suspects)
             self.narrowest = None
             if is_fault:
+                kinds[frozenset(node.op.type_name for node in found.layers)] += len(found.layers) > 1
                 yield found
                 self._clear(found)
                 yield from self._try_same_op(found, remaining)

@@ -157,6 +157,8 @@ class _Triage:
             if has_bodies(suspects) and not inner:
                 self._note(f"No body of {outer.layers[0]!r} fails when run alone, so that layer is blamed as a whole.")
         self._saw_rounding = self._locator.saw_rounding
+        if self._locator.left_some:
+            self._note("The search stopped after several faults of the same ops. The other layers still fail.")
 
     def name_variable(self) -> None:
         """Find the first variable that differs from the reference's."""

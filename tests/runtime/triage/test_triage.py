@@ -81,6 +81,14 @@ def test_several_faults_are_all_found(plant):
     assert found == [("interaction", ["product4", "bias4"]), ("op", ["product1"]), ("op", ["tanh6"])]
 
 
+@pytest.mark.parametrize(("many_trials", "count"), [(0, 3), (250, 4)])
+def test_a_long_search_stops_after_three_like_faults(plant, monkeypatch, many_trials, count):
+    monkeypatch.setattr("twinfer.runtime.triage.locate._MANY_TRIALS", many_trials)
+    plant(*((f"bias{n}", "layout", [f"product{n}"]) for n in range(4)))
+    result = triaged(network(4))
+    assert (len(result.faults), any("still fail" in note for note in result.notes)) == (count, count < 4)
+
+
 def test_a_fault_that_needs_a_fusion_and_a_dynamic_shape_survives(plant, tmp_path):
     plant(("tanh3", "scale", ["bias3", "product3"], True))
     (fault,) = triaged(network(7, (Extent(), 16)), tmp_path / "repro").faults
