@@ -110,14 +110,8 @@ def _count_lanes(kernel: Kernel, axis: Expr, floats: int) -> int:
     )
     if uses_index or any((indices.linear(offset, axis) or [None])[0] not in (ZERO, ONE) for offset in offsets):
         return floats
-    return (
-        floats
-        * 32
-        // min(
-            32,
-            max(8, *(e.type.bits for e in moving if e.type is not INDEX), *(s.value.type.bits for s in kernel.stores)),
-        )
-    )
+    values = [*(e for e in moving if e.type is not INDEX), *(store.value for store in kernel.stores)]
+    return max(floats, floats * 32 // max(8, *(e.type.bits for e in values)))
 
 
 def _transpose_weights(kernel: Kernel) -> tuple[Kernel, tuple[Relayout, ...]]:

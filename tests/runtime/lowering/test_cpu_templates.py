@@ -101,12 +101,12 @@ def test_a_sequence_is_the_same_few_kernels_at_any_length_and_batch(cpu, kind, g
         f"{kind}Sequence", x, *states, lengths, *weights, hidden_size=size, direction="bidirectional", **attributes
     )
     graph = model([x, state, lengths], *y.node.outputs)
-    executable, launches = cpu.compile(graph), set()
-    for batch, steps in ((19, 4), (1, 30), (2, 1)):
+    executable, launches = cpu.compile(graph), []
+    for batch, steps in ((19, 4), (1, 30), (2, 1), (2, 0)):
         inputs = normal(batch, steps, 3), normal(batch, 2, size), (steps - np.arange(batch, dtype=np.int32) % 6)
         check(executable, graph, *inputs)
-        launches.add(len(executable.profile(inputs)))
-    assert len(launches) == 1
+        launches.append(len(executable.profile(inputs)))
+    assert launches[0] == launches[1] == launches[2]
 
 
 @pytest.mark.parametrize(("dtype", "planes"), [(DType.f32, 3), (DType.u8, 2), (DType.i64, 4)])
