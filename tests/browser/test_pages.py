@@ -70,7 +70,7 @@ def test_every_page_fits_a_phone_and_the_theme_is_kept(page, server):
 
 @pytest.fixture
 def execute(page):
-    """Send an operation of the OpenAPI page as it is prefilled, and return the reply and where it is shown."""
+    """Send an operation of the OpenAPI page as it is prefilled, and return the reply and the operation's part."""
     page.goto("/docs")
 
     def run(path, *files):
@@ -82,7 +82,7 @@ def execute(page):
         with page.expect_response(lambda reply: reply.request.method == "POST") as arriving:
             press(block, "Execute")
         assert arriving.value.ok, arriving.value.text()
-        return arriving.value.json(), block.locator(".live-responses-table")
+        return arriving.value.json(), block
 
     return run
 
@@ -90,6 +90,7 @@ def execute(page):
 def test_the_openapi_page_keeps_every_digit_and_its_forms_work(execute, server):
     _, shown = execute("/v2/models/{name}/infer")
     expect(shown).to_contain_text(str(255 << 56))
+    assert set(re.findall(r"\d{16,}", shown.inner_text())) == {str(255 << 56)}
     assert execute("/v2/models/{name}/versions", *model_files("m", adder()))[0]["name"] == "mine"
     assert ended(server.client, execute("/v2/models/{name}/diffs")[0])["verdict"] == "match"
     assert execute("/v2/models/{name}/preview")[0]["device"] == "CPU"

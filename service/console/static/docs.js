@@ -23,10 +23,18 @@ const exactReplies = () => ({
   },
 });
 
-SwaggerUIBundle({
-  url: "openapi.json",
-  dom_id: "#api",
-  validatorUrl: null,
-  defaultModelsExpandDepth: 0,
-  plugins: [exactReplies],
-});
+/** The bounds of 64-bit types would be shown rounded too, in schemas and in the examples made from them. */
+const exactBounds = (key, value) =>
+  /(min|max)imum$/i.test(key) && Math.abs(value) > Number.MAX_SAFE_INTEGER ? undefined : value;
+
+fetch("openapi.json")
+  .then((reply) => reply.text())
+  .then((text) =>
+    SwaggerUIBundle({
+      spec: JSON.parse(text, exactBounds),
+      dom_id: "#api",
+      validatorUrl: null,
+      defaultModelsExpandDepth: 0,
+      plugins: [exactReplies],
+    }),
+  );
