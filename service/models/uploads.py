@@ -17,6 +17,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO, Any, NamedTuple
 
 from twinfer.runtime.errors import InputError, ModelError
+from twinfer.runtime.generation.export_files import TOKENIZER
 from twinfer.service.errors import TooLargeError
 from twinfer.service.models import side_files
 from twinfer.service.models.folders import BIN, CONFIG, LABELS, MAPPING, ORIGINAL, VERSION_PATTERN, XML, pick_pair
@@ -33,6 +34,7 @@ NO_PT2 = (
     "a .pt2 can run code when it is loaded, so a server takes none: "
     "convert it with `twinfer convert PROGRAM.pt2 -o MODEL.xml`, and upload that"
 )
+_NO_TOKENIZER = f"{TOKENIZER} is not kept, so the model takes only tensors; for text, copy its folder among the models"
 _ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, RuntimeError, ValueError)
 _INLINE_FILE = re.compile(rf"file:({VERSION_PATTERN})/(.+)")
 _MAX_INLINE_VERSIONS = 32
@@ -89,7 +91,8 @@ def _select(files: Iterable[Path], folder: Path) -> _Selection:
         beside = [path for path in candidates if path.parent == model.parent]
         if found := beside if name == CONFIG else beside or candidates:
             sources[name] = found[-1]
-    return _Selection(model, sources, list(warnings))
+    has_tokenizer = model.with_name(TOKENIZER) in paths
+    return _Selection(model, sources, [*warnings, _NO_TOKENIZER] if has_tokenizer else list(warnings))
 
 
 def _pick_onnx(paths: list[Path]) -> Path | None:

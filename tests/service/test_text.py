@@ -5,6 +5,7 @@ import base64
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -176,6 +177,12 @@ def test_only_text_models_are_listed_and_a_late_tokenizer_is_noticed(models):
         shutil.copy(models / "poet" / "tokenizer.json", models / "lm")
         assert text_of(complete(client)) == greedy("", 8)
         assert ok(client.get("/v1/models/lm"))["id"] == "lm"
+
+
+def test_an_uploaded_export_says_that_it_takes_no_text(client, models, tmp_path):
+    archive = Path(shutil.make_archive(tmp_path / "export", "zip", models / "lm"))
+    reply = ok(client.post("/v2/models/zipped/versions", files={"zip": archive.read_bytes()}), 201)
+    assert "tokenizer.json is not kept" in json.dumps(reply)
 
 
 def test_answers_that_outgrow_the_budget_together_wait_for_each_other(models, monkeypatch):
