@@ -18,8 +18,8 @@ from twinfer.runtime.pytorch.tracer import Tracer
 
 _TRIED_SIZES = 200
 _SIZE = re.compile(r"L((?:\[[^\]]+\])+)\.size\(\)\[(\d+)\]")
-_HARMLESS = re.compile(r".* != [01]|# == #|(#|\d+) [<>]=? \d+|\d+ [<>]=? #")
-"""With # for a size, these are the conditions that decide only strides, or that bounds and layers enforce."""
+_HARMLESS = re.compile(r".* != [01]|(#|\d+) [<>]=? \d+|\d+ [<>]=? #")
+"""With # for a size, these are the conditions that decide only strides, or that an input's bounds enforce."""
 
 
 def require_general(tracer: Tracer) -> None:
@@ -43,7 +43,11 @@ def list_unchecked(program: Any) -> list[str]:
 
     PyTorch keeps them as Python, which it runs when the program is called.
     """
-    draws = random.Random(0)
+    draws, conditions = random.Random(0), list(program._guards_code)
+    for n in range(len(conditions)):
+        if _SIZE.sub("#", conditions[n]) == "# == #":  # the two sizes are one, and must be drawn as one
+            old, new = conditions[n].split(" == ")
+            conditions = [condition.replace(old, new) for condition in conditions]
 
     def holds(condition: str) -> bool:
         sizes = {found[0]: str(draws.randint(8, 64)) for found in _SIZE.finditer(condition)}
@@ -52,7 +56,7 @@ def list_unchecked(program: Any) -> list[str]:
         except (NameError, ArithmeticError):  # it speaks of more than sizes
             return False
 
-    conditions = [c for c in dict.fromkeys(program._guards_code) if not _HARMLESS.fullmatch(_SIZE.sub("#", c))]
+    conditions = [c for c in dict.fromkeys(conditions) if not _HARMLESS.fullmatch(_SIZE.sub("#", c))]
     broken = [c for c in conditions if not all(holds(c) for _ in range(_TRIED_SIZES))]
     return [
         _SIZE.sub(lambda found: re.sub(r"\['(\w+)'\]", r"\1", found[1], count=1) + f".shape[{found[2]}]", c)

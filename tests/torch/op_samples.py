@@ -145,10 +145,11 @@ class InPairs(torch.nn.Module):
 
 
 def run_openvino(program, module):
-    """Convert as OpenVINO's users do, from the module and examples, and run on its CPU plugin in f32."""
+    """Convert as OpenVINO's users do, from the module, examples and fixed shapes, and run on its CPU plugin in f32."""
     module = InPairs(module)
+    inputs = module.list_inputs()
     try:
-        model = ov.convert_model(module, example_input=module.list_inputs())
+        model = ov.convert_model(module, example_input=inputs, input=[ov.PartialShape(list(x.shape)) for x in inputs])
     except Exception as error:
         raise twinfer.UnsupportedError(str(error)[-300:]) from error
     options = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": 1}
@@ -171,7 +172,10 @@ def judge(name, key, run, most=None):
 
 
 def try_together(entry, cases, run):
-    """Cases share one program, since exporting is slow. If it gives no results, its halves are tried."""
+    """Cases share one program, since exporting is slow. If it gives no results, its halves are tried.
+
+    So a sample that twinfer refuses cannot hide a wrong one. OpenVINO, which refuses many, is spared that search.
+    """
     module = Samples(entry, cases)
     try:
         program = torch.export.export(module, module.list_inputs(), strict=False)
@@ -190,8 +194,8 @@ def try_together(entry, cases, run):
                 return [(WRONG, f"it gives {len(results)} outputs")] * len(cases)
             rest = iter(results)
             return [compare(entry, case, [next(rest) for _ in case.expected]) for case in cases]
-    if len(cases) == 1:
-        return [outcome]
+    if len(cases) == 1 or (run is run_openvino and outcome[0] != UNEXPORTED):
+        return [outcome] * len(cases)
     half = len(cases) // 2
     return try_together(entry, cases[:half], run) + try_together(entry, cases[half:], run)
 
