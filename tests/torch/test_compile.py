@@ -72,6 +72,22 @@ def test_changed_weights_are_seen(freeze):
             network[1].running_mean.add_(1)
 
 
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_fused_encoder_layer(norm_first):
+    layer = torch.nn.TransformerEncoderLayer(
+        8, 2, 16, 0, "gelu" if norm_first else "relu", batch_first=True, norm_first=norm_first
+    ).eval()
+    x, padding, later = (
+        torch.randn(2, 3, 8),
+        torch.tensor([[0, 0, 1], [0, 0, 0]]).bool(),
+        torch.ones(3, 3).triu(1).bool(),
+    )
+    compiled = on_reference(lambda *inputs: layer(*inputs))
+    with torch.no_grad():
+        for masks in ((), (None, padding), (later, padding)):
+            torch.testing.assert_close(compiled(x, *masks), layer(x, *masks))
+
+
 def test_asking_for_gradients_is_an_error():
     network, x = torch.nn.Linear(2, 3), torch.randn(2)
     y = on_reference(lambda x: network(x))(x)

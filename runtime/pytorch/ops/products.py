@@ -1,8 +1,7 @@
-"""Matrix products, attention and distances."""
+"""Matrix products and distances."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -68,43 +67,6 @@ def trilinear(*arguments: Any) -> Tensor:
             x = x.unsqueeze(dim)
         factors.append(x)
     return (factors[0] * factors[1] * factors[2]).sum(arguments[6])
-
-
-@translates("scaled_dot_product_attention")
-def attend(
-    b: Builder,
-    out: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None = None,
-    dropout: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Any:
-    if dropout or not 3 <= query.ndim == key.ndim == value.ndim or any(is_same(n, 0) for n in key.shape[-2:]):
-        return NotImplemented
-    if enable_gqa:
-        key, value = (_repeat_heads(x, query.shape[-3]) for x in (key, value))
-    if mask is not None:
-        mask = torch.atleast_2d(mask if mask.dtype is torch.bool else mask.to(query.dtype))
-    extras: list[Any] = [] if mask is None else [mask]
-    if scale is not None:
-        extras = [b.read(0, query.dtype) if mask is None else mask, b.read(scale, query.dtype)]
-    result = b.layer("ScaledDotProductAttention", query, key, value, *extras, causal=is_causal)
-    if mask is None:
-        return result
-    # A query that may attend to no key gives NaN in IR, and zeros in PyTorch.
-    attends = (mask if mask.dtype is torch.bool else mask != -math.inf).any(-1, keepdim=True)
-    return b.layer("Select", attends, result, b.read(0, out.dtype))
-
-
-def _repeat_heads(x: Tensor, heads: Any) -> Tensor:
-    *batch, own, length, width = x.shape
-    if is_same(own, heads):
-        return x
-    return x.unsqueeze(-3).expand(*batch, own, heads // own, length, width).reshape(*batch, heads, length, width)
 
 
 @decomposes("_cdist_forward")
