@@ -22,9 +22,10 @@ from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.cpu.module import ROUND, Module, StageLoops
 from twinfer.kernels.cpu.nests import write_stores
 from twinfer.kernels.cpu.weights import WeightPacker, find_packable
+from twinfer.kernels.cpu.words import find_narrow, join_word
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import DOT, ONE, fresh_carry, fresh_var
+from twinfer.kernels.ir.expr import DOT, ONE, U16, Expr, fresh_carry, fresh_var
 from twinfer.kernels.ir.kernel import Kernel
 from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, substituter, walk
@@ -49,8 +50,18 @@ def write_lockstep(module: Module, kernel: Kernel) -> StageLoops:
     width = min(lanes * max(1, _CHAINS // max(1, len(dots))), 1 << (columns - 1).bit_length())
     packer = WeightPacker(kernel)
     weights = [e for _, right in pairs for e in find_packable(right) if column in e.free]
-    packed = Rewriter({e: packer.pack(e, column, [depth], width) for e in weights})
-    pairs = [[left, packed(right)] for left, right in pairs]
+    in_a_word = (
+        2 if indices.is_multiple(depth.extent, 2) and all(_is_bf16(right, weights, depth) for _, right in pairs) else 1
+    )
+    word = fresh_var("k_word", depth.extent // in_a_word)
+    steps = [substituter({depth: word * in_a_word + n}) for n in range(in_a_word)]
+    parts = {e: [at(e) for at in steps] for e in weights}
+    words = {e: packer.pack(join_word(x) if x[1:] else x[0], column, [word], width) for e, x in parts.items()}
+    halves = [
+        Rewriter({e: (w >> 16 * n).to(e.type) if steps[1:] else w for e, w in words.items()})
+        for n in (0, 1)[:in_a_word]
+    ]
+    unrolled = [[[at(left), at(half(right))] for left, right in pairs] for at, half in zip(steps, halves, strict=True)]
     sums = [fresh_carry(f"sum{n}", dot.type) for n, dot in enumerate(dots)]
     epilogue = replace(kernel, serial=()).map_roots(Rewriter(dict(zip(dots, sums, strict=True))))
 
@@ -68,11 +79,13 @@ def write_lockstep(module: Module, kernel: Kernel) -> StageLoops:
 
         def add_products(step: Frame, totals: Sequence[LlvmValue]) -> list[LlvmValue]:
             rows = [step.bind({row: top + n}) for n in range(height)]
-            factors = ((each.value(left), step.value(right)) for each in rows for left, right in pairs)
-            return [code.intrinsic("fmuladd", *pair, total) for pair, total in zip(factors, totals, strict=True)]
+            for operands in unrolled:
+                factors = ((each.value(left), step.value(right)) for each in rows for left, right in operands)
+                totals = [code.intrinsic("fmuladd", *pair, total) for pair, total in zip(factors, totals, strict=True)]
+            return list(totals)
 
         zeros = [code.spread(code.literal(0, dot.type), width) for dot in dots] * height
-        totals = iter(frame.sweep(depth, (0, depth.extent), 1, add_products, zeros))
+        totals = iter(frame.sweep(word, (0, word.extent), 1, add_products, zeros))
         for n in range(height):
             write_stores(frame.bind({row: top + n, **{name: next(totals) for name in sums}}), epilogue)
 
@@ -92,3 +105,9 @@ def write_lockstep(module: Module, kernel: Kernel) -> StageLoops:
             start = end
     work = indices.product(axis.extent for axis in kernel.axes) * products // 8
     return StageLoops(unit.extent, work, relayouts=packer.relayouts, rounds=indices.product(rounds))
+
+
+def _is_bf16(right: Expr, weights: Sequence[Expr], depth: Expr) -> bool:
+    """Tell whether an operand is packed bf16. Two steps of it then share a word, and take one instruction each."""
+    bits = find_narrow(right, U16)
+    return bits is not None and bits in weights and depth in bits.free

@@ -145,3 +145,10 @@ def test_a_quantised_model_keeps_its_bytes_and_rounds_only_for_its_float_product
     np.testing.assert_array_equal(of_bytes, device("CPU").compile(graph).run(inputs).outputs[0])
     left, right = (DType[precision].cast(v).astype(float) for v in (of_bytes, weights))
     np.testing.assert_allclose(of_floats, left @ right, atol=1e-4)
+
+
+def test_a_recurrence_with_narrow_weights(precision):
+    x, state = parameter("x", DType.f32, (5, 3, 8)), f32(np.zeros((5, 1, 20)))
+    weights = (f32(floats(1, 80, *size) / 3) for size in [(8,), (20,), ()])
+    y = layer("LSTMSequence", x, state, state, [3] * 5, *weights, hidden_size=20, direction="forward")
+    assert_only_blurred("CPU", precision, model([x], y), floats(5, 3, 8))
