@@ -114,7 +114,7 @@ test-fleet: .venv-fleet/.installed .venv-ov2024/.installed
 test-torch-sample: .venv-torch/.installed
 	.venv-torch/bin/pytest -n 2 -m "not sweep" tests/torch $(ARGS)
 
-# Every sample of PyTorch's op_db takes hours of CPU time: make test-torch SWEEP_ARGS="--samples 4"
+# Every sample of PyTorch's op_db takes long. For a few of each entry: make test-torch SWEEP_ARGS="--samples 3"
 test-torch: test-torch-sample
 	.venv-torch/bin/pytest -m sweep tests/torch
 	rm -f build/op_db.jsonl

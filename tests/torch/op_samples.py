@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 import twinfer
 from twinfer.runtime.devices.openvino_bridge import _import_openvino
+from twinfer.runtime.dtypes import DType
 from twinfer.runtime.pytorch.elements import to_array, to_tensor
 from twinfer.runtime.pytorch.sources import MissingOperatorError
 
@@ -157,7 +158,11 @@ def run_openvino(program, module):
     for n, (_, x) in enumerate(zip(model.inputs, module.list_inputs(), strict=True)):
         request.set_input_tensor(n, ov.Tensor(to_array(x).copy()))
     request.infer()
-    return [tensor.data.copy() for tensor in request.output_tensors]
+    # OpenVINO hands out the bits of bf16 as if they were f16.
+    return [
+        y.data.copy().view(DType.bf16.numpy if y.element_type == ov.Type.bf16 else y.data.dtype)
+        for y in request.output_tensors
+    ]
 
 
 def judge(name, key, run, most=None):
