@@ -15,6 +15,7 @@ from functools import reduce
 from typing import Any
 
 from twinfer.kernels.attention import EMPTY, PAGE_TOKENS, Attention, Partial, PartialLayout, larger, weigh
+from twinfer.kernels.gpu import tensor_attention
 from twinfer.kernels.gpu.dialect import BARRIER, LAST, Dialect
 from twinfer.kernels.gpu.function import GpuFunction, finish_function
 from twinfer.kernels.gpu.general import GROUP, GeneralSchedule
@@ -48,12 +49,20 @@ class AttentionSchedule(Schedule):
         self._partials = PartialLayout(attention, _SPLITS)
         heights = [attention.find_tile_rows(_SHORT_TILE)]
         tall_bytes = 4 * _TALL_TILE * (attention.depth.extent.value + _STRIDE + 2 * _FAN)
-        if not hardware.emulated and attention.row.extent.high >= _TALL_TILE and tall_bytes <= hardware.local_bytes:
+        on_tensor_cores = tensor_attention.write_tensor_attention(kernel, attention, hardware, dialect)
+        if (
+            not on_tensor_cores
+            and not hardware.emulated
+            and attention.row.extent.high >= _TALL_TILE
+            and tall_bytes <= hardware.local_bytes
+        ):
             heights.append(_TALL_TILE)
         self._variants = {
             height: _AttentionWriter(Writer(hardware, dialect), self._partials, height).write(kernel)
             for height in heights
         }
+        if on_tensor_cores:
+            self._variants[tensor_attention.ROWS] = on_tensor_cores
         self._merge = GeneralSchedule(self._partials.merge_splits(_PARTIALS), hardware, dialect, subgroups=False)
         self.functions = [*self._variants.values(), *self._merge.functions]
 
@@ -62,7 +71,8 @@ class AttentionSchedule(Schedule):
         batches, rows, keys = (evaluate(counter.extent, sizes) for counter in counters)
         height = max(self._variants) if rows >= 2 * _TALL_TILE else min(self._variants)
         tiles = batches * -(-rows // height)
-        splits = 1 if keys <= _LONGEST_UNSPLIT else min(-(-keys // GROUP), -(-self._wanted_groups // tiles))
+        is_whole = keys <= _LONGEST_UNSPLIT or height == tensor_attention.ROWS
+        splits = 1 if is_whole else min(-(-keys // GROUP), -(-self._wanted_groups // tiles))
         grid = Grid(self._variants[height], tiles * splits)
         if splits == 1:
             return LaunchPlan((grid,))

@@ -8,6 +8,7 @@ from functools import lru_cache, partial
 import numpy as np
 
 from twinfer.kernels.backend import Backend, CommandList, CompiledKernel, Launch, Memory, Stream
+from twinfer.kernels.gpu import tensor_cores
 from twinfer.kernels.gpu.autotune import Autotuner
 from twinfer.kernels.gpu.command_list import GpuCommandList
 from twinfer.kernels.gpu.compiler import GpuKernel, compile_kernel
@@ -23,6 +24,7 @@ class GpuBackend(Backend):
     def __init__(self, device: GpuDevice) -> None:
         self.hardware = device.hardware
         self.has_f64 = device.hardware.has_f64
+        self.attention_precisions = tensor_cores.FORMATS if device.hardware.has_ptx else ()
         self._driver = device.open_driver(device.handle, device.hardware)
         self.source_suffix = self._driver.source_suffix
         self._loading_stream = self._driver.open_stream(is_for_weights=True)

@@ -49,7 +49,7 @@ class _Pipeline:
         base = n % microkernel.tile.stages * microkernel.step_size
         with writer.loop(n, end=placement.end - placement.first, unroll=1):
             writer.ptx(f"cp.async.wait_group {self.ahead - 1};")
-            if microkernel.is_asynchronous:
+            if microkernel.is_asynchronous and both.indirect:  # wgmma sees ordinary stores only after this
                 writer.ptx("fence.proxy.async.shared::cta;")
             writer.line(BARRIER)
             if microkernel.is_asynchronous:

@@ -21,10 +21,10 @@ from twinfer.kernels.gpu.placement import Placement
 from twinfer.kernels.gpu.schedule import Choice, Grid, LaunchPlan, Schedule
 from twinfer.kernels.gpu.tiles import Tile
 from twinfer.kernels.gpu.writer import Writer
+from twinfer.kernels.ir import polynomials
 from twinfer.kernels.ir.evaluate import evaluate
-from twinfer.kernels.ir.expr import TRUE, Expr
+from twinfer.kernels.ir.expr import Expr
 from twinfer.kernels.ir.kernel import Kernel
-from twinfer.kernels.ir.rewrite import accesses
 
 _LEAST_DEPTH = 8
 _LEAST_SPLIT_DEPTH = 512
@@ -70,8 +70,8 @@ def _choose_microkernels(gemm: Gemm, hardware: Hardware) -> list[Microkernel]:
         fitting += [m for stages in depths if fits(m := make(tile._replace(stages=stages)))][:1]
     rows, columns = gemm.row.extent.high, gemm.column.extent.high
     chosen = [m for m in fitting if m.tile.rows < 2 * rows and m.tile.columns < 2 * columns] or fitting[:1]
-    is_padded = any(e.args[1] is not TRUE for e in accesses(gemm.left.value))  # as a convolution's input is
-    if chosen and gemm.relayouts and not (is_padded or hardware.emulated or hardware.has_few_registers):
+    is_image = any(len(sizes) > 2 for sizes in polynomials.terms(gemm.row.extent))  # such as batch, height and width
+    if chosen and gemm.relayouts and not (is_image or hardware.emulated or hardware.has_few_registers):
         few = [tile for tile in tiles.GEMV if gemm.row.extent.low <= _MOST_GEMV_PASSES * tile.rows < 8 * rows]
         chosen += filter(fits, map(GemvMicrokernel, few))
     return chosen

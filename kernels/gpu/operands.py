@@ -14,8 +14,8 @@ from twinfer.kernels.ir.expr import DOT, F32, ONE, Expr, const, fresh_carry, fre
 from twinfer.kernels.ir.kernel import Buffer, Kernel
 from twinfer.kernels.ir.rewrite import Rewriter, accesses, substituter
 
-PANEL = 32
-"""Weights are stored in panels this many columns wide, which every tile's width is a multiple of."""
+PANEL = 64
+"""Weights are stored in panels this many columns wide, so that 16-bit ones fill a cache line at each depth."""
 SUM = fresh_carry("sum", F32)
 """This stands for the dot in the epilogue."""
 

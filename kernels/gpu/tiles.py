@@ -39,8 +39,8 @@ MMA = (
     Tile(128, 128, 32, 64, 32, stages=4, resident=2),
 )
 WGMMA = (
-    Tile(64, 64, 64, 64, 64, stages=4),
+    Tile(64, 64, 64, 64, 64, stages=6),
     Tile(128, 128, 64, 64, 128, stages=3, resident=2),
-    Tile(128, 256, 64, 64, 256, stages=4),
+    Tile(256, 128, 64, 64, 128, stages=4),
 )
 GEMV = (Tile(1, 32, 512, 1, 8, slices=64), Tile(4, 32, 512, 4, 8, slices=64))

@@ -97,7 +97,7 @@ def test_a_few_rows_over_weights_that_stay_compressed(monkeypatch, each_plan, ki
         assert_close(computed(backend, [m, n], value, {A: a, **inputs}, len(a)), a @ numbers.T)
         tried.add((plan.grids[0].function.name.partition("x")[0], plan.splits))
     assert tried >= {("product_1", 1), ("product_1", 2), ("product_4", 2), ("product_32", 1)}
-    assert 0 < sum(relayout.size for relayout in compiled.relayouts) <= 1.2 * sum(x.nbytes for x in inputs.values())
+    assert 0 < sum(relayout.size for relayout in compiled.relayouts) <= 1.6 * sum(x.nbytes for x in inputs.values())
 
 
 def test_the_fastest_plan_is_found_once_for_a_class_of_sizes(monkeypatch, tmp_path):

@@ -10,6 +10,7 @@ from twinfer.kernels.gpu.backend import GpuBackend
 from twinfer.kernels.gpu.compiler import compile_kernel
 from twinfer.kernels.gpu.hardware import Hardware
 from twinfer.kernels.gpu.opencl.discovery import find_devices
+from twinfer.kernels.gpu.tensor_cores import FORMATS
 from twinfer.runtime.devices.base import DeviceInfo
 from twinfer.runtime.devices.native import NativeDevice
 from twinfer.runtime.ops.samples import variants
@@ -63,6 +64,7 @@ class SourceOnlyBackend(Backend):
 
     def __init__(self, hardware):
         self.hardware, self.has_f64 = hardware, hardware.has_f64
+        self.attention_precisions = FORMATS if hardware.has_ptx else ()
         self.functions = {}
 
     def allocate(self, size, stream=None):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from collections import defaultdict
+from operator import attrgetter
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from twinfer.kernels.gpu.cuda.api import Context, fetch
 
 _GRAIN = 512
 _MOST_IDLE_BYTES = 512 << 20
+_get_address = attrgetter("address")
 
 
 class Block:
@@ -38,7 +40,7 @@ class DeviceMemory:
 
 
 class MemoryPool:
-    """It hands out the block that came back last, so that a repeated call finds its graph's addresses unchanged."""
+    """It hands out the first of the blocks that fit, so that a repeated call finds its graph's addresses unchanged."""
 
     def __init__(self, context: Context, device_bytes: int, keeps: bool) -> None:
         self._context = context
@@ -53,7 +55,8 @@ class MemoryPool:
         grain = max(_GRAIN, 1 << size.bit_length() >> 4) if self._keeps else _GRAIN
         size = max(size + -size % grain, grain)
         if idle := self._idle.get(size):
-            return DeviceMemory(idle.pop(), self)
+            idle.remove(block := min(idle, key=_get_address))
+            return DeviceMemory(block, self)
         if sum(size * len(blocks) for size, blocks in list(self._idle.items())) > _MOST_IDLE_BYTES:
             self._idle.clear()
         try:
