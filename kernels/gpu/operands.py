@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from twinfer.kernels.contraction import Contraction, pack_weights
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import DOT, F32, ONE, Expr, const, fresh_carry, fresh_var
 from twinfer.kernels.ir.kernel import Buffer, Kernel
+from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, accesses, substituter
 
 PANEL = 64
@@ -80,6 +81,7 @@ class Gemm:
             column = fresh_var("column", (found.column.extent + PANEL - 1) // PANEL * PANEL)
             lane = fresh_var("lane", const(PANEL))
             value, self.relayouts = pack_weights(found, lane, column // PANEL)
+            value, self.relayouts = _convert_when_packing(value, self.relayouts)
             self.right = Operand(substituter({lane: column % PANEL})(value), column, found.depth)
         self.epilogue: Kernel = found.kernel.map_roots(Rewriter({found.dot: SUM}, enter=lambda e: e.holds & DOT))
         loaded = {e.value for e in accesses(self.right.value)}
@@ -88,3 +90,17 @@ class Gemm:
     @property
     def extents(self) -> tuple[Expr, Expr, Expr, Expr]:
         return self.batch.extent, self.row.extent, self.column.extent, self.depth
+
+
+def _convert_when_packing(weight: Expr, relayouts: tuple[Relayout, ...]) -> tuple[Expr, tuple[Relayout, ...]]:
+    """Have the relayout round weights from one 16-bit format to the other, so that the product need only copy them."""
+    if weight.op is not Opcode.DECODE or len(loads := accesses(weight)) != 1:
+        return weight, relayouts
+    (bits,), (stored,), (relayout,) = weight.args, loads, relayouts
+    if bits.op is not Opcode.ENCODE or bits.args[0].op is not Opcode.DECODE or bits.args[0].args[0] is not stored:
+        return weight, relayouts
+    if stored.type is not bits.type:
+        return weight, relayouts
+    (store,) = relayout.kernel.stores
+    converting = replace(relayout.kernel, stores=(store._replace(value=Rewriter({stored: store.value})(bits)),))
+    return Rewriter({bits: stored})(weight), (relayout._replace(kernel=converting),)

@@ -70,6 +70,9 @@ def test_each_tile_on_ragged_edges_with_a_split_depth(monkeypatch, each_plan, ti
 
 def store_weights(kind, n, g, k):
     """Return 80 columns of weights that are 17 groups of 64 deep: as a kernel reads them, as stored, and as numbers."""
+    if kind == "rounded":
+        weight, inputs, numbers = store_weights("bf16", n, g, k)
+        return formats.rounded(weight, "f16"), inputs, numbers.astype("f2").astype(float)
     if kind in ("f16", "bf16"):
         stored, values = Buffer(2, U16, constant=True), normal(80, 1088).astype(DType[kind].numpy)
         return formats.decode(load(stored, at(n, g, k)), kind), {stored: values}, values.astype(float)
@@ -84,7 +87,7 @@ def store_weights(kind, n, g, k):
 
 
 @pytest.mark.parametrize(
-    "kind", ["u4", *(pytest.param(kind, marks=pytest.mark.sweep) for kind in ("u8", "f16", "bf16"))]
+    "kind", ["u4", *(pytest.param(kind, marks=pytest.mark.sweep) for kind in ("u8", "f16", "bf16", "rounded"))]
 )
 def test_a_few_rows_over_weights_that_stay_compressed(monkeypatch, each_plan, kind):
     monkeypatch.setattr(tiles, "PLAIN", tiles.EMULATED if DEVICES[0].emulated else tiles.PLAIN)
