@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import threading
-import time
 from collections.abc import Callable, Sequence
 
 from cachetools import LRUCache
@@ -50,15 +49,15 @@ class Autotuner:
             recording.launch(stream)  # the first launch is slow
             return recording
 
-        once = _measure(record(choice.plans[0], 1), stream)
-        repeats = min(math.ceil(_TRIAL_SECONDS / once), _MOST_REPEATS)
+        once = record(choice.plans[0], 1).measure(stream)
+        repeats = min(math.ceil(_TRIAL_SECONDS / max(once, 1e-9)), _MOST_REPEATS)
         recordings = [record(plan, repeats) for plan in choice.plans]
         seconds = [math.inf] * len(recordings)
         for factor in _ROUNDS:
             limit = factor * min(seconds)
             for n, recording in enumerate(recordings):
                 if seconds[n] <= limit:
-                    seconds[n] = min(seconds[n], _measure(recording, stream), _measure(recording, stream))
+                    seconds[n] = min(seconds[n], recording.measure(stream), recording.measure(stream))
         best = next(n for n, taken in enumerate(seconds) if taken <= _TIE * min(seconds))
         with self._lock:
             if choice.key not in self._known:  # another stream may have results from its own choice already
@@ -67,11 +66,3 @@ class Autotuner:
 
     def _name_entry(self, choice: Choice) -> str:
         return cache.key(*self._identity, choice.key, len(choice.plans))
-
-
-def _measure(recording: Recording, stream: GpuStream) -> float:
-    stream.synchronise()
-    start = time.perf_counter()
-    recording.launch(stream)
-    stream.synchronise()
-    return time.perf_counter() - start

@@ -97,9 +97,12 @@ class BlockCopier:
             position = self._item + piece * items
             line, vector = position // per_line, position % per_line
             across, k = (line, vector) if along_depth else (vector, line)
-            held = self._writer.clamp(corner * (block.extent // across_width) + across, pattern.across.extent)
+            own = corner * (block.extent // across_width) + across
+            held = self._writer.clamp(own, pattern.across.extent)
             wanted = step * (block.depth // depth_width) + k
             is_inside = wanted < pattern.depth.extent
+            if is_direct:  # these pass the first cache by, so all who repeat one row would queue for it
+                is_inside &= own < pattern.across.extent
             place = substituter({pattern.across: held, pattern.depth: wanted})
             for part, element in enumerate(elements):
                 x, y = (0, part) if along_depth else (part, 0)

@@ -40,6 +40,10 @@ class Recording(ABC):
         """Start one slot's calls, or all of them in order."""
 
     @abstractmethod
+    def measure(self, stream: Any) -> float:
+        """Run all the calls, and return the seconds that the device took, give or take a constant."""
+
+    @abstractmethod
     def profile(self, stream: Any) -> list[float]:
         """Run all the calls, and return the seconds that each slot took."""
 

@@ -34,6 +34,8 @@ _SPLITS = (2, 3, 4, 6, 8, 12, 16)
 _MOST_WAVES = 4
 """A split is tried only while it gives each compute unit no more work-groups than this."""
 _MOST_GEMV_PASSES = 4
+_SHORT_TILE = 32
+"""A taller tile is not tried on rows that would leave most of it empty."""
 
 
 class _Size(NamedTuple):
@@ -70,11 +72,15 @@ def _choose_microkernels(gemm: Gemm, hardware: Hardware) -> list[Microkernel]:
         fitting += [m for stages in depths if fits(m := make(tile._replace(stages=stages)))][:1]
     rows, columns = gemm.row.extent.high, gemm.column.extent.high
     chosen = [m for m in fitting if m.tile.rows < 2 * rows and m.tile.columns < 2 * columns] or fitting[:1]
-    is_image = any(len(sizes) > 2 for sizes in polynomials.terms(gemm.row.extent))  # such as batch, height and width
-    if chosen and gemm.relayouts and not (is_image or hardware.emulated or hardware.has_few_registers):
+    if chosen and _may_stream(gemm) and not (hardware.emulated or hardware.has_few_registers):
         few = [tile for tile in tiles.GEMV if gemm.row.extent.low <= _MOST_GEMV_PASSES * tile.rows < 8 * rows]
         chosen += filter(fits, map(GemvMicrokernel, few))
     return chosen
+
+
+def _may_stream(gemm: Gemm) -> bool:
+    """Tell whether a few rows may meet weights. Rows that span three sizes, as a batch of images does, are many."""
+    return bool(gemm.relayouts) and all(len(sizes) < 3 for sizes in polynomials.terms(gemm.row.extent))
 
 
 def _list_tiles(gemm: Gemm, hardware: Hardware) -> list[tuple[Callable[[Tile], Microkernel], Tile]]:
@@ -85,6 +91,7 @@ def _list_tiles(gemm: Gemm, hardware: Hardware) -> list[tuple[Callable[[Tile], M
             wgmma = partial(tensor_cores.WgmmaMicrokernel, along_depth=along_depth, format_name=name)
             wide = tiles.WGMMA if hardware.has_wgmma else ()
             narrow = [tile for tile in tiles.MMA if all(tile.rows < other.rows for other in wide)]
+            narrow += [tile for tile in tiles.FEW_ROWS if _may_stream(gemm) and gemm.row.extent.low <= tile.rows]
             return [*((mma, tile) for tile in narrow), *((wgmma, tile) for tile in wide)]
     plain = tiles.EMULATED if hardware.emulated else tiles.FEW_REGISTERS if hardware.has_few_registers else tiles.PLAIN
     return [(partial(FmaMicrokernel, along_depth=along_depth), tile) for tile in plain]
@@ -119,9 +126,12 @@ class GemmSchedule(Schedule):
     def _list_candidates(self, size: _Size) -> Iterator[tuple[Microkernel, int]]:
         """Yield each micro-kernel that is worth timing, with each number of splits that is."""
         most_groups = min(_MOST_WAVES * self._hardware.compute_units, MOST_ARRIVALS)
+        least_rows = min(microkernel.tile.rows for microkernel in self._microkernels)
         for microkernel in self._microkernels:
             tile = microkernel.tile
             if isinstance(microkernel, GemvMicrokernel) and size.rows > _MOST_GEMV_PASSES * tile.rows:
+                continue
+            if tile.rows > max(2 * size.rows, least_rows, _SHORT_TILE):
                 continue
             yield microkernel, 1
             for splits in _SPLITS if microkernel in self._splittable else ():

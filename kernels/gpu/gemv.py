@@ -40,10 +40,22 @@ def stream_weights(placement: Placement, microkernel: Microkernel) -> None:
     weights = [list(map(substituter({pattern.across: vector, pattern.depth: k}), pattern.elements)) for k in depths]
     inputs = [[gemm.left.at(row, k) for row in rows] for k in depths]
 
-    microkernel.clear(writer)
     first = placement.first * (tile.depth // run) + microkernel.slice(placement.item)
-    with writer.loop(runs, writer(first), tile.slices, fn.minimum(placement.end * (tile.depth // run), runs.extent)):
+    end = fn.minimum(placement.end * (tile.depth // run), runs.extent)
+
+    def prefetch(later: Expr) -> None:
+        """Have the card's cache fetch a later run. The work items that share it take one of its lines each."""
+        with writer.block(f"if ({writer(later < end)})"):
+            for line in range(0, run, tile.owners):
+                depth = later * run + (placement.item % tile.owners + line) % run
+                writer.prefetch(substituter({pattern.across: vector, pattern.depth: depth})(pattern.elements[0]))
+
+    microkernel.clear(writer)
+    for n in range(1, tile.stages - 1):
+        prefetch(first + n * tile.slices)
+    with writer.loop(runs, writer(first), tile.slices, end):
         writer.fetch(chain(*weights))
+        prefetch(runs + (tile.stages - 1) * tile.slices)
         writer.wait_for_inputs()
         writer.fetch(chain(*inputs))
         for left, right in zip(inputs, weights, strict=True):

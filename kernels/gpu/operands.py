@@ -13,7 +13,7 @@ from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import DOT, F32, ONE, Expr, const, fresh_carry, fresh_var
 from twinfer.kernels.ir.kernel import Buffer, Kernel
 from twinfer.kernels.ir.opcodes import Opcode
-from twinfer.kernels.ir.rewrite import Rewriter, accesses, substituter
+from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, substituter
 
 PANEL = 64
 """Weights are stored in panels this many columns wide, so that 16-bit ones fill a cache line at each depth."""
@@ -93,14 +93,16 @@ class Gemm:
 
 
 def _convert_when_packing(weight: Expr, relayouts: tuple[Relayout, ...]) -> tuple[Expr, tuple[Relayout, ...]]:
-    """Have the relayout round weights from one 16-bit format to the other, so that the product need only copy them."""
+    """Have the relayout round the weights, where that takes no more room, so that the product need only copy them."""
     if weight.op is not Opcode.DECODE or len(loads := accesses(weight)) != 1:
         return weight, relayouts
     (bits,), (stored,), (relayout,) = weight.args, loads, relayouts
-    if bits.op is not Opcode.ENCODE or bits.args[0].op is not Opcode.DECODE or bits.args[0].args[0] is not stored:
-        return weight, relayouts
-    if stored.type is not bits.type:
-        return weight, relayouts
     (store,) = relayout.kernel.stores
-    converting = replace(relayout.kernel, stores=(store._replace(value=Rewriter({stored: store.value})(bits)),))
-    return Rewriter({bits: stored})(weight), (relayout._replace(kernel=converting),)
+    rounded = Rewriter({stored: store.value})(bits)
+    if bits is stored or bits.type.bits > stored.type.bits or not rounded.free <= store.value.free:
+        return weight, relayouts
+    kernel = replace(
+        relayout.kernel, stores=(store._replace(buffer=replace(store.buffer, type=bits.type), value=rounded),)
+    )
+    converting = relayout._replace(kernel=kernel, size=relayout.size * bits.type.bits // stored.type.bits)
+    return Rewriter({bits: load(replace(stored.value, type=bits.type), *stored.args)})(weight), (converting,)

@@ -13,6 +13,7 @@ A lane holds parts of two rows, eight apart, and of each a pair of columns in ev
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -97,7 +98,7 @@ class _Template:
         writer.ptx("cp.async.wait_all;")  # with no span, the queries are still on their way
         self._write_results()
         stored = {store.buffer.id for store in kernel.stores}
-        return finish_function("tensor_attention", writer, _ITEMS, kernel.buffers, stored)
+        return finish_function("tensor_attention", writer, _ITEMS, kernel.buffers, stored, 4 if self.width <= 64 else 1)
 
     def _find_keys(self, tile: Expr) -> tuple[Expr, Expr]:
         """Return the range of the keys that any of the tile's rows attends to."""
@@ -168,9 +169,12 @@ class _Template:
             factor = writer(weigh(read(f"tops[{down}]"), read(top)))
             writer.line(f"tops[{down}] = {top}; totals[{down}] *= {factor};")
             writer.line(" ".join(f"sums[{j}][{n}] *= {factor};" for j in range(self.width // 8) for n in places))
+            base = fn.where(read(top).eq(EMPTY.top), 0.0, read(top))
             with writer.loop(eight, unroll=WHOLLY):
                 for name in (f"scores[{writer(eight)}][{n}]" for n in places):
-                    writer.line(f"{name} = {writer(weigh(read(name), read(top)))}; totals[{down}] += {name};")
+                    power = writer((read(name) - base) * math.log2(math.e))  # the weight is to be rounded anyway
+                    writer.line(f'asm("ex2.approx.ftz.f32 %0, %1;" : "=f"({name}) : "f"({power}));')
+                    writer.line(f"totals[{down}] += {name};")
 
     def _add_values(self) -> None:
         """Two fragments of sums, side by side, have the layout of one of a left operand."""

@@ -16,7 +16,7 @@ from twinfer.kernels.ir.kernel import Buffer, Store
 from twinfer.kernels.ir.legalise import Legaliser
 from twinfer.kernels.ir.loops import find_hoistable
 from twinfer.kernels.ir.opcodes import Opcode
-from twinfer.kernels.ir.rewrite import walk
+from twinfer.kernels.ir.rewrite import accesses, walk
 
 WHOLLY = 0
 _FIRST_OWN_ID = 1 << 20
@@ -176,14 +176,20 @@ class Writer:
             self._names.update(zip((loads[member] for member in run), elements, strict=True))
             self._vectors[elements] = whole
 
+    def prefetch(self, e: Expr) -> None:
+        """Hint that the loads in an expression will soon be made, on hardware that has PTX."""
+        for each in accesses(e) if self.hardware.has_ptx else ():
+            place = self._place(each.value, self.legal(each.args[0]), None)
+            self.line(f'asm volatile("prefetch.global.L2 [%0];" :: "l"(&{place}));')
+
     def store(self, stores: Sequence[Store]) -> None:
         """Write these stores. Every value is worked out before any is stored."""
         self.fetch(store.value for store in stores)
         values = [self(store.value) for store in stores]
-        accesses = [Access(s.buffer, self.legal(s.offset), self.legal(s.mask)) for s in stores]
+        places = [Access(s.buffer, self.legal(s.offset), self.legal(s.mask)) for s in stores]
         statements = []
-        for run in sorted(find_runs(accesses)):
-            buffer, offset, mask = accesses[run[0]]
+        for run in sorted(find_runs(places)):
+            buffer, offset, mask = places[run[0]]
             vector = self._make_vector(buffer.type, len(run)) if len(run) > 1 else None
             elements = tuple(values[member] for member in run)
             value = self._vectors.get(elements) or (vector.join(elements) if vector else elements[0])

@@ -119,8 +119,8 @@ def test_the_fastest_plan_is_found_once_for_a_class_of_sizes(monkeypatch, tmp_pa
         assert_close(computed(backend, [m, n], value, {A: a, B: w}, rows), a.astype(float) @ w)
         return len(timed)
 
-    monkeypatch.setattr(autotune, "_measure", measure)
     backend = as_a_large_gpu()
+    monkeypatch.setattr(type(backend._driver.record(0)), "measure", measure)
     assert [count_trials(backend, rows) for rows in (100, 128, 129)] == [3, 0, 3]
     assert backend.builds == 2
     restarted = as_a_large_gpu()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from ctypes import addressof, byref, c_float, c_int64, c_void_p
 from itertools import chain, pairwise
@@ -83,6 +84,13 @@ class GraphRecording(Recording):
                     api.cuLaunchKernel(p.function, *p.grid, *p.block, p.shared_bytes, stream.handle, p.arguments, None)
             elif graph := self._update_graph(api):
                 api.cuGraphLaunch(graph.executable, stream.handle)
+
+    def measure(self, stream: CudaStream) -> float:
+        stream.synchronise()
+        start = time.perf_counter()
+        self.launch(stream)
+        stream.synchronise()
+        return time.perf_counter() - start
 
     def profile(self, stream: CudaStream) -> list[float]:
         with self._context as api:

@@ -54,12 +54,14 @@ class OpenCLRecording(Recording):
         with translate_errors():
             enqueue_all(stream.queue, chain.from_iterable(self._commands) if slot is None else self._commands[slot])
 
+    def measure(self, stream: OpenCLStream) -> float:
+        return sum(self.profile(stream))  # the host's clock would show only what it costs to launch a short kernel
+
     def profile(self, stream: OpenCLStream) -> list[float]:
         stream.synchronise()
         with translate_errors():
-            timed = cl.CommandQueue(stream.queue.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
-            events = [[command.enqueue(timed) for command in commands] for commands in self._commands]
-            timed.finish()
+            events = [[command.enqueue(stream.timed_queue) for command in commands] for commands in self._commands]
+            stream.timed_queue.finish()
             return [sum(event.profile.end - event.profile.start for event in own) * 1e-9 for own in events]
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 import pyopencl as cl
@@ -15,6 +17,8 @@ from twinfer.kernels.gpu.pinned import PinnedPool
 
 _LARGEST_POOLED = 64 << 20
 _MOST_IDLE_BYTES = 256 << 20
+_LARGEST_UNAWAITED = 64 << 10
+_MOST_UPLOADS = 64
 
 
 class OpenCLStream(GpuStream):
@@ -24,10 +28,17 @@ class OpenCLStream(GpuStream):
         self._pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(self.queue)) if pooled else None
         self._pinned = pinned
         self._device_bytes = self.queue.device.global_mem_size
+        self._uploads: deque[cl.Event] = deque(maxlen=_MOST_UPLOADS)
+        """Each holds the bytes of a copy that nobody has waited for, and waits for it when it is dropped."""
+
+    @cached_property
+    def timed_queue(self) -> cl.CommandQueue:
+        return cl.CommandQueue(self.queue.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
 
     def synchronise(self) -> None:
         with self.lock, translate_errors():
             self.queue.finish()
+            self._uploads.clear()
 
     def allocate(self, size: int) -> Memory:
         size = max(size, 1)  # OpenCL has no empty buffers
@@ -42,9 +53,11 @@ class OpenCLStream(GpuStream):
 
     def upload(self, data: np.ndarray) -> Memory:
         memory = self.allocate(data.nbytes)
-        if data.nbytes:
-            with self.lock, translate_errors():
+        with self.lock, translate_errors():
+            if data.nbytes > _LARGEST_UNAWAITED:
                 cl.enqueue_copy(self.queue, memory, data)
+            elif data.nbytes:
+                self._uploads.append(cl.enqueue_copy(self.queue, memory, data.copy(), is_blocking=False))
         return memory
 
     def download(self, memory: Memory, size: int) -> np.ndarray:
@@ -52,6 +65,7 @@ class OpenCLStream(GpuStream):
             data = self._pinned.allocate(size) if self._pinned else np.empty(size, np.uint8)
             if size:
                 cl.enqueue_copy(self.queue, data, memory)
+                self._uploads.clear()
         return data
 
     def identify(self, memories: Sequence[Memory]) -> list[object]:

@@ -17,7 +17,7 @@ from planting import network, stored
 from serving import until
 
 from twinfer.runtime.boundary import parameter
-from twinfer.runtime.devices import catalog, native
+from twinfer.runtime.devices import catalog
 from twinfer.runtime.devices.catalog import DeviceId
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import DeadlineError, DeviceError, InputError
@@ -175,7 +175,8 @@ def test_device_ids():
 
 
 def test_without_opencl_the_listing_says_what_to_install(plant, monkeypatch):
-    monkeypatch.setattr(native, "gpu_devices", list)
+    monkeypatch.setenv("TWINFER_GPU_DRIVER", "opencl")
+    monkeypatch.setattr("twinfer.kernels.gpu.opencl.discovery.list_devices", list)
     monkeypatch.setattr(catalog, "devices_of", catalog.devices_of.__wrapped__)
     monkeypatch.setattr(catalog, "families", lambda: ["GPU", "PLANTED"])
     listing = list_devices(LocalTransport)
