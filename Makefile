@@ -88,9 +88,9 @@ build/text/%: | .venv-text/.installed
 bench-text: $(addprefix build/text/,smollm2 smollm2_int4 whisper flan_t5) | $(ENV)
 	$(BIN)/python bench/text.py $^ --peer .venv-text/bin/python $(ARGS)
 
-# It fetches nothing, so PYTHON must already have twinfer, transformers and a PyTorch built for CUDA.
+# It fetches nothing, so PYTHON must already have twinfer, OpenVINO, transformers and a PyTorch built for CUDA.
 bench-gpu:
-	$(PYTHON) bench/gpu.py $(ARGS)
+	$(PYTHON) bench/gpu.py $(or $(MODELS),build/bench) $(ARGS)
 
 # Ray is heavy, so it stays out of .venv. The second environment is a node's other OpenVINO release.
 .venv-fleet/.installed: REQUIRED = --constraint constraints.txt --constraint constraints-ray.txt --editable '.[openvino,ray]' httpx pytest

@@ -41,6 +41,11 @@ services:
   twinfer-gpu:
     <<: *server
     profiles: [gpu]
+    build:
+      context: .
+      args:
+        EXTRAS: "[cuda]"
+    image: twinfer-cuda
     ports: ["127.0.0.1:8001:8000", "127.0.0.1:8082:8081"]
     deploy:
       resources:

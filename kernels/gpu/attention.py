@@ -5,7 +5,8 @@ a work-group for each batch, tile of rows and split:
     for each span of keys that some row attends to:
         each work item scores one key against every row, and the group finds each row's top score
         each work item adds up one column of the weighted values, over its part of the span
-    add the parts up, and store the result, or a partial one for a second kernel to merge
+    add the parts up, and store the result, or a partial one
+    the last split to finish merges the partial results; without PTX, a second kernel does
 """
 
 from __future__ import annotations
@@ -16,7 +17,8 @@ from typing import Any
 
 from twinfer.kernels.attention import EMPTY, PAGE_TOKENS, Attention, Partial, PartialLayout, larger, weigh
 from twinfer.kernels.gpu import tensor_attention
-from twinfer.kernels.gpu.dialect import BARRIER, LAST, Dialect
+from twinfer.kernels.gpu.arrivals import COUNTERS, return_unless_last
+from twinfer.kernels.gpu.dialect import BARRIER, LAST, MOST_ARRIVALS, Dialect
 from twinfer.kernels.gpu.function import GpuFunction, finish_function
 from twinfer.kernels.gpu.general import GROUP, GeneralSchedule
 from twinfer.kernels.gpu.hardware import Hardware
@@ -25,7 +27,7 @@ from twinfer.kernels.gpu.writer import Writer
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.evaluate import evaluate
-from twinfer.kernels.ir.expr import F32, Expr, symbol
+from twinfer.kernels.ir.expr import F32, Expr, const, symbol
 from twinfer.kernels.ir.kernel import Buffer, Kernel, Store
 from twinfer.kernels.ir.rewrite import substituter
 
@@ -36,6 +38,8 @@ _FAN = GROUP // _TALL_TILE
 """This many work items share the reduction of one row."""
 _STRIDE = GROUP + _FAN
 """The rows of weights are padded, so that those work items reach different banks."""
+_LINE = 64
+"""A line of the card's cache holds this many 16-bit floats."""
 _LONGEST_UNSPLIT = 2 * GROUP
 _GROUPS_FOR_A_UNIT = 4
 
@@ -45,7 +49,7 @@ class AttentionSchedule(Schedule):
 
     def __init__(self, kernel: Kernel, attention: Attention, hardware: Hardware, dialect: Dialect) -> None:
         self._attention = attention
-        self._wanted_groups = hardware.compute_units * _GROUPS_FOR_A_UNIT
+        self._wanted_groups = min(hardware.compute_units * _GROUPS_FOR_A_UNIT, MOST_ARRIVALS)
         self._partials = PartialLayout(attention, _SPLITS)
         heights = [attention.find_tile_rows(_SHORT_TILE)]
         tall_bytes = 4 * _TALL_TILE * (attention.depth.extent.value + _STRIDE + 2 * _FAN)
@@ -63,8 +67,11 @@ class AttentionSchedule(Schedule):
         }
         if on_tensor_cores:
             self._variants[tensor_attention.ROWS] = on_tensor_cores
-        self._merge = GeneralSchedule(self._partials.merge_splits(_PARTIALS), hardware, dialect, subgroups=False)
-        self.functions = [*self._variants.values(), *self._merge.functions]
+        self.functions = list(self._variants.values())
+        self._merge = None
+        if not hardware.has_ptx:
+            self._merge = GeneralSchedule(self._partials.merge_splits(_PARTIALS), hardware, dialect, subgroups=False)
+            self.functions += self._merge.functions
 
     def plan(self, sizes: dict[Expr, Any]) -> LaunchPlan:
         counters = self._attention.batch, self._attention.row, self._attention.position
@@ -77,7 +84,8 @@ class AttentionSchedule(Schedule):
         if splits == 1:
             return LaunchPlan((grid,))
         scratch_bytes = 4 * evaluate(self._partials.size, {**sizes, _SPLITS: splits})
-        return LaunchPlan((grid, *self._merge.plan(sizes).grids), splits, scratch_bytes)
+        merging = self._merge.plan(sizes).grids if self._merge else ()
+        return LaunchPlan((grid, *merging), splits, scratch_bytes)
 
 
 class _AttentionWriter:
@@ -115,8 +123,10 @@ class _AttentionWriter:
             self._write_weights(self._write_scores(span), tops, totals, sums)
             self._add_values(span, stop, sums)
         self._write_results(tops, self._reduce_rows(Expr.__add__, totals), sums)
-        stored = {store.buffer.id for store in kernel.stores} | {LAST}
-        return finish_function("attention", writer, GROUP, [*kernel.buffers, _PARTIALS], stored)
+        if writer.hardware.has_ptx:
+            self._merge_splits()
+        stored = {store.buffer.id for store in kernel.stores} | {LAST, COUNTERS.id}
+        return finish_function("attention", writer, GROUP, [*kernel.buffers, COUNTERS, _PARTIALS], stored)
 
     def _hold_row(self, n: Expr | int) -> Expr:
         """Repeat the last row past the edge, where results are dropped, so that loads need no mask."""
@@ -141,8 +151,12 @@ class _AttentionWriter:
         at_key = substituter({attention.position: self._hold_key(wanted)})
         key = at_key(attention.key)
         products = [writer.declare("float", "0", "product") for _ in self.rows]
+        for left in range(0, self.width, _LINE):
+            writer.prefetch(substituter({attention.column: const(left)})(at_key(attention.value)))
+        for first in range(_LINE, self.depth, _LINE):  # the keys of a page share their lines, four depths to each
+            writer.prefetch(substituter({attention.depth: (self.item % PAGE_TOKENS * 4 + first) % self.depth})(key))
         writer.precompute([key])
-        writer.line(f"{self.unroll}{'' if writer.hardware.emulated else ' 32'}")
+        writer.line(self.unroll if writer.hardware.emulated else f"{self.unroll} {_LINE}")
         with writer.loop(attention.depth):
             depth, element = writer(attention.depth), writer(key)
             for n, product in enumerate(products):
@@ -218,8 +232,8 @@ class _AttentionWriter:
                 writer.line(f"statistics[{2 * n}] = {top}; statistics[{2 * n + 1}] = {total};")
         for strip, left in enumerate(self.strips):
             writer.line(BARRIER)
-            for n, row in enumerate(sums):
-                writer.line(f"weights[{n * _STRIDE} + {item}] = {row[strip]};")
+            for n, own in enumerate(sums):
+                writer.line(f"weights[{n * _STRIDE} + {item}] = {own[strip]};")
             writer.line(BARRIER)
             place = writer.new_counter(self.height * self.strip)
             with writer.loop(place, item, GROUP):
@@ -232,6 +246,18 @@ class _AttentionWriter:
                     weighted = " + ".join(f"weights[{start} + {n}]" for n in range(0, GROUP, self.strip))
                     texts = f"statistics[{statistics}]", f"statistics[{statistics} + 1]", weighted
                     self._store(Partial(*(writer.opaque(F32, writer.declare("const float", x)) for x in texts)))
+
+    def _merge_splits(self) -> None:
+        writer, attention = self.writer, self.attention
+        with writer.block(f"if ({writer(_SPLITS)} > 1)"):
+            return_unless_last(writer, attention.batch * self.tile.extent + self.tile, _SPLITS, "shares")
+            place = writer.new_counter(self.height * self.width)
+            with writer.loop(place, writer(self.item), GROUP):
+                row = self.tile * self.height + place // self.width
+                with writer.block(f"if ({writer(row < attention.row.extent)})"):
+                    writer.bind(attention.row, writer(row))
+                    writer.bind(attention.column, writer(place % self.width))
+                    writer.store(self.partials.merge_splits(_PARTIALS).stores)
 
     def _store(self, result: Partial) -> None:
         writer, offsets = self.writer, self.partials.locate(self.split)

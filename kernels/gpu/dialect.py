@@ -17,8 +17,10 @@ ARRIVALS = -2
 """This is the id of a buffer of counters that comes with scratch memory. They are zero before and after a launch."""
 MOST_ARRIVALS = 4096
 BARRIER = "barrier(CLK_LOCAL_MEM_FENCE);"
-WAIT_FOR_INPUTS = 'asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");'
-"""Where launches overlap, this waits for the kernel ahead to end, and then lets the one behind start."""
+WAIT_FOR_INPUTS = 'asm volatile("griddepcontrol.wait;" ::: "memory");'
+"""Where launches overlap, this waits for the kernel ahead to end."""
+ADMIT_NEXT = 'asm volatile("griddepcontrol.launch_dependents;" ::: "memory");'
+"""This lets the kernel behind start."""
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long"}
 _WRAPPING = {Opcode.ADD: "+", Opcode.SUB: "-", Opcode.MUL: "*", Opcode.RAW_SHL: "<<"}

@@ -16,19 +16,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import groupby
 
-from twinfer.kernels.gpu.dialect import ARRIVALS, BARRIER, LAST, buffer_name
+from twinfer.kernels.gpu.arrivals import COUNTERS, return_unless_last
+from twinfer.kernels.gpu.dialect import BARRIER, LAST, buffer_name
 from twinfer.kernels.gpu.microkernels import Microkernel
 from twinfer.kernels.gpu.operands import SUM
 from twinfer.kernels.gpu.placement import SPLITS, Placement
 from twinfer.kernels.gpu.vectors import choose_width
 from twinfer.kernels.gpu.writer import WHOLLY
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import F32, ONE, U32, ZERO, Expr, const
+from twinfer.kernels.ir.expr import F32, ONE, ZERO, Expr, const
 from twinfer.kernels.ir.kernel import Buffer, Store
 from twinfer.kernels.ir.rewrite import load, substituter
 
 PARTIAL_SUMS = Buffer(LAST, F32)
-SPLIT_BUFFERS = (Buffer(ARRIVALS, U32), PARTIAL_SUMS)
+SPLIT_BUFFERS = (COUNTERS, PARTIAL_SUMS)
 _MOST_STAGED_BYTES = 40 << 10
 """The sums may take this much local memory, or as much as the operands did."""
 _PADDING = 8
@@ -92,7 +93,8 @@ class _Epilogue:
         elif writer.hardware.has_ptx:
             with writer.block(f"if ({writer(SPLITS)} > 1)"):
                 self._store_split()
-                self._return_unless_last()
+                padding = f"staged + {self.tile.columns}"
+                return_unless_last(writer, self.placement.number, self.placement.splits, padding)
                 self._add_splits()
                 writer.line(BARRIER)
             self._write_out(band)
@@ -159,20 +161,6 @@ class _Epilogue:
             writer.line(" ".join(f"totals[{turn}].{lane} += {part}.{lane};" for lane in "xyzw"))
         with self._share(vectors) as (turn, position):
             writer.line(f"{self._point_to_staged(position)} = totals[{turn}];")
-
-    def _return_unless_last(self) -> None:
-        """Count the work-group's arrival. The count wraps to zero with the last, ready for the next launch."""
-        writer, placement = self.writer, self.placement
-        writer.buffer_ids.add(ARRIVALS)
-        last, counter = writer(placement.splits - 1), f"{buffer_name(ARRIVALS)} + {writer(placement.number)}"
-        ticket = f"((__local uint *)shared)[{self.tile.columns}]"  # it lies in the first row's padding
-        writer.line(BARRIER)
-        with writer.block(f"if ({writer(self.item)} == 0)"):
-            writer.line(
-                'uint ticket;\nasm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"\n'
-                f'    : "=r"(ticket) : "l"({counter}), "r"((uint){last}) : "memory");\n{ticket} = ticket;'
-            )
-        writer.line(f"{BARRIER}\nif ({ticket} != {last}) return;")
 
     def _write_out(self, band: Expr) -> None:
         writer, gemm, items = self.writer, self.placement.gemm, self.microkernel.items

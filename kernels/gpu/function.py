@@ -14,7 +14,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from twinfer.kernels import cache
-from twinfer.kernels.gpu.dialect import WAIT_FOR_INPUTS, buffer_name, size_name
+from twinfer.kernels.gpu.dialect import ADMIT_NEXT, WAIT_FOR_INPUTS, buffer_name, size_name
 from twinfer.kernels.gpu.hardware import Hardware
 from twinfer.kernels.gpu.preludes import write_prelude
 from twinfer.kernels.gpu.writer import Writer
@@ -75,7 +75,8 @@ def finish_function(
     symbols = tuple(sorted(writer.symbol_ids))
     lines = writer.lines
     if hardware.overlaps_launches and not writer.has_waited:
-        lines = [f"    {WAIT_FOR_INPUTS}", *lines]
+        # The next product may then fetch weights while the last one ends, whatever small kernels lie between.
+        lines = [f"    {ADMIT_NEXT} {WAIT_FOR_INPUTS}", *lines]
     block = None
     last_parameters = [f"const idx {size_name(number)}" for number in symbols]
 

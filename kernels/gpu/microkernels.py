@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import product
 from typing import ClassVar, NamedTuple
 
@@ -50,7 +50,7 @@ class BlockMicrokernel(Microkernel):
 
     scalar: ClassVar[Scalar]
     """Local memory holds the operands in this type."""
-    block_type: ClassVar[Callable[[int, int, int, bool, int], LocalBlock]] = PaddedBlock
+    block_type: ClassVar[type[LocalBlock]] = PaddedBlock
     is_asynchronous: ClassVar[bool] = False
     """`multiply` only starts the work, and `wait` ends it."""
 
@@ -58,8 +58,8 @@ class BlockMicrokernel(Microkernel):
         """`along_depth` says of each operand whether neighbours in local memory are to differ in depth."""
         super().__init__(tile)
         vector = 16 // self.scalar.numpy.itemsize
-        self.left = type(self).block_type(0, tile.rows, tile.depth, along_depth[0], vector)
-        self.right = type(self).block_type(self.left.size, tile.columns, tile.depth, along_depth[1], vector)
+        self.left = self.block_type(0, tile.rows, tile.depth, along_depth[0], vector)
+        self.right = self.block_type(self.left.size, tile.columns, tile.depth, along_depth[1], vector)
         self.step_size = self.left.size + self.right.size
         self.block_bytes = tile.stages * self.step_size * self.scalar.numpy.itemsize
 

@@ -40,4 +40,4 @@ class PinnedPool:
             block = idle.pop()
         lease = (ctypes.c_uint8 * size).from_address(block.ctypes.data)  # NumPy's views all keep this alive
         weakref.finalize(lease, idle.append, block)
-        return np.frombuffer(lease, np.uint8)
+        return np.ctypeslib.as_array(lease)

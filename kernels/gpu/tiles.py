@@ -47,6 +47,6 @@ FEW_ROWS = (Tile(32, 64, 128, 32, 32, slices=4, stages=4),)
 """These, on tensor cores, and the next are for weights that are read once. There `stages` says how far to prefetch."""
 GEMV = (
     Tile(1, 64, 256, 1, 8, slices=32, stages=3),
-    Tile(1, 32, 512, 1, 8, slices=64),
+    Tile(1, 32, 512, 1, 8, slices=64, stages=4),
     Tile(4, 32, 512, 4, 8, slices=64),
 )

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from twinfer.kernels.gpu.dialect import NATIVE_FORMATS, WAIT_FOR_INPUTS, Dialect, buffer_name, size_name
+from twinfer.kernels.gpu.dialect import ADMIT_NEXT, NATIVE_FORMATS, WAIT_FOR_INPUTS, Dialect, buffer_name, size_name
 from twinfer.kernels.gpu.hardware import Hardware
 from twinfer.kernels.gpu.vectors import Access, Vector, find_runs
 from twinfer.kernels.ir import functions as fn
@@ -109,7 +109,7 @@ class Writer:
         """Wait here, and not at the start, for the kernel ahead. Until then only constants may be touched."""
         self.has_waited = True
         if self.hardware.overlaps_launches:
-            self.line(WAIT_FOR_INPUTS)
+            self.line(f"{WAIT_FOR_INPUTS} {ADMIT_NEXT}")
 
     def spread(self, position: Expr, counters: Sequence[Expr]) -> None:
         """Bind the counters to the index at a row-major position."""

@@ -24,7 +24,7 @@ def test_ragged_lengths_with_a_mask_or_causally(precision, tolerance, widths, ma
     inputs += [parameter("mask", mask_type, (2, 1, Extent(), Extent()))] if mask_type else []
     graph = model(inputs, layer("ScaledDotProductAttention", *inputs, causal=mask_type is None))
     executable, rng = device("GPU").compile(graph, precision), np.random.default_rng(0)
-    for rows, keys in ((64, 64), (33, 5), (150, 201), (3, 70)):
+    for rows, keys in ((64, 64), (33, 5), (150, 201), (3, 70), (2, 700), (1, 1300)):
         sizes = (rows, depth), (keys, depth), (keys, width)
         arrays = [rng.standard_normal((2, 3, *size)).astype(DType[precision].numpy).astype("f4") for size in sizes]
         if mask_type:

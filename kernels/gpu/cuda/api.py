@@ -74,7 +74,7 @@ class Api:
         try:
             self._library = ctypes.CDLL("libcuda.so.1")
             for name, signature in _SIGNATURES.items():
-                function = self._library[name]
+                function: Any = self._library[name]
                 function.argtypes = [c_int if letter == "i" else c_void_p for letter in signature]
                 function.errcheck = self._check
                 setattr(self, name.removesuffix("_v2"), function)

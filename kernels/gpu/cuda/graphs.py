@@ -95,7 +95,8 @@ class GraphRecording(Recording):
     def profile(self, stream: CudaStream) -> list[float]:
         with self._context as api:
             graph = _Graph(self._context, api)
-            events, order = [], []
+            events: list[int] = []
+            order: list[int] = []
             for nodes in ([], *self._slots):
                 events.append(fetch(api.cuEventCreate, 0))
                 self._context.release_with(graph, api.cuEventDestroy, events[-1])

@@ -76,4 +76,4 @@ def pin(context: Context, size: int) -> np.ndarray:
         address = fetch(api.cuMemAllocHost, size)
     owner = (ctypes.c_uint8 * size).from_address(address)
     context.release_with(owner, api.cuMemFreeHost, address)
-    return np.frombuffer(owner, np.uint8)
+    return np.ctypeslib.as_array(owner)
