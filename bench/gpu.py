@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
 from threading import Barrier
@@ -88,11 +88,14 @@ def prepare_decoding(case: Case) -> Iterator[tuple[float, Call, Call]]:
     """Both calls take a step and give the likeliest tokens on the host. The last row's first logits are checked."""
     import gpu_peer
 
+    (batch,) = case.batches
+    prompts = np.random.default_rng(0).integers(1000, 20000, (batch, _PROMPT_TOKENS + 1))
+    ids = prompts[-1:]
+    feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(ids.size)[None]}
+    reference = ThreadPoolExecutor(1).submit(compute_reference, case.xml, {**feed, "beam_idx": np.int32([0])})
     model = twinfer.load(case.xml, f"GPU@{case.precision}")
     context = model._contexts.executable
     decoder = open_decoder(context, model._text.decoding)
-    (batch,) = case.batches
-    prompts = np.random.default_rng(0).integers(1000, 20000, (batch, _PROMPT_TOKENS + 1))
     caches = [decoder.decode(context, [Row(None, 0, prompt[:-1].tolist())], None).caches[0] for prompt in prompts]
     rows = [Row(cache, _PROMPT_TOKENS, [token]) for cache, token in zip(caches, prompts[:, -1].tolist(), strict=True)]
 
@@ -104,9 +107,7 @@ def prepare_decoding(case: Case) -> Iterator[tuple[float, Call, Call]]:
         )
         return logits
 
-    ids = prompts[-1:]
-    feed = {"input_ids": ids, "attention_mask": np.ones_like(ids), "position_ids": np.arange(ids.size)[None]}
-    error = check(case, step()[-1], compute_reference(case.xml, {**feed, "beam_idx": np.int32([0])})[0, -1])
+    error = check(case, step()[-1], reference.result()[0, -1])
     yield error, step, gpu_peer.compile_step(case.xml.parent, prompts, TOLERANCES[case.precision])
 
 

@@ -52,6 +52,9 @@ def compile_model(name: str, precision: str, feed: Feed, tolerance: float) -> Ca
     """Return a call that copies the inputs to the card, replays the compiled module and fills a pinned output."""
     with torch.device("cuda"):
         module = _MODULES[name]().eval()
+    for block in module.modules():
+        if type(block).__name__ == "ResNetBottleNeckLayer":  # or the sum of the blocks would overflow f16
+            torch.nn.init.constant_(block.layer[-1].normalization.weight, 0.25)
     inputs = {key: torch.from_numpy(array).cuda() for key, array in feed.items()}
     expected = module(**inputs)[0].cpu().numpy()
     torch._inductor.config.freezing = True  # it folds BatchNorm, as an export does
@@ -60,9 +63,10 @@ def compile_model(name: str, precision: str, feed: Feed, tolerance: float) -> Ca
     compiled = torch.compile(copy.deepcopy(module).to(dtype=dtype, memory_format=layout), dynamic=False)
 
     def forward() -> torch.Tensor:
-        return compiled(**{key: x.to(dtype, memory_format=layout) if x.ndim == 4 else x for key, x in inputs.items()})[
-            0
-        ]
+        given = {key: x.to(dtype, memory_format=layout) if x.ndim == 4 else x for key, x in inputs.items()}
+        if "attention_mask" in given:  # transformers asks on the host whether a 2-D mask is all ones
+            given["attention_mask"] = given["attention_mask"][:, None, None, :].bool()
+        return compiled(**given)[0].float()
 
     graph, output = capture(forward)
     pinned = torch.empty_like(output, device="cpu", pin_memory=True)
