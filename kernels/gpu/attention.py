@@ -45,21 +45,22 @@ _GROUPS_FOR_A_UNIT = 4
 
 
 class AttentionSchedule(Schedule):
-    """Short tiles hold the heads that share keys, for decoding. Tall ones reuse each key more, for a prompt."""
+    """Short tiles hold the heads that share keys, for decoding. Tall ones reuse each key more, for a prompt.
+
+    While the device has a compute unit for each row, a tile is one row, which is done soonest.
+    """
 
     def __init__(self, kernel: Kernel, attention: Attention, hardware: Hardware, dialect: Dialect) -> None:
         self._attention = attention
         self._wanted_groups = min(hardware.compute_units * _GROUPS_FOR_A_UNIT, MOST_ARRIVALS)
         self._partials = PartialLayout(attention, _SPLITS)
-        heights = [attention.find_tile_rows(_SHORT_TILE)]
+        self._compute_units = hardware.compute_units
+        self._short = attention.find_tile_rows(_SHORT_TILE)
+        heights = sorted({self._short, self._short if hardware.emulated else 1})
         tall_bytes = 4 * _TALL_TILE * (attention.depth.extent.value + _STRIDE + 2 * _FAN)
         on_tensor_cores = tensor_attention.write_tensor_attention(kernel, attention, hardware, dialect)
-        if (
-            not on_tensor_cores
-            and not hardware.emulated
-            and attention.row.extent.high >= _TALL_TILE
-            and tall_bytes <= hardware.local_bytes
-        ):
+        may_be_tall = attention.row.extent.high >= _TALL_TILE and tall_bytes <= hardware.local_bytes
+        if may_be_tall and not on_tensor_cores and not hardware.emulated:
             heights.append(_TALL_TILE)
         self._variants = {
             height: _AttentionWriter(Writer(hardware, dialect), self._partials, height).write(kernel)
@@ -76,7 +77,9 @@ class AttentionSchedule(Schedule):
     def plan(self, sizes: dict[Expr, Any]) -> LaunchPlan:
         counters = self._attention.batch, self._attention.row, self._attention.position
         batches, rows, keys = (evaluate(counter.extent, sizes) for counter in counters)
-        height = max(self._variants) if rows >= 2 * _TALL_TILE else min(self._variants)
+        height = max(self._variants) if rows >= 2 * _TALL_TILE else self._short
+        if batches * rows * -(-keys // _LONGEST_UNSPLIT) <= self._compute_units and rows < 2 * _TALL_TILE:
+            height = min(self._variants)
         tiles = batches * -(-rows // height)
         is_whole = keys <= _LONGEST_UNSPLIT or height == tensor_attention.ROWS
         splits = 1 if is_whole else min(-(-keys // GROUP), -(-self._wanted_groups // tiles))

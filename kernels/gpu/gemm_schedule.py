@@ -28,6 +28,8 @@ from twinfer.kernels.ir.kernel import Kernel
 
 _LEAST_DEPTH = 8
 _LEAST_SPLIT_DEPTH = 512
+_LEAST_SHARE = 128
+"""Each split has at least this much of the depth."""
 _LEAST_EMULATED_WORK = 1 << 16
 """Below this many multiply-adds, a CPU takes far longer to build the template than to run plain loops."""
 _SPLITS = (2, 3, 4, 6, 8, 12, 16)
@@ -108,7 +110,9 @@ class GemmSchedule(Schedule):
         is_deep = not hardware.emulated and gemm.depth.high >= _LEAST_SPLIT_DEPTH
         self._splittable = {m for m in microkernels if is_deep and count_band_rows(m) == m.tile.rows}
         if all(extent.is_const for extent in self._extents):
-            self._splittable = {m for m, splits in self._list_candidates(self._measure({})) if splits > 1}
+            candidates = list(self._list_candidates(self._measure({})))
+            self._splittable = {m for m, splits in candidates if splits > 1}
+            microkernels = [m for m, splits in candidates if splits == 1]
         self._variants = {m: _write(Writer(hardware, dialect), gemm, m, m in self._splittable) for m in microkernels}
         self.functions = list(self._variants.values())
         self._key = cache.key(*(function.name for function in self.functions))
@@ -135,7 +139,10 @@ class GemmSchedule(Schedule):
                 continue
             yield microkernel, 1
             for splits in _SPLITS if microkernel in self._splittable else ():
-                if splits * size.count_tiles(tile) <= most_groups and splits * max(tile.depth, 128) <= size.depth:
+                if (
+                    splits * size.count_tiles(tile) <= most_groups
+                    and splits * max(tile.depth, _LEAST_SHARE) <= size.depth
+                ):
                     yield microkernel, splits
 
     def _make_plan(self, size: _Size, microkernel: Microkernel, splits: int) -> LaunchPlan:

@@ -5,7 +5,7 @@ import pytest
 from gpus import find_gpus, open_altered
 from hand_kernels import OUT, SIZE, WEIGHTS, A, B, C, assert_close, at, computed, counters, dot, launch, normal
 
-from twinfer.kernels.gpu import autotune, epilogue, tiles
+from twinfer.kernels.gpu import autotune, epilogue, gemm_schedule, tiles
 from twinfer.kernels.ir import formats
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir.expr import F32, U8, U16, symbol
@@ -56,16 +56,18 @@ def test_each_tile_on_ragged_edges_with_a_split_depth(monkeypatch, each_plan, ti
         monkeypatch.setattr(epilogue, "_MOST_STAGED_BYTES", 0)
     monkeypatch.setattr(tiles, "PLAIN", (tile,))
     monkeypatch.setattr(tiles, "GEMV", ())
-    backend, depth = as_a_large_gpu(), 516
+    monkeypatch.setattr(gemm_schedule, "_LEAST_SPLIT_DEPTH", 0)
+    monkeypatch.setattr(gemm_schedule, "_LEAST_SHARE", 0)
+    backend, depth = as_a_large_gpu(), 3 * tile.depth + 4
     m, n, k = counters(SIZE, 36, depth)
     value = fn.maximum(dot(load(A, at(m, k)), load(WEIGHTS, at(n, k)), k) + load(C, n), 0.0)
-    a, w, bias = normal(tile.rows + 3, depth), normal(36, depth), normal(36)
+    a, w, bias = normal(tile.rows - 3, depth), normal(36, depth), normal(36)
     splits = []
     for plan in each_plan(routine(backend, [m, n], value), len(a)):
         actual = computed(backend, [m, n], value, {A: a, WEIGHTS: w, C: bias}, len(a))
         assert_close(actual, np.maximum(a.astype(float) @ w.T + bias, 0))
         splits.append(plan.splits)
-    assert splits == ([1] if in_bands else [1, 2, 3, 4])
+    assert splits == ([1] if in_bands else [1, 2, 3])
 
 
 def store_weights(kind, n, g, k):
