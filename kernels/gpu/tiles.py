@@ -20,7 +20,8 @@ class Tile(NamedTuple):
     slices: int = 1
     """This many sets of work items divide a K block between them."""
     stages: int = 2
-    """Local memory holds this many K blocks, if it is large enough and copies can be asynchronous. Otherwise two."""
+    """Local memory holds this many K blocks, if it is large enough and copies can be asynchronous. Otherwise two.
+    The loop for a few rows has one in registers, and prefetches the others."""
     resident: int = 1
     """CUDA is asked to leave registers for this many work-groups on a compute unit."""
 
@@ -44,7 +45,7 @@ WGMMA = (
     Tile(256, 128, 64, 64, 128, stages=4),
 )
 FEW_ROWS = (Tile(32, 64, 128, 32, 32, slices=4, stages=4),)
-"""These, on tensor cores, and the next are for weights that are read once. There `stages` says how far to prefetch."""
+"""These join the tiles for tensor cores where the rows may be few, as they are in decoding."""
 GEMV = (
     Tile(1, 64, 256, 1, 8, slices=32, stages=3),
     Tile(1, 32, 512, 1, 8, slices=64, stages=4),

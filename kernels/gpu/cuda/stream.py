@@ -54,12 +54,12 @@ class CudaStream(GpuStream):
         return list(map(_get_identity, memories))
 
     def upload(self, data: np.ndarray) -> Memory:
-        source, size = data.ctypes.data, data.nbytes
+        size = data.nbytes
         with self.lock:
             memory = self._pool.allocate(size)
             if size > _LARGEST_UNSTAGED:
                 for start in range(0, size, _MOST_STAGED):
-                    self._stage(memory.address + start, source + start, min(size - start, _MOST_STAGED))
+                    self._stage(memory.address + start, data.ctypes.data + start, min(size - start, _MOST_STAGED))
             elif size:
                 # From pinned memory, such as an earlier result, the driver would read after this has returned.
                 with self._context as api:
