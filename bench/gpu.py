@@ -9,7 +9,7 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -99,15 +99,15 @@ def prepare_decoding(case: Case) -> Iterator[tuple[float, Call, Call]]:
     caches = [decoder.decode(context, [Row(None, 0, prompt[:-1].tolist())], None).caches[0] for prompt in prompts]
     rows = [Row(cache, _PROMPT_TOKENS, [token]) for cache, token in zip(caches, prompts[:, -1].tolist(), strict=True)]
 
-    def step() -> np.ndarray:
-        logits, caches, _ = decoder.decode(context, rows, None)
-        tokens = logits.argmax(-1).tolist()
-        rows[:] = (
-            Row(cache, row.position + 1, [token]) for cache, row, token in zip(caches, rows, tokens, strict=True)
-        )
-        return logits
+    def step() -> Sequence[int]:
+        _, caches, _, tokens = decoder.decode(context, rows, None, is_greedy=True)
+        rows[:] = (Row(cache, row.position + 1, [t]) for cache, row, t in zip(caches, rows, tokens, strict=True))
+        return tokens
 
-    error = check(case, step()[-1], reference.result()[0, -1])
+    logits = decoder.decode(context, rows, None).logits
+    error = check(case, logits[-1], reference.result()[0, -1])
+    if list(step()) != logits.argmax(-1).tolist():
+        raise SystemExit(f"{case.model}: a greedy step's tokens are not those of the largest logits")
     yield error, step, gpu_peer.compile_step(case.xml.parent, prompts, TOLERANCES[case.precision])
 
 

@@ -125,7 +125,8 @@ def _share(writer: Writer, counters: Sequence[Expr], lane: Expr) -> Iterator[Non
     count, subgroup = _count_points(counters), lane.extent.value
     if count.high > _MOST_UNROLLED * subgroup or not count.is_const or writer.hardware.emulated:
         point = writer.new_counter(count)
-        with writer.loop(point, writer(lane), subgroup):
+        is_long = count.low > 4 * _MOST_UNROLLED * subgroup and not writer.hardware.emulated
+        with writer.loop(point, writer(lane), subgroup, unroll=2 * _MOST_UNROLLED if is_long else None):
             writer.spread(point, counters)
             yield
         return
