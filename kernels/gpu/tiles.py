@@ -42,7 +42,6 @@ MMA = (
 WGMMA = (
     Tile(64, 64, 64, 64, 64, stages=6),
     Tile(128, 128, 64, 64, 128, stages=3, resident=2),
-    Tile(256, 128, 64, 64, 128, stages=4),
 )
 FEW_ROWS = (Tile(32, 64, 128, 32, 32, slices=4, stages=4),)
 """These join the tiles for tensor cores where the rows may be few, as they are in decoding."""

@@ -39,7 +39,7 @@ def compile_for(architecture, cases, precision=None):
 @pytest.mark.parametrize(
     ("architecture", "expected"),
     [
-        (90, {"product_1x64x256_3", "product_256x128x64_4", "tensor_attention", "rows"}),
+        (90, {"product_1x64x256_3", "product_128x128x64_3", "tensor_attention", "rows"}),
         pytest.param(86, {"product_128x128x32_4", "tensor_attention"}, marks=pytest.mark.sweep),
         pytest.param(75, {"product_128x64x16_2"}, marks=pytest.mark.sweep),
     ],
