@@ -89,7 +89,7 @@ class Connection(asyncio.BufferedProtocol):
             self._http.data_received(cast(bytes, self._buffer[:nbytes]))
             if (cycle := self._http.cycle) is None or not cycle.more_body:
                 self._has_paused = False
-            elif nbytes == _FIRST_READ and not (self._has_paused or cycle.response_complete):
+            elif nbytes == _FIRST_READ and cycle.body and not (self._has_paused or cycle.response_complete):
                 self._has_paused = True
                 self._http.flow.pause_reading()  # the application's next `receive` resumes it, as does its reply
         elif nbytes < len(self._rest_of_body):
