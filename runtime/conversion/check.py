@@ -6,7 +6,6 @@ import contextlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 
 import numpy as np
 
@@ -100,7 +99,10 @@ def check_conversion(
 
     If there are several calls, they share their inputs and one state, and the last is compared.
     """
-    run_source = partial(source.worker.call, tasks.run_source, source.path, inputs, calls)
+
+    def run_source() -> Arrays:
+        return source.worker.call(tasks.run_source, source.path, inputs, calls)
+
     expected = run_source()
     converted = source.convert(converter)
     if isinstance(converted, TwinferError):

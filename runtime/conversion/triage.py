@@ -171,8 +171,10 @@ class _ConverterStage:
 
     def _has_state(self, inputs: tasks.Arrays) -> bool:
         """Tell whether a second call gives other outputs, as it may if a program changes its buffers."""
-        run = partial(self._source.worker.call, tasks.run_source, self._source.path, inputs)
-        return self._source.framework is TORCH and not all(map(agree, run(1), run(2)))
+        if self._source.framework is not TORCH:
+            return False
+        first, second = (self._source.worker.call(tasks.run_source, self._source.path, inputs, n) for n in (1, 2))
+        return not all(map(agree, first, second))
 
     def _fix_inputs(self, inputs: dict[str, np.ndarray]) -> None:
         """Have the device run the IR just as it was converted, on the inputs that the conversion was checked on."""
