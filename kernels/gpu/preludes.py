@@ -9,7 +9,7 @@ from __future__ import annotations
 from twinfer.kernels.gpu.dialect import NARROW_LIMIT
 from twinfer.kernels.gpu.hardware import Hardware
 
-_VECTORS = ("int2", "int4", "uint2", "uint4", "float2", "float4", "long2", "ulong2", "double2")
+_VECTORS = ("int2", "int4", "uint2", "uint4", "float2", "float4", "long2", "ulong2")
 _SCALARS = ("char", "uchar", "short", "ushort", "int", "uint", "long", "ulong", "float", "double")
 
 
@@ -61,8 +61,9 @@ float shuffle_xor(float x, int lanes) {
 
 def write_prelude(hardware: Hardware, wide: bool) -> str:
     """Return the prelude for some hardware. A `wide` program holds positions in 64 bits."""
+    doubles = _define_constructor("double2") if hardware.has_f64 else ""
     return f"""\
-{_CUDA if hardware.language == "cuda" else _OPENCL}{_PTX if hardware.has_ptx else ""}\
+{_CUDA if hardware.language == "cuda" else _OPENCL + doubles}{_PTX if hardware.has_ptx else ""}\
 typedef {"long" if wide else "int"} idx;
 typedef {"ulong" if wide else "uint"} uidx;
 #define IDX_LIMIT {f"{1 << 62}L" if wide else NARROW_LIMIT}
