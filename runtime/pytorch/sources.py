@@ -54,4 +54,4 @@ class MissingOperatorError(UnsupportedError):
 
 def require_torch() -> None:
     if importlib.util.find_spec("torch") is None:
-        raise InputError("PyTorch is not installed: pip install 'twinfer[torch]'")
+        raise InputError("PyTorch is not installed: pip install '.[torch]' in a checkout")
