@@ -33,7 +33,6 @@ _LOOKAHEAD = 32
 """An answer pauses when its caller has yet to fetch this many tokens."""
 _SHARED_CHUNK, _LONE_CHUNK = 128, 512
 """A round takes this many tokens of prompts while answers are running, and this many while none is."""
-_MOST_PREFIX_BYTES = 512 << 20
 _PREFIX_SHARE = 0.25
 _PREFIX_IDLE_SECONDS = 600.0
 _POLL_SECONDS = 0.02
@@ -195,7 +194,7 @@ class Engine:
                 self._fail(answer, LimitError(f"the answer's cache would hold {answer.size:,} bytes, {limit}"))
         answers = [answer for answer in answers if not answer.is_over]
         admitted = answers[: int(min(len(answers), self._most_answers))]
-        prefix_bytes = decoder.limit_prefixes(0 if self._is_closed else min(most * _PREFIX_SHARE, _MOST_PREFIX_BYTES))
+        prefix_bytes = decoder.limit_prefixes(0 if self._is_closed else most * _PREFIX_SHARE)
         while not self._claim(prefix_bytes + sum(answer.size for answer in admitted)) and (prefix_bytes or admitted):
             if not prefix_bytes:
                 admitted.pop()

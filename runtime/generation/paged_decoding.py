@@ -8,11 +8,13 @@ from typing import Any
 import numpy as np
 
 from twinfer.kernels.attention import PAGE_TOKENS
+from twinfer.runtime.boundary import Constant
 from twinfer.runtime.deadline import WatchedDeadline
 from twinfer.runtime.devices.base import Executable
 from twinfer.runtime.errors import InputError, UnsupportedError
 from twinfer.runtime.executor.context import ExecutionContext, translate_errors
 from twinfer.runtime.executor.kv_cache import locate_tokens
+from twinfer.runtime.executor.memory import Resident
 from twinfer.runtime.executor.pages import PageList, count_pages
 from twinfer.runtime.executor.program import KernelTime
 from twinfer.runtime.generation.decoding import PAGED, Decoded, Decoder, DecoderSettings, PlainDecoder, Row
@@ -24,6 +26,8 @@ _MASK_ROWS = 128
 """The model's masks are read for this many positions at a time."""
 _MASKED = -1e4
 """A key whose mask is no higher than this is not attended to."""
+_PREFIX_BYTES = 64 << 20, 512 << 20
+"""Cached prefixes may take half as much memory as the weights, within these bounds."""
 
 
 def open_decoder(context: Executable, settings: DecoderSettings, deadline: float | None = None) -> Decoder:
@@ -55,6 +59,8 @@ class PagedDecoder(Decoder):
         self._cache = cache
         self._settings = settings
         self._prefixes = PrefixCache()
+        weight_bytes = sum(node.op.data.nbytes for node in graph.nodes if isinstance(node.op, Constant))
+        self._most_prefix_bytes = int(np.clip(weight_bytes // 2, *_PREFIX_BYTES))
         self._first_keys = np.empty((len(self._graphs.masks.outputs), 0), np.int64)
         """For each mask and each position so far, this is the first key that it attends to."""
         self.most_rows = min(ports.find_bounds("input_ids", 0).high or _MOST_ROWS, _MOST_ROWS)
@@ -90,7 +96,7 @@ class PagedDecoder(Decoder):
 
     def limit_prefixes(self, most_bytes: float) -> int:
         page_bytes = self._cache.pool.page_bytes
-        return self._prefixes.limit(most_bytes / page_bytes) * page_bytes
+        return self._prefixes.limit(min(most_bytes, self._most_prefix_bytes) / page_bytes) * page_bytes
 
     def _run(
         self, context: ExecutionContext, rows: Sequence[Row], times: list[KernelTime] | None, is_greedy: bool = False
@@ -101,7 +107,7 @@ class PagedDecoder(Decoder):
         with self._cache.pool.extend([row.cache or PageList() for row in rows], count, context.stream) as caches:
             table, slots, positions = locate_tokens(caches, count)
             tokens = np.array([[row.tokens for row in rows], positions, slots, *self._first_keys[:, positions]])
-            inputs = [tokens, table, *self._cache.pool.tensors]
+            inputs: list[np.ndarray | Resident] = [tokens, table, *self._cache.pool.tensors]
             (logits, likeliest), fallback_layers = context.call_graph(self._graphs.step, inputs, times)
             if is_greedy and NO_TOKEN not in (chosen := likeliest.array()[:, -1].tolist()):
                 return Decoded(None, caches, fallback_layers, chosen)

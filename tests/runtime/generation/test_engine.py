@@ -14,7 +14,7 @@ from text_models import decoder as unrecognised
 from transformer import transformer
 
 from twinfer.runtime.analysis.signature import Signature
-from twinfer.runtime.boundary import constant
+from twinfer.runtime.boundary import Constant, constant
 from twinfer.runtime.deadline import Deadline
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import DeadlineError, DeviceError, LimitError, NoRoomError
@@ -120,6 +120,14 @@ def test_an_answer_has_the_same_bits_alone_in_a_batch_and_after_a_cached_prefix(
     draws, new = answer(engine, ask(tokens, 10))
     assert (draws, new.cached_tokens, new.engine) == (alone[3][30:], 288, "paged")
     assert answer(engine, ask([1, *tokens[1:]], 1))[1].cached_tokens == 0
+
+
+def test_a_small_model_keeps_few_prefixes(monkeypatch):
+    monkeypatch.setattr("twinfer.runtime.generation.paged_decoding._PREFIX_BYTES", (0, np.inf))
+    engine, tokens = start_engine()[0], prompt(900)
+    weights = [node.op.data.nbytes for node in transformer(window=WINDOW).nodes if isinstance(node.op, Constant)]
+    answer(engine, ask(tokens, 1))
+    assert 0 < answer(engine, ask(tokens, 1))[1].cached_tokens <= sum(weights) / 2 / PAGE_BYTES * 16 < 800
 
 
 def test_answers_wait_for_memory_and_one_that_never_fits_is_refused(monkeypatch):
