@@ -19,12 +19,12 @@ class Nvrtc:
 
             self._library = ctypes.CDLL(load_nvidia_dynamic_lib("nvrtc").abs_path)
         except (ImportError, OSError, RuntimeError) as error:
-            raise BackendError("NVRTC is not installed: pip install 'twinfer[cuda]'") from error
+            raise BackendError("NVRTC is not installed: pip install '.[cuda]'") from error
         major, minor, count = c_int(), c_int(), c_int()
         self._library.nvrtcVersion(byref(major), byref(minor))
         self.version = (major.value, minor.value)
         if self.version < _OLDEST:
-            raise BackendError("NVRTC is older than {}.{}: pip install 'twinfer[cuda]'".format(*_OLDEST))
+            raise BackendError("NVRTC is older than {}.{}: pip install '.[cuda]'".format(*_OLDEST))
         self._library.nvrtcGetNumSupportedArchs(byref(count))
         self._library.nvrtcGetSupportedArchs(architectures := (c_int * count.value)())
         self.architectures = frozenset(architectures)
