@@ -102,6 +102,8 @@ class Backend(ABC):
     """This says whether one wide GEMM fills the device better than several narrow ones."""
     attention_precisions: tuple[str, ...] = ()
     """At these precisions, fused attention is faster than two GEMMs, even with many queries."""
+    prefers_narrow_weights = False
+    """This says whether a product of a few rows is faster for weights that it must widen."""
     has_lockstep = False
     """This says whether the back end runs kernels that are `in_lockstep`."""
     default_stream = Stream()

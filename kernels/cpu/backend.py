@@ -28,6 +28,7 @@ class CpuBackend(Backend):
     source_suffix = ".ll"
     attention_precisions = ("f32", "f16", "bf16")
     has_lockstep = True
+    prefers_narrow_weights = True
 
     def __init__(self, threads: int | None = None, checked: bool = False, target: Target | None = None) -> None:
         """With `checked`, code tests every load and store against its buffer's size, as does TWINFER_BOUNDS_CHECK=1."""

@@ -81,6 +81,7 @@ class NativeDevice(Device):
             backend.prefers_wide_products,
             backend.has_lockstep,
             backend.attention_precisions,
+            backend.prefers_narrow_weights,
         )
 
     def compile(self, graph: Graph, precision: str | None = None, progress: Progress | None = None) -> Executable:

@@ -16,6 +16,7 @@ from twinfer.runtime.passes.decompression import widen_decompression
 from twinfer.runtime.passes.deferral import defer_initial_values
 from twinfer.runtime.passes.folding import fold_constants
 from twinfer.runtime.passes.int8.lowering import lower_int8
+from twinfer.runtime.passes.narrowing import narrow_weights
 from twinfer.runtime.passes.paging import page_caches
 from twinfer.runtime.passes.precision import reduce_precision
 from twinfer.runtime.passes.projections import merge_projections
@@ -34,6 +35,7 @@ class Capabilities:
     prefers_wide_products: bool = False
     has_lockstep: bool = False
     attention_precisions: tuple[str, ...] = ()
+    prefers_narrow_weights: bool = False
 
 
 class Pass(NamedTuple):
@@ -50,6 +52,7 @@ def list_passes(capabilities: Capabilities, precision: str | None) -> list[Pass]
         Pass(INT8, lower_int8, capabilities.multiplies_bytes),
         Pass("round", _with_bodies(partial(reduce_precision, precision=precision)), precision not in (None, "f32")),
         Pass("fold", _with_bodies(fold_constants), capabilities.compiles),
+        Pass("narrow", narrow_weights, capabilities.prefers_narrow_weights and precision in (None, "f32")),
         Pass("recur", _with_bodies(lower_sequences), capabilities.has_lockstep),
         Pass("defer", defer_initial_values, capabilities.compiles),
         Pass("merge", _with_bodies(merge_projections), capabilities.prefers_wide_products),
