@@ -4,6 +4,10 @@ PYTHON ?= python3
 BIN := .venv/bin
 ENV := .venv/.installed
 
+# Only the modules that are imported get compiled, and only once, though the tests start hundreds of processes.
+INSTALL := install --quiet --disable-pip-version-check --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: docs proto serve env test test-all test-browser fuzz-ir fuzz-tensors test-clients test-fleet test-torch test-torch-sample test-intel bench bench-breadth bench-text bench-gpu bench-fleet bench-serve bench-streams bench-torch bench-triage soak record-release lint format constraints constraints-ray clean
 
 serve: $(ENV)
@@ -14,7 +18,7 @@ env: $(ENV)
 $(ENV): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "twinfer needs Python 3.11 or later: make PYTHON=python3.12")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip $(INSTALL) --compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 test: $(ENV)
@@ -26,7 +30,7 @@ test-all: $(ENV)
 # The console's tests upload ONNX models, and that extra stays out of .venv.
 .venv-browser/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev,onnx]'
+	$(@D)/bin/pip $(INSTALL) --constraint constraints.txt --editable '.[dev,onnx]'
 	touch $@
 
 # Needs chromium on PATH.
@@ -34,11 +38,11 @@ test-browser: .venv-browser/.installed
 	.venv-browser/bin/pytest tests/browser $(ARGS)
 
 fuzz-ir: $(ENV)
-	$(BIN)/pip install --quiet --disable-pip-version-check atheris
+	$(BIN)/pip $(INSTALL) atheris
 	$(BIN)/python tests/fuzz/fuzz_ir.py build/fuzz-ir -max_total_time=600 -max_len=65536 -timeout=30 -artifact_prefix=build/ $(ARGS)
 
 fuzz-tensors: $(ENV)
-	$(BIN)/pip install --quiet --disable-pip-version-check atheris
+	$(BIN)/pip $(INSTALL) atheris
 	$(BIN)/python tests/fuzz/fuzz_tensors.py build/fuzz-tensors -max_total_time=600 -max_len=2048 -timeout=30 -artifact_prefix=build/ $(ARGS)
 
 # Stock clients and peer servers pin other versions than ours, so each set has an environment of its own.
@@ -46,7 +50,7 @@ fuzz-tensors: $(ENV)
 .venv-mlserver/.installed: bench/serve_requirements.txt
 .venv-clients/.installed .venv-mlserver/.installed:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	$(@D)/bin/pip $(INSTALL) --requirement $<
 	touch $@
 
 # kserve's and Triton's gRPC messages have the same names, so one process cannot import both.
@@ -57,7 +61,7 @@ test-clients: $(ENV) .venv-clients/.installed
 
 .venv-bench/.installed: pyproject.toml constraints.txt bench/requirements.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check --requirement bench/requirements.txt --editable . \
+	$(@D)/bin/pip $(INSTALL) --requirement bench/requirements.txt --editable . \
 		$$(grep -iE '^(llvmlite|numba)==' constraints.txt)
 	touch $@
 
@@ -72,7 +76,7 @@ bench-breadth: .venv-bench/.installed
 # The exporter's torchvision does not import beside a CPU build of PyTorch, and nothing here needs it or telemetry.
 .venv-text/.installed: bench/text_requirements.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	$(@D)/bin/pip $(INSTALL) --requirement $<
 	$(@D)/bin/pip uninstall --quiet --yes openvino-telemetry torchvision timm
 	touch $@
 
@@ -98,7 +102,7 @@ bench-gpu:
 .venv-ov2024/.installed: REQUIRED = --editable . openvino==2024.6.0
 .venv-fleet/.installed .venv-ov2024/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check $(REQUIRED)
+	$(@D)/bin/pip $(INSTALL) $(REQUIRED)
 	touch $@
 
 test-fleet: .venv-fleet/.installed .venv-ov2024/.installed
@@ -107,7 +111,7 @@ test-fleet: .venv-fleet/.installed .venv-ov2024/.installed
 # PyTorch is heavy too.
 .venv-torch/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check --constraint constraints.txt \
+	$(@D)/bin/pip $(INSTALL) --constraint constraints.txt \
 		--editable '.[openvino,torch]' httpx onnx onnxruntime pytest pytest-xdist torch==2.13.0
 	touch $@
 
@@ -126,7 +130,7 @@ bench-torch: .venv-bench/.installed
 # Intel's CPU runtime names a library that is not where pip puts it, so it is announced afresh.
 .venv-intel/.installed: tests/intel/requirements.txt
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check --requirement $<
+	$(@D)/bin/pip $(INSTALL) --requirement $<
 	mkdir -p $(@D)/vendors
 	echo $(CURDIR)/$(@D)/lib/libintelocl.so > $(@D)/vendors/intel-cpu.icd
 	touch $@
