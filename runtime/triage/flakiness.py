@@ -31,5 +31,7 @@ def measure_flakiness(runner: TrialRunner, failure: Failure) -> Flakiness | None
     failed, runs = runner.count_failures(failure.case, wanted, most_runs)
     if failed == runs:
         return None
+    if failed == 1 < wanted and runner.count_failures(failure.case, 1, 1) == (1, 1):
+        return None  # it fails the first run after each compile, as a stale output does, and every trial has that run
     runner.repeats = count_repeats(failed, runs)
     return Flakiness(failed, runs, runner.repeats)

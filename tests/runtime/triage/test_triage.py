@@ -67,6 +67,12 @@ def test_explanations(plant, damage, cause):
     assert (fault.layers, fault.cause) == (["tanh1"], cause)
 
 
+def test_a_fault_of_every_first_run_is_not_flaky(plant):
+    plant(("tanh1", "stale"))
+    result = triaged(network(3))
+    assert (result.layers, result.flakiness) == (["tanh1"], None)
+
+
 @pytest.mark.parametrize(("damage", "cause"), [("narrow", "narrowed"), ("f32", "through_f32")])
 def test_integer_explanations(plant, damage, cause):
     plant(("sum", damage))
