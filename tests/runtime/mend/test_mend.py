@@ -15,6 +15,7 @@ from twinfer.runtime.devices.reference import ReferenceDevice
 from twinfer.runtime.diff import DiffRequest, Tolerance
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import InputError
+from twinfer.runtime.graph import Extent
 from twinfer.runtime.mend import mend
 from twinfer.runtime.ops.control.bodies import body_of
 from twinfer.runtime.ops.control.conditional import Branch
@@ -34,8 +35,8 @@ def sine_of_large_angles(x):
     return dense(layer("Relu", dense(layer("Sin", angles, name="sin"), "second")), "head")
 
 
-def large_angles():
-    x = parameter("x", DType.f32, (4, 64))
+def large_angles(rows=4):
+    x = parameter("x", DType.f32, (rows, 64))
     return model([x], sine_of_large_angles(x))
 
 
@@ -74,7 +75,8 @@ def test_the_written_model_is_right_on_other_inputs_and_differs_only_by_its_mark
 
 
 def test_stock_openvino_honours_the_marks(mended, tmp_path):
-    result = mended(large_angles(), "OV:CPU@bf16")
+    """The batch is dynamic, as OpenVINO fuses small products of fixed shapes into a kernel that ignores the marks."""
+    result = mended(large_angles(Extent()), "OV:CPU@bf16", inputs=[("x", X)])
     if result.computed_in != "bf16":
         pytest.skip("OpenVINO does not compute in bf16 on this processor")
     assert (result.outcome, "head" in result.keep_in_f32) == ("mended", False)
