@@ -84,7 +84,7 @@ def test_a_sweep_and_repeats_show_what_they_tried(page, server, quirk, tmp_path)
 
 def test_agreement_along_a_sequence(page, server, plant, tmp_path):
     def assert_parts_at_the_second_step():
-        expect(page.get_by_text("first differ at step 1, and the variable delayed at step 0")).to_be_visible()
+        expect(page.get_by_text("first differ at step 1, and the variable 'delayed' at step 0")).to_be_visible()
         expect(page.get_by_text("y0 on PLANTED at step 1")).to_be_visible()
         expect(page.get_by_label("Agreement of PLANTED").locator("li")).to_have_text(["0", "✕ 1", "✕ 2"])
         assert [level is None for level in drawn(page, "error at each step")[0]["y"]] == [True, False, False]

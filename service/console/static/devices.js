@@ -35,7 +35,7 @@ export async function devicesView() {
         "Not available",
         table(
           ["Family", "Why"],
-          missing.map(([family, why]) => [family, prose(why)]),
+          missing.map(([family, why]) => [family, h("td.prose", prose(why))]),
         ),
       ),
   ];
@@ -44,7 +44,7 @@ export async function devicesView() {
 function detail([key, value]) {
   const label = key.replace(/_bytes$/, "").replaceAll("_", " ");
   if (typeof value === "boolean") return [label, value ? "yes" : "no"];
-  return [label, key.endsWith("_bytes") ? bytes(value) : String(value)];
+  return [label, key.endsWith("_bytes") ? bytes(value) : prose(String(value))];
 }
 
 function deviceCard({ id, name, driver, emulated, details }) {

@@ -45,7 +45,7 @@ const differs = (result) => result.comparisons.some((comparison) => !comparison.
 const isNarrow = ({ precision }) => ["f16", "bf16"].includes(precision);
 
 function parting({ device, first_mismatch_step: step, variable }, unit) {
-  const cause = variable ? `, and the variable ${variable.id} at step ${variable.step}` : "";
+  const cause = variable ? `, and the variable '${variable.id}' at step ${variable.step}` : "";
   return `On ${device} the outputs first differ at ${unit} ${step}${cause}.`;
 }
 

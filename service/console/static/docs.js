@@ -1,5 +1,8 @@
-// Swagger UI lays a JSON reply out by parsing it into doubles, which rounds 64-bit integers. So it is handed text.
+import { chosenTheme } from "./theme.js";
 
+document.documentElement.classList.toggle("dark-mode", chosenTheme() === "dark");
+
+/** Swagger UI lays a JSON reply out by parsing it into doubles, which rounds 64-bit integers. So it is handed text. */
 function layOut(text) {
   const keepDigits = (_, value, { source }) => (typeof value === "number" ? JSON.rawJSON(source) : value);
   try {

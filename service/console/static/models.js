@@ -58,7 +58,7 @@ function unservedTable(entries, refresh) {
     const button =
       /^[1-9]\d*$/.test(version) &&
       action("Delete", remove, "", { "aria-label": `Delete version ${version} of ${name}` });
-    return [h("span.name", name), version, prose(reason), h("td.number", button)];
+    return [h("span.name", name), version, h("td.prose", prose(reason)), h("td.number", button)];
   }
   return table(["Model", "Version", "Reason", ""], entries.map(row));
 }
