@@ -7,11 +7,14 @@ would be written to fresh memory on every call.
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from twinfer.kernels.container import count_usable_cores
 from twinfer.runtime.boundary import Constant
@@ -27,13 +30,15 @@ from twinfer.runtime.ops.movement.reshaping import Reshape
 LARGE = 1 << 18
 """A weight of more elements than this is deferred, and is read in blocks of about this many."""
 
-_FEW_ROWS = 8
-"""A product of so few rows spends its time on the weight, so threads share the blocks. For more, BLAS has its own."""
 _MOST_THREADS = 8
 _BLOCKS_PER_THREAD = 2
 _MOST_BLOCK_ROWS = 256
 _DEEPEST = 12
 """Each reader computes a deferred weight's layers again, so no more than this many are deferred."""
+
+_find_thread_pools = cache(ThreadpoolController)
+_limiting_blas = threading.Lock()
+"""BLAS has one count of threads for the whole process, so two products must not save and restore it at once."""
 
 
 class DeferredWeight(Operand):
@@ -148,6 +153,7 @@ def _gather(op: Gather, table: DeferredWeight, indices: Held, axis: Held) -> Hel
 
 
 def _multiply(op: MatMul, x: Held, weight: DeferredWeight) -> Held:
+    """Share the blocks among threads. BLAS's own would spin at each block's end, which on busy cores takes longest."""
     shape = tuple(map(int, op.shapes(left := HostTensor(x.array(), x.dtype), weight)))
     check_size(shape, weight.dtype)
     wide, count = left.array().astype(np.float64), math.prod(shape[:-1])
@@ -158,7 +164,11 @@ def _multiply(op: MatMul, x: Held, weight: DeferredWeight) -> Held:
             result[..., rows] = weight.dtype.cast(op.reference(wide, weight.read_rows(rows).astype(np.float64)))
 
     blocks = weight.split(min(count, _MOST_BLOCK_ROWS))
-    threads = min(count_usable_cores(), _MOST_THREADS, len(blocks) // _BLOCKS_PER_THREAD) if count <= _FEW_ROWS else 1
-    with ThreadPoolExecutor(max(threads, 1)) as pool:
+    threads = min(count_usable_cores(), _MOST_THREADS, len(blocks) // _BLOCKS_PER_THREAD)
+    with (
+        _limiting_blas,
+        _find_thread_pools().limit(limits=1, user_api="blas"),
+        ThreadPoolExecutor(threads or 1) as pool,
+    ):
         list((pool.map if threads > 1 else map)(multiply_block, blocks))
     return HostTensor(result, weight.dtype)

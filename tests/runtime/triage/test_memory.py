@@ -1,11 +1,13 @@
 """The reference and triage hold neither a whole widened weight nor every layer's values."""
 
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from building import layer, model
 from stateful import ANY, decoder
+from threadpoolctl import threadpool_info, threadpool_limits
 
 from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.devices import deferred_weights
@@ -63,6 +65,14 @@ def test_a_weight_read_by_rows_gives_what_the_whole_one_does(monkeypatch, make, 
     monkeypatch.setattr(deferred_weights, "LARGE", 50)
     for actual, expected in zip(run([np.array(ids, np.int64)]).outputs, whole, strict=True):
         np.testing.assert_allclose(actual, expected, rtol=2e-7, strict=True)
+
+
+def test_products_side_by_side_leave_blas_its_threads(monkeypatch):
+    monkeypatch.setattr(deferred_weights, "LARGE", 50)
+    run = ReferenceDevice().compile(tied(halves(np.random.default_rng(0), 97, 10))).run
+    with threadpool_limits(2, "blas"), ThreadPoolExecutor(4) as callers:
+        list(callers.map(run, [[np.arange(3)]] * 40))
+        assert {pool["num_threads"] for pool in threadpool_info() if pool["user_api"] == "blas"} == {2}
 
 
 @pytest.mark.parametrize("op", ["Maximum", "Abs"])
