@@ -86,7 +86,7 @@ def report_generation(folder: Path, options: argparse.Namespace, bandwidth: floa
             raise SystemExit(f"{folder.name}: the greedy answers differ: {ours} and {theirs}")
         short = take_turns(usual, options.rounds, SHORT_PROMPT, ANSWER)
         long = take_turns(usual, options.rounds, LONG_PROMPT, ANSWER)
-        first = take_turns(exact, options.rounds, LONG_PROMPT, 1)
+        first = take_turns(exact, 4 * options.rounds - 1, LONG_PROMPT, 1)  # the two are close, and a turn is one sample
         crowd = take_turns(usual, options.rounds, SHORT_PROMPT, ANSWER, CALLERS)
     rows = [
         compare(f"a token after {SHORT_PROMPT}, ms", short, lambda reply: reply.token_seconds * 1e3, 0.9),

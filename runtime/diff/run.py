@@ -118,7 +118,7 @@ class _Diff:
         void = self._explain_void(calls[step], baseline, results, bool(plan.generated))
         warnings = [
             *caveats.doubt_baseline(baseline, {} if self._request.tolerance else judge.at(step).levels),
-            *self._doubt_request(plan, results),
+            *(self._doubt_request(plan, results) if baseline.status == "ok" else ()),
             *([f"nothing was compared: {void}"] if void else []),
             *self._arbitrate(calls, baselines, results, judge),
             *(answers.doubt() if answers else ()),

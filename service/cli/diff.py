@@ -63,7 +63,8 @@ def _print(report: DiffReport) -> None:
     if report.later_steps:
         shown = sorted({result.step for result in report.results if result.status == "ok"})
         say(f"{1 + len(report.later_steps)} steps, counted from 0; the table shows step {', '.join(map(str, shown))}")
-    terminal.print_table(_HEADERS, (row for result in report.results for row in _rows(result)))
+    has_baseline = any(result.comparisons for result in report.results)
+    terminal.print_table(_HEADERS, (row for result in report.results for row in _rows(result, has_baseline)))
     for result in report.results:
         for line in _details(result, bool(report.later_steps)):
             say(line)
@@ -74,11 +75,13 @@ def _print(report: DiffReport) -> None:
     say(f"{report.verdict} (baseline {report.baseline})", f"bold {_ENDINGS[report.verdict][1]}")
 
 
-def _rows(result: DeviceResult) -> Iterator[list[object]]:
+def _rows(result: DeviceResult, has_baseline: bool) -> Iterator[list[object]]:
     name = f"{result.device} (emulated)" if result.emulated else result.device
     device = [name, result.precision or "", terminal.milliseconds(result.seconds)]
-    if not result.comparisons:
-        yield [*device, "", "baseline" if result.status == "ok" else plain(result.status, "yellow")]
+    if result.status != "ok":
+        yield [*device, "", plain(result.status, "yellow")]
+    elif not result.comparisons:
+        yield [*device, "", "baseline" if has_baseline else "not compared"]
     for c in result.comparisons:
         verdict = plain("match", "green") if c.match else plain("MISMATCH", "red")
         figures = (

@@ -138,3 +138,11 @@ def test_the_reply_over_http_has_the_answers(tmp_path):
         assert "`outputs`" in refusal(client.post("/v2/models/lm/diff", json=request | {"outputs": [{"name": "echo"}]}))
     assert reply["prompt"] == {"text": "hi", "tokens": PROMPT_TOKENS, "max_tokens": 4}
     assert [result["answer"]["pieces"] for result in reply["results"]] == [list(greedy("u:hi;a:", 4))] * 2
+
+
+def test_a_baseline_that_fails_is_the_only_thing_blamed(command, quirk, xml):
+    quirk("head", fails=True)
+    status, printed = command("diff", "--baseline", "FICKLE", "-d", "REF")
+    assert status == 3
+    assert "not compared" in next(line for line in printed.splitlines() if line.split()[:1] == ["REF"])
+    assert not twinfer.diff(xml, devices=["REF"], baseline="FICKLE", prompt="hi").warnings
