@@ -5,6 +5,7 @@ import pytest
 from gpus import find_gpus, open_altered
 from hand_kernels import OUT, SIZE, WEIGHTS, A, B, C, assert_close, at, computed, counters, dot, launch, normal
 
+import twinfer
 from twinfer.kernels.gpu import autotune, epilogue, gemm_schedule, tiles
 from twinfer.kernels.ir import formats
 from twinfer.kernels.ir import functions as fn
@@ -12,6 +13,8 @@ from twinfer.kernels.ir.expr import F32, U8, U16, symbol
 from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, canonicalise
 from twinfer.kernels.ir.rewrite import load
 from twinfer.runtime.dtypes import DType
+from twinfer.runtime.ir.writer import write_model
+from twinfer.service.examples.tensor_models import convnet
 
 DEVICES = find_gpus()
 pytestmark = pytest.mark.skipif(not DEVICES, reason="no GPU")
@@ -186,3 +189,8 @@ def test_narrow_operands_are_summed_in_f32(backend, each_plan, name, layouts, si
         assert_close(computed(backend, result, value, inputs), expected)
     assert ("mma.sync" in compiled.source) == backend.hardware.has_ptx
     assert ("wgmma" in compiled.source) == backend.hardware.has_wgmma
+
+
+def test_strided_f16_layers_of_dynamic_sizes_agree_with_the_reference(tmp_path):
+    write_model(convnet(), tmp_path / "model.xml")
+    assert twinfer.diff(tmp_path / "model.xml", devices=["GPU@f16"]).verdict == "match"

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from typing import Any
 
 from twinfer.kernels.gpu.driver import Driver, GpuDevice
@@ -42,8 +41,7 @@ def explain_absence() -> str:
 
 def list_devices() -> list[GpuDevice]:
     """Return every device of every platform that has a compiler."""
-    # Otherwise PoCL compiles each kernel twice: once for the binary that is cached, and again to launch it.
-    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
+    pocl.configure()
     try:
         import pyopencl as cl
     except (ImportError, OSError):
