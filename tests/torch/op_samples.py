@@ -46,6 +46,8 @@ UNINITIALISED = ("empty", "empty_like", "empty_permuted", "empty_strided", "new_
 """Only the shapes and the types of their results are compared."""
 ANY_OF_EQUALS = ("topk", "kthvalue", "mode")
 """PyTorch does not say which of several equal elements these name, so an index is judged by what it points to."""
+SORTS = ("sort", "argsort")
+"""Nor does it say how these order equal elements unless they are stable. The stable order is what is expected."""
 
 
 class Case(NamedTuple):
@@ -82,6 +84,12 @@ def call(entry, arguments):
         return [y for y in pytree.tree_leaves(entry.op(first, *args, **kwargs)) if y is not None]
 
 
+def make_stable(entry, first, args, kwargs):
+    if entry.name not in SORTS:
+        return first, args, kwargs
+    return first, (), dict(zip(("dim", "descending"), args, strict=False)) | kwargs | {"stable": True}
+
+
 def is_left_out(name):
     return any(name == each or name.startswith(f"{each}.") for each in (*RANDOM, *SPARSE, *FACTORISATIONS))
 
@@ -107,7 +115,7 @@ def list_cases(entry, dtype, most):
         if any(x.layout is not torch.strided for x in pytree.tree_leaves(arguments) if isinstance(x, torch.Tensor)):
             continue
         try:
-            cases.append(Case(arguments, call(entry, copy.deepcopy(arguments))))
+            cases.append(Case(arguments, call(entry, make_stable(entry, *copy.deepcopy(arguments)))))
         except Exception:
             continue  # eager does not take it either
     return [case for case in cases if case.expected]
