@@ -124,11 +124,17 @@ def check_conversion(
     def simulate(rounding: Rounding | None) -> DeviceResult:
         return name_outputs(_run_reference(rounding.apply(graph), inputs, calls, deadline) if rounding else actual)
 
-    judged = Judge(graph, inputs, tolerance, simulate).judge(name_outputs(actual), name_outputs(expected, outputs))
-    mismatches = {names.index(c.output): (c, judged.bounds[c.output]) for c in judged.comparisons if not c.match}
-    if not mismatches:
+    def find_mismatches(sources: Arrays) -> dict[int, tuple[Comparison, Bound]]:
+        judged = Judge(graph, sources, tolerance, simulate).judge(name_outputs(actual), name_outputs(expected, outputs))
+        return {names.index(c.output): (c, judged.bounds[c.output]) for c in judged.comparisons if not c.match}
+
+    # The diff takes an output that is tiny beside the inputs for their residue. Here the framework can say if it is.
+    plain = find_mismatches(inputs)
+    if not (mismatches := plain or {n: found for n, found in find_mismatches([]).items() if expected[n].any()}):
         return None
     failure = ConversionFailure(source, inputs, expected, WRONG, None, converted, actual, mismatches, calls)
+    if not plain and failure.is_within_rounding():
+        return None
     reruns = 1 if min(expected[n].size for n in mismatches) > _FEW_VALUES else _RERUNS_OF_FEW
     if not all(failure.is_mended_in(run_source()) for _ in range(reruns)):
         raise RandomModelError(f"{source.framework.name} gives other outputs on each run, as random operators do")

@@ -87,8 +87,6 @@ class CutSearch:
     def _narrow(self, found: Culprits) -> Culprits:
         ddmin(found.operators, lambda rest: bool(self._try(rest, found.is_dynamic)))
         assert self.narrowest
-        if len(operators := self.narrowest.operators) > 2:  # a tiny result counts for nothing beside a large input
-            any(self._try([operator], found.is_dynamic) for operator in operators)
         return self.narrowest
 
     def _is_rounding(self, found: Culprits) -> bool:

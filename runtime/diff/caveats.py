@@ -48,6 +48,11 @@ def doubt_device(result: DeviceResult) -> Iterator[str]:
             yield f"honest rounding alone leaves {name!r} {healthy:.0%} wrong on {result.device}, {ending}"
         elif isinstance(bound, Noise) and noise.narrow_type(bound.level) and comparison.relative_error:
             yield f"rounding could not be measured at {name!r}, so {result.device} was held to a fixed bound"
+        elif isinstance(bound, Noise) and comparison.match and (comparison.relative_l2 or 0) > RUINED:
+            yield (
+                f"{name!r} is {comparison.relative_l2:.0%} off on {result.device}, but is so small that errors up to "
+                f"{bound.floor:.1g} count as rounding; a tolerance of your own compares them"
+            )
 
 
 def holds_nothing(graph: Graph, inputs: list[np.ndarray], outputs: Mapping[str, np.ndarray]) -> bool:

@@ -93,6 +93,12 @@ def test_a_silent_fault_is_traced_to_its_operator(triage, reproduce, tmp_path):
     assert status == 1 and "MISMATCH: output 0: 12 of 12 wrong" in said
 
 
+def test_a_tiny_output_is_compared_unless_it_is_only_residue(triage, reproduce):
+    assert triage(lambda a: (a @ a.T @ a - a @ (a.T @ a)) / 64, (X,), device="REF").finding == "none"
+    assert triage(lambda a: torch.log1p(a * 1e-8), (X,)).layers == ["log1p"]
+    assert reproduce()[0] == 1
+
+
 def test_every_refused_operator_is_named(triage, reproduce):
     result = triage(lambda a: a.sin().diagonal().exp() + a.digamma().sum() + a.diagonal(1), (X,))
     assert sorted(result.layers) == ["diagonal", "diagonal_1", "digamma"]

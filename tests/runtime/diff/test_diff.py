@@ -58,6 +58,15 @@ def test_a_baseline_that_proves_little_is_pointed_out(tmp_path):
     assert ["NaN" in warnings[0], "empty" in warnings[1]] == [True, True]
 
 
+def test_a_match_that_rests_on_an_output_being_tiny_is_pointed_out(tmp_path, plant):
+    plant(("shrink", "zeros"))
+    x = parameter("x", DType.f32, (8,))
+    xml = stored(model([x], layer("Multiply", x, constant("tiny", 1e-8, DType.f32), name="shrink")), tmp_path).xml
+    (warning,) = twinfer.diff(xml, devices=["PLANTED"]).warnings
+    assert "100% off on PLANTED" in warning
+    assert twinfer.diff(xml, devices=["PLANTED"], rtol=1e-3).verdict == "mismatch"
+
+
 def test_the_library_loads_and_runs(tmp_path):
     summing, state = twinfer.load(stored(running_sum(), tmp_path).xml, "ref"), {}
     assert [summing({"x": [n]}, state)["total"].item() for n in (1, 2, 3)] == [1, 3, 6]
