@@ -95,10 +95,13 @@ class Cluster:
         self._watcher.start()
 
     def close(self) -> None:
+        """End its threads. Ray ends the whole process if one of them calls it after it has been shut down."""
         self._closed.set()
         self._watcher.join(10)
         for member in self._members.values():
             member.node.lost = True
+        for member in self._members.values():
+            member.surveyed.wait(10)
 
     def wait_for_surveys(self) -> None:
         """Wait until the nodes that were there at the start are surveyed. One that joins later holds up nothing."""

@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
+import time
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import GetTimeoutError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from twinfer.runtime.errors import DeviceError, NodeLostError, TwinferError
@@ -21,6 +22,7 @@ _CHUNK_BYTES = 32 << 20
 _PATIENCE = 120.0
 """A silent node is waited for this long past a request's deadline. Ray usually declares it dead sooner."""
 _LONGEST_WAIT = 1e6
+_POLL_SECONDS = 0.25
 _THREADS = 256
 
 _AgentActor: Any = ray.remote(num_cpus=0, max_concurrency=_THREADS)(Agent)
@@ -38,10 +40,15 @@ class Node:
         self._sending = threading.Lock()
 
     def ask(self, method: str, *arguments: Any, seconds: float = 0.0) -> Any:
-        """Call a method of the Agent, which may take this many seconds."""
+        """Call a method of the Agent, which may take this many seconds. Marking the node as lost ends the wait."""
         with self._translate_errors():
-            reply = ray.get(self._agent.handle.remote(method, *arguments), timeout=_limit_wait(seconds))
-        return _unwrap(reply)
+            reply, deadline = self._agent.handle.remote(method, *arguments), time.monotonic() + _limit_wait(seconds)
+            while True:
+                try:
+                    return _unwrap(ray.get(reply, timeout=_POLL_SECONDS))
+                except GetTimeoutError:
+                    if self.lost or time.monotonic() > deadline:
+                        raise
 
     async def ask_async(self, method: str, *arguments: Any, seconds: float = 0.0) -> Any:
         with self._translate_errors():

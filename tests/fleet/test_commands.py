@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from ray_nodes import free_port
+from ray_nodes import RayNode, free_port
 from server_process import TWINFER
 
 from twinfer.runtime.errors import ModelError
@@ -28,6 +28,24 @@ def test_a_probe_is_sharded_over_like_devices(cluster, tmp_path):
     assert len(first.cases) > 0 == len(first.groups)
     (group,) = there.groups
     assert json.loads((tmp_path / "there" / group.fault.reproducer / "repro.json").read_text())["device"] == "PLANTED"
+
+
+def test_no_survey_outlives_the_connection(cluster, tmp_path):
+    """If its reply came as Ray shut down, the command would exit with 1 and print nothing."""
+    (python := tmp_path / "python").write_text(
+        f'#!/bin/sh\ncase "$*" in *workers.child*) sleep 600;; esac\nexec {sys.executable} "$@"\n'
+    )
+    python.chmod(0o755)
+    with RayNode("slow", cluster.folder, "--join", cluster.address, "--environment", f"stuck={python}"):
+        script = f"""
+import threading
+from twinfer.runtime.fleet.cluster import joined
+def is_surveying(): return any("_survey" in thread.name for thread in threading.enumerate())
+with joined({cluster.address!r}):
+    print(is_surveying())
+print(is_surveying())
+"""
+        assert printed_by(script).split() == ["True", "False"]
 
 
 @pytest.mark.parametrize(
