@@ -25,9 +25,14 @@ _OPENCL = """\
 #endif
 #define LOCAL_ARRAY __local
 #define local_address(pointer) (uint)(size_t)(pointer)
-float from_f16(ushort bits) { return vload_half(0, (const half *)&bits); }
-ushort to_f16(float x) { ushort bits; vstore_half_rte(x, 0, (half *)&bits); return bits; }
 """ + "".join(map(_define_constructor, _VECTORS))
+
+_HALVES = (
+    "float from_f16(ushort bits) { return vload_half(0, (const half *)&bits); }\n",
+    "ushort to_f16(float x) { ushort bits; vstore_half_rte(x, 0, (half *)&bits); return bits; }\n",
+)
+_APART = "__attribute__((noinline)) "
+"""PoCL 3.0 gives wrong values if such a function, which points to a private variable, is inlined beside barriers."""
 
 _CUDA = """\
 typedef unsigned char uchar;
@@ -62,8 +67,9 @@ float shuffle_xor(float x, int lanes) {
 def write_prelude(hardware: Hardware, wide: bool) -> str:
     """Return the prelude for some hardware. A `wide` program holds positions in 64 bits."""
     doubles = _define_constructor("double2") if hardware.has_f64 else ""
+    halves = "".join(_APART + function if hardware.emulated else function for function in _HALVES)
     return f"""\
-{_CUDA if hardware.language == "cuda" else _OPENCL + doubles}{_PTX if hardware.has_ptx else ""}\
+{_CUDA if hardware.language == "cuda" else _OPENCL + halves + doubles}{_PTX if hardware.has_ptx else ""}\
 typedef {"long" if wide else "int"} idx;
 typedef {"ulong" if wide else "uint"} uidx;
 #define IDX_LIMIT {f"{1 << 62}L" if wide else NARROW_LIMIT}

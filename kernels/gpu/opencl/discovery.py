@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any
 
 from twinfer.kernels.gpu.driver import Driver, GpuDevice
@@ -41,7 +42,8 @@ def explain_absence() -> str:
 
 def list_devices() -> list[GpuDevice]:
     """Return every device of every platform that has a compiler."""
-    pocl.configure()
+    # Otherwise PoCL compiles each kernel twice: once for the binary that is cached, and again to launch it.
+    os.environ.setdefault("POCL_WORK_GROUP_SPECIALIZATION", "0")
     try:
         import pyopencl as cl
     except (ImportError, OSError):

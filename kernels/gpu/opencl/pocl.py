@@ -1,4 +1,4 @@
-"""Prepares PoCL, the OpenCL driver that runs kernels on the CPU."""
+"""Checks that PoCL can link. Its wheel runs the system's `ld -lgcc -lc`, and aborts the process if that fails."""
 
 from __future__ import annotations
 
@@ -15,12 +15,6 @@ LINKER_ADVICE = (
     "Fedora, RHEL: dnf install gcc glibc-devel), or install your GPU's OpenCL driver."
 )
 
-_SETTINGS = {
-    # Otherwise it compiles each kernel twice: once for the binary that is cached, and again to launch it.
-    "POCL_WORK_GROUP_SPECIALIZATION": "0",
-    # Its default, which vectorises across work items, gives zeros for some f16 products that Oclgrind finds sound.
-    "POCL_WORK_GROUP_METHOD": "loops",
-}
 _USUAL_PLACES = (
     ("/usr/bin/ld",),
     ("/usr/lib*/gcc/*/*/libgcc.a",),
@@ -34,17 +28,9 @@ cl.Program(context, "__kernel void trial(__global int *x) {{ *x = 1; }}").build(
 """
 
 
-def configure() -> list[str]:
-    """Set what the user has not, before PoCL is loaded. Return the settings, on which its binaries depend."""
-    return [os.environ.setdefault(name, value) for name, value in _SETTINGS.items()]
-
-
 @cache
 def can_link() -> bool:
-    """Return whether PoCL can link. Its wheel runs the system's `ld -lgcc -lc`, and aborts the process if that fails.
-
-    Unless the tools are in their usual places, a child process finds out by trying.
-    """
+    """Return whether PoCL can link. Unless the tools are in their usual places, a child process finds out by trying."""
     if all(any(map(glob, patterns)) for patterns in _USUAL_PLACES):
         return True
     environment = os.environ | {"POCL_KERNEL_CACHE": "0"}

@@ -12,7 +12,6 @@ from twinfer.kernels import cache
 from twinfer.kernels.backend import BackendError
 from twinfer.kernels.gpu.function import GpuFunction, write_program
 from twinfer.kernels.gpu.hardware import Hardware
-from twinfer.kernels.gpu.opencl import pocl
 
 _BUNDLE = 8
 """A program holds this many functions. Starting a build costs as much as a few small ones, and drivers build one
@@ -28,8 +27,7 @@ class ProgramCache:
         self._options = ["-cl-std=CL1.2"]
         if device.single_fp_config & cl.device_fp_config.CORRECTLY_ROUNDED_DIVIDE_SQRT:
             self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
-        settings = pocl.configure() if device.platform.name.strip() == pocl.PLATFORM else []
-        self._identity = (device.platform.version, device.name, device.driver_version, *self._options, *settings)
+        self._identity = (device.platform.version, device.name, device.driver_version, *self._options)
         self._by_function: dict[tuple[str, bool], cl.Program] = {}
         self._by_key: dict[str, cl.Program] = {}
         self._building = threading.Lock()

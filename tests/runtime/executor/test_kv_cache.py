@@ -83,7 +83,7 @@ def test_other_heads_masks_and_sinks(name, options):
     assert state and used_pages(executable) == 5
 
 
-@pytest.mark.parametrize("name", SAMPLED)
+@pytest.mark.parametrize("name", NATIVE)
 def test_a_reduced_precision_keeps_narrow_pages(name):
     graph = transformer(layers=1)
     executable = device(name).compile(graph, "f16")
