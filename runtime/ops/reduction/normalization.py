@@ -136,7 +136,7 @@ class MVN2(_MeanVariance):
 class RMS(Op):
     """RMS is in no opset, but OpenVINO's fusions write it into the models that they save."""
 
-    epsilon: float
+    epsilon: float = 0.0
     output_type: DType | None = None
     axis: int = -1
 
