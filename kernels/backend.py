@@ -24,10 +24,6 @@ class MissingFeatureError(BackendError):
     """The hardware lacks something that the kernel needs, such as 64-bit floats."""
 
 
-class StoppedError(Exception):
-    """A run ended early because its `stop` hook said so."""
-
-
 class Relayout(NamedTuple):
     """A relayout rearranges a constant for a compiled kernel. It writes buffer 0 from buffer 1, and has no symbols."""
 
@@ -78,9 +74,8 @@ class CommandList(ABC):
     ) -> None:
         """Run on a stream, or on the default one. It may return before the work is done; `download` waits for it.
 
-        A long run calls `stop` now and then between kernels, on the calling thread. If that returns true the run
-        raises StoppedError, and if it raises, the run passes that on. The outputs then hold anything, but no
-        kernel is still using the memories.
+        A long run calls `stop` now and then between kernels, on the calling thread. If that raises, the run
+        passes it on. The outputs then hold anything, but no kernel is still using the memories.
         """
 
     @abstractmethod

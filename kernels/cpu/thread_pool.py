@@ -14,7 +14,6 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 
-from twinfer.kernels.backend import StoppedError
 from twinfer.kernels.cpu.helpers import Helper
 from twinfer.kernels.cpu.runs import CpuRun
 
@@ -100,10 +99,10 @@ class ThreadPool:
 
 
 def execute_alone(run: CpuRun, stop: Callable[[], object] | None) -> None:
-    """Work on a run from the caller's seat until it is done, asking `stop` at each pause."""
+    """Work on a run from the caller's seat until it is done, calling `stop` at each pause."""
     while not run.work():
-        if stop is not None and stop():
-            raise StoppedError
+        if stop:
+            stop()
 
 
 def share_threads(threads: int, wanted: Sequence[int]) -> list[int]:

@@ -10,7 +10,7 @@ from operator import is_not, ne
 
 import numpy as np
 
-from twinfer.kernels.backend import CommandList, Launch, Memory, StoppedError, Stream
+from twinfer.kernels.backend import CommandList, Launch, Memory, Stream
 from twinfer.kernels.gpu.autotune import Autotuner
 from twinfer.kernels.gpu.compiler import GpuKernel
 from twinfer.kernels.gpu.dialect import MOST_ARRIVALS, NARROW_LIMIT
@@ -105,8 +105,8 @@ class GpuCommandList(CommandList):
     ) -> None:
         """Run one launch at a time. One that is new is tuned when its turn comes, and so on its real inputs."""
         for slot, launch in enumerate(self._launches):
-            if stop and stop():
-                raise StoppedError
+            if stop:
+                stop()
             if slot in bindings.stale:
                 sizes = tuple(arguments[position] for position in launch.arguments)
                 choice, wide = self._kernels[slot].plan(sizes)

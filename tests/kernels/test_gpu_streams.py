@@ -9,7 +9,7 @@ import pytest
 from gpus import find_gpus, open_altered
 from hand_kernels import OUT, SIZE, A, counters
 
-from twinfer.kernels.backend import Launch, StoppedError
+from twinfer.kernels.backend import Launch
 from twinfer.kernels.ir.kernel import Kernel, Store
 from twinfer.kernels.ir.rewrite import load
 
@@ -93,6 +93,6 @@ def test_an_emulated_device_stops_between_kernels():
     double = backend.schedule(Kernel((i,), (Store(OUT, i, load(A, i) * 2.0),)))
     commands = backend.prepare([Launch(double, (1, 0), (0,)), Launch(double, (2, 1), (0,))])
     memories = [backend.upload(np.float32([1]).view("u1")) for _ in range(3)]
-    with pytest.raises(StoppedError):
-        commands.run(memories, (1,), stop=iter([False, True]).__next__)
+    with pytest.raises(StopIteration):
+        commands.run(memories, (1,), stop=iter([None]).__next__)
     assert [backend.download(memory, 4).view("f4").item() for memory in memories] == [1, 2, 1]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hand_kernels import OUT, SIZE, WEIGHTS, A, B, at, counters, dot, launch, normal
 
-from twinfer.kernels.backend import BackendError, Launch, StoppedError
+from twinfer.kernels.backend import BackendError, Launch
 from twinfer.kernels.container import count_usable_cores
 from twinfer.kernels.cpu.backend import CpuBackend
 from twinfer.kernels.cpu.run_layout import HELD, ORDER, SEAT_SHIFT
@@ -83,12 +83,10 @@ class Counting:
 
 
 @pytest.mark.parametrize("threads", [1, 4])
-@pytest.mark.parametrize("error", [StoppedError, KeyboardInterrupt])
+@pytest.mark.parametrize("error", [TimeoutError, KeyboardInterrupt])
 def test_a_run_stops_early_and_leaves_the_pool_usable(threads, error):
     def stop():
-        if error is KeyboardInterrupt:
-            raise error
-        return True
+        raise error
 
     backend = CpuBackend(threads)
     long = Counting(backend, 20_000)
@@ -107,14 +105,20 @@ def test_a_short_run_takes_its_share_from_a_long_one_and_gives_it_back(monkeypat
     seats, rebalance = [], pool._rebalance
     monkeypatch.setattr(pool, "_rebalance", lambda: (rebalance(), seats.append([run.seats for run in pool._runs])))
     started, finished = threading.Event(), threading.Event()
+
+    def stop_once_finished():
+        started.set()
+        if finished.is_set():
+            raise TimeoutError
+
     with ThreadPoolExecutor(1) as caller:
-        running = caller.submit(long.run, lambda: started.set() or finished.is_set())
+        running = caller.submit(long.run, stop_once_finished)
         assert started.wait(60)
         try:
             assert short.run() == {10}
         finally:
             finished.set()
-        assert isinstance(running.exception(), StoppedError)
+        assert isinstance(running.exception(), TimeoutError)
     assert seats == [[4], [2, 2], [4], []]
 
 
