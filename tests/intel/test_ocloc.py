@@ -81,7 +81,7 @@ def test_the_samples(chip, compile_for_chip, family):
 @pytest.mark.parametrize("name", FEEDS)
 def test_a_real_model(chip, compile_for_chip, name, precision):
     functions = generate(CHIPS[chip], [(read_model(MODELS / name / "model.xml"), FEEDS[name])], precision)
-    assert {"product_32x64", "product_128x64"} <= {function.name.rpartition("_")[0] for function in functions}
+    assert {"product_32x64", "product_128x64"} <= {function.name.rpartition("x")[0] for function in functions}
     assert compile_for_chip(functions) == []
 
 
