@@ -141,8 +141,8 @@ CLASSES = (Release, PluginModel, PluginRequest)
 
 def _load_program(path: str, as_if_unsaved: bool) -> Any:
     """Load a .pt2. Saving forgets which tensors are views of others, which the converter needs to follow a write."""
-    import torch
-    from torch.fx.passes.fake_tensor_prop import FakeTensorProp
+    import torch  # pyright: ignore[reportMissingImports]
+    from torch.fx.passes.fake_tensor_prop import FakeTensorProp  # pyright: ignore[reportMissingImports]
 
     program = torch.export.load(path)
     schemas = (getattr(node.target, "_schema", None) for node in program.graph.nodes)

@@ -160,7 +160,7 @@ def _open(model: Any, inputs: Any, weights: PathLike | None, isolate: bool) -> I
 def _export(model: Any, inputs: Any, worker: FrameworkWorker) -> tuple[SourceFile, Mapping[str, Any] | None]:
     """Save a module or a program, and return it with its inputs by name."""
     TORCH.require()
-    import torch
+    import torch  # pyright: ignore[reportMissingImports]
 
     from twinfer.runtime.pytorch.programs import export_module
 
