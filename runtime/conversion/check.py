@@ -129,8 +129,10 @@ def check_conversion(
         return {names.index(c.output): (c, judged.bounds[c.output]) for c in judged.comparisons if not c.match}
 
     # The diff takes an output that is tiny beside the inputs for their residue. Here the framework can say if it is.
+    if not (strict := find_mismatches([])):
+        return None
     plain = find_mismatches(inputs)
-    if not (mismatches := plain or {n: found for n, found in find_mismatches([]).items() if expected[n].any()}):
+    if not (mismatches := plain or {n: found for n, found in strict.items() if expected[n].any()}):
         return None
     failure = ConversionFailure(source, inputs, expected, WRONG, None, converted, actual, mismatches, calls)
     if not plain and failure.is_within_rounding():
