@@ -61,6 +61,9 @@ def test_every_page_fits_a_phone_and_the_theme_is_kept(page, server):
         page.locator("h1").wait_for()
         expect(page.locator("[aria-busy]")).to_have_count(0)
         assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"], view
+    assert not re.search(
+        r"\d{7}|\btrue\b", " ".join(page.locator("dt:text('memory') + dd, dt:text('f64') + dd").all_inner_texts())
+    )
     for label, words in [("memory", r"[\d.]+ [MG]B"), ("f64", "yes|no"), ("capabilities", r"(\w+, )+\w+,? and \w+")]:
         expect(page.locator(f"dt:text('{label}') + dd").first).to_have_text(re.compile(f"^({words})$"))
     page.reload()
