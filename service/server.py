@@ -7,6 +7,7 @@ import resource
 import signal
 import socket
 import ssl
+from functools import partial
 from typing import TYPE_CHECKING
 
 import uvicorn
@@ -18,6 +19,7 @@ from twinfer.runtime.devices.catalog import DeviceId, add_environments
 from twinfer.runtime.errors import InputError
 from twinfer.service import logs
 from twinfer.service.core import Core
+from twinfer.service.http import bodies
 from twinfer.service.http.app import create_app
 from twinfer.service.http.connections import Connection
 from twinfer.service.settings import Settings
@@ -71,7 +73,7 @@ class _Server(uvicorn.Server):
 
     def __init__(self, core: Core) -> None:
         self._core = core
-        super().__init__(_configure(core.settings, create_app(core, self._run_grpc)))
+        super().__init__(_configure(core, create_app(core, self._run_grpc)))
 
     async def serve(self, sockets: list[socket.socket] | None = None) -> None:
         assert sockets
@@ -103,10 +105,12 @@ def _serve(settings: Settings, core: Core) -> None:
         server.run([listener])
 
 
-def _configure(settings: Settings, app: FastAPI) -> uvicorn.Config:
+def _configure(core: Core, app: FastAPI) -> uvicorn.Config:
+    settings = core.settings
+    allocate_body = partial(bodies.allocate, core.arena, settings.max_body)
     config = uvicorn.Config(
         app,
-        http=Connection,  # type: ignore[arg-type]  # a BufferedProtocol serves as well
+        http=partial(Connection, allocate_body),  # type: ignore[arg-type]  # a BufferedProtocol serves as well
         log_config=None,
         access_log=False,
         proxy_headers=False,

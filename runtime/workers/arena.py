@@ -44,6 +44,7 @@ class Arena:
         self._address = address_of(self.memory)
         self._free_blocks: defaultdict[int, list[int]] = defaultdict(list)
         """It holds offsets by the size of their blocks, which is a power of two."""
+        self._owners: dict[int, weakref.ref[np.ndarray]] = {}
         self._unused_from = 0
 
     def allocate(self, size: int, aligned_at: int = 0) -> memoryview | None:
@@ -59,7 +60,7 @@ class Arena:
         else:
             return None
         owner = np.frombuffer(self.memory, np.uint8, size, offset + padding)
-        weakref.finalize(owner, free.append, offset)
+        self._owners[offset] = weakref.ref(owner, lambda _: free.append(offset))
         return owner.data
 
     def locate(self, part: memoryview) -> int | None:

@@ -55,6 +55,8 @@ class Channel:
         self._poller.register(connection, select.POLLIN)
         self._next: _Message | None = None
         """This message has been taken from the socket, but not yet received."""
+        self._unread = b""
+        """These bytes came with those that were asked for, so that a message takes one system call."""
 
     @staticmethod
     def connect(control: socket.socket, arena: Arena | None = None) -> Channel:
@@ -117,7 +119,7 @@ class Channel:
 
     def wait(self, seconds: float) -> bool:
         """Tell whether a message, or the peer's end, came in time."""
-        if self._next:
+        if self._next or self._unread:
             return True
         while seconds > _LONGEST_POLL:
             if self._poller.poll(_LONGEST_POLL * 1000):
@@ -128,14 +130,18 @@ class Channel:
     def has_message(self, most_bytes: int) -> bool:
         """Tell whether `receive` would neither wait nor copy more than this from the memory."""
         try:
-            return self.wait(0) and sum(self._peek().sizes) <= most_bytes
-        except (EOFError, ConnectionError):
+            if not (self._next or self._unread):
+                self._unread = self._socket.recv(_INLINE_BYTES, socket.MSG_DONTWAIT)
+            return sum(self._peek().sizes) <= most_bytes
+        except (BlockingIOError, EOFError, ConnectionError):
             return False
 
     def receive(self) -> Any:
         """Return the next message, or raise EOFError or ConnectionError if the peer has gone."""
         body, sizes, in_arena, is_lent = self._peek()
         self._next = None
+        if not sizes:
+            return pickle.loads(body)
         parts = self._locate_lent(sizes, in_arena) if is_lent else self._read_parts(sizes)
         return pickle.loads(body or parts.pop(), buffers=parts)
 
@@ -185,9 +191,10 @@ class Channel:
         return self._next
 
     def _read(self, size: int) -> bytes:
-        data = b""
+        data = self._unread
         while len(data) < size:
-            if not (piece := self._socket.recv(size - len(data))):
+            if not (piece := self._socket.recv(max(size - len(data), _INLINE_BYTES))):
                 raise EOFError
             data += piece
-        return data
+        self._unread = data[size:]
+        return data[:size]

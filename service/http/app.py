@@ -9,6 +9,7 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from twinfer.service import documents
 from twinfer.service.core import Core
@@ -48,6 +49,22 @@ _ERRORS: dict[int | str, dict[str, Any]] = {
 class _App(FastAPI):
     core: Core
     diffing: Diffing
+    edge: ASGIApp | None = None
+    """Requests may enter here. The middleware outside serves only traces, as the edge answers every error itself."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self.edge is None or scope["type"] != "http" or self.root_path:
+            return await super().__call__(scope, receive, send)
+        scope["app"] = self
+        await self.edge(scope, receive, send)
+
+    def build_middleware_stack(self) -> ASGIApp:
+        layer = stack = super().build_middleware_stack()
+        if self.core.settings.otlp_endpoint is None:
+            while not isinstance(layer, Edge):
+                layer = layer.app  # type: ignore[attr-defined]
+            self.edge = layer
+        return stack
 
     def openapi(self) -> dict[str, Any]:
         """Add the API key, and the definitions behind the bodies that routes read for themselves."""

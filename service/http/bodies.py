@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
+from starlette.types import Scope
 
 from twinfer.runtime.errors import InputError
 from twinfer.runtime.workers import Arena
@@ -21,13 +22,15 @@ from twinfer.service.wire.tensors import Payload
 
 HEADERS = "twinfer.headers"
 """Under this key a request's scope has its headers as a dict, which is quicker to search than Starlette's list."""
-REDIRECT_BODY = "twinfer.redirect_body"
-"""Under this key a scope's state may have a function that has the rest of the body read into a buffer."""
-_WORTH_REDIRECTING = 64 << 10
+PLACED_BODY = "twinfer.placed_body"
+"""Under this key a scope may have a buffer from `allocate`, into which the connection reads the body."""
+_WORTH_PLACING = 64 << 10
+_INFER = re.compile(r"/v2/models/.+/infer")
 _JSON_LENGTH = b"inference-header-content-length"
 ENCODINGS = {"gzip": 31, "x-gzip": 31, "deflate": 15}
 """Each content encoding maps to zlib's `wbits` for it."""
 _PIECE = 1 << 20
+_COUNT = re.compile(r"[0-9]{1,18}")
 
 Headers = Mapping[bytes, bytes]
 Body = bytes | memoryview
@@ -69,39 +72,36 @@ def _inflate(inflater: Any, chunk: bytes, encoding: str) -> bytes:
     return piece
 
 
-async def read(request: Request, limit: int, arena: Arena | None = None) -> Body:
-    """Return the whole body. A large one with binary tensors is read into the arena, if that has room."""
-    headers: Headers = request.scope[HEADERS]
+def allocate(arena: Arena | None, limit: int, scope: Scope) -> memoryview | None:
+    """Return a buffer for a large inference request's body. One with binary tensors is in the arena, if it has room."""
+    headers: Headers = dict(scope["headers"])
+    length = int(headers.get(b"content-length", 0))
+    if not _WORTH_PLACING <= length <= limit or b"content-encoding" in headers or not _INFER.fullmatch(scope["path"]):
+        return None
+    tensors_at = headers.get(_JSON_LENGTH, b"")[:18]
+    if arena and tensors_at.isdigit() and (body := arena.allocate(length, int(tensors_at))):
+        return body
+    try:
+        return np.empty(length, np.uint8).data  # its pages are claimed only as the bytes come
+    except MemoryError:
+        return None
+
+
+async def read(request: Request, limit: int) -> Body:
+    """Return the whole body."""
+    scope, receive = request.scope, request.receive
+    headers: Headers = scope[HEADERS]
     if b"content-encoding" in headers:
         return b"".join([chunk async for chunk in chunks(request, limit, "--max-body")])
-    _check(length := int(headers.get(b"content-length", 0)), limit, "--max-body")
-    parts, size, receive = [], 0, request.receive
+    _check(int(headers.get(b"content-length", 0)), limit, "--max-body")
+    body = bytearray()
     while (message := await receive())["type"] == "http.request":
-        parts.append(message.get("body", b""))
-        _check(size := size + len(parts[-1]), limit, "--max-body")
+        if part := message.get("body"):
+            body += part
+            _check(len(body), limit, "--max-body")
         if not message.get("more_body"):
-            return b"".join(parts)
-        if length >= _WORTH_REDIRECTING and (body := await _read_rest_in_place(request, parts, length, arena)):
-            return body
+            return scope.get(PLACED_BODY) or memoryview(body)
     raise ClientDisconnect
-
-
-async def _read_rest_in_place(
-    request: Request, parts: Sequence[bytes], length: int, arena: Arena | None
-) -> memoryview | None:
-    """Return the whole body, of which these parts have come, or None if the server can only hand over more parts."""
-    if (redirect := request.scope.get("state", {}).get(REDIRECT_BODY)) is None:
-        return None
-    tensors_at = request.scope[HEADERS].get(_JSON_LENGTH, b"")[:18]
-    body = arena.allocate(length, int(tensors_at)) if arena and tensors_at.isdigit() else None
-    body = body or np.empty(length, np.uint8).data  # its pages are claimed only as the bytes come
-    start = b"".join(parts)
-    if not redirect(body[len(start) :]):
-        return None
-    body[: len(start)] = start
-    if (await request.receive())["type"] != "http.request":
-        raise ClientDisconnect
-    return body
 
 
 def json_length(headers: Headers) -> str | None:
@@ -113,9 +113,9 @@ def split(body: Body, json_length: str | None) -> tuple[memoryview, Payload]:
     whole = memoryview(body)
     if json_length is None:
         return whole, Payload(whole[:0])
-    if not re.fullmatch(r"[0-9]{1,18}", json_length) or int(json_length) > len(body):
+    if not _COUNT.fullmatch(json_length) or (length := int(json_length)) > len(body):
         raise InputError(f"Inference-Header-Content-Length is {json_length[:40]!r}, but the body has {len(body)} bytes")
-    return whole[: int(json_length)], Payload(whole[int(json_length) :])
+    return whole[:length], Payload(whole[length:])
 
 
 class _Reply(Response):

@@ -1,5 +1,6 @@
 """An inference request's HTTP body to arrays, and arrays to the reply's body."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from fastapi import Response
@@ -15,6 +16,8 @@ from twinfer.service.models.model import Model
 from twinfer.service.wire import tensors
 
 _JSON_BYTES_PER_ELEMENT = 16
+_CACHED_HEADS = 256
+_LARGEST_CACHED = 2048
 
 
 class ParsedRequest(NamedTuple):
@@ -28,7 +31,7 @@ _BARE = ParsedRequest(check_header({"inputs": [], "parameters": {"binary_data_ou
 """This stands for a request that has no JSON."""
 
 
-def parse_request(text: memoryview) -> ParsedRequest:
+def parse_request(text: bodies.Body) -> ParsedRequest:
     document = documents.load(text)
     identity = document.get("id")
     identity = document.pop("id") if isinstance(identity, str) and identity.isascii() else None
@@ -36,6 +39,12 @@ def parse_request(text: memoryview) -> ParsedRequest:
     data = [x.pop("data", None) for x in listed if isinstance(x, dict)] if isinstance(listed, list) else []
     header = check_header(document)
     return ParsedRequest(header, header.request.id if identity is None else identity, data)
+
+
+@lru_cache(_CACHED_HEADS)
+def _parse_head(text: bytes) -> ParsedRequest:
+    """Parse the JSON before binary tensors, which a client mostly repeats to the byte."""
+    return parse_request(text)
 
 
 class HttpCodec:
@@ -56,9 +65,12 @@ class HttpCodec:
         if json_length is not None and not text:
             self._request = _BARE
             self._effort = len(self._body)  # it may be an image
+            return _BARE.header.options
+        if json_length is not None and len(text) <= _LARGEST_CACHED:
+            self._request = _parse_head(bytes(text))
         else:
             self._request = await offload_if_large(len(text), parse_request, text)
-            self._effort = len(text) + len(self._body) // BINARY_SPEEDUP
+        self._effort = len(text) + len(self._body) // BINARY_SPEEDUP
         return self._request.header.options
 
     async def read_inputs(self, model: Model) -> NamedArrays:

@@ -1,29 +1,31 @@
 """uvicorn's HTTP protocol, with fewer copies of a large request and fewer system calls for a small reply.
 
-A large body goes from the socket straight into a buffer that the application names. The head and the body of a small
+A large inference body goes from the socket straight into one buffer. The head and the body of a small
 reply are sent together: apart, they are two system calls and two packets, and the client is woken for each.
 """
 
 import asyncio
 import functools
+from collections.abc import Callable
 from typing import Any, cast
 
 import httptools
+from starlette.types import Scope
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from twinfer.service.http.bodies import REDIRECT_BODY
+from twinfer.service.http.bodies import PLACED_BODY
 
 _SMALL = 16 << 10
-_FIRST_READ = 16 << 10
-"""Reading pauses after this much of a request, so that the rest of a large body can be redirected."""
+_FIRST_READ = 2 << 10
+"""This much of a request is read at first, so that most of a large body can be redirected."""
 _LATER_READ = 256 << 10
 
 
 class _Gathering:
-    """This transport holds a small write until the next one, or until the event loop's next round."""
+    """This transport holds small writes while the reply's Content-Length promises more."""
 
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._transport, self._loop = transport, asyncio.get_running_loop()
+    def __init__(self, transport: asyncio.Transport, http: HttpToolsProtocol) -> None:
+        self._transport, self._http = transport, http
         self._held = b""
         self.is_closing = transport.is_closing
 
@@ -34,22 +36,21 @@ class _Gathering:
         if len(data) > _SMALL:
             self._flush()
             self._transport.write(data)
-        elif self._held:
-            self._held += data
+            return
+        self._held += data
+        cycle = self._http.cycle  # it is the latest request's, which has promised nothing if it waits its turn
+        is_more_due = cycle and cycle.expected_content_length and cycle.scope["method"] != "HEAD"
+        if not is_more_due or len(self._held) > _SMALL:
             self._flush()
-        else:
-            self._held = bytes(data)
-            self._loop.call_soon(self._flush)
 
     def close(self) -> None:
         self._flush()
         self._transport.close()
 
     def _flush(self) -> None:
-        if held := self._held:
-            self._held = b""
-            if not self.is_closing():
-                self._transport.write(held)
+        held, self._held = self._held, b""
+        if held and not self.is_closing():
+            self._transport.write(held)
 
 
 @functools.cache
@@ -61,15 +62,17 @@ def _get_parse_buffer() -> memoryview:
 class Connection(asyncio.BufferedProtocol):
     """It wraps uvicorn's protocol, as uvloop would give a subclass of that no choice of buffer."""
 
-    def __init__(self, app_state: dict[str, Any], **settings: Any) -> None:
-        self._http = HttpToolsProtocol(app_state=app_state | {REDIRECT_BODY: self._redirect_body}, **settings)
+    def __init__(self, allocate_body: Callable[[Scope], memoryview | None], **settings: Any) -> None:
+        """`allocate_body` returns a buffer for a request's whole body, or None to have it handed over in parts."""
+        self._http = HttpToolsProtocol(**settings)
+        self._allocate_body = allocate_body
         self._buffer = _get_parse_buffer()
+        self._head_buffer = self._buffer[:_FIRST_READ]
         self._rest_of_body: memoryview | None = None
-        self._has_paused = False
-        """It is true from the pause in a request's body until the end of that body."""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._http.connection_made(cast(asyncio.Transport, _Gathering(cast(asyncio.Transport, transport))))
+        gathering = _Gathering(cast(asyncio.Transport, transport), self._http)
+        self._http.connection_made(cast(asyncio.Transport, gathering))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._rest_of_body = None
@@ -82,27 +85,32 @@ class Connection(asyncio.BufferedProtocol):
         self._http.resume_writing()
 
     def get_buffer(self, sizehint: int) -> memoryview:
-        return self._rest_of_body or (self._buffer if self._has_paused else self._buffer[:_FIRST_READ])
+        cycle = self._http.cycle
+        if rest := self._rest_of_body:  # the body of a refused request is only counted, and so takes no memory
+            return self._buffer[: len(rest)] if cycle.response_complete else rest
+        return self._buffer if cycle and cycle.more_body and not cycle.response_complete else self._head_buffer
 
     def buffer_updated(self, nbytes: int) -> None:
+        http = self._http
         if not self._rest_of_body:
-            self._http.data_received(cast(bytes, self._buffer[:nbytes]))
-            if (cycle := self._http.cycle) is None or not cycle.more_body:
-                self._has_paused = False
-            elif nbytes == _FIRST_READ and cycle.body and not (self._has_paused or cycle.response_complete):
-                self._has_paused = True
-                self._http.flow.pause_reading()  # the application's next `receive` resumes it, as does its reply
+            earlier = http.cycle
+            http.data_received(self._buffer[:nbytes])  # type: ignore[arg-type]  # any buffer serves
+            if http.cycle is not earlier and http.cycle.more_body and not http.pipeline:
+                self._redirect_body()
         elif nbytes < len(self._rest_of_body):
             self._rest_of_body = self._rest_of_body[nbytes:]
         else:
-            self._rest_of_body, self._has_paused = None, False
-            self._http.on_message_complete()
-            self._http.parser = httptools.HttpRequestParser(self._http)  # the old one still waits for the body
-            self._http.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
+            self._rest_of_body = None
+            http.on_message_complete()
+            http.parser = httptools.HttpRequestParser(http)  # the old one still waits for the body
+            http.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
 
-    def _redirect_body(self, rest: memoryview) -> bool:
-        """Have the rest of the body read into this buffer, unless some has been parsed since the last `receive`."""
-        cycle = self._http.cycle
-        if is_possible := cycle.more_body and not cycle.body and not self._http.pipeline:
-            self._rest_of_body = rest
-        return is_possible
+    def _redirect_body(self) -> None:
+        """Have the body read past the parser, if it gets a buffer. The request's task has not run yet."""
+        cycle: Any = self._http.cycle
+        if body := self._allocate_body(cycle.scope):
+            cycle.scope[PLACED_BODY] = body
+            parsed = len(cycle.body)
+            body[:parsed], self._rest_of_body = cycle.body, body[parsed:]
+            cycle.body.clear()
+            cycle.message_event.clear()

@@ -89,6 +89,7 @@ class Edge:
             cause = message_of(error)
             await problem(scope, STATUSES[code_of(error)], cause, error)(scope, receive, send_marked)
         finally:
+            scope.pop(bodies.PLACED_BODY, None)  # an idle connection keeps its last scope
             self._record(scope, status, cause, time.perf_counter() - started)
 
     def _record(self, scope: Scope, status: int, cause: str | None, seconds: float) -> None:

@@ -1,12 +1,15 @@
 """The quick path for inference, where FastAPI's routing and its handling of parameters would be half of a call."""
 
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
+from functools import lru_cache
 
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from twinfer.service.http import tracing
+
+_CACHED_PATHS = 256
 
 
 class Shortcut:
@@ -19,20 +22,25 @@ class Shortcut:
     def __init__(self, app: ASGIApp, router: APIRouter, parent: APIRouter, is_traced: bool) -> None:
         self._app = app
         self._is_traced = is_traced
+        self._find_route = lru_cache(_CACHED_PATHS)(self._match)
         self._routes = [route for route in router.routes if isinstance(route, APIRoute)]
         for route in self._routes:
             if parent.dependencies or route.dependant.dependencies:
                 raise TypeError(f"route {route.path} has dependencies, which the shortcut would skip")
 
     def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
+        if not (found := self._find_route(scope.get("method"), scope.get("path"))):
+            return self._app(scope, receive, send)
+        scope["route"], scope["path_params"] = found
+        if self._is_traced:
+            tracing.name_span(scope["method"], found[0].path_format)
+        return _call_endpoint(scope, receive, send)
+
+    def _match(self, method: str | None, path: str) -> tuple[APIRoute, Mapping[str, str]] | None:
         for route in self._routes:
-            if scope.get("method") in (route.methods or ()) and (match := route.path_regex.fullmatch(scope["path"])):
-                scope["route"] = route
-                scope["path_params"] = match.groupdict()
-                if self._is_traced:
-                    tracing.name_span(scope["method"], route.path_format)
-                return _call_endpoint(scope, receive, send)
-        return self._app(scope, receive, send)
+            if method in (route.methods or ()) and (match := route.path_regex.fullmatch(path)):
+                return route, match.groupdict()
+        return None
 
 
 async def _call_endpoint(scope: Scope, receive: Receive, send: Send) -> None:

@@ -32,11 +32,10 @@ class DeviceQueues:
         chosen = None
         if self.dispatches >= (max(self.most_streams, _MOST_DISPATCHES) if self.most_streams > 1 else 1):
             return None, soonest
-        now = time.monotonic()
         for queue in self.queues.values():
             if not queue.waiting or not self._has_room_for(queue):
                 continue
-            if (due := queue.due) > now:
+            if (due := queue.due) and due > time.monotonic():
                 soonest = min(soonest, due)
             elif chosen is None or queue.last_dispatch < chosen.last_dispatch:
                 chosen = queue

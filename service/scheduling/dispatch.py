@@ -39,7 +39,12 @@ class Dispatch:
     async def run(self, on_load: Callable[[], None]) -> None:
         """Settle the calls that the worker answers, and put the others back. A load may let other queues start."""
         try:
-            outcomes = await self._attempt_twice_if_killed(on_load)
+            try:
+                outcomes = await self._attempt(on_load)
+            except CrashError as error:
+                if not error.was_killed or any(call.step and not call.step.start for call in self._calls):
+                    raise  # a fault would recur, and a sequence's state has gone with the worker
+                outcomes = await self._attempt(on_load)
         except Exception as error:
             outcomes = [error] * len(self._calls)
         self._device.dispatches -= 1
@@ -48,15 +53,6 @@ class Dispatch:
         for call, outcome in zip(self._calls, outcomes, strict=False):
             call.settle(outcome)
         self._record(outcomes)
-
-    async def _attempt_twice_if_killed(self, on_load: Callable[[], None]) -> Outcomes:
-        try:
-            return await self._attempt(on_load)
-        except CrashError as error:
-            needs_lost_state = any(call.step and not call.step.start for call in self._calls)
-            if needs_lost_state or not error.was_killed:
-                raise
-        return await self._attempt(on_load)
 
     async def _attempt(self, on_load: Callable[[], None]) -> Outcomes:
         queue = self._queue

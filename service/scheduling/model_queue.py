@@ -70,6 +70,7 @@ class ModelQueue:
         self.fixed_streams = streams if isinstance(streams, int) else 0
         """This is the model's NUM_STREAMS, or 0 if the number follows the load."""
         self.is_tuned = bool(self.fixed_streams or self.model.options.nireq)
+        self.batches = self.model.options.dynamic_batching is not None and self.model.options.max_batch_size > 0
 
     @property
     def is_unused(self) -> bool:
@@ -90,10 +91,6 @@ class ModelQueue:
     @property
     def _is_quick(self) -> bool:
         return self.quickest_seconds < _QUICK_CALL_SECONDS and not self.is_tuned
-
-    @property
-    def batches(self) -> bool:
-        return self.model.options.dynamic_batching is not None and self.model.options.max_batch_size > 0
 
     @property
     def due(self) -> float:
@@ -122,8 +119,10 @@ class ModelQueue:
     def take(self, most_streams: int) -> list[QueuedCall]:
         """Remove and return the calls of its next dispatch, which lasts until `finish`."""
         taken = self._select_batch() if self.batches else self._select_run(most_streams)
-        self.waiting = [call for call in self.waiting if call not in taken]
-        self.running_sequences.update([call.step.id for call in taken if call.step])
+        for call in taken:
+            self.waiting.remove(call)
+            if call.step:
+                self.running_sequences.add(call.step.id)
         self.dispatches += 1
         self.last_dispatch = time.monotonic()
         return taken
@@ -133,7 +132,8 @@ class ModelQueue:
         self.quickest_seconds = min(seconds, self.quickest_seconds * _FORGETTING)
 
     def finish(self, taken: list[QueuedCall]) -> None:
-        self.running_sequences.difference_update([call.step.id for call in taken if call.step])
+        if self.running_sequences:
+            self.running_sequences.difference_update([call.step.id for call in taken if call.step])
         self.dispatches -= 1
         self.last_dispatch = time.monotonic()
 

@@ -34,6 +34,6 @@ async def infer(request: Request) -> Response:
     """
     core = core_of(request)
     path = request.scope["path_params"]
-    codec = HttpCodec(await bodies.read(request, core.settings.max_body, core.arena), request.scope[bodies.HEADERS])
+    codec = HttpCodec(await bodies.read(request, core.settings.max_body), request.scope[bodies.HEADERS])
     with WhileConnected(request):
         return await core.dataplane.infer(path["name"], path.get("version"), codec)
