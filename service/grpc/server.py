@@ -10,6 +10,7 @@ from google.protobuf import json_format
 from google.protobuf.descriptor import MethodDescriptor
 from grpc.aio import ServicerContext
 
+from twinfer.runtime import heap
 from twinfer.runtime.errors import InputError
 from twinfer.service.core import Core
 from twinfer.service.dataplane.offload import BINARY_SPEEDUP, offload_if_large
@@ -27,6 +28,7 @@ _OPTIONS = {
 }
 _FAREWELL_SECONDS = 2.0
 """The calls that outlast the drain get this long to send their status."""
+_TRIM_SECONDS = 30.0
 
 Method = Callable[[Core, Message], Awaitable[management.Document]]
 
@@ -47,10 +49,14 @@ class GrpcServer:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Answer calls while the block runs, and drain them at its end. The core must be running."""
+        # grpcio copies a message twice while it holds the GIL, which takes five times as long into new pages.
+        heap.reuse_large_blocks()
+        trimmer = asyncio.create_task(_trim_regularly())
         await self._server.start()
         try:
             yield
         finally:
+            trimmer.cancel()
             await self.start_drain()
 
     def start_drain(self) -> asyncio.Task[None]:
@@ -120,6 +126,12 @@ class GrpcServer:
         response = find_message_class(descriptor.output_type.full_name)()
         json_format.ParseDict(await method(self._core, request), response, ignore_unknown_fields=True)
         return response.SerializeToString()
+
+
+async def _trim_regularly() -> None:
+    while True:
+        await asyncio.sleep(_TRIM_SECONDS)
+        heap.trim_heap()
 
 
 def _bind(server: grpc.aio.Server, settings: Settings) -> str:
