@@ -59,6 +59,7 @@ class DType(enum.Enum):
         return self.name
 
     __str__ = __repr__
+    __hash__ = object.__hash__  # Enum's own is written in Python, and many keys hold a type
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return getattr, (DType, self.name)

@@ -61,6 +61,9 @@ class KeptBoxes:
     def count(self, row: Sequence[Expr]) -> Expr:
         return fn.clamp(self.state.at(*row, _COUNT).to(INDEX), 0, self.most)
 
+    def count_seen(self, row: Sequence[Expr]) -> Expr:
+        return fn.maximum(self.state.at(*row, _CURSOR).to(INDEX), 0)
+
     def read(self, row: Sequence[Expr], field: int, n: Expr, where: Like = True) -> Expr:
         bits = self.state.at(*self.locate(row, field, n), where=where)
         return bits.to(I32) if field == Field.POSITION else fn.bitcast(bits, self.real)
@@ -121,10 +124,10 @@ class Suppression:
         return KeptBoxes(self.k.row_major(advanced), self.most)
 
     def is_unfinished(self, kept: KeptBoxes, row: Index) -> Expr:
-        return (kept.count(row) < self.most) & (self._read_candidate(row, _read_cursor(kept, row)) >= 0)
+        return (kept.count(row) < self.most) & (self._read_candidate(row, kept.count_seen(row)) >= 0)
 
     def _take_step(self, kept: KeptBoxes, row: Index) -> list[Write]:
-        cursor = _read_cursor(kept, row)
+        cursor = kept.count_seen(row)
         position = self._clamp(self._read_candidate(row, cursor))
         box, score = self._read_box(row, position), self.read_score(row, position).to(self.real)
         stays = kept.count(row).eq(0) | ~self._is_suppressed(kept, row, box)
@@ -200,7 +203,7 @@ class SoftSuppression(Suppression):
 
     def _find_best(self, kept: KeptBoxes, row: Index) -> Expr:
         """Return the candidate whose score may be the highest, of those seen and the next one, or -1."""
-        window = fn.minimum(_read_cursor(kept, row) + 1, self.candidates.shape[-1])
+        window = fn.minimum(kept.count_seen(row) + 1, self.candidates.shape[-1])
 
         def read_entry(first: Expr, offset: Expr) -> selection.Entry:
             n = first + offset
@@ -242,9 +245,5 @@ class SoftSuppression(Suppression):
             *kept.append(row, box, fn.bitcast(kept.state.at(*score_at), self.real), position, is_fresh),
             Write(score_at, fn.bitcast(score, whole)),
             Write(stamp_at, fn.where(stays, count + 1, _DROPPED)),
-            Write((*row, _CURSOR), fn.maximum(_read_cursor(kept, row), best + 1)),
+            Write((*row, _CURSOR), fn.maximum(kept.count_seen(row), best + 1)),
         ]
-
-
-def _read_cursor(kept: KeptBoxes, row: Index) -> Expr:
-    return fn.maximum(kept.state.at(*row, _CURSOR).to(INDEX), 0)

@@ -21,7 +21,9 @@ from twinfer.runtime.ops.search.selection import select_first, to_sort_key
 from twinfer.runtime.shapes import Shape, volume
 
 _WORTH_COUNTING = 1 << 15
-"""With more scores than this, counting the candidates first takes less time than making room for every box."""
+"""Counting the candidates first takes less time than making room for more boxes than this."""
+_SHORTLIST = 4
+"""At first only this many candidates are ranked for each box to be kept. All are, if a row gets to their end."""
 _MEASURES_A_LAUNCH = 1 << 26
 """A kernel cannot be interrupted, so each stops after about this many IoUs, and the next goes on from its state."""
 
@@ -34,22 +36,31 @@ def run_suppression(
     The thresholds are those of the IoU and of the score, and Soft-NMS's sigma.
     """
     rows, candidates = math.prod(scores.shape[:2]), scores.shape[2]
+
+    def suppress_among(ranked: int) -> tuple[int, tuple[np.ndarray, np.ndarray]]:
+        """Rank this many candidates in each row. Return the most that a row got to, and the selections."""
+        if (kept := min(most, ranked)) <= 0 or not rows:
+            return 0, (np.empty((0, 3), int), np.empty((0, 3)))
+        steps = max(_MEASURES_A_LAUNCH // (rows * (ranked if suppress.is_soft else kept)), 1)
+        sizes = machine.hold(np.array([ranked, kept, steps if suppress.is_soft else min(steps, ranked)]), DType.i64)
+        carried: list[Held] = []
+        is_unfinished = True
+        while is_unfinished:
+            progress, indices, scored, *made = machine.apply(
+                suppress, boxes, scores, sizes, *thresholds, *carried, fixed=range(2, 6)
+            )
+            carried[: len(made)] = made
+            total, is_unfinished, seen = progress.array().tolist()
+        return seen, (indices.array()[:total], scored.array()[:total])
+
+    if 0 < 2 * (shortlist := _SHORTLIST * most) <= candidates and rows * most <= _WORTH_COUNTING:
+        seen, selections = suppress_among(shortlist)
+        if seen < shortlist:
+            return selections
     if rows * candidates > _WORTH_COUNTING:
         counted = machine.apply(CountCandidates(), scores, thresholds[1], fixed=[1])[0].array().item()
         candidates = counted and min(candidates, 1 << (counted - 1).bit_length())  # so that few plans are made
-    if (most := min(most, candidates)) <= 0 or not rows:
-        return np.empty((0, 3), int), np.empty((0, 3))
-    steps = max(_MEASURES_A_LAUNCH // (rows * (candidates if suppress.is_soft else most)), 1)
-    sizes = machine.hold(np.array([candidates, most, steps if suppress.is_soft else min(steps, candidates)]), DType.i64)
-    carried: list[Held] = []
-    is_unfinished = True
-    while is_unfinished:
-        progress, indices, scored, *made = machine.apply(
-            suppress, boxes, scores, sizes, *thresholds, *carried, fixed=range(2, 6)
-        )
-        carried[: len(made)] = made
-        total, is_unfinished = progress.array().tolist()
-    return indices.array()[:total], scored.array()[:total]
+    return suppress_among(candidates)[1]
 
 
 def _choose_real(*dtypes: DType) -> Scalar:
@@ -86,8 +97,8 @@ class CountCandidates(Op):
 class SuppressBoxes(Op):
     """This op takes some steps of the suppression. Its sizes are the most candidates, kept boxes and steps of a row.
 
-    It gives the total kept and whether any row is unfinished, the two lists of selections with room to spare, the
-    state, and the first time the ranked candidates.
+    It gives its progress, the two lists of selections with room to spare, the state, and the first time the ranked
+    candidates. The progress is the total kept, whether any row is unfinished, and the most candidates seen in a row.
     """
 
     is_centred: bool
@@ -105,7 +116,7 @@ class SuppressBoxes(Op):
         rows, (candidates, most, _) = scores.shape[:2], sizes.ints()
         state = (*rows, KeptBoxes.count_slots(most) + (2 * candidates if self.is_soft else 0))
         listed = (volume(rows) * most, 3)
-        return [(2,), listed, listed, state, *([] if rest[3:] else [(*rows, candidates)])]
+        return [(3,), listed, listed, state, *([] if rest[3:] else [(*rows, candidates)])]
 
     def lower(self, k: Builder, boxes: Tensor, scores: Tensor, sizes: Tensor, *rest: Tensor) -> list[Tensor]:
         iou, lowest, sigma, *carried = rest
@@ -137,7 +148,8 @@ class SuppressBoxes(Op):
 
         total, *lists = self._list_selections(k, kept)
         is_unfinished = k.reduce("max", unfinished.shape, lambda row: unfinished.at(*row))
-        progress = k.map((2,), lambda i: fn.pick(i[0], [total.at(), is_unfinished]))
+        seen = k.reduce("max", unfinished.shape, lambda row: kept.count_seen(row).to(I32))
+        progress = k.map((3,), lambda i: fn.pick(i[0], [total.at(), is_unfinished, seen]))
         return [progress, *lists, kept.state, *([] if carried else [candidates])]
 
     def _list_selections(self, k: Builder, kept: KeptBoxes) -> list[Tensor]:

@@ -108,6 +108,22 @@ def test_soft_nms_keeps_what_the_reference_keeps(name, version, monkeypatch):
         check(executable, graph, inputs)
 
 
+@pytest.mark.parametrize("name", DEVICES)
+@pytest.mark.parametrize("sigma", [0, sweep(0.05)])
+def test_nms_looks_past_its_shortlist_when_one_row_uses_that_up(name, sigma):
+    """The best boxes of the second class are copies of one. Their number goes from under 4 × 5 to over it."""
+    graph, rng = nms_graph(DType.f64, version=9), np.random.default_rng(0)
+    executable = device(name).compile(graph)
+    for copies in (*range(14, 23), 70):
+        inputs = draw_nms_inputs(rng, graph, (1, 2, 100), 5, 0.5, 0, sigma)
+        inputs[0][0] = np.arange(100)[:, None] * 2 + [0, 0, 1, 1]
+        inputs[0][0, :copies] = inputs[0][0, 0]
+        inputs[1][0] = np.linspace(0.1, 0.9, 100), np.linspace(0.9, 0.1, 100)
+        check(executable, graph, inputs)
+        selected = executable.run(inputs).outputs[0]
+        assert selected[selected[:, 1] == 1, 2].tolist() == [0, *range(copies, copies + 4)]
+
+
 def test_nms_stops_between_its_launches_when_its_caller_leaves(monkeypatch):
     graph, launches, launch = nms_graph(version=9), [], Program.run
     inputs = draw_nms_inputs(np.random.default_rng(0), graph, (1, 1, 500), 500, 0.5, -1, 0)
