@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
@@ -17,6 +16,7 @@ from twinfer.runtime.analysis.signature import Signature
 from twinfer.runtime.devices import catalog
 from twinfer.runtime.devices.base import DeviceInfo, Executable, Outcome, State
 from twinfer.runtime.devices.context_pool import ContextPool
+from twinfer.runtime.devices.fair_semaphore import FairSemaphore
 from twinfer.runtime.errors import ModelError
 from twinfer.runtime.generation.answers import Generation
 from twinfer.runtime.generation.engine import Engine
@@ -40,7 +40,7 @@ class Model:
         self._signature = Signature.of(graph)
         self.device = catalog.find(wanted).info
         self._contexts = ContextPool(self.device, catalog.find(wanted).compile(graph, wanted.precision))
-        self._streams = threading.Semaphore(self._contexts.most_streams)
+        self._streams = FairSemaphore(self._contexts.most_streams)
         self._engine = Engine(partial(_use_context, self._contexts, self._streams))
         self.inputs, self.outputs = self._signature.inputs, self._signature.outputs
         self._folder: Path | None = None
@@ -103,7 +103,7 @@ class Model:
 
 
 def _use_context(
-    contexts: ContextPool, streams: threading.Semaphore, work: Callable[[Executable], Any], deadline: float = math.inf
+    contexts: ContextPool, streams: FairSemaphore, work: Callable[[Executable], Any], deadline: float = math.inf
 ) -> Any:
     with streams:
         context = contexts.take(1)

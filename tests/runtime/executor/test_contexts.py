@@ -5,17 +5,20 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 from building import layer, model
 from planting import stored
 from running import assert_agree, device, run
+from server_process import until
 
 import twinfer
 from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.deadline import Deadline
 from twinfer.runtime.devices.base import Executable, Outcome
+from twinfer.runtime.devices.fair_semaphore import FairSemaphore
 from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import DeadlineError
 from twinfer.runtime.graph import Extent
@@ -85,6 +88,31 @@ def test_the_library_runs_calls_from_threads_at_the_same_time(name, tmp_path, mo
     with ThreadPoolExecutor(2) as pool:
         for outputs, wanted in zip(pool.map(lambda inputs: loaded({"x": inputs[0]}), calls), expected, strict=True):
             assert_agree(graph, [outputs["y0"]], wanted, 1e-4)
+
+
+def test_a_thread_that_calls_in_a_loop_waits_behind_those_who_came_first():
+    semaphore, served = FairSemaphore(1), []
+
+    def take_turn(caller):
+        with semaphore:
+            served.append(caller)
+
+    with ThreadPoolExecutor(3) as pool:
+        with semaphore:
+            for caller in range(3):
+                pool.submit(take_turn, caller)
+                until(lambda caller=caller: len(semaphore._waiting) > caller)
+        take_turn("again")
+    assert served == [0, 1, 2, "again"]
+
+
+def test_an_interrupted_wait_for_a_stream_takes_no_turn_away(monkeypatch):
+    semaphore = FairSemaphore(1)
+    monkeypatch.setattr(threading.Event, "wait", Mock(side_effect=KeyboardInterrupt))
+    with semaphore, pytest.raises(KeyboardInterrupt), semaphore:
+        pass
+    with semaphore:
+        assert threading.Event.wait.call_count == 1
 
 
 def test_a_device_without_contexts_takes_one_call_at_a_time(tmp_path, monkeypatch):
