@@ -54,9 +54,10 @@ class _App(FastAPI):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self.edge is None or scope["type"] != "http" or self.root_path:
-            return await super().__call__(scope, receive, send)
-        scope["app"] = self
-        await self.edge(scope, receive, send)
+            await super().__call__(scope, receive, send)
+        else:
+            scope["app"] = self
+            await self.edge(scope, receive, send)
 
     def build_middleware_stack(self) -> ASGIApp:
         layer = stack = super().build_middleware_stack()

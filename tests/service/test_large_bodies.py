@@ -88,6 +88,24 @@ def test_a_refused_body_leaves_the_connection_usable(served):
         assert read_reply(stream) == (200, (values + 1).tobytes())
 
 
+def test_a_body_that_is_refused_before_it_has_come_is_skipped_exactly(served):
+    values = np.arange(COUNT)
+    head, body = encode(values, extra="Origin: http://localhost:1\r\n")
+    with served[1]() as connection, connection.makefile("rb") as stream:
+        connection.sendall(head + body[:100])
+        assert read_reply(stream)[0] == 403
+        connection.sendall(b"".join([body[100:], *encode(values * 3)]))
+        assert read_reply(stream) == (200, (values * 3 + 1).tobytes())
+
+
+def test_a_reply_that_has_a_length_and_no_body_is_not_held_back(served):
+    with served[1]() as connection, connection.makefile("rb") as stream:
+        connection.settimeout(20)
+        connection.sendall(b"HEAD /absent HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        assert stream.readline().split()[1] == b"404"
+        assert int(http.client.parse_headers(stream)["content-length"]) > 0
+
+
 def test_a_body_that_is_cut_short_is_never_run(served):
     server, connect = served
     with contextlib.closing(connect()) as connection:

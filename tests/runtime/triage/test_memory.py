@@ -94,6 +94,7 @@ def test_a_product_with_a_deferred_weight_names_the_layer_that_refuses(monkeypat
 
 def test_a_cut_is_made_without_holding_the_weights_or_the_other_layers_values(monkeypatch):
     monkeypatch.setattr(deferred_weights, "LARGE", 1 << 15)
+    monkeypatch.setattr(deferred_weights, "count_usable_cores", lambda: 2)  # each thread holds a block
     monkeypatch.setattr(recording, "IN_MEMORY", 1 << 16)
     x = y = parameter("x", DType.f32, (16, 1024))
     weight = halves(np.random.default_rng(0), 1024, 1024)
