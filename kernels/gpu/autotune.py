@@ -46,7 +46,7 @@ class Autotuner:
         def record(plan: LaunchPlan, repeats: int) -> Recording:
             recording = self._driver.record(1)
             recording.bind(0, [call for n in range(repeats) for call in make_calls(plan, n)], stream)
-            recording.launch(stream)  # the first launch is slow
+            recording.measure(stream)  # the first launch is slow
             return recording
 
         once = record(choice.plans[0], 1).measure(stream)

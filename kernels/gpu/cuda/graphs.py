@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Sequence
 from ctypes import addressof, byref, c_float, c_int64, c_void_p
 from itertools import chain, pairwise
@@ -15,6 +14,7 @@ from twinfer.kernels.gpu.driver import Call, Recording
 
 _PROGRAMMATIC_EDGE = bytes([1, 0, 1, 0, 0, 0, 0, 0])
 """This CUgraphEdgeData lets a kernel start once the one ahead of it has said that it may."""
+_PLAIN_EDGE = bytes(8)
 
 
 class _Node:
@@ -48,15 +48,24 @@ class _Graph:
         self._context, self._api = context, api
         self.handle = fetch(api.cuGraphCreate, 0)
         context.release_with(self, api.cuGraphDestroy, self.handle)
+        self.events: list[int] = []
+        self._kernels: set[int] = set()
 
     def add_kernel(self, node: _Node) -> int:
-        return fetch(self._api.cuGraphAddKernelNode, self.handle, None, 0, byref(node.params))
+        self._kernels.add(handle := fetch(self._api.cuGraphAddKernelNode, self.handle, None, 0, byref(node.params)))
+        return handle
+
+    def add_event(self) -> int:
+        self.events.append(event := fetch(self._api.cuEventCreate, 0))
+        self._context.release_with(self, self._api.cuEventDestroy, event)
+        return fetch(self._api.cuGraphAddEventRecordNode, self.handle, None, 0, event)
 
     def instantiate(self, order: Sequence[int], overlaps: bool) -> None:
-        """Make the nodes run in this order, and the graph ready to launch."""
+        """Make the nodes run in this order, and the graph ready to launch. Only two kernels can overlap."""
         if edges := len(order) - 1:
             ends = c_void_p * edges
-            kinds = _PROGRAMMATIC_EDGE * edges if overlaps else None
+            early = (overlaps and self._kernels.issuperset(pair) for pair in pairwise(order))
+            kinds = b"".join(_PROGRAMMATIC_EDGE if is_early else _PLAIN_EDGE for is_early in early)
             self._api.cuGraphAddDependencies(self.handle, ends(*order[:-1]), ends(*order[1:]), kinds, edges)
         self.executable = fetch(self._api.cuGraphInstantiateWithFlags, self.handle, 0)
         self._context.release_with(self, self._api.cuGraphExecDestroy, self.executable)
@@ -67,6 +76,7 @@ class GraphRecording(Recording):
         self._context, self._modules, self._overlaps = context, modules, overlaps
         self._slots: list[list[_Node]] = [[] for _ in range(slots)]
         self._graph: _Graph | None = None
+        self._timed: _Graph | None = None
         self._changed: set[_Node] = set()
 
     def bind(self, slot: int, calls: Sequence[Call], stream: CudaStream) -> None:
@@ -76,6 +86,7 @@ class GraphRecording(Recording):
         for node, call in zip(self._slots[slot], calls, strict=True):
             node.set(call, self._modules)
         self._changed.update(self._slots[slot])
+        self._timed = None
 
     def launch(self, stream: CudaStream, slot: int | None = None) -> None:
         with self._context as api:
@@ -86,26 +97,28 @@ class GraphRecording(Recording):
                 api.cuGraphLaunch(graph.executable, stream.handle)
 
     def measure(self, stream: CudaStream) -> float:
-        stream.synchronise()
-        start = time.perf_counter()
-        self.launch(stream)
-        stream.synchronise()
-        return time.perf_counter() - start
+        """Take the card's own time. The host's would count its other work, such as compiling."""
+        self._timed = self._timed or self._build_timed([list(chain.from_iterable(self._slots))])
+        return self._run_timed(self._timed, stream)[0]
 
     def profile(self, stream: CudaStream) -> list[float]:
+        return self._run_timed(self._build_timed(self._slots), stream)
+
+    def _build_timed(self, stretches: Sequence[Sequence[_Node]]) -> _Graph:
+        """Return a graph that has an event before, between and after these stretches of nodes."""
         with self._context as api:
             graph = _Graph(self._context, api)
-            events: list[int] = []
-            order: list[int] = []
-            for nodes in ([], *self._slots):
-                events.append(fetch(api.cuEventCreate, 0))
-                self._context.release_with(graph, api.cuEventDestroy, events[-1])
-                order += map(graph.add_kernel, nodes)
-                order.append(fetch(api.cuGraphAddEventRecordNode, graph.handle, None, 0, events[-1]))
-            graph.instantiate(order, overlaps=False)
+            order = [graph.add_event()]
+            for nodes in stretches:
+                order += [*map(graph.add_kernel, nodes), graph.add_event()]
+            graph.instantiate(order, self._overlaps)
+            return graph
+
+    def _run_timed(self, graph: _Graph, stream: CudaStream) -> list[float]:
+        with self._context as api:
             api.cuGraphLaunch(graph.executable, stream.handle)
             stream.synchronise()
-            return [fetch(api.cuEventElapsedTime, *pair, kind=c_float) * 1e-3 for pair in pairwise(events)]
+            return [fetch(api.cuEventElapsedTime, *pair, kind=c_float) * 1e-3 for pair in pairwise(graph.events)]
 
     def _update_graph(self, api: Api) -> _Graph | None:
         if self._graph is not None:
