@@ -32,6 +32,8 @@ class Tile(NamedTuple):
 
 EMULATED = (Tile(32, 32, 8, 4, 8),)
 PLAIN = (Tile(32, 64, 32, 8, 4, slices=2, stages=3), Tile(128, 64, 16, 8, 8, resident=3))
+SMALL_PLAIN = (Tile(32, 32, 32, 4, 4, slices=2, stages=3),)
+"""These join the plain tiles under CUDA, where a further function costs little, as it is built beside the others."""
 # Accumulators, fetched operands and their addresses must fit in 128 registers, so more work items share a tile.
 FEW_REGISTERS = (PLAIN[0]._replace(own_rows=4), PLAIN[1]._replace(own_columns=4, depth=8))
 MMA = (
