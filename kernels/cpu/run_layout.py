@@ -32,5 +32,5 @@ DONE, LEFT = 0, -1
 
 PAUSE_NANOSECONDS = 20_000_000
 """The caller returns to Python at the first step after this long, to see whether the run should stop."""
-LINGER_NANOSECONDS = 1_000_000
+LINGER_NANOSECONDS = 3_000_000
 """A helper waits this long for another order before it sleeps, since waking takes as long as a small model does."""
