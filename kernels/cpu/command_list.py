@@ -5,6 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Sequence
 from functools import lru_cache
+from operator import attrgetter
 
 from twinfer.kernels.backend import BackendError, CommandList, Launch, Stream
 from twinfer.kernels.cpu.memory import HostMemory, address_of
@@ -16,6 +17,7 @@ from twinfer.kernels.cpu.thread_pool import ThreadPool, execute_alone
 _CACHED_STEP_LISTS = 128
 _NO_FAULT = bytes(8)
 _NO_WORKSPACE = HostMemory.allocate(0)
+_get_entry = attrgetter("entry")
 
 
 class CpuStream(Stream):
@@ -72,7 +74,7 @@ class CpuCommandList(CommandList):
         threads = stream.pool.estimate_share(stream.threads)
         listed = self._list_steps(arguments, threads)
         workspace = stream.take_workspace(listed.workspace) if listed.workspace else _NO_WORKSPACE
-        table = bytearray().join([_NO_FAULT, workspace.entry, *[memory.entry for memory in memories]])
+        table = bytearray().join([_NO_FAULT, workspace.entry, *map(_get_entry, memories)])
         table_address = address_of(table) + 8 * TABLE_HEADER
         timed = seconds is not None
         run = CpuRun(listed.steps, table_address, listed.scratch, listed.ranges, timed)

@@ -30,8 +30,6 @@ class DeviceQueues:
         """Return the due queue that has waited longest for a dispatch, or else the time at which one will be due."""
         soonest = math.inf
         chosen = None
-        if self.dispatches >= (max(self.most_streams, _MOST_DISPATCHES) if self.most_streams > 1 else 1):
-            return None, soonest
         for queue in self.queues.values():
             if not queue.waiting or not self._has_room_for(queue):
                 continue
@@ -47,6 +45,8 @@ class DeviceQueues:
 
     def _has_room_for(self, queue: ModelQueue) -> bool:
         """Tell whether it may have one more dispatch. Its first never waits for another model's calls."""
+        if self.dispatches >= self.most_streams and (self.most_streams == 1 or self.dispatches >= _MOST_DISPATCHES):
+            return False
         if not queue.dispatches:
             return True
         has_free_stream = queue.is_tuned or self.dispatches < self.most_streams
