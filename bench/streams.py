@@ -43,6 +43,8 @@ class Measurement:
     lone: Record
     crowd: list[Record]
     memory: tuple[float, float] | None = None
+    activations: float = 0.0
+    """One stream's scratch memory, inputs and output take this many MB."""
     front_cpu_seconds: float | None = None
     """The server's own process took this much processor time for the crowd, beside its workers."""
 
@@ -115,7 +117,10 @@ def measure_library(xml: Path, feeds: list[Feed], seconds: float) -> Measurement
     memory_of_one = measure_memory(psutil.Process())
     call(feeds, seconds / 4)
     crowd = call(feeds, seconds)
-    return Measurement(lone, crowd, (memory_of_one, measure_memory(psutil.Process())))
+    memory = memory_of_one, measure_memory(psutil.Process())
+    scratch = model._contexts.take(1).native_context.scratch.count_bytes()
+    activations = scratch + sum(array.nbytes for array in feeds[0].values()) + len(lone.replies[0])
+    return Measurement(lone, crowd, memory, activations / 1e6)
 
 
 def run_in_new_process(measure: Callable[..., Any], *arguments: Any) -> Any:
@@ -205,7 +210,7 @@ class Bench:
                 crowd = self._send(each, self.seconds)
                 front = sum(server.process.cpu_times()[:2]) - before
                 memory = memory_of_one, measure_memory(server.process)
-                results[protocol] = Measurement(lone[protocol], crowd, memory, front)
+                results[protocol] = Measurement(lone[protocol], crowd, memory, front_cpu_seconds=front)
         for engine, result in results.items():
             for caller, record in (*enumerate(result.crowd), (0, result.lone)):
                 check(name, engine, record, results[PEER].crowd[caller].replies[0])
@@ -267,8 +272,9 @@ def describe_memory(results: dict[str, dict[str, Measurement]], caller_count: in
     for name, by_engine in results.items():
         for label, engine in (("library", LIBRARY), ("server and worker", HTTP)):
             one, many = by_engine[engine].memory
-            each = (many - one) / max(caller_count - 1, 1)
-            yield [name, label, f"{one:.0f}", f"{many:.0f}", f"{many / one:.2f}", f"{each:.1f}"]
+            activations = caller_count * by_engine[LIBRARY].activations
+            ratio = (many - activations) / one
+            yield [name, label, *(f"{mb:.0f}" for mb in (one, many, activations)), f"{ratio:.2f}", verdict(ratio, 1.5)]
 
 
 def main() -> None:
@@ -293,7 +299,8 @@ def main() -> None:
             bench.measure(name)
             rows = describe_throughput(bench.results[name])
             print_table(f"{name}, {options.callers} callers", [*header, "cores: front process, callers"], rows)
-        header = ["model", "process", "one caller", f"{options.callers} callers", "ratio", "for each further caller"]
+        header = ["model", "process", "one caller", f"{options.callers} callers", "their activations"]
+        header += ["ratio, less those", "target"]
         print_table("Resident memory, MB", header, describe_memory(bench.results, options.callers))
         header = ["device", "long call", "alone: p50", "p99", "beside: p50", "p99", "p99 over own", "target"]
         for device in options.long_on:

@@ -62,17 +62,15 @@ class TensorSpec:
             raise InputError(f"input {self.name!r} has type {dtype}, but the model takes {self.dtype}")
 
     def check_shape(self, shape: Sequence[int]) -> None:
-        if self.shape is None:
+        if self.shape is None or self.shape == shape:
             return
         if len(shape) != len(self.shape):
             cause = f"its rank is {len(shape)}, not {len(self.shape)}"
         else:
-            for axis, dim in enumerate(self.shape):
-                if not (admits(dim, shape[axis]) if isinstance(dim, Extent) else dim == shape[axis]):
-                    cause = f"dimension {axis} is {shape[axis]}, not {_format_dim(dim)}"
-                    break
-            else:
+            axis = next((n for n, dim in enumerate(self.shape) if not admits(dim, shape[n])), None)
+            if axis is None:
                 return
+            cause = f"dimension {axis} is {shape[axis]}, not {_format_dim(self.shape[axis])}"
         given, wanted = shape_text(tuple(shape)), shape_text(self.shape)
         raise InputError(f"input {self.name!r} has shape {given}, but the model takes {wanted}: {cause}")
 

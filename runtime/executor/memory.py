@@ -88,12 +88,17 @@ class Scratch:
         self._stream = stream
         self._sizes: list[int] = []
         self._blocks: list[Memory] = []
+        self._latest: Sequence[int] = ()
+
+    def count_bytes(self) -> int:
+        return sum(self._sizes)
 
     def reserve(self, sizes: Sequence[int]) -> list[Memory]:
-        for n, size in enumerate(sizes):
+        for n, size in enumerate(() if sizes is self._latest else sizes):
             if n == len(self._sizes) or size > self._sizes[n]:
                 self._blocks[n : n + 1] = [self._backend.allocate(size, self._stream)]
                 self._sizes[n : n + 1] = [size]
+        self._latest = sizes
         return self._blocks[: len(sizes)]
 
 

@@ -12,6 +12,7 @@ import socket
 import sys
 import threading
 import time
+from functools import partial
 from typing import Any
 
 from twinfer.runtime import heap
@@ -56,7 +57,7 @@ def _serve_request(host: Host, channel: Channel) -> None:
     request = serialisation.unpack_request(packed, send_progress)
     reply: tuple[str, Any]
     try:
-        result = host.handle(request, lambda position: channel.is_cancelled(serial, position))
+        result = host.handle(request, partial(channel.is_cancelled, serial))
         reply = "result", serialisation.pack_result(request, result)
     except TwinferError as error:
         reply = "error", error.with_traceback(None)

@@ -30,6 +30,7 @@ class Binding(NamedTuple):
     inputs: list[tensors.BoundInput]
     outputs: list[tensors.BoundOutput]
     has_strings: bool
+    layout: tensors.RawLayout | None
 
 
 class RequestHeader:
@@ -45,7 +46,7 @@ class RequestHeader:
             outputs = tensors.bind_outputs(self.request.outputs, model.signature, self._parameters.binary_data_output)
             inputs = [tensors.bind_input(tensor, model.signature) for tensor in self.request.inputs]
             has_strings = any(bound.datatype.element is DType.string for bound in inputs)
-            binding = self._bindings[model] = Binding(inputs, outputs, has_strings)
+            binding = self._bindings[model] = Binding(inputs, outputs, has_strings, tensors.RawLayout.of(inputs))
         return binding
 
 

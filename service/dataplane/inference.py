@@ -91,7 +91,13 @@ class DataPlane:
 
 
 def _arrange_inputs(model: Model, named: NamedArrays) -> list[np.ndarray]:
-    inputs = model.signature.arrange(named)
-    if model.options.max_batch_size and len(sizes := set(map(len, inputs))) > 1:
-        raise InputError(f"the inputs must share one batch size, but have {sorted(sizes)}")
-    return inputs
+    """Check the inputs, and return them in the model's order. Most calls have the form of the one before."""
+    form = [(name, array.dtype, array.shape) for name, array in named]
+    if form != model.checked_form:
+        inputs = model.signature.arrange(named)
+        if model.options.max_batch_size and len(sizes := set(map(len, inputs))) > 1:
+            raise InputError(f"the inputs must share one batch size, but have {sorted(sizes)}")
+        if all(model.signature.input_index(name) == n for n, (name, _) in enumerate(named)):
+            model.checked_form = form
+        return inputs
+    return [array for _, array in named]

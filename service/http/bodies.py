@@ -24,6 +24,8 @@ HEADERS = "twinfer.headers"
 """Under this key a request's scope has its headers as a dict, which is quicker to search than Starlette's list."""
 PLACED_BODY = "twinfer.placed_body"
 """Under this key a scope may have a buffer from `allocate`, into which the connection reads the body."""
+WRITE_REPLY = "twinfer.write_reply"
+"""This is the type of a message that holds a whole reply. A scope that takes one has its writer under this key."""
 _WORTH_PLACING = 64 << 10
 _INFER = re.compile(r"/v2/models/.+/infer")
 _JSON_LENGTH = b"inference-header-content-length"

@@ -75,6 +75,9 @@ class HttpCodec:
 
     async def read_inputs(self, model: Model) -> NamedArrays:
         self._binding = self._request.header.bind(model)
+        data, layout = self._request.data, self._binding.layout
+        if layout and layout.size == self._payload.size and data.count(None) == len(data):
+            return layout.read(self._payload)
         # Strings may be images, which are slow whatever their size.
         effort = INLINE_EFFORT if self._binding.has_strings else self._effort
         return await offload_if_large(effort, self._decode, model)

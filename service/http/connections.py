@@ -1,7 +1,7 @@
 """uvicorn's HTTP protocol, with fewer copies of a large request and fewer system calls for a small reply.
 
 A large inference body goes from the socket straight into one buffer. The head and the body of a small
-reply are sent together: apart, they are two system calls and two packets, and the client is woken for each.
+inference reply are sent together: apart, they are two system calls and two packets, and the client is woken for each.
 """
 
 import asyncio
@@ -11,9 +11,9 @@ from typing import Any, cast
 
 import httptools
 from starlette.types import Scope
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
-from twinfer.service.http.bodies import PLACED_BODY
+from twinfer.service.http.bodies import PLACED_BODY, WRITE_REPLY
 
 _SMALL = 16 << 10
 _FIRST_READ = 2 << 10
@@ -21,36 +21,18 @@ _FIRST_READ = 2 << 10
 _LATER_READ = 256 << 10
 
 
-class _Gathering:
-    """This transport holds small writes while the reply's Content-Length promises more."""
-
-    def __init__(self, transport: asyncio.Transport, http: HttpToolsProtocol) -> None:
-        self._transport, self._http = transport, http
-        self._held = b""
-        self.is_closing = transport.is_closing
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._transport, name)
-
-    def write(self, data: bytes) -> None:
-        if len(data) > _SMALL:
-            self._flush()
-            self._transport.write(data)
-            return
-        self._held += data
-        cycle = self._http.cycle  # it is the latest request's, which has promised nothing if it waits its turn
-        is_more_due = cycle and cycle.expected_content_length and cycle.scope["method"] != "HEAD"
-        if not is_more_due or len(self._held) > _SMALL:
-            self._flush()
-
-    def close(self) -> None:
-        self._flush()
-        self._transport.close()
-
-    def _flush(self) -> None:
-        held, self._held = self._held, b""
-        if held and not self.is_closing():
-            self._transport.write(held)
+async def _write_reply(cycle: RequestResponseCycle, message: Any) -> None:
+    """Write a reply that states its length, and whose headers need no checks. uvicorn takes any unusual case."""
+    body = message["body"]
+    if len(body) > _SMALL or cycle.flow.write_paused or cycle.transport.is_closing() or not cycle.keep_alive:
+        for part in ("http.response.start", "http.response.body"):
+            await cycle.send(message | {"type": part})
+        return
+    headers = b"\r\n".join(map(b": ".join, cycle.default_headers + message["headers"]))
+    cycle.transport.write(b"".join([STATUS_LINE[message["status"]], headers, b"\r\n\r\n", body]))
+    cycle.response_started = cycle.response_complete = True
+    cycle.message_event.set()
+    cycle.on_response()
 
 
 @functools.cache
@@ -71,8 +53,7 @@ class Connection(asyncio.BufferedProtocol):
         self._rest_of_body: memoryview | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        gathering = _Gathering(cast(asyncio.Transport, transport), self._http)
-        self._http.connection_made(cast(asyncio.Transport, gathering))
+        self._http.connection_made(cast(asyncio.Transport, transport))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._rest_of_body = None
@@ -95,8 +76,12 @@ class Connection(asyncio.BufferedProtocol):
         if not self._rest_of_body:
             earlier = http.cycle
             http.data_received(self._buffer[:nbytes])  # type: ignore[arg-type]  # any buffer serves
-            if http.cycle is not earlier and http.cycle.more_body and not http.pipeline:
-                self._redirect_body()
+            if (cycle := http.cycle) is not earlier and not http.pipeline:  # its task has not run yet
+                scope = cast(Scope, cycle.scope)
+                scope[WRITE_REPLY] = functools.partial(_write_reply, cycle)
+                if cycle.more_body and (body := self._allocate_body(scope)):
+                    scope[PLACED_BODY] = body
+                    self._redirect(cycle, body)
         elif nbytes < len(self._rest_of_body):
             self._rest_of_body = self._rest_of_body[nbytes:]
         else:
@@ -105,12 +90,9 @@ class Connection(asyncio.BufferedProtocol):
             http.parser = httptools.HttpRequestParser(http)  # the old one still waits for the body
             http.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
 
-    def _redirect_body(self) -> None:
-        """Have the body read past the parser, if it gets a buffer. The request's task has not run yet."""
-        cycle: Any = self._http.cycle
-        if body := self._allocate_body(cycle.scope):
-            cycle.scope[PLACED_BODY] = body
-            parsed = len(cycle.body)
-            body[:parsed], self._rest_of_body = cycle.body, body[parsed:]
-            cycle.body.clear()
-            cycle.message_event.clear()
+    def _redirect(self, cycle: RequestResponseCycle, body: memoryview) -> None:
+        """Move the start of a body to its buffer, and have the rest read there, past the parser."""
+        parsed = len(cycle.body)
+        body[:parsed], self._rest_of_body = cycle.body, body[parsed:]
+        cycle.body = bytearray()
+        cycle.message_event.clear()

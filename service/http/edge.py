@@ -65,11 +65,12 @@ class Edge:
 
         def send_marked(message: Message) -> Awaitable[None]:
             nonlocal status
-            if message["type"] == "http.response.start":
+            if "status" in message:
                 status = message["status"]
                 marks = (b"x-request-id", identity), (b"x-content-type-options", b"nosniff")
                 message["headers"] = [*message.get("headers", ()), *marks]
-            return send(message)
+            write: Send = scope[bodies.WRITE_REPLY] if message["type"] == bodies.WRITE_REPLY else send
+            return write(message)
 
         try:
             self._gate.admit(scope["path"].removeprefix(scope.get("root_path", "")), headers)
@@ -90,6 +91,7 @@ class Edge:
             await problem(scope, STATUSES[code_of(error)], cause, error)(scope, receive, send_marked)
         finally:
             scope.pop(bodies.PLACED_BODY, None)  # an idle connection keeps its last scope
+            scope.pop(bodies.WRITE_REPLY, None)  # it refers to the scope, which would wait for the garbage collector
             self._record(scope, status, cause, time.perf_counter() - started)
 
     def _record(self, scope: Scope, status: int, cause: str | None, seconds: float) -> None:

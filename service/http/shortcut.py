@@ -8,6 +8,7 @@ from fastapi.routing import APIRoute
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from twinfer.service.http import tracing
+from twinfer.service.http.bodies import WRITE_REPLY
 
 _CACHED_PATHS = 256
 
@@ -34,7 +35,7 @@ class Shortcut:
         scope["route"], scope["path_params"] = found
         if self._is_traced:
             tracing.name_span(scope["method"], found[0].path_format)
-        return _call_endpoint(scope, receive, send)
+        return self._call_endpoint(scope, receive, send)
 
     def _match(self, method: str | None, path: str) -> tuple[APIRoute, Mapping[str, str]] | None:
         for route in self._routes:
@@ -42,7 +43,11 @@ class Shortcut:
                 return route, match.groupdict()
         return None
 
-
-async def _call_endpoint(scope: Scope, receive: Receive, send: Send) -> None:
-    reply: Response = await scope["route"].endpoint(Request(scope, receive))
-    await reply(scope, receive, send)
+    async def _call_endpoint(self, scope: Scope, receive: Receive, send: Send) -> None:
+        reply: Response = await scope["route"].endpoint(Request(scope, receive))
+        if WRITE_REPLY in scope and not self._is_traced:  # a trace takes its status from the usual messages
+            await send(
+                {"type": WRITE_REPLY, "status": reply.status_code, "headers": reply.raw_headers, "body": reply.body}
+            )
+        else:
+            await reply(scope, receive, send)

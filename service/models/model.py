@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,8 @@ class Model:
     statistics: Statistics = field(default_factory=Statistics)
     retired: bool = False
     """It has been deleted or replaced. Calls that already hold it may still finish."""
+    checked_form: Sequence[object] | None = None
+    """Inputs of these names, types and shapes have passed the checks, and are in the model's order."""
 
     @staticmethod
     def read(name: str, version: int, place: Path, configured: Options) -> "Model":

@@ -28,8 +28,6 @@ def decode(data: memoryview, datatype: Datatype, shape: list[int]) -> np.ndarray
         return np.fromiter(strings, object, len(strings)).reshape(held)
     if len(data) != (size := size_of(datatype, shape)):
         raise InputError(f"it has {len(data)} bytes, but {datatype.name} of shape {shape} takes {size}")
-    if not (datatype.element.is_packed or datatype.element is DType.boolean):
-        return np.frombuffer(data, datatype.element.numpy).reshape(held)
     octets = np.frombuffer(data, np.uint8)
     if datatype.element is DType.boolean and (wrong := octets > 1).any():
         raise InputError(f"element {wrong.argmax()} is byte {octets[wrong.argmax()]}, but BOOL takes 0 or 1")

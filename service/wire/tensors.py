@@ -22,6 +22,7 @@ class Payload:
 
     def __init__(self, data: memoryview) -> None:
         self._rest = data
+        self.size = len(data)
 
     def take(self, tensor: Tensor, datatype: Datatype) -> memoryview:
         size = tensor.parameters.binary_data_size if tensor.parameters else None
@@ -94,6 +95,31 @@ def bind_input(tensor: Tensor, signature: Signature) -> BoundInput:
         wanted = f"{datatype_of(spec.dtype).name} ({spec.dtype})"
         raise InputError(f"input {tensor.name!r} has datatype {tensor.datatype}, but the model takes {wanted}")
     return BoundInput(tensor, datatype, None)
+
+
+class RawLayout(NamedTuple):
+    """It says where tensors lie in a payload of this size, if their bytes need neither checks nor unpacking."""
+
+    size: int
+    tensors: list[tuple[str, tuple[int, ...], np.dtype[Any], int]]
+    """Each has its name, shape, type and offset."""
+
+    @staticmethod
+    def of(inputs: Sequence[BoundInput]) -> "RawLayout | None":
+        offset, tensors = 0, []
+        for tensor, datatype, _ in inputs:
+            element = datatype.element
+            if element.is_packed or not element.is_number or not (size := binary_data.size_of(datatype, tensor.shape)):
+                return None
+            if tensor.parameters and tensor.parameters.binary_data_size not in (None, size):
+                return None
+            tensors.append((tensor.name, datatype.held_shape(tensor.shape), element.numpy, offset))
+            offset += size
+        return RawLayout(offset, tensors) if tensors else None
+
+    def read(self, payload: Payload) -> list[tuple[str, np.ndarray]]:
+        data = payload.take_all()
+        return [(name, np.ndarray(shape, dtype, data, offset)) for name, shape, dtype, offset in self.tensors]
 
 
 def decode_inputs(tensors: Sequence[Tensor], payload: Payload, signature: Signature) -> list[tuple[str, np.ndarray]]:

@@ -1,12 +1,16 @@
 """The data plane without HTTP, and the guards on the quick path in front of it."""
 
+import json
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
+from building import layer, model
 from fastapi import APIRouter, Depends
-from serving import adder, local_server, ok, upload
+from serving import adder, data_of, local_server, ok, refusal, upload
 
+from twinfer.runtime.boundary import parameter
+from twinfer.runtime.dtypes import DType
 from twinfer.runtime.errors import TwinferError
 from twinfer.runtime.workers import SequenceStep
 from twinfer.service.dataplane.inference import CallOptions
@@ -49,6 +53,30 @@ def test_any_codec_gets_sequences_statistics_and_error_codes(models):
         assert call(client, "m", [1]) == [2]
         counts = ok(client.get("/v2/models/m/stats"))["model_stats"][0]["inference_stats"]
         assert (counts["success"]["count"], counts["fail"]["count"]) == (1, 2)
+
+
+def test_a_call_that_repeats_only_part_of_the_last_one_is_checked_and_placed_anew(models):
+    a, b = parameter("a", DType.i8, (3,)), parameter("b", DType.i64, (3,))
+    graph = model([a, b], layer("Subtract", layer("Convert", a, destination_type=DType.i64), b))
+    given = {"a": ("INT8", np.int8([10, 20, 30])), "b": ("INT64", np.int64([1, 2, 3]))}
+
+    def post(names, shape=(3,), extra=b"", **data):
+        inputs = [{"name": x, "datatype": given[x][0], "shape": shape} | data for x in names]
+        head = json.dumps({"inputs": inputs}).encode()
+        body = b"".join([head, *(given[x][1].tobytes() for x in names), extra])
+        return client.post(
+            "/v2/models/m/infer", content=body, headers={"inference-header-content-length": str(len(head))}
+        )
+
+    with local_server(models) as client:
+        upload(client, "m", graph)
+        for names in ("ab", "ab", "ba", "ba", "ab"):
+            assert data_of(post(names)) == [9, 18, 27]
+        assert "rank is 2" in refusal(post("ab", shape=(1, 3)))
+        assert "given twice" in refusal(post("aa"))
+        assert "missing input 'b'" in refusal(post("a"))
+        assert "1 bytes at the end" in refusal(post("ab", extra=b"x"))
+        assert "27 bytes at the end" in refusal(post("ab", data=[1, 2, 3]))
 
 
 def test_every_error_code_has_a_status():

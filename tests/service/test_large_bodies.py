@@ -18,6 +18,8 @@ from twinfer.runtime.workers import Arena
 from twinfer.runtime.workers.channel import Channel
 
 COUNT = 200_003
+REPLY_HEADERS = {"date", "content-type", "content-length", "inference-header-content-length"}
+REPLY_HEADERS |= {"x-request-id", "x-content-type-options"}
 
 
 @pytest.fixture(scope="module", params=["plain", "tls"])
@@ -98,12 +100,18 @@ def test_a_body_that_is_refused_before_it_has_come_is_skipped_exactly(served):
         assert read_reply(stream) == (200, (values * 3 + 1).tobytes())
 
 
-def test_a_reply_that_has_a_length_and_no_body_is_not_held_back(served):
+@pytest.mark.parametrize("count", [3, COUNT])
+def test_a_reply_has_the_same_headers_however_it_is_written(served, count):
+    """A small reply goes in one write, unless it is the connection's last."""
     with served[1]() as connection, connection.makefile("rb") as stream:
-        connection.settimeout(20)
-        connection.sendall(b"HEAD /absent HTTP/1.1\r\nHost: localhost\r\n\r\n")
-        assert stream.readline().split()[1] == b"404"
-        assert int(http.client.parse_headers(stream)["content-length"]) > 0
+        for extra, expected in (("", set()), ("Connection: close\r\n", {"connection"})):
+            connection.sendall(b"".join(encode(np.arange(count), extra=f"X-Request-Id: r{count}\r\n{extra}")))
+            assert stream.readline() == b"HTTP/1.1 200 OK\r\n"
+            headers = http.client.parse_headers(stream)
+            assert set(headers) == REPLY_HEADERS | expected
+            assert headers.get_all("x-request-id") == [f"r{count}"]
+            assert stream.read(int(headers["content-length"])).endswith(np.arange(1, count + 1).tobytes())
+        assert stream.read() == b""
 
 
 def test_a_body_that_is_cut_short_is_never_run(served):
