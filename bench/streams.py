@@ -44,7 +44,7 @@ class Measurement:
     crowd: list[Record]
     memory: tuple[float, float] | None = None
     activations: float = 0.0
-    """One stream's scratch memory, inputs and output take this many MB."""
+    """The streams' scratch memory, and the callers' inputs and outputs, take this many MB."""
     front_cpu_seconds: float | None = None
     """The server's own process took this much processor time for the crowd, beside its workers."""
 
@@ -119,7 +119,8 @@ def measure_library(xml: Path, feeds: list[Feed], seconds: float) -> Measurement
     crowd = call(feeds, seconds)
     memory = memory_of_one, measure_memory(psutil.Process())
     scratch = model._contexts.take(1).native_context.scratch.count_bytes()
-    activations = scratch + sum(array.nbytes for array in feeds[0].values()) + len(lone.replies[0])
+    tensors = sum(array.nbytes for array in feeds[0].values()) + len(lone.replies[0])
+    activations = min(len(feeds), model._contexts.most_streams) * scratch + len(feeds) * tensors
     return Measurement(lone, crowd, memory, activations / 1e6)
 
 
@@ -268,11 +269,11 @@ def describe_throughput(results: dict[str, Measurement]) -> Iterator[list[str]]:
         yield [engine, f"{rate:,.0f}", f"{share:.2f}", met, *(f"{ms:.2f}" for ms in latencies), cores]
 
 
-def describe_memory(results: dict[str, dict[str, Measurement]], caller_count: int) -> Iterator[list[str]]:
+def describe_memory(results: dict[str, dict[str, Measurement]]) -> Iterator[list[str]]:
     for name, by_engine in results.items():
         for label, engine in (("library", LIBRARY), ("server and worker", HTTP)):
             one, many = by_engine[engine].memory
-            activations = caller_count * by_engine[LIBRARY].activations
+            activations = by_engine[LIBRARY].activations
             ratio = (many - activations) / one
             yield [name, label, *(f"{mb:.0f}" for mb in (one, many, activations)), f"{ratio:.2f}", verdict(ratio, 1.5)]
 
@@ -301,7 +302,7 @@ def main() -> None:
             print_table(f"{name}, {options.callers} callers", [*header, "cores: front process, callers"], rows)
         header = ["model", "process", "one caller", f"{options.callers} callers", "their activations"]
         header += ["ratio, less those", "target"]
-        print_table("Resident memory, MB", header, describe_memory(bench.results, options.callers))
+        print_table("Resident memory, MB", header, describe_memory(bench.results))
         header = ["device", "long call", "alone: p50", "p99", "beside: p50", "p99", "p99 over own", "target"]
         for device in options.long_on:
             print_table(f"{SHORT} beside {LONG}, ms", header, bench.measure_interference(device, options.long_batches))

@@ -6,6 +6,7 @@ inference reply are sent together: apart, they are two system calls and two pack
 
 import asyncio
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -35,6 +36,31 @@ async def _write_reply(cycle: RequestResponseCycle, message: Any) -> None:
     cycle.on_response()
 
 
+class _Http(HttpToolsProtocol):
+    """It notes an offer to upgrade, such as Java's and curl's to HTTP/2, after which httptools would drop the body."""
+
+    offer_ends_at: int | None = None
+    """The head of such a request ends at this position in the latest data."""
+
+    def renew_parser(self) -> None:
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
+
+    def decline_offer(self, data: memoryview) -> memoryview:
+        """Return the request without its offer, and the rest of the data, to be parsed afresh."""
+        line = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())
+        headers = [b": ".join(header) for header in self.headers if header[0] != b"upgrade"]
+        rest, self.offer_ends_at = data[self.offer_ends_at :], None
+        self.renew_parser()
+        return memoryview(b"\r\n".join([line, *headers, b"", rest]))
+
+    def _should_upgrade(self) -> bool:
+        return self.parser.get_method() != b"CONNECT"
+
+    def handle_websocket_upgrade(self) -> None:
+        (self.offer_ends_at,) = cast(httptools.HttpParserUpgrade, sys.exception()).args
+
+
 @functools.cache
 def _get_parse_buffer() -> memoryview:
     """Return the buffer that all connections read into. Its bytes are parsed before the event loop reads again."""
@@ -46,7 +72,7 @@ class Connection(asyncio.BufferedProtocol):
 
     def __init__(self, allocate_body: Callable[[Scope], memoryview | None], **settings: Any) -> None:
         """`allocate_body` returns a buffer for a request's whole body, or None to have it handed over in parts."""
-        self._http = HttpToolsProtocol(**settings)
+        self._http = _Http(**settings)
         self._allocate_body = allocate_body
         self._buffer = _get_parse_buffer()
         self._head_buffer = self._buffer[:_FIRST_READ]
@@ -74,8 +100,10 @@ class Connection(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         http = self._http
         if not self._rest_of_body:
-            earlier = http.cycle
-            http.data_received(self._buffer[:nbytes])  # type: ignore[arg-type]  # any buffer serves
+            earlier, data = http.cycle, self._buffer[:nbytes]
+            http.data_received(data)  # type: ignore[arg-type]  # any buffer serves
+            while http.offer_ends_at is not None:
+                http.data_received(data := http.decline_offer(data))  # type: ignore[arg-type]
             if (cycle := http.cycle) is not earlier and not http.pipeline:  # its task has not run yet
                 scope = cast(Scope, cycle.scope)
                 scope[WRITE_REPLY] = functools.partial(_write_reply, cycle)
@@ -87,8 +115,7 @@ class Connection(asyncio.BufferedProtocol):
         else:
             self._rest_of_body = None
             http.on_message_complete()
-            http.parser = httptools.HttpRequestParser(http)  # the old one still waits for the body
-            http.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
+            http.renew_parser()  # the old one still waits for the body
 
     def _redirect(self, cycle: RequestResponseCycle, body: memoryview) -> None:
         """Move the start of a body to its buffer, and have the rest read there, past the parser."""

@@ -9,7 +9,7 @@ from fastapi import Response
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from twinfer.runtime.errors import TwinferError
+from twinfer.runtime.errors import InputError, TwinferError
 from twinfer.service import documents, logs
 from twinfer.service.errors import ErrorCode, code_of, message_of
 from twinfer.service.http import bodies, openai_errors
@@ -46,6 +46,12 @@ def problem(scope: Scope, status: int, message: str, error: Exception | None = N
     return Response(body, status, _ADVICE.get(status), "application/json")
 
 
+def _refuse_body_after_upgrade(headers: bodies.Headers) -> None:
+    """Our connections take this header out. A server that leaves it in, as Ray's does, may have dropped the body."""
+    if b"transfer-encoding" in headers or headers.get(b"content-length", b"0") != b"0":
+        raise InputError("a request with a body cannot have an Upgrade header here; set the client to HTTP/1.1")
+
+
 class Edge:
     """This middleware is plain ASGI, as Starlette's BaseHTTPMiddleware costs more than a small inference."""
 
@@ -74,6 +80,8 @@ class Edge:
 
         try:
             self._gate.admit(scope["path"].removeprefix(scope.get("root_path", "")), headers)
+            if b"upgrade" in headers:
+                _refuse_body_after_upgrade(headers)
             await self._app(scope, receive, send_marked)
         except ClientDisconnect:
             status = CLIENT_LEFT

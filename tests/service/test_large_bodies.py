@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import trustme
 from server_process import Server, until
-from serving import adder, place
+from serving import adder, local_server, place, refusal
 
 from twinfer.runtime.workers import Arena
 from twinfer.runtime.workers.channel import Channel
@@ -112,6 +112,26 @@ def test_a_reply_has_the_same_headers_however_it_is_written(served, count):
             assert headers.get_all("x-request-id") == [f"r{count}"]
             assert stream.read(int(headers["content-length"])).endswith(np.arange(1, count + 1).tobytes())
         assert stream.read() == b""
+
+
+def test_an_offer_to_upgrade_to_http_2_is_declined_and_loses_no_body(served):
+    offer = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
+    sent = [np.arange(count) * count for count in (3, 4, COUNT, 5)]
+    with served[1]() as connection, connection.makefile("rb") as stream:
+        connection.sendall(b"".join(part for values in sent[:2] for part in encode(values, extra=offer)))
+        assert [read_reply(stream), read_reply(stream)] == [(200, (x + 1).tobytes()) for x in sent[:2]]
+        for values in sent[2:]:
+            head, body = encode(values, extra=f"Expect: 100-continue\r\n{offer}")
+            connection.sendall(head)
+            assert read_reply(stream) == (100, b"")
+            connection.sendall(body)
+            assert read_reply(stream) == (200, (values + 1).tobytes())
+
+
+def test_behind_another_server_a_body_after_an_offer_to_upgrade_is_refused(tmp_path):
+    with local_server(tmp_path) as client:
+        assert "Upgrade header" in refusal(client.post("/v2/models/m/diff", json={}, headers={"upgrade": "h2c"}))
+        assert client.get("/v2", headers={"upgrade": "h2c"}).status_code == 200
 
 
 def test_a_body_that_is_cut_short_is_never_run(served):
