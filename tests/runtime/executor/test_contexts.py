@@ -17,6 +17,7 @@ from server_process import until
 import twinfer
 from twinfer.runtime.boundary import constant, parameter
 from twinfer.runtime.deadline import Deadline
+from twinfer.runtime.devices import fair_semaphore
 from twinfer.runtime.devices.base import Executable, Outcome
 from twinfer.runtime.devices.fair_semaphore import FairSemaphore
 from twinfer.runtime.dtypes import DType
@@ -90,7 +91,8 @@ def test_the_library_runs_calls_from_threads_at_the_same_time(name, tmp_path, mo
             assert_agree(graph, [outputs["y0"]], wanted, 1e-4)
 
 
-def test_a_thread_that_calls_in_a_loop_waits_behind_those_who_came_first():
+def test_a_thread_that_calls_in_a_loop_waits_behind_those_who_came_first(monkeypatch):
+    monkeypatch.setattr(fair_semaphore, "_SLICE_SECONDS", 0)
     semaphore, served = FairSemaphore(1), []
 
     def take_turn(caller):
@@ -108,11 +110,11 @@ def test_a_thread_that_calls_in_a_loop_waits_behind_those_who_came_first():
 
 def test_an_interrupted_wait_for_a_stream_takes_no_turn_away(monkeypatch):
     semaphore = FairSemaphore(1)
-    monkeypatch.setattr(threading.Event, "wait", Mock(side_effect=KeyboardInterrupt))
+    monkeypatch.setattr(threading.Condition, "wait", Mock(side_effect=KeyboardInterrupt))
     with semaphore, pytest.raises(KeyboardInterrupt), semaphore:
         pass
     with semaphore:
-        assert threading.Event.wait.call_count == 1
+        assert threading.Condition.wait.call_count == 1
 
 
 def test_a_device_without_contexts_takes_one_call_at_a_time(tmp_path, monkeypatch):
