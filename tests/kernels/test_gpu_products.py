@@ -52,12 +52,16 @@ def each_plan(monkeypatch):
 
 @pytest.mark.parametrize(
     ("tile", "in_bands"),
-    [*((tile, False) for tile in (*tiles.PLAIN, tiles.FEW_REGISTERS[1])), (tiles.EMULATED[0]._replace(rows=64), True)],
+    [
+        *((tile, False) for tile in (*tiles.PLAIN, *tiles.SMALL_PLAIN, tiles.FEW_REGISTERS[1])),
+        (tiles.EMULATED[0]._replace(rows=64), True),
+    ],
 )
 def test_each_tile_on_ragged_edges_with_a_split_depth(monkeypatch, each_plan, tile, in_bands):
     if in_bands:  # as the sums of the largest tile for tensor cores must leave
         monkeypatch.setattr(epilogue, "_MOST_STAGED_BYTES", 0)
     monkeypatch.setattr(tiles, "PLAIN", (tile,))
+    monkeypatch.setattr(tiles, "SMALL_PLAIN", ())
     monkeypatch.setattr(tiles, "GEMV", ())
     monkeypatch.setattr(gemm_schedule, "_LEAST_SPLIT_DEPTH", 0)
     monkeypatch.setattr(gemm_schedule, "_LEAST_SHARE", 0)
@@ -111,6 +115,7 @@ def test_a_few_rows_over_weights_that_stay_compressed(monkeypatch, each_plan, ki
 def test_the_fastest_plan_is_found_once_for_a_class_of_sizes(monkeypatch, tmp_path):
     monkeypatch.setenv("TWINFER_CACHE", str(tmp_path))
     monkeypatch.setattr(tiles, "PLAIN", (tiles.EMULATED[0], tiles.EMULATED[0]._replace(rows=64)))
+    monkeypatch.setattr(tiles, "SMALL_PLAIN", ())
     m, n, k = counters(SIZE, 32, 16)
     value, w = dot(load(A, at(m, k)), load(B, at(k, n)), k), normal(16, 32)
     timed = {}
