@@ -49,6 +49,9 @@ class Measurement:
     """The server's own process took this much processor time for the crowd, beside its workers."""
 
 
+Round = dict[str, Measurement]
+
+
 def measure_memory(process: psutil.Process) -> float:
     return sum(each.memory_info().rss for each in (process, *process.children(recursive=True))) / 1e6
 
@@ -191,30 +194,32 @@ class Bench:
         self.folder = folder
         self.caller_count = caller_count
         self.seconds = seconds
-        self.results: dict[str, dict[str, Measurement]] = {}
+        self.results: dict[str, list[Round]] = {}
         self._pool_size = max(caller_count, 2)
         self.pool = ProcessPoolExecutor(self._pool_size, SPAWN, callers.join_pool, (SPAWN.Barrier(self._pool_size),))
 
-    def measure(self, name: str) -> None:
+    def measure(self, name: str, rounds: int) -> None:
+        """The engines take turns, as a shared host's speed drifts by more than they differ."""
         xml, feeds = WORKLOADS[name].xml(self.folder), self._make_feeds(name)
-        results = self.results[name] = {
-            PEER: run_in_new_process(measure_openvino, xml, feeds, self.seconds),
-            LIBRARY: run_in_new_process(measure_library, xml, feeds, self.seconds),
-        }
+        self.results[name] = []
         with start_server(self.folder, [name]) as server:
-            requests = {protocol: [server.encode(protocol, name, x) for x in feeds] for protocol in (GRPC, HTTP)}
+            requests = {protocol: [server.encode(protocol, name, x) for x in feeds] for protocol in (HTTP, GRPC)}
             lone = {protocol: self._warm_and_send(each[:1], self.seconds / 4)[0] for protocol, each in requests.items()}
             memory_of_one = measure_memory(server.process)
-            for protocol, each in requests.items():
-                self._send(each, self.seconds / 4)
-                before = sum(server.process.cpu_times()[:2])
-                crowd = self._send(each, self.seconds)
-                front = sum(server.process.cpu_times()[:2]) - before
-                memory = memory_of_one, measure_memory(server.process)
-                results[protocol] = Measurement(lone[protocol], crowd, memory, front_cpu_seconds=front)
-        for engine, result in results.items():
-            for caller, record in (*enumerate(result.crowd), (0, result.lone)):
-                check(name, engine, record, results[PEER].crowd[caller].replies[0])
+            for _ in range(rounds):
+                results = {LIBRARY: run_in_new_process(measure_library, xml, feeds, self.seconds)}
+                results[PEER] = run_in_new_process(measure_openvino, xml, feeds, self.seconds)
+                for protocol, each in requests.items():
+                    self._send(each, self.seconds / 4)
+                    before = sum(server.process.cpu_times()[:2])
+                    crowd = self._send(each, self.seconds)
+                    front = sum(server.process.cpu_times()[:2]) - before
+                    memory = memory_of_one, measure_memory(server.process)
+                    results[protocol] = Measurement(lone[protocol], crowd, memory, front_cpu_seconds=front)
+                for engine, result in results.items():
+                    for caller, record in (*enumerate(result.crowd), (0, result.lone)):
+                        check(name, engine, record, results[PEER].crowd[caller].replies[0])
+                self.results[name].append(results)
 
     def measure_interference(self, device: str, long_batches: Sequence[int]) -> Iterator[list[str]]:
         """Time a quick model over gRPC, alone and then beside large batches of a slow one."""
@@ -254,11 +259,18 @@ def check(name: str, engine: str, record: Record, of_peer: bytes) -> None:
         require_close(f"{name}, {engine}", extract_output(engine, reply), expected, WORKLOADS[name].tolerance)
 
 
-def describe_throughput(results: dict[str, Measurement]) -> Iterator[list[str]]:
-    for engine, result in results.items():
-        rate = count_calls_a_second(result.crowd)
-        share = rate / count_calls_a_second(results[PEER].crowd)
+def describe_throughput(rounds: Sequence[Round]) -> Iterator[list[str]]:
+    """Yield each engine's row, from the round in which its share of OpenVINO's rate was the median."""
+
+    def find_share(engine: str, results: Round) -> float:
+        return count_calls_a_second(results[engine].crowd) / count_calls_a_second(results[PEER].crowd)
+
+    for engine in (PEER, LIBRARY, GRPC, HTTP):
+        ranked = sorted((find_share(engine, x), count_calls_a_second(x[engine].crowd), n) for n, x in enumerate(rounds))
+        share, rate, middle = ranked[(len(ranked) - 1) // 2]
+        result = rounds[middle][engine]
         target = SHARE_TARGETS.get(engine)
+        shares = f"{share:.2f} ({ranked[0][0]:.2f} to {ranked[-1][0]:.2f})" if target else ""
         met = f"≥ {target:g}: {'met' if share >= target else 'MISSED'}" if target else ""
         latencies = [find_percentile_ms(x, percent) for x in (result.crowd, [result.lone]) for percent in (50, 99)]
         cores = ""
@@ -266,14 +278,13 @@ def describe_throughput(results: dict[str, Measurement]) -> Iterator[list[str]]:
             seconds = max(record.seconds for record in result.crowd)
             of_callers = sum(record.cpu_seconds for record in result.crowd)
             cores = f"{result.front_cpu_seconds / seconds:.2f}, {of_callers / seconds:.2f}"
-        yield [engine, f"{rate:,.0f}", f"{share:.2f}", met, *(f"{ms:.2f}" for ms in latencies), cores]
+        yield [engine, f"{rate:,.0f}", shares, met, *(f"{ms:.2f}" for ms in latencies), cores]
 
 
-def describe_memory(results: dict[str, dict[str, Measurement]]) -> Iterator[list[str]]:
-    for name, by_engine in results.items():
-        for label, engine in (("library", LIBRARY), ("server and worker", HTTP)):
-            one, many = by_engine[engine].memory
-            activations = by_engine[LIBRARY].activations
+def describe_memory(results: dict[str, list[Round]]) -> Iterator[list[str]]:
+    for name, rounds in results.items():
+        for label, engine in (("library", LIBRARY), ("server and worker", GRPC)):
+            (one, many), activations = rounds[-1][engine].memory, rounds[-1][LIBRARY].activations
             ratio = (many - activations) / one
             yield [name, label, *(f"{mb:.0f}" for mb in (one, many, activations)), f"{ratio:.2f}", verdict(ratio, 1.5)]
 
@@ -283,7 +294,8 @@ def main() -> None:
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     parser.add_argument("names", nargs="*", metavar="NAME", default=NAMES, help=f"by default, {', '.join(NAMES)}")
     parser.add_argument("--callers", type=int, default=16)
-    parser.add_argument("--seconds", type=float, default=3, help="of load on each engine with each model")
+    parser.add_argument("--seconds", type=float, default=2, help="of load on each engine in each round")
+    parser.add_argument("--rounds", type=int, choices=range(1, 31), metavar="1..30", default=5)
     parser.add_argument("--long-batches", type=int, nargs="+", default=[32, 128], help="of the long calls")
     parser.add_argument("--long-on", nargs="*", default=["CPU"], metavar="DEVICE", help="where to make the long calls")
     parser.add_argument("--only-long", action="store_true", help="time only a short call beside a long one")
@@ -297,7 +309,7 @@ def main() -> None:
     with bench.pool:
         header = ["engine", "calls/s", "of OpenVINO's", "target", "p50 ms", "p99 ms", "one caller: p50", "p99"]
         for name in names:
-            bench.measure(name)
+            bench.measure(name, options.rounds)
             rows = describe_throughput(bench.results[name])
             print_table(f"{name}, {options.callers} callers", [*header, "cores: front process, callers"], rows)
         header = ["model", "process", "one caller", f"{options.callers} callers", "their activations"]
