@@ -129,7 +129,7 @@ class _TileGemm:
             share *= count_parts(columns, tiles.width)
         height = const(HEIGHT)
         for taller in _BLOCK_HEIGHTS:
-            fits = (tiles.row_words * taller <= _CACHED_WORDS) & (share * 2 >= taller * taller)
+            fits = (tiles.row_words * fn.minimum(rows, taller) <= _CACHED_WORDS) & (share * 2 >= taller * taller)
             height = fn.where(fits, taller, height)
         keeps_panels = (tiles.packed_words <= _CACHED_WORDS) & (share >= columns * columns // 2)
         blocks = count_parts(rows, height if self._compressed else fn.where(keeps_panels, HEIGHT, height))
