@@ -128,7 +128,7 @@ def check_conversion(
         judged = Judge(graph, sources, tolerance, simulate).judge(name_outputs(actual), name_outputs(expected, outputs))
         return {names.index(c.output): (c, judged.bounds[c.output]) for c in judged.comparisons if not c.match}
 
-    # The diff takes an output that is tiny beside the inputs for their residue. Here the framework can say if it is.
+    # The diff asks the IR whether a tiny output is only residue. Here the IR is in doubt, so the framework is asked.
     if not (strict := find_mismatches([])):
         return None
     plain = find_mismatches(inputs)

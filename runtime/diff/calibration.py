@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 
 from twinfer.runtime.diff import noise
-from twinfer.runtime.diff.bounds import RUINED, Bound, MeasuredNoise, Noise
+from twinfer.runtime.diff.bounds import RUINED, Bound, MeasuredNoise, Noise, measure_damage
 from twinfer.runtime.diff.compare import agree
 from twinfer.runtime.diff.deviation import Deviation
 from twinfer.runtime.diff.simulation import Rounding, round_to
@@ -35,6 +35,8 @@ _OFFSET_MARGIN = 5
 _LEAST_ULPS = 1.5
 _SMALL_OUTPUT = 256
 _MOST_SAMPLES = 8
+_SHAKE = Rounding("bf16", seed=1, everywhere=True, ignores_marks=True)
+"""It leaves nothing of a residue, but keeps the range of a value that is tiny by rights."""
 
 
 class _Sample(NamedTuple):
@@ -76,9 +78,13 @@ class Calibration:
         `sides` counts those of the two tensors that were rounded. A bound that is `capped` never admits a ruined
         output. A `generous` one admits any place of rounding, and is for deciding that a layer is at fault.
         """
-        narrow = noise.narrow_type(fixed.level)
         is_comparable = actual.shape == expected.shape and actual.dtype == expected.dtype
-        if not narrow or not is_comparable or not DType.of(expected).is_float or not expected.size:
+        if not is_comparable or not DType.of(expected).is_float or not expected.size:
+            return fixed
+        strict = replace(fixed, floor=noise.floor_of(DType.of(expected)))
+        if fixed != strict and not agree(actual, expected, strict) and self._is_steady(output):
+            fixed = strict
+        if not (narrow := noise.narrow_type(fixed.level)):
             return fixed
         deviation, as_f32 = Deviation(actual, expected), replace(fixed, level=noise.level_of(DType.f32))
         if deviation.relative_error <= as_f32.level and agree(actual, expected, as_f32):
@@ -106,6 +112,11 @@ class Calibration:
             allowed=min(found.allowed, limit),
             allowed_with_offsets=min(found.allowed_with_offsets, RUINED * deviation.typical),
         )
+
+    def _is_steady(self, output: int) -> bool:
+        """Tell whether coarse rounding moves an output, but only a little. Then it is no residue, however small."""
+        exact, shaken = self._exact(), self.simulate(_SHAKE)
+        return exact is not None and shaken is not None and 0 < measure_damage(shaken[output], exact[output]) < RUINED
 
     def _draw(self, rounding: Rounding, output: int, narrow: DType, like: Deviation, sides: int) -> _Sample | None:
         exact, run = self._exact(), self.simulate(rounding)

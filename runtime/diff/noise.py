@@ -86,11 +86,16 @@ def scale_of(arrays: Iterable[np.ndarray]) -> float:
     return max((rms(values[np.isfinite(values)]) for values in floats), default=0.0)
 
 
+def floor_of(dtype: DType) -> float:
+    """Return the size below which a device may flush values to zero."""
+    return _SMALLEST_NORMAL.get(dtype, 1.2e-38)
+
+
 def noise_for(expected: np.ndarray, level: float, sources: Sequence[np.ndarray]) -> Noise:
     """Return an output's bound. If the `sources` that it came from cancel out, what is left is only rounding."""
     dtype = DType.of(expected)
     level = max(level, level_of(dtype))
-    floor = _SMALLEST_NORMAL.get(dtype, 1.2e-38)  # devices may flush what is smaller to zero
+    floor = floor_of(dtype)
     residue = _CANCELLED * min(level, _LEVELS[DType.f16])
     if dtype.is_float and (own := scale_of([expected])) < residue:
         residue *= min(scale_of(sources), 1.0)

@@ -39,6 +39,8 @@ class Rounding:
     """Round every operand, even those that twinfer's own devices keep in f32."""
     overflows: bool = False
     """Let a value beyond the type's range become infinite. Otherwise the device is taken to keep it in f32."""
+    ignores_marks: bool = False
+    """With `everywhere`, round even the layers that are marked as precise."""
 
     def apply(self, graph: Graph) -> Graph:
         """Return the graph that computes this on the reference."""
@@ -58,15 +60,18 @@ class Rounding:
         def step_value(value: Value) -> Value:
             return Value(Node(value.node.name, _Step(seed=int(rng.integers(1 << 32))), (value,)))
 
+        def is_spared(node: Node) -> bool:
+            return node.precise and not self.ignores_marks
+
         def is_roundable(node: Node, position: int) -> bool:
             value = node.inputs[position]
             is_data = value.node in live or bool(node.op.traits & (Trait.ALL_DATA | Trait.PRODUCT))
-            return value.dtype.is_float and value.dtype.bits >= 16 and is_data and not value.node.precise
+            return value.dtype.is_float and value.dtype.bits >= 16 and is_data and not is_spared(value.node)
 
         def rule(node: Node, inputs: tuple[Value, ...]) -> Sequence[Value] | None:
             if narrow and _widens_rounded(node, narrow):
                 return [round_value(inputs[0].node.inputs[0], node in live)]
-            if narrow and self.everywhere and node in live and not node.precise:
+            if narrow and self.everywhere and node in live and not is_spared(node):
                 inputs = tuple(
                     round_value(new, node.inputs[n].node in live) if is_roundable(node, n) else new
                     for n, new in enumerate(inputs)

@@ -96,7 +96,8 @@ def _tolerance(failure: Failure, runner: TrialRunner, number: int, output: int) 
     if mismatch and isinstance(mismatch.bound, MeasuredNoise) and typical:
         level = mismatch.bound.allowed / typical
     levels = [min(10 * level, 0.5), min(3 * level, 0.5), level, level / 2]
-    choices = [Tolerance(level, max(level * typical, noise.floor)) for level in levels]
+    floor = mismatch.bound.floor if mismatch and not isinstance(mismatch.bound, Tolerance) else noise.floor
+    choices = [Tolerance(level, max(level * typical, floor)) for level in levels]
     if not mismatch:
         return choices[0]
     actual = failure.outputs[number][output]

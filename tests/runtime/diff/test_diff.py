@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -58,12 +59,26 @@ def test_a_baseline_that_proves_little_is_pointed_out(tmp_path):
     assert ["NaN" in warnings[0], "empty" in warnings[1]] == [True, True]
 
 
-def test_a_match_that_rests_on_an_output_being_tiny_is_pointed_out(tmp_path, plant):
-    plant(("shrink", "zeros"))
+@pytest.mark.parametrize(("damage", "verdict"), [("zeros", "mismatch"), ("scale", "mismatch"), ("ulp", "match")])
+def test_an_output_that_is_tiny_by_rights_is_compared(tmp_path, plant, damage, verdict):
+    plant(("shrink", damage))
     x = parameter("x", DType.f32, (8,))
     xml = stored(model([x], layer("Multiply", x, constant("tiny", 1e-8, DType.f32), name="shrink")), tmp_path).xml
-    (warning,) = twinfer.diff(xml, devices=["PLANTED"]).warnings
-    assert "100% off on PLANTED" in warning
+    assert twinfer.diff(xml, devices=["PLANTED"]).verdict == verdict
+
+
+@pytest.mark.parametrize("precise", [False, True])
+def test_a_match_that_rests_on_a_residue_is_pointed_out(tmp_path, plant, precise):
+    def mark(value):
+        return replace(value.node, precise=precise).outputs[0]
+
+    plant(("sin", "ulp"))
+    x = parameter("x", DType.f32, (64,))
+    sin, cos = (mark(layer(name, x, name=name.lower())) for name in ("Sin", "Cos"))
+    residue = mark(layer("Subtract", mark(layer("Multiply", mark(layer("Tan", x)), cos)), sin))
+    xml = stored(model([x], layer("Abs", layer("Multiply", residue, layer("Tanh", x)))), tmp_path).xml
+    report = twinfer.diff(xml, devices=["PLANTED"])
+    assert report.verdict == "match" and "count as rounding" in report.warnings[0]
     assert twinfer.diff(xml, devices=["PLANTED"], rtol=1e-3).verdict == "mismatch"
 
 

@@ -155,6 +155,14 @@ def test_the_reproducer_is_tiny_and_tells_when_the_fault_is_mended(plant, tmp_pa
     )
 
 
+def test_a_fault_in_an_output_that_is_tiny_by_rights_is_found_and_reproduced(plant, tmp_path):
+    plant(("shrink", "zeros"))
+    x = parameter("x", DType.f32, (8,))
+    small = layer("Multiply", layer("Tanh", x), constant("tiny", 1e-8, DType.f32), name="shrink")
+    assert triaged(model([x], layer("Abs", small)), folder := tmp_path / "repro").layers == ["shrink"]
+    assert subprocess.run(repro_command(folder), capture_output=True).returncode == 1
+
+
 def test_a_synthetic_reproducer_holds_nothing_of_the_model(plant, tmp_path, monkeypatch):
     monkeypatch.setattr("twinfer.runtime.triage.run.shrink", lambda runner, failure: failure)
     plant(("MatMul", "scale"))
