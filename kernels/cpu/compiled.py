@@ -22,10 +22,12 @@ from twinfer.kernels.cpu.lockstep import write_lockstep
 from twinfer.kernels.cpu.module import THREADS, Module, Writers
 from twinfer.kernels.cpu.narrow import plan_narrow_product
 from twinfer.kernels.cpu.nests import write_nest
-from twinfer.kernels.cpu.sliding import match_convolution, pad_input
+from twinfer.kernels.cpu.sliding import StagedInput, match_convolution, pad_input
 from twinfer.kernels.cpu.target import Target
+from twinfer.kernels.cpu.widening import widen_bytes, widen_floats
 from twinfer.kernels.cpu.winograd import plan_winograd
 from twinfer.kernels.ir.evaluate import compile_evaluator
+from twinfer.kernels.ir.expr import ZERO
 from twinfer.kernels.ir.kernel import Kernel
 
 _CACHED_ARGUMENTS = 128
@@ -87,9 +89,11 @@ def _choose_writers(kernel: Kernel, target: Target) -> Writers:
         return plan_tile_attention(attention, target) or plan_attention(attention)
     if kernel.in_lockstep:
         return Writers([partial(write_lockstep, kernel=kernel)])
+    product = match_contraction(kernel)
+    if product and (writers := _plan_staged(widen_bytes(kernel, product, target), target)):
+        return writers
     if direct := match_direct(kernel, target):
         return Writers([partial(write_direct, found=direct)])
-    product = match_contraction(kernel)
     if product is None:
         return Writers([partial(write_nest, kernel=kernel)])
     if writers := plan_narrow_product(kernel, product, target):
@@ -100,4 +104,13 @@ def _choose_writers(kernel: Kernel, target: Target) -> Writers:
         return Writers([partial(write_nest, kernel=copy.before), middle], copy.workspace)
     if window and (writers := plan_winograd(kernel, product, window, target)):
         return writers
+    if writers := _plan_staged(widen_floats(kernel, product), target):
+        return writers
     return Writers([partial(write_gemm, panel=packing.plan_panels(product, target))])
+
+
+def _plan_staged(copy: StagedInput | None, target: Target) -> Writers | None:
+    """Plan a copy of the left operand and then its product, unless that would need the workspace too."""
+    if copy is None or (writers := _choose_writers(copy.product, target)).workspace is not ZERO:
+        return None
+    return Writers([partial(write_nest, kernel=copy.before), *writers.stages], copy.workspace)

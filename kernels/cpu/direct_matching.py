@@ -11,7 +11,7 @@ from twinfer.kernels.cpu.microkernels import FMA, Microkernel, Operands, list_mi
 from twinfer.kernels.cpu.padding import drop_padding_choice
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.cpu.weights import can_pack
-from twinfer.kernels.cpu.words import find_narrow, join_word
+from twinfer.kernels.cpu.words import find_narrow, is_widened_byte, join_word
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import F32, LOOP, ONE, Expr, bound_by, fresh_var
 from twinfer.kernels.ir.kernel import Kernel
@@ -97,7 +97,8 @@ def _join_rows(found: DirectConvolution) -> DirectConvolution:
 
 def _join_bytes(found: DirectConvolution, target: Target) -> DirectConvolution | None:
     """Return a product of bytes as one of words, if vectors and not AMX's tiles are to multiply them."""
-    operands, (channel, *taps) = Operands.BYTES, found.depth
+    operands = Operands.SHORTS if is_widened_byte(found.pixel) else Operands.BYTES
+    channel, *taps = found.depth
     count, microkernels = operands.in_a_word, list_microkernels(operands, target)
     pixel, weight = find_narrow(found.pixel, operands.left), find_narrow(found.weight, operands.right)
     if pixel is None or weight is None or channel.extent.value % count:

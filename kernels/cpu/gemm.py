@@ -102,7 +102,7 @@ def estimate_work(panel: Panel) -> Expr:
 def tile_height(panel: Panel, target: Target) -> int:
     """Return how many rows of accumulators fit in the registers beside the operands."""
     vectors = panel.width // panel.lanes
-    operands = (vectors + 2) * panel.microkernel.registers
+    operands = (vectors + 2) * panel.microkernel.registers + panel.microkernel.spare
     return min(_TALLEST_TILE, (target.registers - operands) // vectors)
 
 

@@ -1,6 +1,6 @@
 """The table of GEMM micro-kernels: for each type of operands, the instructions that multiply them, fastest first.
 
-Every instruction reads 32-bit words, which hold one f32, or two bf16 or four bytes that are neighbours along K.
+Every instruction reads 32-bit words, which hold one f32, or narrower numbers that are neighbours along K.
 Floats are summed in f32, and bytes exactly in 32 bits. The bf16 instructions take subnormal numbers as zero.
 """
 
@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from twinfer.kernels.cpu.code import Code, LlvmValue
 from twinfer.kernels.cpu.target import Target
-from twinfer.kernels.ir.expr import F32, I8, I32, U8, U16, Scalar
+from twinfer.kernels.ir.expr import F32, I8, I16, I32, U8, U16, Scalar
 
 _WIDE_PRODUCTS = {16: "avx512.pmaddw.d.512", 8: "avx2.pmadd.wd", 4: "sse2.pmadd.wd"}
 
@@ -25,6 +25,8 @@ class Operands(Enum):
     FLOATS = F32, F32, F32
     BF16 = U16, U16, F32
     BYTES = U8, I8, I32
+    SHORTS = I16, I8, I32
+    """These are bytes whose left side has been widened."""
 
     def __init__(self, left: Scalar, right: Scalar, total: Scalar) -> None:
         self.left, self.right, self.total = left, right, total
@@ -39,6 +41,8 @@ class Microkernel(NamedTuple):
     """This adds the products of two vectors of words to a vector of sums. An AMX instruction has none."""
     registers: int = 1
     """Each vector of operands takes this many registers."""
+    spare: int = 0
+    """The products take this many more, until they are added."""
 
 
 def _multiply_floats(code: Code, left: LlvmValue, right: LlvmValue, total: LlvmValue) -> LlvmValue:
@@ -68,6 +72,13 @@ def _multiply_widened_bytes(code: Code, left: LlvmValue, right: LlvmValue, total
     return total
 
 
+def _multiply_shorts(code: Code, left: LlvmValue, right: LlvmValue, total: LlvmValue) -> LlvmValue:
+    """The right operand comes as pairs of bytes, which are widened as they are loaded."""
+    lanes = total.width
+    pairs = _split_words(code, left, "i16", lanes), code.convert("sext", _split_words(code, right, "i8", lanes), "i16")
+    return code.add(total, code.call(f"llvm.x86.{_WIDE_PRODUCTS[lanes]}", "i32", lanes, *pairs))
+
+
 def _split_words(code: Code, words: LlvmValue, element: str, lanes: int) -> LlvmValue:
     words = code.spread(words, lanes)
     return code.pure(f"bitcast {words} to <{2 * lanes} x {element}>", element, 2 * lanes, words)
@@ -82,6 +93,7 @@ _TABLE = (
     Microkernel("tdpbusd", Operands.BYTES, lambda target: target.has_masks and target.has("amx-int8")),
     Microkernel("vpdpbusd", Operands.BYTES, lambda target: target.has_byte_products, _multiply_bytes),
     Microkernel("pmaddwd", Operands.BYTES, lambda target: target.is_x86, _multiply_widened_bytes, registers=2),
+    Microkernel("pmaddwd", Operands.SHORTS, lambda target: target.is_x86, _multiply_shorts, spare=1),
     FMA,
 )
 

@@ -12,7 +12,7 @@ from twinfer.kernels.cpu.gemm import write_gemm
 from twinfer.kernels.cpu.microkernels import Microkernel, Operands, list_microkernels
 from twinfer.kernels.cpu.module import WORKSPACE, Writers
 from twinfer.kernels.cpu.nests import write_nest
-from twinfer.kernels.cpu.sliding import PaddedConvolution, SlidingWindow, match_convolution, pad_input
+from twinfer.kernels.cpu.sliding import SlidingWindow, StagedInput, match_convolution, pad_input
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
@@ -27,7 +27,7 @@ def plan_narrow_product(kernel: Kernel, product: Contraction, target: Target) ->
 
     The choice never depends on the number of rows, so that a row has the same bits alone and in any batch.
     """
-    for operands in (Operands.BF16, Operands.BYTES):
+    for operands in (Operands.BF16, Operands.BYTES, Operands.SHORTS):
         for microkernel in list_microkernels(operands, target) if words.match_narrow(product, operands) else ():
             if writers := _plan_padded(kernel, product, microkernel, target) or _plan(product, microkernel, target):
                 return writers
@@ -62,9 +62,7 @@ def _plan_padded(kernel: Kernel, product: Contraction, microkernel: Microkernel,
     return Writers([partial(write_nest, kernel=filled.before), *writers.stages], filled.workspace)
 
 
-def _fill_pixels(
-    kernel: Kernel, window: SlidingWindow, axes: Sequence[Expr], operands: Operands
-) -> PaddedConvolution | None:
+def _fill_pixels(kernel: Kernel, window: SlidingWindow, axes: Sequence[Expr], operands: Operands) -> StagedInput | None:
     """Fill each pixel up to four channels with zeros. It is then one integer, so the copy runs along rows."""
     narrow = words.find_narrow(window.pixel, operands.left)
     if narrow is None or not window.channel.extent.is_const:
@@ -83,4 +81,4 @@ def _fill_pixels(
     weight = mask_accesses(substituter({window.channel: channel})(sides(window.dot)[1]), channel < count)
     dot = node(Opcode.DOT, F32, (left, fn.where(channel < count, weight, 0.0), channel, *window.taps))
     product = kernel.map_roots(Rewriter({window.dot: dot}))
-    return PaddedConvolution(before, product, indices.product(extents) * (holder.bits // 32))
+    return StagedInput(before, product, indices.product(extents) * (holder.bits // 32))

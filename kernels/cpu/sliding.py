@@ -1,4 +1,4 @@
-"""Recognises a 2-D convolution in a GEMM, and gives one over few channels an easier input.
+"""Recognises a convolution in a GEMM, and gives it an easier input.
 
 A convolution is an implicit GEMM, with no im2col buffer: a row is an output pixel, and K runs over the window.
 
@@ -17,12 +17,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from twinfer.kernels.contraction import sides
 from twinfer.kernels.cpu.module import WORKSPACE
+from twinfer.kernels.cpu.packing import count_parts
 from twinfer.kernels.ir import indices
-from twinfer.kernels.ir.expr import LOOP, TRUE, ZERO, Expr, fresh_var
+from twinfer.kernels.ir.expr import F32, LOOP, TRUE, ZERO, Expr, fresh_var
 from twinfer.kernels.ir.kernel import Kernel, Store
 from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, substituter, walk
@@ -44,7 +46,7 @@ class SlidingWindow(NamedTuple):
     """This is the left operand, in terms of the places."""
 
 
-class PaddedConvolution(NamedTuple):
+class StagedInput(NamedTuple):
     before: Kernel
     """This kernel writes the workspace, which the product reads."""
     product: Kernel
@@ -52,30 +54,41 @@ class PaddedConvolution(NamedTuple):
 
 
 def match_convolution(kernel: Kernel) -> SlidingWindow | None:
+    found = match_window(kernel)
+    return found if found and len(found.taps) == 2 else None
+
+
+def match_window(kernel: Kernel) -> SlidingWindow | None:
+    """Match a product with any number of taps. A matrix product has none."""
     dot, *other_loops = (
         e for e in walk(kernel.roots, lambda e: e.holds & LOOP) if e.op in (Opcode.DOT, Opcode.REDUCE, Opcode.FOLD)
     )
-    if other_loops or len(dot.args[2:]) != 3:
+    if other_loops or not dot.args[2:]:
         return None
     channel, *taps = dot.args[2:]
     left, right = sides(dot)
     rows = [axis for axis in kernel.axes if axis in left.free - right.free]
-    for stride, axes in itertools.product(range(1, _LONGEST_STRIDE + 1), itertools.combinations(rows, 2)):
+    for stride, axes in itertools.product(range(1, _LONGEST_STRIDE + 1), itertools.combinations(rows, len(taps))):
         pairs = list(zip(axes, taps, strict=True))
         places = [
             fresh_var(f"place{n}", (axis.extent - 1) * stride + tap.extent) for n, (axis, tap) in enumerate(pairs)
         ]
-        pixel = substituter(dict(zip((*taps, *axes), (*places, ZERO, ZERO), strict=True)))(left)
+        pixel = substituter(dict(zip((*taps, *axes), (*places, *[ZERO] * len(taps)), strict=True)))(left)
         slid = substituter({place: axis * stride + tap for place, (axis, tap) in zip(places, pairs, strict=True)})
         if slid(pixel) is left:
             return SlidingWindow(dot, channel, taps, axes, stride, places, pixel)
     return None
 
 
-def pad_input(kernel: Kernel, found: SlidingWindow) -> PaddedConvolution | None:
+def pad_input(kernel: Kernel, found: SlidingWindow) -> StagedInput | None:
     """Return the two stages of a padded convolution over few channels, such as a network's first layer."""
     if found.channel.extent.high > _FEW_CHANNELS or all(e.args[1] is TRUE for e in accesses(found.pixel)):
         return None
+    return stage_input(kernel, found)
+
+
+def stage_input(kernel: Kernel, found: SlidingWindow) -> StagedInput | None:
+    """Return a stage that copies the window's pixels to the workspace, in their type, and the product of the copy."""
     if any(tap.extent.low < found.stride for tap in found.taps):  # the copy would hold what no window reads
         return None
     axes = (*(axis for axis in kernel.axes if axis in found.pixel.free), *found.places, found.channel)
@@ -83,8 +96,10 @@ def pad_input(kernel: Kernel, found: SlidingWindow) -> PaddedConvolution | None:
     offset = indices.flatten(axes, extents)
     slid = {p: axis * found.stride + tap for p, axis, tap in zip(found.places, found.axes, found.taps, strict=True)}
     left, _ = sides(found.dot)
-    copied = load(WORKSPACE, substituter(slid)(offset))
+    buffer = replace(WORKSPACE, type=found.pixel.type)
+    copied = load(buffer, substituter(slid)(offset)).to(F32)
     product = kernel.map_roots(Rewriter({left: copied}))
     if len(product.buffers) != len(kernel.buffers):  # packed weights are numbered by that count
         return None
-    return PaddedConvolution(Kernel(axes, (Store(WORKSPACE, offset, found.pixel),)), product, indices.product(extents))
+    size = count_parts(indices.product(extents), 32 // buffer.type.bits)
+    return StagedInput(Kernel(axes, (Store(buffer, offset, found.pixel),)), product, size)

@@ -9,9 +9,10 @@ from itertools import pairwise
 
 from twinfer.kernels.contraction import Contraction
 from twinfer.kernels.cpu.microkernels import Operands
+from twinfer.kernels.cpu.module import WORKSPACE
 from twinfer.kernels.ir import formats, indices
 from twinfer.kernels.ir import functions as fn
-from twinfer.kernels.ir.expr import F32, I32, ONE, U16, ZERO, Expr, Scalar, fresh_var
+from twinfer.kernels.ir.expr import F32, I16, I32, ONE, U16, ZERO, Expr, Scalar, fresh_var
 from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import accesses, load, substituter
 
@@ -25,7 +26,15 @@ def match_narrow(product: Contraction, operands: Operands) -> Contraction | None
         return None
     if operands is Operands.BYTES and product.depth_size.high > _MOST_BYTES_IN_A_SUM:
         return None
+    if operands is Operands.SHORTS and not is_widened_byte(product.left):
+        return None
     return replace(product, left=left, right=right)
+
+
+def is_widened_byte(e: Expr) -> bool:
+    """Tell whether an f32 value comes from our own 16-bit copy of bytes. A model's 16-bit integers could overflow."""
+    short = find_narrow(e, I16)
+    return short is not None and short.op is Opcode.LOAD and short.value.id == WORKSPACE.id
 
 
 def is_compressed(product: Contraction) -> bool:
@@ -65,14 +74,15 @@ def join_depth(product: Contraction, count: int) -> Contraction | None:
 
 
 def join_word(parts: Sequence[Expr]) -> Expr:
-    """Return the I32 that holds these elements, the first in its lowest bits. Neighbours in memory take one load."""
+    """Return the integer that holds these elements, the first in its lowest bits. Neighbours take one load."""
     first, count = parts[0], len(parts)
+    holder = I32 if count * first.type.bits == I32.bits else U16
     if all(e.op is Opcode.SELECT and e.args[0] is first.args[0] for e in parts):
         return fn.where(first.args[0], *(join_word([e.args[n] for e in parts]) for n in (1, 2)))
     if all(e.op is Opcode.LOAD and not e.value.nibbles for e in parts):
         offset, *conditions = first.args
         is_run = all(b.args[0] - a.args[0] is ONE and b.args[1:] == a.args[1:] for a, b in pairwise(parts))
         if is_run and offset % count is ZERO:
-            return load(replace(first.value, type=I32), offset // count, *conditions)
+            return load(replace(first.value, type=holder), offset // count, *conditions)
     bits = first.type.bits
-    return reduce(Expr.__or__, ((e.to(I32) & (1 << bits) - 1) << bits * n for n, e in enumerate(parts)))
+    return reduce(Expr.__or__, ((e.to(I32) & (1 << bits) - 1) << bits * n for n, e in enumerate(parts))).to(holder)

@@ -1,5 +1,7 @@
 """Products of bf16 numbers and of bytes, on this processor's own micro-kernels and on emulations of the others."""
 
+from dataclasses import replace
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ from twinfer.kernels.cpu import jit, target
 from twinfer.kernels.cpu.backend import CpuBackend
 from twinfer.kernels.ir import formats
 from twinfer.kernels.ir import functions as fn
-from twinfer.kernels.ir.expr import F32, I8, U8, U16
+from twinfer.kernels.ir.expr import F32, I8, I16, U8, U16
 from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, canonicalise
 from twinfer.kernels.ir.rewrite import load
 
@@ -21,8 +23,16 @@ def swept(*values):
     return pytest.param(*values, marks=pytest.mark.sweep)
 
 
-@pytest.fixture(params=[swept("host"), *PROCESSORS])
+def open_haswell(threads=3):
+    if not target.host().has("avx2"):
+        pytest.skip("this processor cannot run AVX2 code")
+    return CpuBackend(threads, checked=True, target=replace(target.host(), cpu="haswell", features="+avx2,+fma,+f16c"))
+
+
+@pytest.fixture(params=[swept("host"), "haswell", *PROCESSORS])
 def open_backend(request, monkeypatch):
+    if request.param == "haswell":
+        return open_haswell
     chosen = None if request.param == "host" else provide_processor(monkeypatch, request.param)
     return lambda threads=3: CpuBackend(threads, checked=True, target=chosen)
 
@@ -87,6 +97,57 @@ def test_a_convolution(open_backend, kind, groups, channels, stride, padding):
         assert_close(actual, np.einsum("yzgcij,gocij->yzgo", windows, weights.astype(float)).reshape(actual.shape))
 
 
+def schedule(backend, axes, value):
+    return backend.schedule(canonicalise(Kernel(tuple(axes), (Store(OUT, at(*axes), value),))).kernel)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(("columns", "dilation", "stages"), [(20, 1, 2), (600, 1, 2), (20, 2, 1)])
+def test_an_operand_is_widened_ahead_unless_its_window_has_gaps(kind, columns, dilation, stages):
+    x, w = buffers(kind)
+    t, o, c, dt = counters(SIZE, columns, 38, 3)
+    position = t + (dt - 1) * dilation
+    value = dot(read(x, position * 38 + c, fn.inside(position, SIZE), 7.0), read(w, at(o, c, dt)), c, dt)
+    assert schedule(open_haswell(), [t, o], value).source.count("define void") == stages
+    for size in (1, 45):
+        signal, weights = draw(x, size, 38), draw(w, columns, 38, 3)
+        padded = np.pad(signal.astype(float), [(dilation, dilation), (0, 0)], constant_values=7)
+        windows = np.lib.stride_tricks.sliding_window_view(padded, 2 * dilation + 1, 0)[..., ::dilation]
+        actual = computed(open_haswell(), [t, o], value, {x: signal, w: weights}, size)
+        assert_close(actual, np.einsum("tcd,ocd->to", windows, weights.astype(float)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_product_whose_operand_is_also_added_to_it(kind):
+    x, w = buffers(kind)
+    m, n, k = counters(SIZE, 32, 32)
+    rows, weights = draw(x, 11, 32), draw(w, 32, 32)
+    value = dot(read(x, at(m, k)), read(w, at(n, k)), k) + read(x, at(m, n))
+    actual = computed(open_haswell(), [m, n], value, {x: rows, w: weights}, 11)
+    assert_close(actual, rows.astype(float) @ weights.astype(float).T + rows.astype(float))
+
+
+@pytest.mark.parametrize(("scalar", "depth"), [(U8, 60_000), (I16, 2048)])
+def test_extreme_integers_neither_saturate_nor_overflow(scalar, depth):
+    x, w = Buffer(1, scalar), Buffer(2, I8, True)
+    m, n, k = counters(SIZE, 16, depth)
+    inputs = {x: np.full((7, depth), scalar.greatest, scalar.numpy), w: np.full((16, depth), -128, np.int8)}
+    actual = computed(open_haswell(), [m, n], dot(read(x, at(m, k)), read(w, at(n, k)), k), inputs, 7)
+    np.testing.assert_allclose(actual, np.full((7, 16), -128.0 * scalar.greatest * depth), rtol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("bf16", ml_dtypes.bfloat16), ("f16", np.float16)])
+def test_rounded_weights_are_packed_narrow(name, dtype):
+    x, w = Buffer(1, F32), Buffer(2, F32, True)
+    m, n, k = counters(SIZE, 48, 700)
+    value = dot(load(x, at(m, k)), formats.rounded(load(w, at(n, k)), name), k)
+    assert [relayout.size for relayout in schedule(open_haswell(), [m, n], value).relayouts] == [2 * 48 * 700]
+    for size in (1, 30):
+        rows, weights = normal(size, 700), normal(48, 700)
+        actual = computed(open_haswell(), [m, n], value, {x: rows, w: weights}, size)
+        assert_close(actual, rows.astype(float) @ weights.astype(dtype).astype(float).T)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_a_batched_product_of_activations(open_backend, transposed):
     a, b = buffers("bf16", constant=False)
@@ -126,9 +187,7 @@ def test_what_is_not_finite_stays_in_its_own_row_and_column(open_backend):
 )
 def test_llvm_assembles_the_real_instructions(processor, kind, instruction):
     chosen = describe_processor(processor)
-    axes, value = linear_layer(kind, 64, 128)
-    kernel = canonicalise(Kernel(tuple(axes), (Store(OUT, at(*axes), value),))).kernel
-    source = CpuBackend(target=chosen).schedule(kernel).source
+    source = schedule(CpuBackend(target=chosen), *linear_layer(kind, 64, 128)).source
     assert f"\t{instruction}\t" in jit._machine(chosen).emit_assembly(jit.llvm.parse_assembly(source))
 
 
