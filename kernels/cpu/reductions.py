@@ -6,17 +6,20 @@ import itertools
 import math
 from collections.abc import Iterable, Sequence
 
-from twinfer.kernels.cpu.access import lane_stride
+from twinfer.kernels.cpu import access
 from twinfer.kernels.cpu.code import LlvmValue, deepest
 from twinfer.kernels.cpu.frames import Frame
 from twinfer.kernels.ir import functions as fn
-from twinfer.kernels.ir.expr import LOOP, ONE, ZERO, Expr, fresh_var
+from twinfer.kernels.ir import indices
+from twinfer.kernels.ir.expr import LOOP, ONE, ZERO, Expr, bound_by, fresh_var
 from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import accesses, walk
 
 _LONGEST_RUN = 4096
 """A longer float sum is made of partial sums, so that its rounding error stays small."""
 _LARGEST_UNROLLED_WINDOW = 25
+_FAR_APART, _AHEAD = 4096, 128
+"""These are in bytes."""
 
 
 def lane_width(counter: Expr, roots: Iterable[Expr], most: int) -> int:
@@ -29,7 +32,7 @@ def lane_width(counter: Expr, roots: Iterable[Expr], most: int) -> int:
 
 def strides(e: Expr, counter: Expr, width: int) -> list[Expr | None]:
     """Return the strides of the loads that move with the counter."""
-    found = (lane_stride(load.args[0], counter, width) for load in accesses(e) if counter in load.args[0].free)
+    found = (access.lane_stride(load.args[0], counter, width) for load in accesses(e) if counter in load.args[0].free)
     return [stride for stride in found if stride is not ZERO]
 
 
@@ -68,8 +71,23 @@ def write_fold(frame: Frame, e: Expr) -> list[LlvmValue]:
         carried = [code.spread(frame.value(first), width) for first in firsts]
         with code.loop(code.index(0), frame.value(e.args[0]), 1, carried) as loop:
             inner = frame.bind({e.args[1]: loop.counter, **dict(zip(carries, loop.carried, strict=True))})
+            _prefetch_beside(inner, e)
             loop.carried = [inner.value(following) for following in nexts]
     return loop.carried
+
+
+def _prefetch_beside(frame: Frame, fold: Expr) -> None:
+    """Prefetch what later lanes will read at this step, if steps lie too far apart for the processor to foresee."""
+    if (lanes := frame.lanes) is None:
+        return
+    step, nexts = fold.args[1], fold.args[2 + 2 * fold.value :]
+    for e in walk(nexts, lambda e: not bound_by(e)):
+        if e.op is not Opcode.LOAD or access.lane_stride(e.args[0], lanes.counter, lanes.width) is not ONE:
+            continue
+        first, offset, size = frame.bind({lanes.counter: lanes.first}), e.args[0], e.type.numpy.itemsize
+        along = indices.linear(offset, step)
+        if along and along[0].high * size >= _FAR_APART and all(value.width == 1 for value in first.needs(offset)):
+            access.prefetch(first, e.value, offset + _AHEAD // size)
 
 
 def _is_window(e: Expr) -> bool:
