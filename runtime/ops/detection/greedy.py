@@ -20,7 +20,7 @@ from twinfer.runtime.shapes import Dim, ceil_div
 
 _BLOCK = 32
 _BLOCKS_BETWEEN_EXITS = 4
-_COUNT, _CURSOR, _HEADER = 0, 1, 16
+_COUNT, _CURSOR, _IS_EXHAUSTED, _HEADER = 0, 1, 2, 16
 _DROPPED = -1
 
 
@@ -194,7 +194,7 @@ class SoftSuppression(Suppression):
         return self.k.map((*rows, KeptBoxes.count_slots(self.most) + 2 * count), element)
 
     def is_unfinished(self, kept: KeptBoxes, row: Index) -> Expr:
-        return (kept.count(row) < self.most) & (self._find_best(kept, row) >= 0)
+        return (kept.count(row) < self.most) & kept.state.at(*row, _IS_EXHAUSTED).eq(0)
 
     def _locate(self, row: Index, n: Expr) -> tuple[Index, Index]:
         """Return where a candidate's score is, and its stamp."""
@@ -220,9 +220,10 @@ class SoftSuppression(Suppression):
         return selection.read_position(self.k.fold((window + _BLOCK - 1) // _BLOCK, absent, add_block))
 
     def _take_step(self, kept: KeptBoxes, row: Index) -> list[Write]:
-        """Keep the best candidate if its score is up to date, and else bring that up to date."""
+        """Keep the best candidate if its score is up to date, or bring that up to date, or note that none is left."""
         k, count, whole = self.k, kept.count(row), kept.state.scalar
-        best = fn.clamp(self._find_best(kept, row).to(INDEX), 0, self.candidates.shape[-1] - 1)
+        found = self._find_best(kept, row)
+        best, exists = fn.clamp(found.to(INDEX), 0, self.candidates.shape[-1] - 1), found >= 0
         position = self._clamp(self._read_candidate(row, best))
         given = self._read_box(row, position)
         box = [fn.where(fn.isnan(given[Field.AREA]), 0, value) for value in given]
@@ -242,8 +243,9 @@ class SoftSuppression(Suppression):
         score = self.read_score(row, position).to(self.real) * fn.exp(-0.5 * squares / self.sigma.to(self.real))
         stays = ~is_fresh & (score > self.lowest.to(self.real))
         return [
-            *kept.append(row, box, fn.bitcast(kept.state.at(*score_at), self.real), position, is_fresh),
+            *kept.append(row, box, fn.bitcast(kept.state.at(*score_at), self.real), position, exists & is_fresh),
             Write(score_at, fn.bitcast(score, whole)),
-            Write(stamp_at, fn.where(stays, count + 1, _DROPPED)),
-            Write((*row, _CURSOR), fn.maximum(kept.count_seen(row), best + 1)),
+            Write(stamp_at, fn.where(exists & stays, count + 1, _DROPPED)),
+            Write((*row, _CURSOR), fn.maximum(kept.count_seen(row), best + 1), exists),
+            Write((*row, _IS_EXHAUSTED), (~exists).to(whole)),
         ]

@@ -125,7 +125,7 @@ class SuppressBoxes(Op):
             candidates = carried[1]
         else:
             keys = k.unstored(k.elementwise(lambda score: to_sort_key(score, descending=True), scores))
-            candidates = select_first(k, [keys], 2, count, partial(_is_candidate, scores, lowest))
+            candidates = select_first(k, [keys], 2, count, partial(_is_candidate, scores, lowest), is_sparse=True)
         real = _choose_real(boxes.dtype, scores.dtype)
 
         def read_corners(row: Index, position: Expr) -> list[Expr]:

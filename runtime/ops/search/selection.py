@@ -77,13 +77,19 @@ def find_first_entry(k: Builder, count: Dim, entry: Callable[[Expr], Entry]) -> 
 
 
 def select_first(
-    k: Builder, keys: Sequence[Tensor], axis: int, count: Dim, eligible: Eligibility | None = None
+    k: Builder,
+    keys: Sequence[Tensor],
+    axis: int,
+    count: Dim,
+    eligible: Eligibility | None = None,
+    is_sparse: bool = False,
 ) -> Tensor:
     """Return the positions along the axis of the first `count` eligible elements, in order, and then -1s.
 
     The keys are i32 or i64, and the first that differs decides. Each is read about once: leave cheap ones unstored.
+    `is_sparse` says that few elements are likely to be eligible, and that a row's lie side by side.
     """
-    rows = _Rows(keys, eligible, axis)
+    rows = _Rows(keys, eligible, axis, is_sparse)
     require(rows.length <= I32.greatest, f"an axis of {rows.length} elements is too long to rank")
     if isinstance(count, int) and count <= _MOST_INSERTED and rows.suit_lanes:
         position = _insert(k, rows, count)
@@ -101,6 +107,7 @@ class _Rows:
     keys: Sequence[Tensor]
     eligible: Eligibility | None
     axis: int
+    is_sparse: bool = False
 
     @property
     def length(self) -> Dim:
@@ -125,9 +132,12 @@ class _Rows:
         return k.map(shape, lambda i: element((*i[: self.axis], *i[self.axis + 1 :]), i[self.axis]))
 
     def read_entry(self, row: Sequence[Expr], position: Expr) -> Entry:
-        index, inside = self.locate(row, position), position < self.length
-        exists = inside if self.eligible is None else inside & self.eligible(index, inside)
-        return make_entry([key.at(*index, where=inside) for key in self.keys], position, exists)
+        keys = [key.at(*self.locate(row, position), where=position < self.length) for key in self.keys]
+        return make_entry(keys, position, self.has_entry(row, position))
+
+    def has_entry(self, row: Sequence[Expr], position: Expr) -> Expr:
+        inside = position < self.length
+        return inside if self.eligible is None else inside & self.eligible(self.locate(row, position), inside)
 
     def count_words(self) -> int:
         return len(self.keys) + (self.keys[-1].scalar is not I32)
@@ -184,7 +194,14 @@ def _build_levels(k: Builder, rows: _Rows, fans: Sequence[Dim]) -> list[list[Ten
         return [word.at(*rows.locate(row, first + child), where=exists, other=ABSENT) for word in levels[-1]]
 
     def compute_word(fan: Dim, word: int, row: Index, node: Expr) -> Expr:
-        return find_first_entry(k, fan, partial(read_child, row, node * fan))[word]
+        def search(step: Expr, *_: Expr) -> list[Expr]:
+            return [find_first_entry(k, fan, partial(read_child, row, (node + step) * fan))[word]]
+
+        if levels or not rows.is_sparse:
+            return search(ZERO)[0]
+        # A loop of no steps skips the search of a leaf that has no eligible element.
+        steps = k.reduce("max", [fan], lambda r: rows.has_entry(row, node * fan + r[0]).to(I32))
+        return k.fold(steps.to(INDEX), [ABSENT], search)[0]
 
     nodes = rows.length
     for fan in fans:
