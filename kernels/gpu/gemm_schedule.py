@@ -96,6 +96,8 @@ def _list_tiles(gemm: Gemm, hardware: Hardware) -> list[tuple[Callable[[Tile], M
             narrow += [tile for tile in tiles.FEW_ROWS if _may_stream(gemm) and gemm.row.extent.low <= tile.rows]
             return [*((mma, tile) for tile in narrow), *((wgmma, tile) for tile in wide)]
     plain = tiles.EMULATED if hardware.emulated else tiles.FEW_REGISTERS if hardware.has_few_registers else tiles.PLAIN
+    if hardware.has_few_registers and gemm.has_varying_window:  # the tall tile has no registers left for that
+        plain = plain[:1]
     small = tiles.SMALL_PLAIN if hardware.language == "cuda" else ()
     return [(partial(FmaMicrokernel, along_depth=along_depth), tile) for tile in (*plain, *small)]
 

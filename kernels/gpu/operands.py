@@ -74,6 +74,8 @@ class Gemm:
     def __init__(self, found: Contraction) -> None:
         self.batch, self.row, self.column = found.batch, found.row, found.column
         self.depth = indices.product(counter.extent for counter in found.depth)
+        self.has_varying_window = not all(counter.extent.is_const for counter in found.depth[1:])
+        """If so, each element's address takes divisions by sizes that come with the launch."""
         self.left = Operand(found.left, found.row, found.depth)
         self.right = Operand(found.right, found.column, found.depth)
         self.relayouts: tuple[Relayout, ...] = ()
