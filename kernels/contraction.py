@@ -7,7 +7,7 @@ an implicit GEMM: the left operand is the im2col matrix as a function of its ind
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from twinfer.kernels.backend import Relayout
@@ -83,6 +83,7 @@ def pack_weights(
     moves with the column is laid out as [batch][panel][depth...][lane], less the counters that it does not
     depend on, in its stored type, and padded with zero bits to a whole panel. 4-bit codes that are neighbours
     along the last depth counter fill a `holder`, or else a byte. The new buffers' ids follow the kernel's own.
+    A weight that is rounded to a type no wider than its stored one is packed rounded.
     """
     width, column = lane.extent, product.column
     first_id = len(product.kernel.buffers)
@@ -114,7 +115,23 @@ def pack_weights(
             fetched = (fetched >> (depth[-1] % count * 4).to(value.type) & 15).to(U8)
         replacements[access] = fetched
     right = substituter({column: panel * width + lane})(Rewriter(replacements)(product.right))
-    return right, tuple(relayouts)
+    return _convert_when_packing(right, tuple(relayouts))
+
+
+def _convert_when_packing(weight: Expr, relayouts: tuple[Relayout, ...]) -> tuple[Expr, tuple[Relayout, ...]]:
+    """Have the relayout round the weights, where that takes no more room, so that the product need only copy them."""
+    if weight.op is not Opcode.DECODE or len(loads := accesses(weight)) != 1:
+        return weight, relayouts
+    (bits,), (stored,), (relayout,) = weight.args, loads, relayouts
+    (store,) = relayout.kernel.stores
+    rounded = Rewriter({stored: store.value})(bits)
+    if bits is stored or bits.type.bits > stored.type.bits or not rounded.free <= store.value.free:
+        return weight, relayouts
+    kernel = replace(
+        relayout.kernel, stores=(store._replace(buffer=replace(store.buffer, type=bits.type), value=rounded),)
+    )
+    converting = relayout._replace(kernel=kernel, size=relayout.size * bits.type.bits // stored.type.bits)
+    return Rewriter({bits: load(replace(stored.value, type=bits.type), *stored.args)})(weight), (converting,)
 
 
 def _is_constant(e: Expr) -> bool:

@@ -17,13 +17,12 @@ from twinfer.kernels.cpu.memory import CACHE_LINE
 from twinfer.kernels.cpu.microkernels import FMA, Microkernel
 from twinfer.kernels.cpu.module import SCRATCH
 from twinfer.kernels.cpu.target import Target
-from twinfer.kernels.cpu.weights import find_packable
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import BOOL, I32, ONE, U8, ZERO, Expr, Like, const, fresh_var
 from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, canonicalise
 from twinfer.kernels.ir.opcodes import Opcode
-from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, mask_accesses, substituter, walk
+from twinfer.kernels.ir.rewrite import accesses, load, mask_accesses, substituter, walk
 
 _K_BLOCK_VALUES = 1 << 16
 _SMALL_BYTES = 1 << 18
@@ -40,9 +39,6 @@ def plan_panels(product: Contraction, target: Target) -> Panel:
     number, lane = _make_counters(product.column.extent, target)
     if not product.can_pack:
         return Panel(product, number, lane, target.lanes, ())
-    if (rounded := _find_rounded(product.right)) is not None:
-        panel = pack_computed(product, [rounded], len(product.kernel.buffers), target)
-        return replace(panel, product=replace(product, right=Rewriter({rounded: panel.right})(product.right)))
     return pack_stored(product, number, lane, target.lanes)
 
 
@@ -93,13 +89,6 @@ def count_parts(size: Expr, part: Like) -> Expr:
 
 def widest(target: Target) -> int:
     return target.registers // 8 * target.lanes
-
-
-def _find_rounded(weight: Expr) -> Expr | None:
-    """Return the narrow float that a weight is rounded to, if that can be done once and takes no more memory."""
-    if weight.op is not Opcode.DECODE or (narrow := weight.args[0]).op is not Opcode.ENCODE:
-        return None
-    return narrow if find_packable(narrow) == [narrow] else None
 
 
 def _make_counters(columns: Expr, target: Target) -> tuple[Expr, Expr]:

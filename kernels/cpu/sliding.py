@@ -29,7 +29,7 @@ from twinfer.kernels.ir.kernel import Kernel, Store
 from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, substituter, walk
 
-_FEW_CHANNELS = 4
+FEW_CHANNELS = 4
 _LONGEST_STRIDE = 4
 
 
@@ -82,7 +82,7 @@ def match_window(kernel: Kernel) -> SlidingWindow | None:
 
 def pad_input(kernel: Kernel, found: SlidingWindow) -> StagedInput | None:
     """Return the two stages of a padded convolution over few channels, such as a network's first layer."""
-    if found.channel.extent.high > _FEW_CHANNELS or all(e.args[1] is TRUE for e in accesses(found.pixel)):
+    if found.channel.extent.high > FEW_CHANNELS or all(e.args[1] is TRUE for e in accesses(found.pixel)):
         return None
     return stage_input(kernel, found)
 

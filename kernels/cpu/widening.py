@@ -12,15 +12,12 @@ from __future__ import annotations
 from twinfer.kernels.contraction import Contraction
 from twinfer.kernels.cpu import words
 from twinfer.kernels.cpu.microkernels import Operands, list_microkernels
-from twinfer.kernels.cpu.sliding import StagedInput, match_window, stage_input
+from twinfer.kernels.cpu.sliding import FEW_CHANNELS, StagedInput, match_window, stage_input
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import I16
 from twinfer.kernels.ir.kernel import Kernel
 from twinfer.kernels.ir.rewrite import accesses
-
-_MOST_FILLED_CHANNELS = 4
-"""A padded first layer's pixels are copied anyway, as words."""
 
 
 def widen_floats(kernel: Kernel, product: Contraction) -> StagedInput | None:
@@ -40,6 +37,6 @@ def widen_bytes(kernel: Kernel, product: Contraction, target: Target) -> StagedI
     if not window or not indices.is_multiple(window.channel.extent, Operands.SHORTS.in_a_word):
         return None
     pixel = words.find_narrow(window.pixel, Operands.BYTES.left)
-    if pixel is None or window.channel.extent.high <= _MOST_FILLED_CHANNELS:
+    if pixel is None or window.channel.extent.high <= FEW_CHANNELS:  # a first layer has a copy of its own
         return None
     return stage_input(kernel, window._replace(pixel=pixel.to(I16)))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,8 +12,7 @@ from twinfer.kernels.contraction import Contraction, pack_weights
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import DOT, F32, ONE, Expr, const, fresh_carry, fresh_var
 from twinfer.kernels.ir.kernel import Buffer, Kernel
-from twinfer.kernels.ir.opcodes import Opcode
-from twinfer.kernels.ir.rewrite import Rewriter, accesses, load, substituter
+from twinfer.kernels.ir.rewrite import Rewriter, accesses, substituter
 
 PANEL = 64
 """Weights are stored in panels this many columns wide, so that 16-bit ones fill a cache line at each depth."""
@@ -83,7 +82,6 @@ class Gemm:
             column = fresh_var("column", (found.column.extent + PANEL - 1) // PANEL * PANEL)
             lane = fresh_var("lane", const(PANEL))
             value, self.relayouts = pack_weights(found, lane, column // PANEL)
-            value, self.relayouts = _convert_when_packing(value, self.relayouts)
             self.right = Operand(substituter({lane: column % PANEL})(value), column, found.depth)
         self.epilogue: Kernel = found.kernel.map_roots(Rewriter({found.dot: SUM}, enter=lambda e: e.holds & DOT))
         loaded = {e.value for e in accesses(self.right.value)}
@@ -92,19 +90,3 @@ class Gemm:
     @property
     def extents(self) -> tuple[Expr, Expr, Expr, Expr]:
         return self.batch.extent, self.row.extent, self.column.extent, self.depth
-
-
-def _convert_when_packing(weight: Expr, relayouts: tuple[Relayout, ...]) -> tuple[Expr, tuple[Relayout, ...]]:
-    """Have the relayout round the weights, where that takes no more room, so that the product need only copy them."""
-    if weight.op is not Opcode.DECODE or len(loads := accesses(weight)) != 1:
-        return weight, relayouts
-    (bits,), (stored,), (relayout,) = weight.args, loads, relayouts
-    (store,) = relayout.kernel.stores
-    rounded = Rewriter({stored: store.value})(bits)
-    if bits is stored or bits.type.bits > stored.type.bits or not rounded.free <= store.value.free:
-        return weight, relayouts
-    kernel = replace(
-        relayout.kernel, stores=(store._replace(buffer=replace(store.buffer, type=bits.type), value=rounded),)
-    )
-    converting = relayout._replace(kernel=kernel, size=relayout.size * bits.type.bits // stored.type.bits)
-    return Rewriter({bits: load(replace(stored.value, type=bits.type), *stored.args)})(weight), (converting,)
