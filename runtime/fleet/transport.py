@@ -16,7 +16,16 @@ from twinfer.runtime.errors import DeadlineError, ModelError
 from twinfer.runtime.fleet.agent import MissingFilesError, Portable, WorkerSpec, on_site, site_of
 from twinfer.runtime.fleet.blobs import Manifest, digest_of
 from twinfer.runtime.fleet.node import Node
-from twinfer.runtime.workers import INLINE_COPY_BYTES, CrashError, PendingCall, Request, Run, wait_in_thread
+from twinfer.runtime.workers import (
+    INLINE_COPY_BYTES,
+    CrashError,
+    OnOutcome,
+    PendingCall,
+    Request,
+    Run,
+    pass_on_outcome,
+    wait_in_thread,
+)
 
 
 class RayTransport:
@@ -74,7 +83,10 @@ class _RemoteCall(PendingCall):
                 self._transport.manifests.pop(self._model, None)
             return self._qualify(self._ask({}))
 
-    async def wait_async(self) -> Any:
+    def wait_on_loop(self, on_outcome: OnOutcome) -> None:
+        pass_on_outcome(self._await_answer(), on_outcome)
+
+    async def _await_answer(self) -> Any:
         manifest = self._transport.manifests.get(self._model) if self._model and self._request.calls else None
         if manifest and self._request.count_bytes() <= INLINE_COPY_BYTES:
             with contextlib.suppress(MissingFilesError), self._transport.watch_for_death():

@@ -12,8 +12,10 @@ from twinfer.runtime.workers.transport import (
     INLINE_COPY_BYTES,
     Connect,
     LocalTransport,
+    OnOutcome,
     PendingCall,
     Transport,
+    pass_on_outcome,
     wait_in_thread,
 )
 from twinfer.runtime.workers.worker import DEFAULT_TIMEOUT, Worker
@@ -31,6 +33,7 @@ __all__ = [
     "LocalTransport",
     "ModelFiles",
     "ModelSource",
+    "OnOutcome",
     "PendingCall",
     "ProcessTransport",
     "Request",
@@ -43,5 +46,6 @@ __all__ = [
     "Worker",
     "default_memory_budget",
     "list_devices",
+    "pass_on_outcome",
     "wait_in_thread",
 ]

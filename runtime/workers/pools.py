@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from twinfer.runtime.errors import DeviceError, InputError, TwinferError
 from twinfer.runtime.workers.messages import Request, Run, SequenceStep
 from twinfer.runtime.workers.process import ProcessTransport
 from twinfer.runtime.workers.sources import ModelSource
-from twinfer.runtime.workers.transport import Connect, wait_in_thread
+from twinfer.runtime.workers.transport import Connect, OnOutcome, pass_on_outcome, wait_in_thread
 from twinfer.runtime.workers.worker import DEFAULT_TIMEOUT, Worker
 
 
@@ -93,11 +93,14 @@ class ServingWorkers(_Pool):
             self._listing = self._listing or list_devices(self._connect)
             return self._listing
 
-    async def ask_async(self, request: Request) -> Any:
-        """Ask the worker of the request's device, as `Worker.ask_async` does."""
-        assert request.device
-        worker = self.by_device.get(request.device.name) or await wait_in_thread(self._open_worker, request.device)
-        return await worker.ask_async(request)
+    def ask_on_loop(self, request: Request, on_outcome: OnOutcome) -> None:
+        """Ask the worker of the request's device, as `Worker.ask_on_loop` does."""
+        device = request.device
+        assert device
+        if worker := self.by_device.get(device.name):
+            worker.ask_on_loop(request, on_outcome)
+        else:
+            pass_on_outcome(wait_in_thread(lambda: self._open_worker(device).ask(request)), on_outcome)
 
     def run(
         self,

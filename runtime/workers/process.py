@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import collections
 import contextlib
 import itertools
@@ -22,7 +21,7 @@ from twinfer.runtime.workers.arena import Arena
 from twinfer.runtime.workers.channel import Channel
 from twinfer.runtime.workers.messages import Request
 from twinfer.runtime.workers.readiness import ReadWatcher
-from twinfer.runtime.workers.transport import INLINE_COPY_BYTES, PendingCall, wait_in_thread
+from twinfer.runtime.workers.transport import INLINE_COPY_BYTES, OnOutcome, PendingCall
 
 logger = logging.getLogger(__name__)
 
@@ -101,7 +100,8 @@ class ProcessTransport:
 
     def watch(self, channel: Channel) -> ReadWatcher:
         if (watcher := self._watchers.get(channel)) is None or not watcher.is_usable:
-            watcher = self._watchers[channel] = ReadWatcher(channel.fileno())
+            has_message = partial(channel.has_message, INLINE_COPY_BYTES)
+            watcher = self._watchers[channel] = ReadWatcher(channel.fileno(), has_message)
         return watcher
 
     def kill_and_reap(self) -> None:
@@ -168,20 +168,23 @@ class _ProcessCall(PendingCall):
             raise content
         return serialisation.unpack_result(self._request, content)
 
-    async def wait_async(self) -> Any:
+    def wait_on_loop(self, on_outcome: OnOutcome) -> None:
         if self._is_sent and not self._request.progress:
-            has_message = partial(self._channel.has_message, INLINE_COPY_BYTES)
-            try:
-                watcher = self._transport.watch(self._channel)
-                is_answered = await watcher.wait(self._overdue_at - time.monotonic(), has_message)
-            except OSError:  # there is no descriptor to watch with, and a thread needs none
-                is_answered = False
-            except asyncio.CancelledError:
-                self._abandon()
-                raise
-            if is_answered:
-                return self.wait()
-        return await wait_in_thread(self.wait)
+            with contextlib.suppress(OSError):  # there is no descriptor to watch with, and a thread needs none
+                self._transport.watch(self._channel).wait(self._overdue_at, partial(self._wake, on_outcome))
+                return
+        super().wait_on_loop(on_outcome)
+
+    def _wake(self, on_outcome: OnOutcome, is_answered: bool) -> None:
+        if not is_answered:
+            super().wait_on_loop(on_outcome)
+            return
+        try:
+            result = self.wait()
+        except Exception as error:
+            on_outcome(error)
+        else:
+            on_outcome(result)
 
     def _send(self) -> None:
         serial = next(_serials)

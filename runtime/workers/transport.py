@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Protocol, TypeVar
 
@@ -15,13 +15,27 @@ INLINE_COPY_BYTES = 4 << 20
 """An event loop copies tensors up to this size itself, in about a millisecond."""
 
 Result = TypeVar("Result")
+OnOutcome = Callable[[Any], None]
+"""It gets a result, or the exception in its place. The event loop calls it, never before its giver has returned."""
 
 _WAITERS = ThreadPoolExecutor(256, "worker-wait")
 """These threads start as they are needed. They are apart from asyncio's own, which slow uploads could use up."""
+_awaited: set[asyncio.Future[Any]] = set()
+"""An event loop holds its tasks only weakly."""
 
 
 def wait_in_thread(blocking: Callable[..., Result], *arguments: Any) -> asyncio.Future[Result]:
     return asyncio.get_running_loop().run_in_executor(_WAITERS, blocking, *arguments)
+
+
+def pass_on_outcome(work: Awaitable[Any], on_outcome: OnOutcome) -> None:
+    def finish(done: asyncio.Future[Any]) -> None:
+        _awaited.discard(done)
+        if not done.cancelled():
+            on_outcome(done.exception() or done.result())
+
+    _awaited.add(future := asyncio.ensure_future(work))
+    future.add_done_callback(finish)
 
 
 class PendingCall(ABC):
@@ -34,9 +48,9 @@ class PendingCall(ABC):
         If the Host dies, this raises CrashError. A Host that overruns the deadline is ended, with a DeadlineError.
         """
 
-    async def wait_async(self) -> Any:
+    def wait_on_loop(self, on_outcome: OnOutcome) -> None:
         """Do the same without blocking the event loop. Transports override this to spare small calls the thread."""
-        return await wait_in_thread(self.wait)
+        pass_on_outcome(wait_in_thread(self.wait), on_outcome)
 
 
 class Transport(Protocol):

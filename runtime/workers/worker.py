@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -15,7 +16,14 @@ from twinfer.runtime.errors import DeadlineError, DeviceError, TwinferError
 from twinfer.runtime.workers.messages import Call, Request, Run, SequenceStep
 from twinfer.runtime.workers.process import ProcessTransport
 from twinfer.runtime.workers.sources import ModelSource
-from twinfer.runtime.workers.transport import Connect, PendingCall, Transport, wait_in_thread
+from twinfer.runtime.workers.transport import (
+    Connect,
+    OnOutcome,
+    PendingCall,
+    Transport,
+    pass_on_outcome,
+    wait_in_thread,
+)
 
 DEFAULT_TIMEOUT = 600.0
 _START_TIMEOUT = 120.0
@@ -23,7 +31,7 @@ _FIRST_PAUSE = 0.1
 
 
 class Worker:
-    """Threads and event loops may share a worker. Every method blocks, except `ask_async`."""
+    """Threads and event loops may share a worker. Every method blocks, except `ask_on_loop`."""
 
     def __init__(self, connect: Connect = ProcessTransport, longest_pause: float = 5.0) -> None:
         """After each death in a row it waits twice as long to restart, up to `longest_pause` seconds."""
@@ -52,20 +60,29 @@ class Worker:
         """Submit a request, and return or raise what the Host does."""
         return self._wait(self._start(request.device, request.deadline), request)
 
-    async def ask_async(self, request: Request) -> Any:
-        """Do as `ask` does, from an event loop. To give up, cancel the request's calls: cancelling this may kill."""
-        transport = self._find_running(request.device)
-        transport = transport or await wait_in_thread(self._start, request.device, request.deadline)
-        try:
-            result = await self._submit(transport, request).wait_async()
-        except Exception:
-            if not transport.alive:
-                await wait_in_thread(self._check_for_death)
-            raise
-        finally:
+    def ask_on_loop(self, request: Request, on_outcome: OnOutcome) -> None:
+        """Do as `ask` does, from an event loop. To give up, cancel the request's calls.
+
+        It takes a callback, as a task would wait for its turn on a busy loop both before the request and after it.
+        """
+        if not (transport := self._find_running(request.device)):
+            pass_on_outcome(wait_in_thread(self.ask, request), on_outcome)
+            return
+
+        def finish(outcome: Any) -> None:
             _stop_forwarding(request)
-        self._pause = 0.0
-        return result
+            if not isinstance(outcome, Exception):
+                self._pause = 0.0
+                on_outcome(outcome)
+            elif transport.alive:
+                on_outcome(outcome)
+            else:
+                pass_on_outcome(wait_in_thread(self._check_for_death), lambda _: on_outcome(outcome))
+
+        try:
+            self._submit(transport, request).wait_on_loop(finish)
+        except Exception as error:
+            asyncio.get_running_loop().call_soon(finish, error)
 
     def survey(self, family: str) -> list[DeviceInfo]:
         return self._ask_within(_START_TIMEOUT, "survey", arguments=(family,))

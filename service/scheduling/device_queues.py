@@ -22,7 +22,7 @@ class DeviceQueues:
     dispatches: int = 0
     """It counts the dispatches in flight."""
     is_waking: bool = False
-    """A task is about to look at the queues."""
+    """The scheduler is about to look at the queues."""
     timer: asyncio.TimerHandle | None = None
     timer_due: float = math.inf
 

@@ -15,6 +15,7 @@ from twinfer.runtime.workers import (
     Request,
     Run,
     ServingWorkers,
+    pass_on_outcome,
     wait_in_thread,
 )
 from twinfer.service.scheduling.device_queues import DeviceQueues
@@ -25,60 +26,73 @@ Outcomes = Sequence[Run | Exception]
 
 
 class Dispatch:
-    def __init__(self, workers: ServingWorkers, device: DeviceQueues, queue: ModelQueue, server_timeout: float) -> None:
-        """Take the queue's next calls. `run` must follow."""
+    """Each of its steps asks the worker, and names the step that takes the answer."""
+
+    def __init__(
+        self,
+        workers: ServingWorkers,
+        device: DeviceQueues,
+        queue: ModelQueue,
+        server_timeout: float,
+        on_change: Callable[[DeviceQueues, ModelQueue], None],
+    ) -> None:
+        """Take the queue's next calls. `start` must follow. `on_change` hears of a load, and of the dispatch's end."""
         self._workers = workers
         self._device = device
         self._queue = queue
         self._server_timeout = server_timeout
+        self._on_change = on_change
         self._calls = queue.take(device.most_streams)
         self._started = time.monotonic()
-        self._was_batched = False
+        self._was_batched = self._was_retried = False
         device.dispatches += 1
 
-    async def run(self, on_load: Callable[[], None]) -> None:
-        """Settle the calls that the worker answers, and put the others back. A load may let other queues start."""
-        try:
-            try:
-                outcomes = await self._attempt(on_load)
-            except CrashError as error:
-                if not error.was_killed or any(call.step and not call.step.start for call in self._calls):
-                    raise  # a fault would recur, and a sequence's state has gone with the worker
-                outcomes = await self._attempt(on_load)
-        except Exception as error:
-            outcomes = [error] * len(self._calls)
-        self._device.dispatches -= 1
-        self._queue.finish(self._calls)
-        self._queue.put_back(self._calls[len(outcomes) :])
-        for call, outcome in zip(self._calls, outcomes, strict=False):
-            call.settle(outcome)
-        self._record(outcomes)
-
-    async def _attempt(self, on_load: Callable[[], None]) -> Outcomes:
+    def start(self) -> None:
         queue = self._queue
-        if not queue.warm:  # on the server's time, or callers with short deadlines would never get it compiled
-            deadline = time.monotonic() + self._server_timeout
-            load = Request("load", deadline, queue.device, queue.model.source)
-            self._device.most_streams = await self._workers.ask_async(load)
-            on_load()
-        if queue.batches and len(self._calls) > 1 and (outcomes := await self._run_as_batch()):
-            return outcomes
+        if queue.warm:
+            self._run()
+        else:  # on the server's time, or callers with short deadlines would never get it compiled
+            load = Request("load", time.monotonic() + self._server_timeout, queue.device, queue.model.source)
+            self._workers.ask_on_loop(load, self._take_load)
+
+    def _take_load(self, most_streams: int | Exception) -> None:
+        if isinstance(most_streams, Exception):
+            self._fail(most_streams)
+            return
+        self._device.most_streams = most_streams
+        self._run()
+        self._on_change(self._device, self._queue)
+
+    def _run(self) -> None:
+        if not self._queue.batches or len(self._calls) == 1:
+            self._run_one_by_one()
+        elif self._make_request(self._calls).count_bytes() <= INLINE_COPY_BYTES:
+            self._run_as_batch(_concatenate(self._calls))
+        else:
+            pass_on_outcome(wait_in_thread(_concatenate, self._calls), self._run_as_batch)
+
+    def _run_one_by_one(self) -> None:
         calls = self._calls[:MAX_CALLS]
         for call in calls:
             if call.answer.done():  # its caller has just been told that it did not run
                 call.cancel()
             else:
                 call.may_have_run = True
-        answers: Outcomes = await self._workers.ask_async(self._make_request(calls))
-        for call, outcome in zip(calls, answers, strict=False):
-            call.may_have_run = isinstance(outcome, Run)
-        return answers
+        self._workers.ask_on_loop(self._make_request(calls), self._take_answers)
 
-    async def _run_as_batch(self) -> Outcomes | None:
-        """Return None if the calls must run one by one after all, as one's bad input must not fail the others."""
+    def _take_answers(self, answers: Outcomes | Exception) -> None:
+        if isinstance(answers, Exception):
+            self._fail(answers)
+            return
+        for call, outcome in zip(self._calls, answers, strict=False):
+            call.may_have_run = isinstance(outcome, Run)
+        self._finish(answers)
+
+    def _run_as_batch(self, inputs: list[np.ndarray] | Exception) -> None:
+        if isinstance(inputs, Exception):
+            self._fail(inputs)
+            return
         calls = self._calls
-        is_small = self._make_request(calls).count_bytes() <= INLINE_COPY_BYTES
-        inputs = _concatenate(calls) if is_small else await wait_in_thread(_concatenate, calls)
         batch = Call(inputs, max(call.deadline for call in calls))
 
         def cancel_if_unwanted() -> None:
@@ -87,19 +101,47 @@ class Dispatch:
 
         for call in calls:
             call.forward_cancel(cancel_if_unwanted)
-        try:
-            (run,) = await self._workers.ask_async(self._make_request([batch]))
-        finally:
-            for call in calls:
-                call.forward_cancel(None)
+        self._workers.ask_on_loop(self._make_request([batch]), self._take_batch)
+
+    def _take_batch(self, answers: Outcomes | Exception) -> None:
+        for call in self._calls:
+            call.forward_cancel(None)
+        if isinstance(answers, Exception):
+            self._fail(answers)
+        elif outcomes := self._share_out(answers[0]):
+            self._finish(outcomes)
+        else:
+            self._run_one_by_one()
+
+    def _share_out(self, run: Run | Exception) -> Outcomes | None:
+        """Return None if the calls must run one by one after all, as one's bad input must not fail the others."""
         if not isinstance(run, Run):
-            return None if isinstance(run, InputError) else [run] * len(calls)
-        ends = np.cumsum([call.rows for call in calls])
+            return None if isinstance(run, InputError) else [run] * len(self._calls)
+        ends = np.cumsum([call.rows for call in self._calls])
         if any(output.shape[:1] != (ends[-1],) for output in run.outputs):
             return None
         self._was_batched = True
         parts = [np.split(output, ends[:-1]) for output in run.outputs]
         return [run._replace(outputs=list(outputs)) for outputs in zip(*parts, strict=True)]
+
+    def _fail(self, error: Exception) -> None:
+        """Try once more if the worker was killed. A fault would recur, and a sequence's state has gone with it."""
+        was_killed = isinstance(error, CrashError) and error.was_killed
+        if not was_killed or self._was_retried or any(call.step and not call.step.start for call in self._calls):
+            self._finish([error] * len(self._calls))
+        else:
+            self._was_retried = True
+            self.start()
+
+    def _finish(self, outcomes: Outcomes) -> None:
+        """Settle the calls that have an outcome, and put the others back."""
+        self._device.dispatches -= 1
+        self._queue.finish(self._calls)
+        self._queue.put_back(self._calls[len(outcomes) :])
+        for call, outcome in zip(self._calls, outcomes, strict=False):
+            call.settle(outcome)
+        self._record(outcomes)
+        self._on_change(self._device, self._queue)
 
     def _make_request(self, calls: Sequence[Call]) -> Request:
         return make_request(self._queue, calls, self._server_timeout)

@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass, field
 
 from twinfer.runtime.devices.catalog import DeviceId
+from twinfer.runtime.errors import DeadlineError
 from twinfer.runtime.workers import MAX_CALLS, Call, Run
 from twinfer.service.models.model import Model
 
@@ -18,6 +19,8 @@ _FORGETTING = 1.05
 """The quickest recent time grows by this factor with each call that is slower."""
 _STRAGGLER_SECONDS = 0.01
 """If a dispatch of quick calls has not come back by then, the calls behind it take another stream."""
+_VERDICT_SECONDS = 0.5
+"""A sequence's step that is running at its deadline gets this long to say whether it changed the state."""
 
 
 @dataclass(eq=False, slots=True)
@@ -41,6 +44,13 @@ class QueuedCall(Call):
             self.answer.set_exception(outcome)
         else:
             self.answer.set_result(outcome)
+
+    def expire(self) -> None:
+        error = DeadlineError("the call's deadline has passed (--timeout)")
+        if self.step and self.may_have_run:
+            asyncio.get_running_loop().call_later(_VERDICT_SECONDS, self.settle, error)
+        else:
+            self.settle(error)
 
 
 @dataclass(eq=False)
@@ -91,6 +101,11 @@ class ModelQueue:
     @property
     def _is_quick(self) -> bool:
         return self.quickest_seconds < _QUICK_CALL_SECONDS and not self.is_tuned
+
+    @property
+    def gathers_calls(self) -> bool:
+        """Tell whether the calls that arrive together are better sent together."""
+        return self.batches or self._is_quick
 
     @property
     def due(self) -> float:

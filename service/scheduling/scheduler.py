@@ -12,20 +12,19 @@ from typing import Any
 
 from twinfer.runtime.devices.catalog import DeviceId, family_of
 from twinfer.runtime.diff.generate import generate
-from twinfer.runtime.errors import DeadlineError, InputError, TwinferError
+from twinfer.runtime.errors import InputError, TwinferError
+from twinfer.runtime.timers import get_timers
 from twinfer.runtime.workers import DisposableWorkers, Run, SequenceStep, ServingWorkers, wait_in_thread
 from twinfer.service.errors import BusyError
 from twinfer.service.models.model import Model
 from twinfer.service.scheduling.device_queues import DeviceQueues
-from twinfer.service.scheduling.dispatch import Dispatch, make_request
+from twinfer.service.scheduling.dispatch import Dispatch, Outcomes, make_request
 from twinfer.service.scheduling.model_queue import ModelQueue, QueuedCall
 from twinfer.service.scheduling.precompile import Precompiler
 from twinfer.service.settings import Settings
 
 _IN_USE_SECONDS = 5.0
 _RELEASE_PATIENCE = 5.0
-_VERDICT_SECONDS = 0.5
-"""A sequence's step that is running at its deadline gets this long to say whether it changed the state."""
 
 logger = logging.getLogger(__name__)
 parse_device = lru_cache(maxsize=256)(DeviceId.parse)
@@ -38,6 +37,7 @@ class Scheduler:
         self._precompiler = Precompiler(serving, disposable, settings.timeout, settings.resolve_memory_budget())
         self._devices: dict[str, DeviceQueues] = {}
         self._tasks: set[asyncio.Task[None]] = set()
+        self._is_closed = False
 
     def queues(self) -> Iterator[ModelQueue]:
         return (queue for device in self._devices.values() for queue in device.queues.values())
@@ -59,12 +59,16 @@ class Scheduler:
         if not queue.warm and not queue.precompile and self._would_disturb(device, queue):
             queue.precompile = self._spawn(self._precompiler.compile(queue))
             queue.precompile.add_done_callback(lambda _: self._wake(device))
-        self._wake_if_due(device)
-        timer = asyncio.get_running_loop().call_later(call.deadline - time.monotonic(), _expire, call)
+        if queue.gathers_calls:
+            self._wake(device)
+        else:
+            self._dispatch_due(device)
+        timers = get_timers(asyncio.get_running_loop())
+        timers.set(call.expire, call.deadline)
         try:
             return await call.answer
         finally:
-            timer.cancel()
+            timers.cancel(call.expire)
             call.cancel()
             if call in queue.waiting:
                 queue.waiting.remove(call)
@@ -76,21 +80,17 @@ class Scheduler:
         if not queue.warm:
             return await self.run(model, target, call)
 
-        async def ask() -> None:
-            request = make_request(queue, [call], self._settings.timeout)
-            try:
-                (outcome,) = await self._serving.ask_async(request)
-            except Exception as error:
-                outcome = error
-            call.settle(outcome)
+        def settle(answers: Outcomes | Exception) -> None:
+            call.settle(answers if isinstance(answers, Exception) else answers[0])
 
-        self._spawn(ask())  # a task of its own, as cancelling a request in flight would kill the worker
+        self._serving.ask_on_loop(make_request(queue, [call], self._settings.timeout), settle)
         queue.last_dispatch = time.monotonic()
-        timer = asyncio.get_running_loop().call_later(call.deadline - time.monotonic(), _expire, call)
+        timers = get_timers(asyncio.get_running_loop())
+        timers.set(call.expire, call.deadline)
         try:
             return await call.answer
         finally:
-            timer.cancel()
+            timers.cancel(call.expire)
             call.cancel()
 
     @contextlib.contextmanager
@@ -140,8 +140,7 @@ class Scheduler:
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        for device in self._devices.values():
-            device.is_waking = True  # for good, so that nothing more is dispatched
+        self._is_closed = True
 
     def _find_queue(self, model: Model, target: DeviceId) -> tuple[DeviceQueues, ModelQueue]:
         if (device := self._devices.get(target.name)) is None:
@@ -152,47 +151,51 @@ class Scheduler:
 
     def _leave(self, device: DeviceQueues, queue: ModelQueue) -> None:
         queue.callers -= 1
-        if not queue.callers and queue.model.retired:
+        if not queue.callers:
+            self._tidy(device, queue)
+
+    def _tidy(self, device: DeviceQueues, queue: ModelQueue) -> None:
+        """Unload or forget what a queue that has no callers need not keep."""
+        if queue.model.retired:
             self._spawn(self._unload(queue.model))
-        elif not queue.callers and not queue.warm:
+        elif not queue.warm:
             self._wake(device)
 
     def _wake(self, device: DeviceQueues) -> None:
-        """Start a task that serves the queues. The calls that arrive before it runs can share its dispatch."""
+        """Look at the queues on the loop's next turn. The calls that arrive until then can share a dispatch."""
         if not device.is_waking:
             device.is_waking = True
-            self._spawn(self._serve(device))
+            asyncio.get_running_loop().call_soon(self._review, device, context=contextvars.Context())
 
-    def _wake_if_due(self, device: DeviceQueues) -> None:
-        if not device.is_waking and self._find_due(device):
-            self._wake(device)
-
-    def _find_due(self, device: DeviceQueues) -> ModelQueue | None:
-        """Return the queue to dispatch now. If one will be due later, see that the device is woken then."""
-        queue, soonest = device.find_next()
-        if queue is None and soonest < device.timer_due:
-            if device.timer:
-                device.timer.cancel()
-            device.timer_due = soonest
-            device.timer = asyncio.get_running_loop().call_later(soonest - time.monotonic(), self._ring, device)
-        return queue
-
-    def _ring(self, device: DeviceQueues) -> None:
-        device.timer_due = math.inf
-        self._wake_if_due(device)
-
-    async def _serve(self, device: DeviceQueues) -> None:
-        """Run one dispatch after another while any is due. Each stream that is busy has one such task."""
+    def _review(self, device: DeviceQueues) -> None:
         device.is_waking = False
-        while queue := self._find_due(device):
-            dispatch = Dispatch(self._serving, device, queue, self._settings.timeout)
-            self._wake_if_due(device)
-            await dispatch.run(on_load=lambda: self._wake_if_due(device))
-            if queue.model.retired and not queue.callers:
-                self._spawn(self._unload(queue.model))
+        self._dispatch_due(device)
         device.drop_unused()
         if not device.queues and self._devices.get(device.name) is device:
             del self._devices[device.name]
+
+    def _dispatch_due(self, device: DeviceQueues) -> None:
+        """Start every dispatch that is due. If one will be due later, see that the device is woken then."""
+        while not self._is_closed:
+            queue, soonest = device.find_next()
+            if queue:
+                Dispatch(self._serving, device, queue, self._settings.timeout, self._follow_dispatch).start()
+                continue
+            if soonest < device.timer_due:
+                if device.timer:
+                    device.timer.cancel()
+                device.timer_due = soonest
+                device.timer = asyncio.get_running_loop().call_later(soonest - time.monotonic(), self._ring, device)
+            return
+
+    def _ring(self, device: DeviceQueues) -> None:
+        device.timer_due = math.inf
+        self._dispatch_due(device)
+
+    def _follow_dispatch(self, device: DeviceQueues, queue: ModelQueue) -> None:
+        self._dispatch_due(device)
+        if not queue.callers:
+            self._tidy(device, queue)
 
     def _would_disturb(self, device: DeviceQueues, queue: ModelQueue) -> bool:
         """Tell whether compiling in the serving worker would slow a model that is in use, and can be done elsewhere."""
@@ -216,11 +219,3 @@ class Scheduler:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
-
-
-def _expire(call: QueuedCall) -> None:
-    error = DeadlineError("the call's deadline has passed (--timeout)")
-    if call.step and call.may_have_run:
-        asyncio.get_running_loop().call_later(_VERDICT_SECONDS, call.settle, error)
-    else:
-        call.settle(error)

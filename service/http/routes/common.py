@@ -1,6 +1,7 @@
 """What routes share: reading bodies, noticing that a client has left, and describing themselves."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ from pydantic import BaseModel
 from starlette.convertors import Convertor, register_url_convertor
 from starlette.requests import ClientDisconnect
 
+from twinfer.runtime.timers import get_timers
 from twinfer.service import documents
 from twinfer.service.core import Core
 from twinfer.service.dataplane.offload import offload_if_large
@@ -114,10 +116,11 @@ class WhileConnected:
         loop = asyncio.get_running_loop()
         task = asyncio.current_task(loop)
         assert task is not None
-        self._task, self._timer = task, loop.call_later(_WATCH_AFTER, self._start_watching)
+        self._task, self._timers = task, get_timers(loop)
+        self._timers.set(self._start_watching, time.monotonic() + _WATCH_AFTER)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._timer.cancel()
+        self._timers.cancel(self._start_watching)
         if self._watcher:
             self._watcher.cancel()
         if self._left and not self._task.uncancel() and kind is asyncio.CancelledError:

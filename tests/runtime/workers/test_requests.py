@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from asking import ask_on_loop
 from planting import stored
 from serving import counter
 from slow_source import SlowToRead
@@ -40,11 +41,11 @@ def count_to(limit, seconds=120):
 def test_cancelling_one_call_leaves_the_others_running(worker, request_of):
     async def scenario():
         calls = [count_to(ENDLESS), count_to(ENDLESS)]
-        first, second = (asyncio.create_task(worker.ask_async(request_of(call))) for call in calls)
-        assert (await worker.ask_async(request_of(count_to(3))))[0].outputs[0] == 3
+        first, second = (asyncio.create_task(ask_on_loop(worker, request_of(call))) for call in calls)
+        assert (await ask_on_loop(worker, request_of(count_to(3))))[0].outputs[0] == 3
         calls[0].cancel()
         assert "given up" in str((await first)[0])
-        assert (await worker.ask_async(request_of(count_to(4))))[0].outputs[0] == 4
+        assert (await ask_on_loop(worker, request_of(count_to(4))))[0].outputs[0] == 4
         assert not second.done()
         calls[1].cancel()
         assert "given up" in str((await second)[0])

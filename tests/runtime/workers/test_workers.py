@@ -12,6 +12,7 @@ from functools import partial
 import numpy as np
 import psutil
 import pytest
+from asking import ask_on_loop
 from building import layer, model
 from planting import network, stored
 from serving import until
@@ -49,7 +50,7 @@ def workers():
 def run_together(workers, files, *inputs):
     deadline = time.monotonic() + 120
     calls = [Call(arrays, deadline) for arrays in inputs]
-    return asyncio.run(workers.ask_async(Request("run", deadline, REF, files, calls=calls)))
+    return asyncio.run(ask_on_loop(workers, Request("run", deadline, REF, files, calls=calls)))
 
 
 @pytest.mark.parametrize("dtype", [DType.u64, DType.bf16, DType.string])
