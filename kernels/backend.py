@@ -64,6 +64,12 @@ class Stream:
 class CommandList(ABC):
     """A command list runs its launches in order. Several threads may run it at once, each on its own stream."""
 
+    _kept: Sequence[Memory] = ()
+
+    def keep(self, memories: Sequence[Memory]) -> None:
+        """Before any run, take the memories that follow each run's own, such as weights."""
+        self._kept = memories
+
     @abstractmethod
     def run(
         self,

@@ -43,6 +43,11 @@ class CpuCommandList(CommandList):
         self._default_stream = default_stream
         # Every call looks here, and the standard library's cache is the quickest.
         self._list_steps = lru_cache(_CACHED_STEP_LISTS)(StepLister(launches).list_steps)
+        self._kept_entries = b""
+
+    def keep(self, memories: Sequence[HostMemory]) -> None:
+        super().keep(memories)
+        self._kept_entries = b"".join(map(_get_entry, memories))
 
     def run(
         self,
@@ -74,7 +79,7 @@ class CpuCommandList(CommandList):
         threads = stream.pool.estimate_share(stream.threads)
         listed = self._list_steps(arguments, threads)
         workspace = stream.take_workspace(listed.workspace) if listed.workspace else _NO_WORKSPACE
-        table = bytearray().join([_NO_FAULT, workspace.entry, *map(_get_entry, memories)])
+        table = bytearray().join([_NO_FAULT, workspace.entry, *map(_get_entry, memories), self._kept_entries])
         table_address = address_of(table) + 8 * TABLE_HEADER
         timed = seconds is not None
         run = CpuRun(listed.steps, table_address, listed.scratch, listed.ranges, timed)

@@ -50,7 +50,7 @@ class GpuCommandList(CommandList):
         stream: Stream | None = None,
         stop: Callable[[], object] | None = None,
     ) -> None:
-        stream = self._resolve(stream)
+        stream, memories = self._resolve(stream), [*memories, *self._kept]
         with stream.lock:
             bindings = self._bind(memories, arguments, stream)
             if bindings.stale or (stop and self._stops):
@@ -61,7 +61,7 @@ class GpuCommandList(CommandList):
     def profile(
         self, memories: Sequence[Memory], arguments: tuple[int, ...], stream: Stream | None = None
     ) -> list[float]:
-        stream = self._resolve(stream)
+        stream, memories = self._resolve(stream), [*memories, *self._kept]
         with stream.lock:
             bindings = self._bind(memories, arguments, stream)
             if bindings.stale:

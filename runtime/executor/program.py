@@ -58,6 +58,8 @@ class Program:
             poll_deadline()
 
         self._commands = linker.backend.prepare(launches, report) if launches else None
+        if self._commands is not None:
+            self._commands.keep(self._weights)
 
     def _link(self, invocation: Invocation) -> Launch:
         def keep(memory: Memory) -> int:
@@ -91,7 +93,7 @@ class Program:
         results = [backend.allocate(size, stream) for _, size in plan.outputs]
         if self._commands is not None:
             blocks = scratch.reserve(plan.scratch)
-            memories = [*(inputs[n].memory() for n in self.lowered.read_inputs), *results, *blocks, *self._weights]
+            memories = [*(inputs[n].memory() for n in self.lowered.read_inputs), *results, *blocks]
             if times is None:
                 self._commands.run(memories, plan.arguments, stream, poll_deadline)
             else:
