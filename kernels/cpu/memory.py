@@ -19,7 +19,9 @@ class HostMemory:
 
     def __init__(self, data: np.ndarray, address: int | None = None) -> None:
         self.bytes = data
-        self.address: int = data.ctypes.data if address is None else address
+        if address is None:
+            address = address_of(data) if data.size and data.flags.carray else data.ctypes.data
+        self.address = address
         self.size: int = data.nbytes
         self.entry = struct.pack("Pq", self.address, self.size)
         """This is the memory's row in a run's table of memories."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -37,12 +37,12 @@ class ExecutionContext:
 
         A call that fails may leave `state` half changed.
         """
-        with WatchedDeadline(deadline), translate_errors():
+        with WatchedDeadline(deadline), TranslatedErrors():
             return self._run_call(inputs, state, None)
 
     def profile(self, inputs: Sequence[np.ndarray], state: State | None = None) -> list[KernelTime]:
         times: list[KernelTime] = []
-        with translate_errors():
+        with TranslatedErrors():
             self._run_call(inputs, state, times)
         return times
 
@@ -177,13 +177,18 @@ class _NativeMachine:
         return results
 
 
-@contextlib.contextmanager
-def translate_errors() -> Iterator[None]:
-    try:
-        yield
-    except MissingFeatureError as error:
-        raise UnsupportedError(str(error)) from None
-    except BackendError as error:
-        raise DeviceError(str(error)) from error
-    except MemoryError:
-        raise NoRoomError("the device does not have enough memory for this call") from None
+class TranslatedErrors:
+    """Inside this context, a back end's errors become the runtime's. A generator would cost each call more."""
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None:
+            return
+        if isinstance(error, MissingFeatureError):
+            raise UnsupportedError(str(error)) from None
+        if isinstance(error, BackendError):
+            raise DeviceError(str(error)) from error
+        if isinstance(error, MemoryError):
+            raise NoRoomError("the device does not have enough memory for this call") from None

@@ -12,7 +12,7 @@ from twinfer.runtime.boundary import Constant
 from twinfer.runtime.deadline import WatchedDeadline
 from twinfer.runtime.devices.base import Executable
 from twinfer.runtime.errors import InputError, UnsupportedError
-from twinfer.runtime.executor.context import ExecutionContext, translate_errors
+from twinfer.runtime.executor.context import ExecutionContext, TranslatedErrors
 from twinfer.runtime.executor.kv_cache import locate_tokens
 from twinfer.runtime.executor.memory import Resident
 from twinfer.runtime.executor.pages import PageList, count_pages
@@ -35,7 +35,7 @@ def open_decoder(context: Executable, settings: DecoderSettings, deadline: float
     if (native := context.native_context) is None:
         return PlainDecoder(settings, "")
     try:
-        with WatchedDeadline(deadline), translate_errors():
+        with WatchedDeadline(deadline), TranslatedErrors():
             return PagedDecoder(native, settings)
     except (UnsupportedError, InputError) as error:
         return PlainDecoder(settings, f"answers take one plain call a token, with no batching: {error}")
@@ -71,13 +71,13 @@ class PagedDecoder(Decoder):
         self, context: Executable, rows: Sequence[Row], deadline: float | None, is_greedy: bool = False
     ) -> Decoded:
         assert context.native_context is not None
-        with WatchedDeadline(deadline), translate_errors():
+        with WatchedDeadline(deadline), TranslatedErrors():
             return self._run(context.native_context, rows, None, is_greedy)
 
     def profile(self, context: Executable, rows: Sequence[Row]) -> list[Any]:
         assert context.native_context is not None
         times: list[KernelTime] = []
-        with translate_errors():
+        with TranslatedErrors():
             self._run(context.native_context, rows, times)
         return times
 

@@ -59,7 +59,7 @@ class Arena:
             self._unused_from += block_size
         else:
             return None
-        owner = np.frombuffer(self.memory, np.uint8, size, offset + padding)
+        owner = np.ndarray(size, np.uint8, self.memory, offset + padding)
         self._owners[offset] = weakref.ref(owner, lambda _: free.append(offset))
         return owner.data
 

@@ -10,11 +10,11 @@ import select
 import socket
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from twinfer.runtime.workers.arena import Arena, create_shared_memory
+from twinfer.runtime.workers.arena import create_shared_memory
 from twinfer.runtime.workers.messages import MAX_CALLS
 
 _INLINE_BYTES = 16 << 10
@@ -28,27 +28,20 @@ _MAPPED_BYTES = 8 << 20
 _HEAD = struct.Struct("II?")
 """The head holds the number of inline bytes and of parts, and whether those are lent.
 
-The bytes follow, then each part's size, and then its offset in the arena.
+The bytes follow, and then each part's size.
 """
-_NOT_IN_ARENA = -1
-
-
-class _Message(NamedTuple):
-    inline: bytes
-    sizes: tuple[int, ...]
-    in_arena: tuple[int, ...]
-    is_lent: bool
+_Message = tuple[bytes, tuple[int, ...], bool]
+"""It has the inline bytes, the parts' sizes, and whether those are lent."""
 
 
 class Channel:
     """This is one end of a channel. The ends send alternately, so one region of memory serves both ways."""
 
-    def __init__(self, connection: int, memory: int, arena: Arena | None = None) -> None:
+    def __init__(self, connection: int, memory: int) -> None:
         """It owns both descriptors once it has been made."""
         self._mapped = memoryview(mmap.mmap(memory, _MAPPED_BYTES))
         self._cancelled = self._mapped[:_FLAG_BYTES].cast("Q")
         self._memory = memory
-        self._arena = arena
         self._socket = socket.socket(fileno=connection)
         self._socket.setblocking(True)
         self._poller = select.poll()
@@ -59,12 +52,12 @@ class Channel:
         """These bytes came with those that were asked for, so that a message takes one system call."""
 
     @staticmethod
-    def connect(control: socket.socket, arena: Arena | None = None) -> Channel:
+    def connect(control: socket.socket) -> Channel:
         """Open a channel, and send its other end to the process that calls `accept` on the control socket's peer."""
         ours, theirs = socket.socketpair()
         with ours, theirs, contextlib.ExitStack() as undo:
             undo.callback(os.close, memory := create_shared_memory(_MAPPED_BYTES))
-            channel = Channel(ours.fileno(), memory, arena)
+            channel = Channel(ours.fileno(), memory)
             ours.detach()
             undo.pop_all()
             undo.callback(channel.close)
@@ -74,12 +67,12 @@ class Channel:
             return channel
 
     @staticmethod
-    def accept(control: socket.socket, arena: Arena | None = None) -> Channel | None:
+    def accept(control: socket.socket) -> Channel | None:
         """Wait for the next channel, or return None if the peer has gone."""
         _, descriptors, _, _ = socket.recv_fds(control, 1, 2)
         for descriptor in descriptors:
             os.set_inheritable(descriptor, False)
-        return Channel(descriptors[0], descriptors[1], arena) if descriptors else None
+        return Channel(descriptors[0], descriptors[1]) if descriptors else None
 
     def cancel(self, serial: int, position: int) -> None:
         """Mark a call of the request with this serial number. A mark that comes late means nothing to the next one."""
@@ -104,18 +97,16 @@ class Channel:
         if len(body) > 2 * _INLINE_BYTES:
             large.append(memoryview(body))
             body = b""
-        sizes = [part.nbytes for part in large]
-        in_arena = [_NOT_IN_ARENA] * len(large)
-        if lend := lend and _FLAG_BYTES + sum(sizes) + _ALIGNMENT * len(sizes) <= _MAPPED_BYTES:
-            for n, place in enumerate(self._locate_lent(sizes, in_arena)):
-                if self._arena and (offset := self._arena.locate(large[n])) is not None:
-                    in_arena[n] = offset
-                else:
-                    place[:] = large[n]
-        else:
-            self._write_parts(large)
-        tail = struct.pack(f"{2 * len(sizes)}q", *sizes, *in_arena)
-        self._socket.sendall(_HEAD.pack(len(body), len(sizes), lend) + body + tail)
+        tail = b""
+        if large:
+            sizes = [part.nbytes for part in large]
+            tail = struct.pack(f"{len(sizes)}q", *sizes)
+            if lend := lend and _FLAG_BYTES + sum(sizes) + _ALIGNMENT * len(sizes) <= _MAPPED_BYTES:
+                for place, part in zip(self._locate_lent(sizes), large, strict=True):
+                    place[:] = part
+            else:
+                self._write_parts(large)
+        self._socket.sendall(_HEAD.pack(len(body), len(large), lend) + body + tail)
 
     def wait(self, seconds: float) -> bool:
         """Tell whether a message, or the peer's end, came in time."""
@@ -132,17 +123,18 @@ class Channel:
         try:
             if not (self._next or self._unread):
                 self._unread = self._socket.recv(_INLINE_BYTES, socket.MSG_DONTWAIT)
-            return sum(self._peek().sizes) <= most_bytes
+            _, sizes, _ = self._peek()
+            return not sizes or sum(sizes) <= most_bytes
         except (BlockingIOError, EOFError, ConnectionError):
             return False
 
     def receive(self) -> Any:
         """Return the next message, or raise EOFError or ConnectionError if the peer has gone."""
-        body, sizes, in_arena, is_lent = self._peek()
+        body, sizes, is_lent = self._peek()
         self._next = None
         if not sizes:
             return pickle.loads(body)
-        parts = self._locate_lent(sizes, in_arena) if is_lent else self._read_parts(sizes)
+        parts = self._locate_lent(sizes) if is_lent else self._read_parts(sizes)
         return pickle.loads(body or parts.pop(), buffers=parts)
 
     def close(self) -> None:
@@ -152,14 +144,11 @@ class Channel:
             self._mapped = memoryview(bytearray(_FLAG_BYTES))  # the mapping goes with its last view
             self._cancelled = self._mapped.cast("Q")
 
-    def _locate_lent(self, sizes: Sequence[int], in_arena: Sequence[int]) -> list[memoryview]:
+    def _locate_lent(self, sizes: Sequence[int]) -> list[memoryview]:
         places = []
         offset = _FLAG_BYTES
-        for size, start in zip(sizes, in_arena, strict=True):
-            if self._arena and start != _NOT_IN_ARENA:
-                places.append(self._arena.memory[start : start + size])
-            else:
-                places.append(self._mapped[offset : offset + size])
+        for size in sizes:
+            places.append(self._mapped[offset : offset + size])
             offset += size + -size % _ALIGNMENT
         return places
 
@@ -185,9 +174,8 @@ class Channel:
     def _peek(self) -> _Message:
         if self._next is None:
             inline, parts, is_lent = _HEAD.unpack(self._read(_HEAD.size))
-            rest = self._read(inline + 16 * parts)
-            numbers = struct.unpack_from(f"{2 * parts}q", rest, inline)
-            self._next = _Message(rest[:inline], numbers[:parts], numbers[parts:], is_lent)
+            body = self._read(inline)
+            self._next = body, struct.unpack(f"{parts}q", self._read(8 * parts)) if parts else (), is_lent
         return self._next
 
     def _read(self, size: int) -> bytes:

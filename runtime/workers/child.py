@@ -49,12 +49,12 @@ def _spare_the_parent() -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
-def _serve_request(host: Host, channel: Channel) -> None:
+def _serve_request(host: Host, channel: Channel, arena: Arena | None) -> None:
     def send_progress(what: str, done: int, total: int) -> None:
         channel.send(("progress", (what[:200], done, total)))
 
     serial, packed = channel.receive()
-    request = serialisation.unpack_request(packed, send_progress)
+    request = serialisation.unpack_request(packed, send_progress, arena)
     reply: tuple[str, Any]
     try:
         result = host.handle(request, partial(channel.is_cancelled, serial))
@@ -64,15 +64,15 @@ def _serve_request(host: Host, channel: Channel) -> None:
     channel.send(reply)
 
 
-def _serve_channel(host: Host, channel: Channel) -> None:
+def _serve_channel(host: Host, channel: Channel, arena: Arena | None) -> None:
     with contextlib.suppress(EOFError, ConnectionError):
         while True:
-            _serve_request(host, channel)
+            _serve_request(host, channel, arena)
 
 
 def _accept_channels(host: Host, control: socket.socket, arena: Arena | None) -> None:
-    while channel := Channel.accept(control, arena):
-        threading.Thread(target=_serve_channel, args=[host, channel], daemon=True).start()
+    while channel := Channel.accept(control):
+        threading.Thread(target=_serve_channel, args=[host, channel, arena], daemon=True).start()
 
 
 def _tidy_regularly(host: Host) -> None:
@@ -104,9 +104,9 @@ def main() -> None:
     host = Host(budget or None)
     threading.Thread(target=_tidy_regularly, args=[host], daemon=True).start()
     # The first channel takes most requests, and gets the main thread, whose heap `reuse_freed_memory` governs best.
-    if first := Channel.accept(control, arena):
+    if first := Channel.accept(control):
         threading.Thread(target=_accept_channels, args=[host, control, arena], daemon=True).start()
-        _serve_channel(host, first)
+        _serve_channel(host, first, arena)
 
 
 if __name__ == "__main__":

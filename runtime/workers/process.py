@@ -46,7 +46,7 @@ class ProcessTransport:
         self._is_idle: dict[Channel, bool] = {}
         """It lists every channel, the oldest first."""
         self._watchers: dict[Channel, ReadWatcher] = {}
-        self._arena = arena
+        self.arena = arena
         self._is_closed = False
         shared = [arena.descriptor] if arena else []
         program = [python or sys.executable, "-P", "-m", "twinfer.runtime.workers.child"]
@@ -124,7 +124,7 @@ class ProcessTransport:
                 if is_idle:
                     self._is_idle[channel] = False
                     return channel
-            channel = Channel.connect(self._control, self._arena)
+            channel = Channel.connect(self._control)
             self._is_idle[channel] = False
             return channel
 
@@ -190,8 +190,9 @@ class _ProcessCall(PendingCall):
         serial = next(_serials)
         for position, call in enumerate(self._request.calls):
             call.forward_cancel(partial(self._channel.cancel, serial, position))
+        packed = serialisation.pack_request(self._request, self._transport.arena)
         with contextlib.suppress(ConnectionError):  # the wait finds that the process has died
-            self._channel.send((serial, serialisation.pack_request(self._request)), lend=bool(self._request.calls))
+            self._channel.send((serial, packed), lend=bool(self._request.calls))
         self._is_sent = True
 
     def _receive_answer(self) -> tuple[str, Any]:

@@ -4,7 +4,6 @@ Content-Type is never consulted, because stock clients send none or a wrong one.
 """
 
 import asyncio
-import re
 import zlib
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Any
@@ -27,12 +26,11 @@ PLACED_BODY = "twinfer.placed_body"
 WRITE_REPLY = "twinfer.write_reply"
 """This is the type of a message that holds a whole reply. A scope that takes one has its writer under this key."""
 _WORTH_PLACING = 64 << 10
-_INFER = re.compile(r"/v2/models/.+/infer")
 _JSON_LENGTH = b"inference-header-content-length"
 ENCODINGS = {"gzip": 31, "x-gzip": 31, "deflate": 15}
 """Each content encoding maps to zlib's `wbits` for it."""
 _PIECE = 1 << 20
-_COUNT = re.compile(r"[0-9]{1,18}")
+_MOST_DIGITS = 18
 
 Headers = Mapping[bytes, bytes]
 Body = bytes | memoryview
@@ -78,9 +76,10 @@ def allocate(arena: Arena | None, limit: int, scope: Scope) -> memoryview | None
     """Return a buffer for a large inference request's body. One with binary tensors is in the arena, if it has room."""
     headers: Headers = dict(scope["headers"])
     length = int(headers.get(b"content-length", 0))
-    if not _WORTH_PLACING <= length <= limit or b"content-encoding" in headers or not _INFER.fullmatch(scope["path"]):
+    is_inference = scope["path"].startswith("/v2/models/") and scope["path"].endswith("/infer")
+    if not _WORTH_PLACING <= length <= limit or b"content-encoding" in headers or not is_inference:
         return None
-    tensors_at = headers.get(_JSON_LENGTH, b"")[:18]
+    tensors_at = headers.get(_JSON_LENGTH, b"")[:_MOST_DIGITS]
     if arena and tensors_at.isdigit() and (body := arena.allocate(length, int(tensors_at))):
         return body
     try:
@@ -115,7 +114,8 @@ def split(body: Body, json_length: str | None) -> tuple[memoryview, Payload]:
     whole = memoryview(body)
     if json_length is None:
         return whole, Payload(whole[:0])
-    if not _COUNT.fullmatch(json_length) or (length := int(json_length)) > len(body):
+    is_count = json_length.isascii() and json_length.isdigit() and len(json_length) <= _MOST_DIGITS
+    if not is_count or (length := int(json_length)) > len(body):
         raise InputError(f"Inference-Header-Content-Length is {json_length[:40]!r}, but the body has {len(body)} bytes")
     return whole[:length], Payload(whole[length:])
 

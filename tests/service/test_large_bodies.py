@@ -14,7 +14,7 @@ import trustme
 from server_process import Server, until
 from serving import adder, local_server, place, refusal
 
-from twinfer.runtime.workers import Arena
+from twinfer.runtime.workers import Arena, Call, Request, serialisation
 from twinfer.runtime.workers.channel import Channel
 
 COUNT = 200_003
@@ -161,10 +161,11 @@ def test_a_worker_reads_a_tensor_in_the_arena_where_it_lies():
     with (
         ours,
         theirs,
-        contextlib.closing(Channel.connect(ours, arena)) as sender,
-        contextlib.closing(Channel.accept(theirs, Arena(os.dup(arena.descriptor)))) as receiver,
+        contextlib.closing(Channel.connect(ours)) as sender,
+        contextlib.closing(Channel.accept(theirs)) as receiver,
     ):
         sent = [np.arange(9000), np.frombuffer(arena.allocate(8 * 9000), int), -np.arange(9000)]
-        sender.send(sent, lend=True)
+        sender.send(serialisation.pack_request(Request("run", 0, calls=[Call(sent, 0)]), arena), lend=True)
         sent[1][:] = 7
-        np.testing.assert_array_equal(receiver.receive(), sent)
+        request = serialisation.unpack_request(receiver.receive(), print, Arena(os.dup(arena.descriptor)))
+        np.testing.assert_array_equal(request.calls[0].inputs, sent)
