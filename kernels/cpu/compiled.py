@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from twinfer.kernels.attention import match_attention
 from twinfer.kernels.backend import CompiledKernel
-from twinfer.kernels.contraction import match_contraction
+from twinfer.kernels.contraction import Contraction, match_contraction
 from twinfer.kernels.cpu import packing
 from twinfer.kernels.cpu.amx_attention import plan_tile_attention
 from twinfer.kernels.cpu.attention import plan_attention
@@ -100,12 +100,15 @@ def _choose_writers(kernel: Kernel, target: Target) -> Writers:
         return writers
     window = match_convolution(kernel)
     if window and (copy := pad_input(kernel, window)) and (easier := match_contraction(copy.product)):
-        middle = partial(write_gemm, panel=packing.plan_panels(easier, target))
-        return Writers([partial(write_nest, kernel=copy.before), middle], copy.workspace)
+        return copy.precede(_plan_gemm(easier, target))
     if window and (writers := plan_winograd(kernel, product, window, target)):
         return writers
     if writers := _plan_staged(widen_floats(kernel, product), target):
         return writers
+    return _plan_gemm(product, target)
+
+
+def _plan_gemm(product: Contraction, target: Target) -> Writers:
     return Writers([partial(write_gemm, panel=packing.plan_panels(product, target))])
 
 
@@ -113,4 +116,4 @@ def _plan_staged(copy: StagedInput | None, target: Target) -> Writers | None:
     """Plan a copy of the left operand and then its product, unless that would need the workspace too."""
     if copy is None or (writers := _choose_writers(copy.product, target)).workspace is not ZERO:
         return None
-    return Writers([partial(write_nest, kernel=copy.before), *writers.stages], copy.workspace)
+    return copy.precede(writers)

@@ -11,7 +11,6 @@ from twinfer.kernels.cpu import amx, packing, words
 from twinfer.kernels.cpu.gemm import write_gemm
 from twinfer.kernels.cpu.microkernels import Microkernel, Operands, list_microkernels
 from twinfer.kernels.cpu.module import WORKSPACE, Writers
-from twinfer.kernels.cpu.nests import write_nest
 from twinfer.kernels.cpu.sliding import SlidingWindow, StagedInput, match_convolution, pad_input
 from twinfer.kernels.cpu.target import Target
 from twinfer.kernels.ir import functions as fn
@@ -57,9 +56,7 @@ def _plan_padded(kernel: Kernel, product: Contraction, microkernel: Microkernel,
     filled = window and copy and _fill_pixels(kernel, window, copy.before.axes[:-1], microkernel.operands)
     easier = filled and match_contraction(filled.product)
     writers = easier and _plan(easier, microkernel, target)
-    if not filled or not writers:
-        return None
-    return Writers([partial(write_nest, kernel=filled.before), *writers.stages], filled.workspace)
+    return filled.precede(writers) if filled and writers else None
 
 
 def _fill_pixels(kernel: Kernel, window: SlidingWindow, axes: Sequence[Expr], operands: Operands) -> StagedInput | None:

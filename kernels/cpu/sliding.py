@@ -18,10 +18,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from twinfer.kernels.contraction import sides
-from twinfer.kernels.cpu.module import WORKSPACE
+from twinfer.kernels.cpu.module import WORKSPACE, Writers
+from twinfer.kernels.cpu.nests import write_nest
 from twinfer.kernels.cpu.packing import count_parts
 from twinfer.kernels.ir import indices
 from twinfer.kernels.ir.expr import F32, LOOP, TRUE, ZERO, Expr, fresh_var
@@ -51,6 +53,10 @@ class StagedInput(NamedTuple):
     """This kernel writes the workspace, which the product reads."""
     product: Kernel
     workspace: Expr
+
+    def precede(self, writers: Writers) -> Writers:
+        """Return the copy's stage and then the product's, which must need no workspace of their own."""
+        return Writers([partial(write_nest, kernel=self.before), *writers.stages], self.workspace)
 
 
 def match_convolution(kernel: Kernel) -> SlidingWindow | None:
