@@ -2,11 +2,11 @@
 
 import math
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import scipy.special
+from emulation import OLDER_PROCESSORS, describe_older
 from hand_kernels import (
     OUT,
     SIZE,
@@ -39,16 +39,10 @@ from twinfer.kernels.ir.kernel import Buffer, Kernel, Store, canonicalise
 from twinfer.kernels.ir.opcodes import Opcode
 from twinfer.kernels.ir.rewrite import load
 
-NARROWER = {"avx2": ("haswell", "+avx2,+fma,+f16c"), "portable": ("x86-64", "")}
 
-
-@pytest.fixture(params=["host", *NARROWER])
+@pytest.fixture(params=["host", *OLDER_PROCESSORS])
 def backend(request):
-    target = host()
-    if request.param in NARROWER:
-        if not target.has("avx2"):
-            pytest.skip("this processor cannot run AVX2 code")
-        target = replace(target, cpu=NARROWER[request.param][0], features=NARROWER[request.param][1])
+    target = host() if request.param == "host" else describe_older(request.param)
     return CpuBackend(threads=3, checked=True, target=target)
 
 

@@ -1,11 +1,9 @@
 """Products of bf16 numbers and of bytes, on this processor's own micro-kernels and on emulations of the others."""
 
-from dataclasses import replace
-
 import ml_dtypes
 import numpy as np
 import pytest
-from emulation import PROCESSORS, describe_processor, provide_processor
+from emulation import PROCESSORS, describe_older, describe_processor, provide_processor
 from hand_kernels import OUT, SIZE, C, assert_close, at, computed, counters, dot, mapped, normal
 
 from twinfer.kernels.cpu import jit, target
@@ -24,9 +22,7 @@ def swept(*values):
 
 
 def open_haswell(threads=3):
-    if not target.host().has("avx2"):
-        pytest.skip("this processor cannot run AVX2 code")
-    return CpuBackend(threads, checked=True, target=replace(target.host(), cpu="haswell", features="+avx2,+fma,+f16c"))
+    return CpuBackend(threads, checked=True, target=describe_older("haswell"))
 
 
 @pytest.fixture(params=[swept("host"), "haswell", *PROCESSORS])

@@ -7,10 +7,13 @@ import re
 from dataclasses import replace
 from itertools import pairwise
 
+import pytest
+
 from twinfer.kernels.cpu import compiled
 from twinfer.kernels.cpu.jit import ENTRY, MachineCode
 from twinfer.kernels.cpu.target import host
 
+OLDER_PROCESSORS = {"haswell": "+avx2,+fma,+f16c", "x86-64": ""}
 _AVX512 = "+avx2,+fma,+f16c,+avx512f,+avx512bw,+avx512vl,+avx512dq"
 PROCESSORS = {
     "cooperlake": f"{_AVX512},+avx512vnni,+avx512bf16",
@@ -19,6 +22,13 @@ PROCESSORS = {
 _WORDS, _FLOATS = "<16 x i32>", "<16 x float>"
 _CONFIGURATION = 8 * 1024
 """The tile registers' state is eight tiles, and then their configuration."""
+
+
+def describe_older(name):
+    """Return a processor whose code this one runs as it is."""
+    if not host().has("avx2"):
+        pytest.skip("this processor cannot run AVX2 code")
+    return replace(host(), cpu=name, features=OLDER_PROCESSORS[name])
 
 
 def describe_processor(name):
