@@ -105,9 +105,10 @@ def create_app(core: Core, beside: Callable[[], AbstractAsyncContextManager[None
     )
     app.core = core
     app.diffing = Diffing(core.settings, core.disposable)
+    gate = Gate(core.keys, core.settings.allowed_hosts)
     # Each middleware wraps those added before it.
     app.add_middleware(Shortcut, inference.router, app.router, is_traced=traces is not None)
-    app.add_middleware(Edge, Gate(core.keys, core.settings.allowed_hosts), core.metrics)
+    app.add_middleware(Edge, gate, core.metrics, sends_id=not core.settings.replicas)  # Ray Serve's proxy sends it
     for router in _ROUTERS:
         app.include_router(router)
     return app

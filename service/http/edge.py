@@ -33,6 +33,7 @@ STATUSES = {
     ErrorCode.DISK_FULL: 507,
 }
 _INFERENCE_ROUTES = {"infer", "chat", "complete", "embed", "rerank"}
+_NO_SNIFFING = b"x-content-type-options", b"nosniff"
 _ADVICE = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}, 503: {"retry-after": "1"}}
 
 logger = logging.getLogger(__name__)
@@ -55,8 +56,10 @@ def _refuse_body_after_upgrade(headers: bodies.Headers) -> None:
 class Edge:
     """This middleware is plain ASGI, as Starlette's BaseHTTPMiddleware costs more than a small inference."""
 
-    def __init__(self, app: ASGIApp, gate: Gate, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, gate: Gate, metrics: Metrics, sends_id: bool) -> None:
+        """Behind a proxy that adds the request's id to each reply, `sends_id` is off."""
         self._app = app
+        self._sends_id = sends_id
         self._gate = gate
         self._requests = metrics.add_counter("twinfer_http_requests", "HTTP requests", ["route", "status"])
 
@@ -73,7 +76,7 @@ class Edge:
             nonlocal status
             if "status" in message:
                 status = message["status"]
-                marks = (b"x-request-id", identity), (b"x-content-type-options", b"nosniff")
+                marks = ((b"x-request-id", identity), _NO_SNIFFING) if self._sends_id else (_NO_SNIFFING,)
                 message["headers"] = [*message.get("headers", ()), *marks]
             write: Send = scope[bodies.WRITE_REPLY] if message["type"] == bodies.WRITE_REPLY else send
             return write(message)

@@ -45,6 +45,11 @@ def test_an_upload_through_one_replica_is_served_by_both(client):
     assert "there is no model" in refusal(infer(client, "absent", tensor([1])), 404)
 
 
+def test_a_reply_has_its_requests_id_once(client):
+    assert client.get("/v2", headers={"X-Request-ID": "mine"}).headers.get_list("X-Request-ID") == ["mine"]
+    assert len(client.get("/v2/models/absent").headers.get_list("X-Request-ID")) == 1
+
+
 def test_a_job_made_through_one_replica_is_seen_by_both(client):
     def list_jobs(_):
         assert [(listed["id"], listed["state"]) for listed in ok(client.get("/v2/jobs"))["jobs"]] == [
