@@ -81,7 +81,11 @@ services:
       - exec twinfer node --join head:6379 --ip "$$(hostname -i)" --store-mib 1024
     environment:
       RAY_AUTH_TOKEN: ${RAY_AUTH_TOKEN:-}
-    depends_on: [head]
+      # Ray would wait 30 s for the server to let go of a node that is told to stop, and Docker kills it after 10.
+      RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S: 3
+    depends_on:
+      head:
+        condition: service_healthy
     healthcheck:
       disable: true
     deploy:

@@ -82,6 +82,12 @@ def test_compose_has_a_cluster_profile_that_publishes_none_of_rays_ports():
     assert "ports" not in node
 
 
+def test_a_node_waits_for_the_head_and_stops_before_docker_would_kill_it():
+    node = COMPOSE["services"]["node"]
+    assert node["depends_on"] == {"head": {"condition": "service_healthy"}}
+    assert node["environment"]["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] < 10
+
+
 def test_every_dependency_is_pinned_to_a_version_that_it_admits():
     pins = dict(line.split("==") for line in (ROOT / "constraints.txt").read_text().splitlines())
     pins = {canonicalize_name(name): version for name, version in pins.items()}
