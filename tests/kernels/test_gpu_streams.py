@@ -1,6 +1,7 @@
 """Streams on a GPU: each has its own queue, and its own arguments for a shared command list."""
 
 import gc
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -47,15 +48,20 @@ def test_threads_run_one_command_list_at_once(backend, quadruple, shares_a_strea
         list(pool.map(call_often, [5, 300, 20_000, 20_000]))
 
 
-def test_a_held_stream_holds_up_no_other(backend, quadruple):
+def hold(backend, stream):
+    """Stop a stream's work, and return the function that lets it go on."""
     if backend.hardware.language != "opencl":
         pytest.skip("the gate is one of OpenCL's events")
     import pyopencl as cl
 
+    gate = cl.UserEvent(stream.queue.context)
+    cl.enqueue_barrier(stream.queue, [gate])
+    return lambda: gate.set_status(cl.command_execution_status.COMPLETE)
+
+
+def test_a_held_stream_holds_up_no_other(backend, quadruple):
     x = np.arange(20_000, dtype=np.float32)
-    queue = backend.default_stream.queue
-    gate = cl.UserEvent(queue.context)
-    cl.enqueue_barrier(queue, [gate])
+    release = hold(backend, backend.default_stream)
     with ThreadPoolExecutor(2) as pool:
         held = pool.submit(quadruple, x, None)
         try:
@@ -63,8 +69,15 @@ def test_a_held_stream_holds_up_no_other(backend, quadruple):
                 np.testing.assert_array_equal(pool.submit(quadruple, x + 1, stream).result(120), (x + 1) * 4)
             assert not held.done()
         finally:
-            gate.set_status(cl.command_execution_status.COMPLETE)
+            release()
         np.testing.assert_array_equal(held.result(), x * 4)
+
+
+def test_many_small_uploads_behind_other_work_leave_other_threads_running(backend):
+    stream = backend.open_stream()
+    threading.Timer(0.2, hold(backend, stream)).start()
+    memories = [backend.upload(np.uint8([n]), stream) for n in range(100)]
+    assert [backend.download(memory, 1, stream).item() for memory in memories] == list(range(100))
 
 
 @pytest.mark.parametrize("size", [70_000, (9 << 20) + 5])

@@ -28,8 +28,8 @@ class OpenCLStream(GpuStream):
         self._pool = cl.tools.MemoryPool(cl.tools.ImmediateAllocator(self.queue)) if pooled else None
         self._pinned = pinned
         self._device_bytes = self.queue.device.global_mem_size
-        self._uploads: deque[cl.Event] = deque(maxlen=_MOST_UPLOADS)
-        """Each holds the bytes of a copy that nobody has waited for, and waits for it when it is dropped."""
+        self._uploads: deque[cl.Event] = deque()
+        """Each holds the bytes of a copy that nobody has waited for, and waits with the GIL held if it is dropped."""
 
     @cached_property
     def timed_queue(self) -> cl.CommandQueue:
@@ -57,6 +57,8 @@ class OpenCLStream(GpuStream):
             if data.nbytes > _LARGEST_UNAWAITED:
                 cl.enqueue_copy(self.queue, memory, data)
             elif data.nbytes:
+                if len(self._uploads) == _MOST_UPLOADS:
+                    self._uploads.popleft().wait()
                 self._uploads.append(cl.enqueue_copy(self.queue, memory, data.copy(), is_blocking=False))
         return memory
 
