@@ -10,8 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from planting import network, planter
+from planting import large_angles, network, planter
 from serving import files_of, finished, local_server, ok, tensor
+from stateful import decoder
 from surface import surface
 
 HERE = Path(__file__).parent
@@ -33,6 +34,21 @@ def fill(client):
     return [*runs, *(("GET", path, None) for path in reads)]
 
 
+def fill_follow_ups(client):
+    """Stores a diff of several steps, a mend and the model that it wrote, and gives the calls that read them back."""
+
+    def diff(name, graph, **request):
+        ok(client.post(f"/v2/models/{name}/versions", files=files_of(graph)), 201)
+        parts = {"request": (None, json.dumps({"devices": ["REF@bf16"], **request}))}
+        return finished(client, client.post(f"/v2/models/{name}/diffs", files=parts))
+
+    steps = diff("decoder", decoder(), steps=3, tolerance={"rtol": 1e-4, "atol": 1e-5})
+    mend = finished(client, client.post(f"{diff('angles', large_angles())}/mend", json={"device": "REF@bf16"}))
+    ok(client.post("/v2/models/mended/versions", files={"zip": client.get(f"{mend}/mended.zip").content}), 201)
+    values = f"{steps}/diff/values?device=REF@bf16&output=y0"
+    return [("GET", path, None) for path in (steps, f"{steps}/diff", values, mend, f"{mend}/mend", "/v2/models/mended")]
+
+
 def main():
     listed = HERE / "surface.txt"
     known = listed.read_text().splitlines() if listed.exists() else []
@@ -41,7 +57,10 @@ def main():
         monkeypatch.setattr("platform.platform", lambda: "Linux")  # a report names its machine
         planter(monkeypatch, Path(scratch))(("Tanh", "channel"))
         with local_server((kept := Path(scratch, "kept")) / "models") as client:
-            answers = [[*call, ok(client.request(call[0], call[1], json=call[2]))] for call in fill(client)]
+            calls = [*fill(client), *fill_follow_ups(client)]
+            answers = [[*call, ok(client.request(call[0], call[1], json=call[2]))] for call in calls]
+        for *_, answer in answers:
+            answer.pop("model_is_current", None)  # a copy of a model's files counts as their replacement
         (kept / "answers.json").write_text(json.dumps(answers, indent=1))
         shutil.make_archive(str(HERE / f"store-{len(list(HERE.glob('store-*.zip'))) + 1}"), "zip", kept)
 
