@@ -103,11 +103,6 @@ class ModelQueue:
         return self.quickest_seconds < _QUICK_CALL_SECONDS and not self.is_tuned
 
     @property
-    def gathers_calls(self) -> bool:
-        """Tell whether the calls that arrive together are better sent together."""
-        return self.batches or self._is_quick
-
-    @property
     def due(self) -> float:
         """Return the time at which it next wants a dispatch."""
         if not self.waiting or (self.precompile and not self.precompile.done()):
@@ -163,7 +158,10 @@ class ModelQueue:
         if len(ready) == 1:
             return ready[:]
         fitting = int(_DISPATCH_SECONDS / (self.call_seconds or 1e-9))
-        share = len(ready) if self._is_quick else len(ready) // self.limit_dispatches(most_streams)
+        if self._is_quick:  # the server then answers one half of the callers while the worker runs the other's calls
+            share = (self.callers + 1) // 2
+        else:
+            share = len(ready) // self.limit_dispatches(most_streams)
         return ready[: max(min(fitting, share, MAX_CALLS), 1)]
 
     def _select_batch(self) -> list[QueuedCall]:

@@ -59,7 +59,7 @@ class Scheduler:
         if not queue.warm and not queue.precompile and self._would_disturb(device, queue):
             queue.precompile = self._spawn(self._precompiler.compile(queue))
             queue.precompile.add_done_callback(lambda _: self._wake(device))
-        if queue.gathers_calls:
+        if queue.batches:
             self._wake(device)
         else:
             self._dispatch_due(device)
@@ -162,7 +162,7 @@ class Scheduler:
             self._wake(device)
 
     def _wake(self, device: DeviceQueues) -> None:
-        """Look at the queues on the loop's next turn. The calls that arrive until then can share a dispatch."""
+        """Look at the queues on the loop's next turn. The calls that arrive until then can share a batch."""
         if not device.is_waking:
             device.is_waking = True
             asyncio.get_running_loop().call_soon(self._review, device, context=contextvars.Context())

@@ -2,6 +2,7 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from server_process import until
@@ -10,6 +11,8 @@ from serving import adder, data_of, infer, local_server, ok, refusal, tensor, up
 from twinfer.runtime.devices import catalog
 from twinfer.runtime.devices.base import Device, DeviceInfo, Executable
 from twinfer.runtime.devices.catalog import DeviceId
+from twinfer.service.models.options import Options
+from twinfer.service.scheduling.model_queue import ModelQueue, QueuedCall
 
 REFERENCE = catalog.find(DeviceId.parse("REF"))
 HELD = 100
@@ -119,6 +122,15 @@ def test_a_long_first_call_holds_up_no_model_that_was_waiting_for_its_compile(cl
     short = send(client, device, "short", 1)
     device.may_compile.set()
     assert (data_of(short.result(120)), long.done()) == ([3], False)
+
+
+@pytest.mark.parametrize(("callers", "taken"), [(1, 1), (2, 1), (7, 4), (16, 8)])
+def test_a_dispatch_takes_half_of_a_quick_models_callers(callers, taken):
+    queue = ModelQueue(SimpleNamespace(options=Options()), DeviceId.parse("REF"), callers=callers, warm=True)
+    queue.record_time(1e-5)
+    for _ in range(callers):
+        queue.add(QueuedCall([], 0, answer=None))
+    assert len(queue.take(4)) == taken
 
 
 def test_a_quick_models_straggler_does_not_hold_up_its_other_calls(client, device, monkeypatch):
