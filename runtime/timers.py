@@ -15,7 +15,7 @@ _RESOLUTION = 0.001
 
 
 class Timers:
-    """They share one timer of the event loop, as making and closing several would be a tenth of a quick call."""
+    """They share one timer of the event loop, as making and closing several for each call slows a busy server."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop

@@ -158,10 +158,8 @@ class ModelQueue:
         if len(ready) == 1:
             return ready[:]
         fitting = int(_DISPATCH_SECONDS / (self.call_seconds or 1e-9))
-        if self._is_quick:  # the server then answers one half of the callers while the worker runs the other's calls
-            share = (self.callers + 1) // 2
-        else:
-            share = len(ready) // self.limit_dispatches(most_streams)
+        half = (self.callers + 1) // 2  # the server then answers one half while the worker runs the other
+        share = half if self._is_quick else len(ready) // self.limit_dispatches(most_streams)
         return ready[: max(min(fitting, share, MAX_CALLS), 1)]
 
     def _select_batch(self) -> list[QueuedCall]:
