@@ -25,7 +25,13 @@ _awaited: set[asyncio.Future[Any]] = set()
 
 
 def wait_in_thread(blocking: Callable[..., Result], *arguments: Any) -> asyncio.Future[Result]:
-    return asyncio.get_running_loop().run_in_executor(_WAITERS, blocking, *arguments)
+    """Return the outcome as a future, even if it is that the system will not start another thread."""
+    loop = asyncio.get_running_loop()
+    try:
+        return loop.run_in_executor(_WAITERS, blocking, *arguments)
+    except RuntimeError as error:
+        (failed := loop.create_future()).set_exception(error)
+        return failed
 
 
 def pass_on_outcome(work: Awaitable[Any], on_outcome: OnOutcome) -> None:

@@ -167,5 +167,8 @@ def make_request(queue: ModelQueue, calls: Sequence[Call], server_timeout: float
     return Request("run", deadline, queue.device, queue.model.source, (), calls, queue.fixed_streams or 1)
 
 
-def _concatenate(calls: Sequence[QueuedCall]) -> list[np.ndarray]:
-    return [np.concatenate(arrays) for arrays in zip(*(call.inputs for call in calls), strict=True)]
+def _concatenate(calls: Sequence[QueuedCall]) -> list[np.ndarray] | MemoryError:
+    try:
+        return [np.concatenate(arrays) for arrays in zip(*(call.inputs for call in calls), strict=True)]
+    except MemoryError as error:
+        return error

@@ -3,6 +3,7 @@
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from building import layer, model
@@ -102,6 +103,34 @@ def test_a_call_that_runs_out_of_time_in_the_queue_never_runs(client, device):
     device.go.set()
     assert [data_of(first.result()), data_of(infer(client, "m", tensor([2])))] == [[1], [3]]
     assert device.calls == [[0], [2]]
+
+
+def raiser(error):
+    def fail(*_):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize("calls_before", [0, 1])
+def test_a_dispatch_that_gets_no_thread_fails_alone(client, monkeypatch, calls_before):
+    upload(client, "m", adder())
+    for _ in range(calls_before):
+        ok(infer(client, "m", tensor([1])))
+    with monkeypatch.context() as scarce:
+        scarce.setattr("twinfer.runtime.workers.transport._WAITERS.submit", raiser(RuntimeError("no new thread")))
+        refusal(infer(client, "m", tensor([1])), 500)
+    assert data_of(infer(client, "m", tensor([2]))) == [3]
+
+
+def test_a_batch_that_gets_no_memory_fails_alone(client, device, monkeypatch):
+    upload(client, "m", adder(), max_batch_size=4, dynamic_batching={})
+    first, batched = block(client, device), [enqueue(client, [n]) for n in (1, 2)]
+    with monkeypatch.context() as scarce:
+        scarce.setattr("twinfer.service.scheduling.dispatch.np", SimpleNamespace(concatenate=raiser(MemoryError())))
+        device.go.set()
+        assert [call.result().status_code for call in (first, *batched)] == [200, 500, 500]
+    assert data_of(infer(client, "m", tensor([2]))) == [3]
 
 
 def test_the_servers_own_deadline_is_a_504(models, device):
