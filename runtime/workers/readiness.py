@@ -23,14 +23,13 @@ class ReadWatcher:
         self._has_message = has_message
         self._descriptor = os.dup(descriptor)
         self._close = weakref.finalize(self, os.close, self._descriptor)
-        self._has_ended = False
         self._on_wake: Callable[[bool], None] | None = None
         self._loop.add_reader(self._descriptor, self._wake)
         os.set_blocking(descriptor, True)  # uvloop has unset that
 
     @property
     def is_usable(self) -> bool:
-        return not self._has_ended and self._loop is asyncio.get_running_loop()
+        return self._close.alive and self._loop is asyncio.get_running_loop()
 
     def wait(self, until: float, on_wake: Callable[[bool], None]) -> None:
         """Call back once the socket is readable or the time has come, and say whether there is a message."""
@@ -42,7 +41,6 @@ class ReadWatcher:
         on_wake, self._on_wake = self._on_wake, None
         has_come = on_wake is not None and self._has_message()
         if not has_come:  # after a socket's error, uvloop refuses its descriptor's number until it is removed
-            self._has_ended = True
             self._loop.remove_reader(self._descriptor)
             self._close()
         if on_wake:

@@ -176,17 +176,17 @@ class Scheduler:
 
     def _dispatch_due(self, device: DeviceQueues) -> None:
         """Start every dispatch that is due. If one will be due later, see that the device is woken then."""
-        while not self._is_closed:
-            queue, soonest = device.find_next()
-            if queue:
-                Dispatch(self._serving, device, queue, self._settings.timeout, self._follow_dispatch).start()
-                continue
-            if soonest < device.timer_due:
-                if device.timer:
-                    device.timer.cancel()
-                device.timer_due = soonest
-                device.timer = asyncio.get_running_loop().call_later(soonest - time.monotonic(), self._ring, device)
+        if self._is_closed:
             return
+        queue, soonest = device.find_next()
+        while queue:
+            Dispatch(self._serving, device, queue, self._settings.timeout, self._follow_dispatch).start()
+            queue, soonest = device.find_next()
+        if soonest < device.timer_due:
+            if device.timer:
+                device.timer.cancel()
+            device.timer_due = soonest
+            device.timer = asyncio.get_running_loop().call_later(soonest - time.monotonic(), self._ring, device)
 
     def _ring(self, device: DeviceQueues) -> None:
         device.timer_due = math.inf
