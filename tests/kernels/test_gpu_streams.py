@@ -1,7 +1,7 @@
 """Streams on a GPU: each has its own queue, and its own arguments for a shared command list."""
 
 import gc
-import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +11,7 @@ from gpus import find_gpus, open_altered
 from hand_kernels import OUT, SIZE, A, counters
 
 from twinfer.kernels.backend import Launch
+from twinfer.kernels.ir.expr import ZERO
 from twinfer.kernels.ir.kernel import Kernel, Store
 from twinfer.kernels.ir.rewrite import load
 
@@ -48,36 +49,55 @@ def test_threads_run_one_command_list_at_once(backend, quadruple, shares_a_strea
         list(pool.map(call_often, [5, 300, 20_000, 20_000]))
 
 
-def hold(backend, stream):
-    """Stop a stream's work, and return the function that lets it go on."""
-    if backend.hardware.language != "opencl":
-        pytest.skip("the gate is one of OpenCL's events")
-    import pyopencl as cl
+@pytest.fixture(scope="module")
+def spin(backend):
+    """Gives a function that starts a chain of dependent steps in one work item, and returns the memory of its result.
 
-    gate = cl.UserEvent(stream.queue.context)
-    cl.enqueue_barrier(stream.queue, [gate])
-    return lambda: gate.set_status(cl.command_execution_status.COMPLETE)
+    A user event is no stand-in for it. Behind one, NVIDIA's driver locks differently, and can hang or crash.
+    """
+    (step,) = counters(SIZE)
+    chain = backend.schedule(Kernel((), (Store(OUT, ZERO, 2.0 / (load(OUT, ZERO) + 1.0)),), serial=(step,)))
+    commands = backend.prepare([Launch(chain, (0,), (0,))])
 
+    def start(steps, stream):
+        memory = backend.upload(np.zeros(4, np.uint8), stream)
+        commands.run([memory], (steps,), stream)
+        return memory
 
-def test_a_held_stream_holds_up_no_other(backend, quadruple):
-    x = np.arange(20_000, dtype=np.float32)
-    release = hold(backend, backend.default_stream)
-    with ThreadPoolExecutor(2) as pool:
-        held = pool.submit(quadruple, x, None)
-        try:
-            for stream in (backend.open_stream(), backend.loading_stream):
-                np.testing.assert_array_equal(pool.submit(quadruple, x + 1, stream).result(120), (x + 1) * 4)
-            assert not held.done()
-        finally:
-            release()
-        np.testing.assert_array_equal(held.result(), x * 4)
+    return start
 
 
-def test_many_small_uploads_behind_other_work_leave_other_threads_running(backend):
-    stream = backend.open_stream()
-    threading.Timer(0.2, hold(backend, stream)).start()
-    memories = [backend.upload(np.uint8([n]), stream) for n in range(100)]
-    assert [backend.download(memory, 1, stream).item() for memory in memories] == list(range(100))
+@pytest.mark.parametrize("uploads", [[], [1 << 20], [1] * 100], ids=["download", "large upload", "small uploads"])
+def test_a_stream_that_waits_for_its_kernel_holds_up_no_other(backend, quadruple, spin, uploads):
+    if backend.hardware.compute_units < 2:
+        pytest.skip("the device runs one kernel at a time")
+    slow, quick, x = backend.open_stream(), backend.open_stream(), np.arange(20_000, dtype=np.float32)
+    weights = []
+
+    def call_slow(steps):
+        started = time.perf_counter()
+        result = spin(steps, slow)
+        memories = [backend.upload(np.full(size, n, np.uint8), slow) for n, size in enumerate(uploads)]
+        assert [backend.download(memory, 1, slow).item() for memory in memories] == list(range(len(uploads)))
+        assert backend.download(result, 4, slow).view("f4").item() == pytest.approx(1)
+        return time.perf_counter() - started
+
+    def call_quick():
+        started = time.perf_counter()
+        weights.append(backend.upload(np.zeros(4, np.uint8), backend.loading_stream))
+        np.testing.assert_array_equal(quadruple(x, quick), x * 4)
+        time.sleep(0.01)
+        return time.perf_counter() - started
+
+    # A driver may wait for the whole card when it builds or frees something, so both are done beforehand.
+    call_slow(100), call_quick(), gc.collect()
+    with ThreadPoolExecutor(1) as pool:
+        for steps in (1 << n for n in range(22, 40)):
+            call = pool.submit(call_slow, steps)
+            waits = [call_quick(), *(call_quick() for _ in iter(call.done, True))]
+            if call.result() > 1 and max(waits) < call.result() / 2:
+                break
+            assert call.result() < 4, f"a short call took {max(waits):.1f} s"
 
 
 @pytest.mark.parametrize("size", [70_000, (9 << 20) + 5])

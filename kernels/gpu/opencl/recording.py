@@ -77,7 +77,7 @@ def _build_block(
         end = offsets[number] + memory.size
     block = stream.allocate(end)
     table = np.array([*offsets.values(), *(numbers[number] for number in layout.symbols)], np.int64)
-    cl.enqueue_copy(stream.queue, block, table)
+    stream.write(block, table)
     copies_in = [CopyCommand(block, offsets[n], memory, 0, memory.size) for n, memory in copied.items()]
     copies_out = [CopyCommand(m, 0, block, offsets[n], m.size) for n, m in copied.items() if n in layout.stored]
     return block, copies_in, copies_out
