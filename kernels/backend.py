@@ -103,6 +103,8 @@ class Backend(ABC):
     """This says whether one wide GEMM fills the device better than several narrow ones."""
     attention_precisions: tuple[str, ...] = ()
     """At these precisions, fused attention is faster than two GEMMs, even with many queries."""
+    widest_attention_head: int | None = None
+    """If this is set, that holds only for heads up to this width."""
     prefers_narrow_weights = False
     """This says whether a product of a few rows is faster for weights that it must widen."""
     has_lockstep = False

@@ -15,14 +15,16 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any
 
+from twinfer.kernels import cache
 from twinfer.kernels.attention import EMPTY, PAGE_TOKENS, Attention, Partial, PartialLayout, larger, weigh
-from twinfer.kernels.gpu import tensor_attention
+from twinfer.kernels.gpu import tensor_attention, tensor_cores
 from twinfer.kernels.gpu.arrivals import COUNTERS, return_unless_last
 from twinfer.kernels.gpu.dialect import BARRIER, LAST, MOST_ARRIVALS, Dialect
+from twinfer.kernels.gpu.fma_attention import write_fma_attention
 from twinfer.kernels.gpu.function import GpuFunction, finish_function
 from twinfer.kernels.gpu.general import GROUP, GeneralSchedule
 from twinfer.kernels.gpu.hardware import Hardware
-from twinfer.kernels.gpu.schedule import Grid, LaunchPlan, Schedule
+from twinfer.kernels.gpu.schedule import Choice, Grid, LaunchPlan, Schedule
 from twinfer.kernels.gpu.writer import Writer
 from twinfer.kernels.ir import functions as fn
 from twinfer.kernels.ir import indices
@@ -34,6 +36,7 @@ from twinfer.kernels.ir.rewrite import substituter
 _SPLITS = symbol(LAST, 1)
 _PARTIALS = Buffer(LAST, F32)
 _SHORT_TILE, _TALL_TILE = 8, 16
+_MANY_ROWS = 32
 _FAN = GROUP // _TALL_TILE
 """This many work items share the reduction of one row."""
 _STRIDE = GROUP + _FAN
@@ -44,10 +47,18 @@ _LONGEST_UNSPLIT = 2 * GROUP
 _GROUPS_FOR_A_UNIT = 4
 
 
-class AttentionSchedule(Schedule):
-    """Short tiles hold the heads that share keys, for decoding. Tall ones reuse each key more, for a prompt.
+def list_attention_precisions(hardware: Hardware) -> tuple[str, ...]:
+    """Return the precisions at which fusing pays with many queries. In f32 that takes CUDA's larger local memory."""
+    if not hardware.has_ptx:
+        return ()
+    return (*tensor_cores.FORMATS, "f32") if hardware.language == "cuda" else tensor_cores.FORMATS
 
-    While the device has a compute unit for each row, a tile is one row, which is done soonest.
+
+class AttentionSchedule(Schedule):
+    """Short tiles hold the heads that share keys, for decoding. While the device has a compute unit for each row, a
+    tile is one row, which is done soonest.
+
+    Many rows go to the template for tensor cores or to that for f32. Where neither serves, they get a tall tile.
     """
 
     def __init__(self, kernel: Kernel, attention: Attention, hardware: Hardware, dialect: Dialect) -> None:
@@ -57,32 +68,42 @@ class AttentionSchedule(Schedule):
         self._compute_units = hardware.compute_units
         self._short = attention.find_tile_rows(_SHORT_TILE)
         heights = sorted({self._short, self._short if hardware.emulated else 1})
-        tall_bytes = 4 * _TALL_TILE * (attention.depth.extent.value + _STRIDE + 2 * _FAN)
-        on_tensor_cores = tensor_attention.write_tensor_attention(kernel, attention, hardware, dialect)
-        may_be_tall = attention.row.extent.high >= _TALL_TILE and tall_bytes <= hardware.local_bytes
-        if may_be_tall and not on_tensor_cores and not hardware.emulated:
-            heights.append(_TALL_TILE)
+        self._for_many: dict[int, GpuFunction] = {}
+        if on_tensor_cores := tensor_attention.write_tensor_attention(kernel, attention, hardware, dialect):
+            self._for_many = {tensor_attention.ROWS: on_tensor_cores}
+        elif attention.row.extent.high >= _MANY_ROWS and not hardware.emulated:
+            self._for_many = write_fma_attention(kernel, attention, hardware, dialect)
+            tall_bytes = 4 * _TALL_TILE * (attention.depth.extent.value + _STRIDE + 2 * _FAN)
+            heights += [_TALL_TILE] if not self._for_many and tall_bytes <= hardware.local_bytes else []
         self._variants = {
             height: _AttentionWriter(Writer(hardware, dialect), self._partials, height).write(kernel)
             for height in heights
         }
-        if on_tensor_cores:
-            self._variants[tensor_attention.ROWS] = on_tensor_cores
-        self.functions = list(self._variants.values())
+        self._is_tuned = bool(self._for_many) and not on_tensor_cores
+        self.functions = [*self._variants.values(), *self._for_many.values()]
+        self._key = cache.key(*(function.name for function in self.functions))
         self._merge = None
         if not hardware.has_ptx:
             self._merge = GeneralSchedule(self._partials.merge_splits(_PARTIALS), hardware, dialect, subgroups=False)
             self.functions += self._merge.functions
 
-    def plan(self, sizes: dict[Expr, Any]) -> LaunchPlan:
+    def plan(self, sizes: dict[Expr, Any]) -> LaunchPlan | Choice:
         counters = self._attention.batch, self._attention.row, self._attention.position
-        batches, rows, keys = (evaluate(counter.extent, sizes) for counter in counters)
-        height = max(self._variants) if rows >= 2 * _TALL_TILE else self._short
-        if batches * rows * -(-keys // _LONGEST_UNSPLIT) <= self._compute_units and rows < 2 * _TALL_TILE:
+        batches, rows, keys = extents = [evaluate(counter.extent, sizes) for counter in counters]
+        whole = [LaunchPlan((Grid(function, batches * -(-rows // n)),)) for n, function in self._for_many.items()]
+        if self._is_tuned and rows > _SHORT_TILE:
+            rounded = [1 << max(n - 1, 0).bit_length() for n in extents]
+            may_idle = rounded[0] * rounded[1] <= self._wanted_groups * _SHORT_TILE
+            split = [self._plan_splits(sizes, batches, rows, keys)] if may_idle else []
+            return Choice(f"{self._key} {rounded}", (*whole, *split))
+        return whole[0] if whole and rows >= _MANY_ROWS else self._plan_splits(sizes, batches, rows, keys)
+
+    def _plan_splits(self, sizes: dict[Expr, Any], batches: int, rows: int, keys: int) -> LaunchPlan:
+        height = max(self._variants) if rows >= _MANY_ROWS else self._short
+        if batches * rows * -(-keys // _LONGEST_UNSPLIT) <= self._compute_units and rows < _MANY_ROWS:
             height = min(self._variants)
         tiles = batches * -(-rows // height)
-        is_whole = keys <= _LONGEST_UNSPLIT or height == tensor_attention.ROWS
-        splits = 1 if is_whole else min(-(-keys // GROUP), -(-self._wanted_groups // tiles))
+        splits = 1 if keys <= _LONGEST_UNSPLIT else min(-(-keys // GROUP), -(-self._wanted_groups // tiles))
         grid = Grid(self._variants[height], tiles * splits)
         if splits == 1:
             return LaunchPlan((grid,))

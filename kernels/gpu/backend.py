@@ -8,11 +8,12 @@ from functools import lru_cache, partial
 import numpy as np
 
 from twinfer.kernels.backend import Backend, CommandList, CompiledKernel, Launch, Memory, Stream
-from twinfer.kernels.gpu import tensor_cores
+from twinfer.kernels.gpu.attention import list_attention_precisions
 from twinfer.kernels.gpu.autotune import Autotuner
 from twinfer.kernels.gpu.command_list import GpuCommandList
 from twinfer.kernels.gpu.compiler import GpuKernel, compile_kernel
 from twinfer.kernels.gpu.driver import GpuDevice, GpuStream
+from twinfer.kernels.gpu.tiles import WIDEST_HEAD
 from twinfer.kernels.ir.kernel import Kernel
 
 _MOST_KERNELS = 4096
@@ -20,11 +21,12 @@ _MOST_KERNELS = 4096
 
 class GpuBackend(Backend):
     prefers_wide_products = True
+    widest_attention_head = WIDEST_HEAD
 
     def __init__(self, device: GpuDevice) -> None:
         self.hardware = device.hardware
         self.has_f64 = device.hardware.has_f64
-        self.attention_precisions = tensor_cores.FORMATS if device.hardware.has_ptx else ()
+        self.attention_precisions = list_attention_precisions(device.hardware)
         self._driver = device.open_driver(device.handle, device.hardware)
         self.source_suffix = self._driver.source_suffix
         self._loading_stream = self._driver.open_stream(is_for_weights=True)

@@ -46,6 +46,8 @@ class GpuFunction:
     block: ArgumentBlock | None
     shared_bytes: int
     """CUDA must give it this much local memory at its launch."""
+    may_overlap: bool = True
+    """Where launches overlap, it may do so with its neighbours. Tiles of f32 arithmetic run slower if they do."""
 
     @property
     def touched(self) -> tuple[int, ...]:

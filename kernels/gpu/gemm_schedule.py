@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -169,4 +170,5 @@ def _write(writer: Writer, gemm: Gemm, microkernel: Microkernel, may_split: bool
     stored = {buffer.id for buffer in (*SPLIT_BUFFERS, *(store.buffer for store in gemm.epilogue.stores))}
     tile = microkernel.tile
     stem = f"product_{tile.rows}x{tile.columns}x{tile.depth}_{tile.stages}"
-    return finish_function(stem, writer, microkernel.items, [*gemm.buffers, *SPLIT_BUFFERS], stored, tile.resident)
+    function = finish_function(stem, writer, microkernel.items, [*gemm.buffers, *SPLIT_BUFFERS], stored, tile.resident)
+    return replace(function, may_overlap=not isinstance(microkernel, FmaMicrokernel))

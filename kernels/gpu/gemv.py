@@ -1,7 +1,7 @@
 """The GEMM template's main loop for a few rows, where reading the weights is all that takes time.
 
 No weight is used by two work items, so they skip local memory. Each work item takes a few columns and a run of the
-depth, and issues all its loads before it uses any.
+depth, and issues all its loads before it uses any. Prefetching later runs into the card's cache only slows it.
 """
 
 from __future__ import annotations
@@ -43,19 +43,9 @@ def stream_weights(placement: Placement, microkernel: Microkernel) -> None:
     first = placement.first * (tile.depth // run) + microkernel.slice(placement.item)
     end = fn.minimum(placement.end * (tile.depth // run), runs.extent)
 
-    def prefetch(later: Expr) -> None:
-        """Have the card's cache fetch a later run. The work items that share it take one of its lines each."""
-        with writer.block(f"if ({writer(later < end)})"):
-            for line in range(0, run, tile.owners):
-                depth = later * run + (placement.item % tile.owners + line) % run
-                writer.prefetch(substituter({pattern.across: vector, pattern.depth: depth})(pattern.elements[0]))
-
     microkernel.clear(writer)
-    for n in range(1, tile.stages - 1):
-        prefetch(first + n * tile.slices)
     with writer.loop(runs, writer(first), tile.slices, end):
-        writer.fetch(chain(*weights))
-        prefetch(runs + (tile.stages - 1) * tile.slices)
+        writer.fetch(chain(*weights), is_read_once=True)
         writer.wait_for_inputs()
         writer.fetch(chain(*inputs))
         for left, right in zip(inputs, weights, strict=True):

@@ -25,7 +25,7 @@ from twinfer.kernels.gpu.function import GpuFunction, finish_function
 from twinfer.kernels.gpu.hardware import Hardware
 from twinfer.kernels.gpu.operands import Operand
 from twinfer.kernels.gpu.tensor_cores import FORMATS, find_bits, load_fragments, multiply_fragments, take_bits
-from twinfer.kernels.gpu.tiles import WARP
+from twinfer.kernels.gpu.tiles import WARP, WIDEST_HEAD
 from twinfer.kernels.gpu.writer import WHOLLY, Writer
 from twinfer.kernels.ir import formats
 from twinfer.kernels.ir import functions as fn
@@ -37,7 +37,6 @@ from twinfer.kernels.ir.rewrite import substituter
 ROWS = 64
 _SPAN = 64
 _ITEMS = ROWS // 16 * WARP
-_WIDEST_HEAD = 128
 _PARTS = tuple(product(range(2), range(2)))
 """A fragment of sums has these four places: the lower or the upper row, and the first or the second of the pair."""
 
@@ -47,7 +46,7 @@ def write_tensor_attention(
 ) -> GpuFunction | None:
     """Return the function, which is launched for each batch and `ROWS` rows, or None if tensor cores cannot serve."""
     widths = attention.depth.extent.value, attention.column.extent.value
-    if not hardware.has_ptx or any(width % 16 or width > _WIDEST_HEAD for width in widths):
+    if not hardware.has_ptx or any(width % 16 or width > WIDEST_HEAD for width in widths):
         return None
     query, factor = attention.query, const(1, F32)
     if query.op is Opcode.MUL:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 WARP = 32
+WIDEST_HEAD = 128
+"""The attention templates for many queries keep a row's sums in registers, and so serve heads up to this width."""
 
 
 class Tile(NamedTuple):
@@ -20,8 +22,7 @@ class Tile(NamedTuple):
     slices: int = 1
     """This many sets of work items divide a K block between them."""
     stages: int = 2
-    """Local memory holds this many K blocks, if it is large enough and copies can be asynchronous. Otherwise two.
-    The loop for a few rows has one in registers, and prefetches the others."""
+    """Local memory holds this many K blocks, if it is large enough and copies can be asynchronous. Otherwise two."""
     resident: int = 1
     """CUDA is asked to leave registers for this many work-groups on a compute unit."""
 
@@ -48,7 +49,7 @@ WGMMA = (
 FEW_ROWS = (Tile(32, 64, 128, 32, 32, slices=4, stages=4),)
 """These join the tiles for tensor cores where the rows may be few, as they are in decoding."""
 GEMV = (
-    Tile(1, 64, 256, 1, 8, slices=32, stages=3),
-    Tile(1, 32, 512, 1, 8, slices=64, stages=4),
+    Tile(1, 64, 256, 1, 8, slices=32),
+    Tile(1, 32, 512, 1, 8, slices=64),
     Tile(4, 32, 512, 4, 8, slices=64),
 )

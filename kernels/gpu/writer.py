@@ -160,8 +160,11 @@ class Writer:
     def accumulate(self, kind: str, total: str, term: Expr) -> None:
         self.line(f"{total} = {self(fn.combine(kind, self.opaque(term.type, total), term))};")
 
-    def fetch(self, roots: Iterable[Expr]) -> None:
-        """Issue the loads in these expressions now, as vectors where alignment can be proved."""
+    def fetch(self, roots: Iterable[Expr], is_read_once: bool = False) -> None:
+        """Issue the loads in these expressions now, as vectors where alignment can be proved.
+
+        Under CUDA, vectors that are read once are the first to leave the card's caches.
+        """
         bound = self._bound()
         parts = walk(map(self.legal, roots), lambda e: e.holds & MEMORY and e not in self._names)
         loads = [e for e in parts if e.op is Opcode.LOAD and e.free <= bound]
@@ -171,7 +174,7 @@ class Writer:
                 self._text(first)
                 continue
             vector = self._make_vector(first.type, len(run))
-            whole = self.declare(f"const {vector.name}", self._load(first, vector))
+            whole = self.declare(f"const {vector.name}", self._load(first, vector, is_read_once))
             elements = tuple(vector.element(whole, position) for position in range(len(run)))
             self._names.update(zip((loads[member] for member in run), elements, strict=True))
             self._vectors[elements] = whole
@@ -246,9 +249,11 @@ class Writer:
         space = "__local" if buffer.id in self._locals else "__global"
         return f"*({space} {vector.name} *)({name} + {self._text(offset)})"
 
-    def _load(self, e: Expr, vector: Vector | None) -> str:
+    def _load(self, e: Expr, vector: Vector | None, is_read_once: bool = False) -> str:
         offset, mask = e.args[:2]
         place = self._place(e.value, offset, vector)
+        if is_read_once and self.hardware.language == "cuda" and e.type.bits <= 32:
+            place = f"__ldcs(&{place})"
         return place if mask is TRUE else f"{self._text(mask)} ? {place} : {vector.zero if vector else 0}"
 
     def _reduce(self, e: Expr) -> str:

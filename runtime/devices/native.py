@@ -82,6 +82,7 @@ class NativeDevice(Device):
             backend.has_lockstep,
             backend.attention_precisions,
             backend.prefers_narrow_weights,
+            backend.widest_attention_head,
         )
 
     def compile(self, graph: Graph, precision: str | None = None, progress: Progress | None = None) -> Executable:

@@ -36,6 +36,7 @@ class Capabilities:
     has_lockstep: bool = False
     attention_precisions: tuple[str, ...] = ()
     prefers_narrow_weights: bool = False
+    widest_attention_head: int | None = None
 
 
 class Pass(NamedTuple):
@@ -46,6 +47,7 @@ class Pass(NamedTuple):
 
 def list_passes(capabilities: Capabilities, precision: str | None) -> list[Pass]:
     """Return every pass in order, each with whether this device gets it at this precision."""
+    always_fuses = (precision or "f32") in capabilities.attention_precisions
     return [
         Pass(COERCE, _with_bodies(coerce_operands), True),
         Pass("decompress", _with_bodies(widen_decompression), True),
@@ -58,7 +60,7 @@ def list_passes(capabilities: Capabilities, precision: str | None) -> list[Pass]
         Pass("merge", _with_bodies(merge_projections), capabilities.prefers_wide_products),
         Pass(
             "attend",
-            partial(fuse_attention, always=(precision or "f32") in capabilities.attention_precisions),
+            partial(fuse_attention, always=always_fuses, widest_head=capabilities.widest_attention_head),
             capabilities.compiles,
         ),
         Pass(PAGE, page_caches, capabilities.compiles),

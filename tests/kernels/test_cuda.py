@@ -39,7 +39,7 @@ def compile_for(architecture, cases, precision=None):
 @pytest.mark.parametrize(
     ("architecture", "expected"),
     [
-        (90, {"product_1x64x256_3", "product_128x128x64_3", "tensor_attention", "rows"}),
+        (90, {"product_1x64x256_2", "product_128x128x64_3", "tensor_attention", "rows"}),
         pytest.param(86, {"product_128x128x32_4", "tensor_attention"}, marks=pytest.mark.sweep),
         pytest.param(75, {"product_128x64x16_2"}, marks=pytest.mark.sweep),
     ],
@@ -50,6 +50,23 @@ def test_every_template_compiles(architecture, expected):
     graph = model([x, q], layer("SoftMax", product, axis=1), layer("ScaledDotProductAttention", q, q, q))
     inputs = [np.ones((3, 512), np.float32), np.ones((1, 2, 3, 32), np.float32)]
     assert compile_for(architecture, [(graph, inputs)], "f16") >= expected
+
+
+@pytest.mark.parametrize(("architecture", "heights"), [(90, 3), pytest.param(86, 2, marks=pytest.mark.sweep)])
+def test_attention_in_f32_has_the_tiles_that_fit(architecture, heights):
+    q = parameter("q", DType.f32, (1, 2, Extent(), 128))
+    case = model([q], layer("ScaledDotProductAttention", q, q, q)), [np.ones((1, 2, 3, 128), np.float32)]
+    assert sum(name.startswith("fma_attention") for name in compile_for(architecture, [case])) == heights
+
+
+@pytest.mark.parametrize(("precision", "overlapping"), [("f32", {"1", "4"}), ("f16", {"1", "4", "32", "64", "128"})])
+def test_only_tiles_of_f32_arithmetic_keep_apart_from_their_neighbours(precision, overlapping):
+    x = parameter("x", DType.f32, (Extent(), 512))
+    graph = model([x], layer("MatMul", x, constant("w", np.ones((512, 128), np.float32), DType.f32)))
+    backend = SourceOnlyBackend(describe_hardware(90, 100, SHARED_BYTES[90]))
+    as_device(backend).compile(graph, precision).run([np.ones((3, 512), np.float32)])
+    names = [name for name, function in backend.functions.items() if function.may_overlap and "product" in name]
+    assert {name.removeprefix("product_").partition("x")[0] for name in names} == overlapping
 
 
 @pytest.mark.sweep

@@ -241,7 +241,15 @@ run(open_altered(), Kernel((i,), (Store(OUT, i // 2, load(A, i + 1)),)), normal(
 
 
 @pytest.mark.skipif(not shutil.which("oclgrind"), reason="Oclgrind is not installed")
-def test_no_stray_access_or_race_under_oclgrind():
+@pytest.mark.parametrize(
+    ("parts", "chosen"),
+    [
+        (["general", "products"], SIMULATED),
+        pytest.param(["attention"], "f32_on_ragged and None", marks=pytest.mark.sweep),
+    ],
+    ids=["products", "attention"],
+)
+def test_no_stray_access_or_race_under_oclgrind(parts, chosen):
     here = Path(__file__).parent
 
     def findings(*arguments):
@@ -252,5 +260,5 @@ def test_no_stray_access_or_race_under_oclgrind():
 
     planted = findings("-c", STRAY)
     assert "Invalid read" in planted and "data race" in planted
-    files = [here / "test_gpu_general.py", here / "test_gpu_products.py"]
-    assert findings("-m", "pytest", "-s", "-p", "no:cacheprovider", *files, "-k", SIMULATED) == ""
+    files = [here / f"test_gpu_{part}.py" for part in parts]
+    assert findings("-m", "pytest", "-s", "-p", "no:cacheprovider", *files, "-k", chosen) == ""

@@ -6,11 +6,11 @@ import numpy as np
 
 from twinfer.kernels.backend import Backend, BackendError, CommandList
 from twinfer.kernels.gpu import discovery
+from twinfer.kernels.gpu.attention import list_attention_precisions
 from twinfer.kernels.gpu.backend import GpuBackend
 from twinfer.kernels.gpu.compiler import compile_kernel
 from twinfer.kernels.gpu.hardware import Hardware
 from twinfer.kernels.gpu.opencl.discovery import find_devices
-from twinfer.kernels.gpu.tensor_cores import FORMATS
 from twinfer.runtime.devices.base import DeviceInfo
 from twinfer.runtime.devices.native import NativeDevice
 from twinfer.runtime.ops.samples import variants
@@ -64,7 +64,7 @@ class SourceOnlyBackend(Backend):
 
     def __init__(self, hardware):
         self.hardware, self.has_f64 = hardware, hardware.has_f64
-        self.attention_precisions = FORMATS if hardware.has_ptx else ()
+        self.attention_precisions = list_attention_precisions(hardware)
         self.functions = {}
 
     def allocate(self, size, stream=None):

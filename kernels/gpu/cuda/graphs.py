@@ -23,6 +23,7 @@ class _Node:
     def __init__(self) -> None:
         self.params = KernelNodeParams(grid=(1, 1, 1), block=(1, 1, 1))
         self.handle: int | None = None
+        self.may_overlap = False
         self._function: tuple[str, bool] | None = None
 
     def set(self, call: Call, modules: ModuleCache) -> None:
@@ -37,7 +38,7 @@ class _Node:
             first = addressof(self._values)
             self._pointers = (c_void_p * count)(*range(first, first + 8 * count, 8))
             self.params.arguments = addressof(self._pointers)
-            self._function = function.name, wide
+            self._function, self.may_overlap = (function.name, wide), function.may_overlap
         addresses = [0 if memories[n] is None else memories[n].address for n in function.buffers]
         self._values[:] = addresses + [numbers[n] for n in function.symbols]
         self.params.grid[0] = groups
@@ -49,10 +50,12 @@ class _Graph:
         self.handle = fetch(api.cuGraphCreate, 0)
         context.release_with(self, api.cuGraphDestroy, self.handle)
         self.events: list[int] = []
-        self._kernels: set[int] = set()
+        self._overlapping: set[int] = set()
 
     def add_kernel(self, node: _Node) -> int:
-        self._kernels.add(handle := fetch(self._api.cuGraphAddKernelNode, self.handle, None, 0, byref(node.params)))
+        handle = fetch(self._api.cuGraphAddKernelNode, self.handle, None, 0, byref(node.params))
+        if node.may_overlap:
+            self._overlapping.add(handle)
         return handle
 
     def add_event(self) -> int:
@@ -64,7 +67,7 @@ class _Graph:
         """Make the nodes run in this order, and the graph ready to launch. Only two kernels can overlap."""
         if edges := len(order) - 1:
             ends = c_void_p * edges
-            early = (overlaps and self._kernels.issuperset(pair) for pair in pairwise(order))
+            early = (overlaps and self._overlapping.issuperset(pair) for pair in pairwise(order))
             kinds = b"".join(_PROGRAMMATIC_EDGE if is_early else _PLAIN_EDGE for is_early in early)
             self._api.cuGraphAddDependencies(self.handle, ends(*order[:-1]), ends(*order[1:]), kinds, edges)
         self.executable = fetch(self._api.cuGraphInstantiateWithFlags, self.handle, 0)
@@ -84,6 +87,8 @@ class GraphRecording(Recording):
             self._slots[slot] = [_Node() for _ in calls]
             self._graph = None
         for node, call in zip(self._slots[slot], calls, strict=True):
+            if self._overlaps and node.may_overlap != call.function.may_overlap:  # edges cannot be changed in place
+                self._graph = None
             node.set(call, self._modules)
         self._changed.update(self._slots[slot])
         self._timed = None

@@ -21,6 +21,9 @@ WIDEST_HEAD = 512
 class FusedAttention(ScaledDotProductAttention):
     """The widths of its heads are compiled in, even where the model leaves them open."""
 
+    widest_head: int = WIDEST_HEAD
+    """With wider queries it is lowered as two GEMMs after all."""
+
     def lower(
         self,
         k: Builder,
@@ -31,7 +34,7 @@ class FusedAttention(ScaledDotProductAttention):
         scale: Tensor | None = None,
         sink: Tensor | None = None,
     ) -> Tensor:
-        if query.scalar is not F32 or key.is_empty or query.shape[-1] > WIDEST_HEAD:
+        if query.scalar is not F32 or key.is_empty or query.shape[-1] > self.widest_head:
             return super().lower(k, query, key, value, mask, scale, sink)
         *batch, length, width = self.shapes(query, key, value, mask, scale, sink)
         count, factor = key.shape[-2], score_factor(query, scale)
