@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-_SMALLEST = 64 << 10
+SMALLEST = 64 << 10
 _MOST_BYTES = 256 << 20
 """Pinned pages cannot be swapped out, and callers may keep their results for as long as they like."""
 
@@ -25,16 +25,16 @@ class PinnedPool:
         self._idle: dict[int, list[np.ndarray]] = defaultdict(list)
         self._lock = threading.Lock()
 
-    def allocate(self, size: int) -> np.ndarray:
-        """Return bytes that go back to the pool with the last view of them, or ordinary ones if none are spare."""
-        if size < _SMALLEST:
-            return np.empty(size, np.uint8)
+    def allocate(self, size: int) -> np.ndarray | None:
+        """Return bytes that go back to the pool with the last view of them, or None if too few are asked or spare."""
+        if size < SMALLEST:
+            return None
         capacity = 1 << (size - 1).bit_length()
         with self._lock:
             idle = self._idle[capacity]
             if not idle:
                 if self._held_bytes + capacity > _MOST_BYTES:
-                    return np.empty(size, np.uint8)
+                    return None
                 idle.append(self._pin(capacity))
                 self._held_bytes += capacity
             block = idle.pop()

@@ -2,6 +2,8 @@
 
 The card reads only pinned memory at full speed, and one core fills that at a fraction of the bus's rate. So a large
 input is staged in chunks by several threads, and each chunk sets off as soon as it is there.
+
+While a copy to ordinary pages waits for its stream, no thread can allocate memory. So none is ever left to wait.
 """
 
 from __future__ import annotations
@@ -19,7 +21,7 @@ from twinfer.kernels.backend import Memory
 from twinfer.kernels.gpu.cuda.api import Context, fetch
 from twinfer.kernels.gpu.cuda.memory import MemoryPool, pin
 from twinfer.kernels.gpu.driver import GpuStream
-from twinfer.kernels.gpu.pinned import PinnedPool
+from twinfer.kernels.gpu.pinned import SMALLEST, PinnedPool
 
 _NON_BLOCKING = 1
 _LARGEST_UNSTAGED = 64 << 10
@@ -40,6 +42,7 @@ class CudaStream(GpuStream):
         self._staging = np.empty(0, np.uint8)
         self._staged = 0
         """The card may still be reading this many bytes of the staging memory."""
+        self._small_result = pin(context, SMALLEST)
 
     def synchronise(self) -> None:
         with self.lock, self._context as api:
@@ -67,13 +70,17 @@ class CudaStream(GpuStream):
         return memory
 
     def download(self, memory: Memory, size: int) -> np.ndarray:
-        data = self._pinned.allocate(size)
+        is_small = size < SMALLEST
+        data = self._small_result[:size] if is_small else self._pinned.allocate(size)
         with self.lock, self._context as api:
+            if data is None:
+                data = np.empty(size, np.uint8)
+                api.cuStreamSynchronize(self.handle)
             if size:
                 api.cuMemcpyDtoHAsync(data.ctypes.data, memory.address, size, self.handle)
             api.cuStreamSynchronize(self.handle)
             self._staged = 0
-        return data
+            return data.copy() if is_small else data
 
     def _stage(self, target: int, source: int, size: int) -> None:
         if (wanted := self._staged + size) > len(self._staging):

@@ -71,7 +71,8 @@ class OpenCLStream(GpuStream):
 
     def download(self, memory: Memory, size: int) -> np.ndarray:
         with self.lock, translate_errors():
-            data = self._pinned.allocate(size) if self._pinned else np.empty(size, np.uint8)
+            pinned = self._pinned.allocate(size) if self._pinned else None
+            data = np.empty(size, np.uint8) if pinned is None else pinned
             if size:
                 self.synchronise()
                 cl.enqueue_copy(self.queue, data, memory)
