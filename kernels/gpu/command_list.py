@@ -50,22 +50,22 @@ class GpuCommandList(CommandList):
         stream: Stream | None = None,
         stop: Callable[[], object] | None = None,
     ) -> None:
-        stream, memories = self._resolve(stream), [*memories, *self._kept]
+        stream = self._resolve(stream)
         with stream.lock:
             bindings = self._bind(memories, arguments, stream)
             if bindings.stale or (stop and self._stops):
-                self._run_stepwise(bindings, memories, arguments, stream, stop)
+                self._run_stepwise(bindings, [*memories, *self._kept], arguments, stream, stop)
             else:
                 bindings.recording.launch(stream)
 
     def profile(
         self, memories: Sequence[Memory], arguments: tuple[int, ...], stream: Stream | None = None
     ) -> list[float]:
-        stream, memories = self._resolve(stream), [*memories, *self._kept]
+        stream = self._resolve(stream)
         with stream.lock:
             bindings = self._bind(memories, arguments, stream)
             if bindings.stale:
-                self._run_stepwise(bindings, memories, arguments, stream, None)
+                self._run_stepwise(bindings, [*memories, *self._kept], arguments, stream, None)
             return bindings.recording.profile(stream)
 
     def _bind(self, memories: Sequence[Memory], arguments: tuple[int, ...], stream: GpuStream) -> _Bindings:
@@ -79,6 +79,7 @@ class GpuCommandList(CommandList):
         for position in compress(count(), map(ne, arguments, bindings.arguments)):
             bindings.stale.update(self._argument_users.get(position, ()))
         bindings.identities, bindings.arguments = identities, arguments
+        memories = [*memories, *self._kept] if bindings.stale else memories
         for slot in list(bindings.stale):
             self._bind_slot(bindings, slot, memories, arguments, stream)
         return bindings

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from ctypes import addressof, byref, c_float, c_int64, c_void_p
 from itertools import chain, pairwise
@@ -65,11 +66,12 @@ class _Graph:
 
     def instantiate(self, order: Sequence[int], overlaps: bool) -> None:
         """Make the nodes run in this order, and the graph ready to launch. Only two kernels can overlap."""
-        if edges := len(order) - 1:
-            ends = c_void_p * edges
-            early = (overlaps and self._overlapping.issuperset(pair) for pair in pairwise(order))
-            kinds = b"".join(_PROGRAMMATIC_EDGE if is_early else _PLAIN_EDGE for is_early in early)
-            self._api.cuGraphAddDependencies(self.handle, ends(*order[:-1]), ends(*order[1:]), kinds, edges)
+        edges: dict[bytes, list[tuple[int, int]]] = defaultdict(list)
+        for pair in pairwise(order):
+            edges[_PROGRAMMATIC_EDGE if overlaps and self._overlapping.issuperset(pair) else _PLAIN_EDGE].append(pair)
+        for kind, pairs in edges.items():  # in one call, CUDA 13.0 gives every edge the kind of the first
+            starts, ends = ((c_void_p * len(pairs))(*side) for side in zip(*pairs, strict=True))
+            self._api.cuGraphAddDependencies(self.handle, starts, ends, kind * len(pairs), len(pairs))
         self.executable = fetch(self._api.cuGraphInstantiateWithFlags, self.handle, 0)
         self._context.release_with(self, self._api.cuGraphExecDestroy, self.executable)
 
