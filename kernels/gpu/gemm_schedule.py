@@ -76,7 +76,8 @@ def _choose_microkernels(gemm: Gemm, hardware: Hardware) -> list[Microkernel]:
     rows, columns = gemm.row.extent.high, gemm.column.extent.high
     chosen = [m for m in fitting if m.tile.rows < 2 * rows and m.tile.columns < 2 * columns] or fitting[:1]
     if chosen and _may_stream(gemm) and not (hardware.emulated or hardware.has_few_registers):
-        few = [tile for tile in tiles.GEMV if gemm.row.extent.low <= _MOST_GEMV_PASSES * tile.rows < 8 * rows]
+        offered = (*tiles.GEMV, *tiles.DEEP_GEMV) if hardware.language == "cuda" else tiles.GEMV
+        few = [tile for tile in offered if gemm.row.extent.low <= _MOST_GEMV_PASSES * tile.rows < 8 * rows]
         chosen += filter(fits, map(GemvMicrokernel, few))
     return chosen
 

@@ -53,3 +53,5 @@ GEMV = (
     Tile(1, 32, 512, 1, 8, slices=64),
     Tile(4, 32, 512, 4, 8, slices=64),
 )
+DEEP_GEMV = (Tile(1, 64, 512, 1, 8, slices=32), Tile(1, 32, 1024, 1, 8, slices=64))
+"""These have twice as many loads in flight. Like the small plain tile, they are built only under CUDA."""

@@ -63,6 +63,7 @@ def test_each_tile_on_ragged_edges_with_a_split_depth(monkeypatch, each_plan, ti
     monkeypatch.setattr(tiles, "PLAIN", (tile,))
     monkeypatch.setattr(tiles, "SMALL_PLAIN", ())
     monkeypatch.setattr(tiles, "GEMV", ())
+    monkeypatch.setattr(tiles, "DEEP_GEMV", ())
     monkeypatch.setattr(gemm_schedule, "_LEAST_SPLIT_DEPTH", 0)
     monkeypatch.setattr(gemm_schedule, "_LEAST_SHARE", 0)
     backend, depth = as_a_large_gpu(), 3 * tile.depth + 4
