@@ -1,7 +1,7 @@
 """The GEMM template's main loop for a few rows, where reading the weights is all that takes time.
 
 No weight is used by two work items, so they skip local memory. Each work item takes a few columns and a run of the
-depth, and issues all its loads before it uses any. Prefetching later runs into the card's cache only slows it.
+depth, and issues all its loads before it uses any. Prefetching later runs into the card's cache slows a single row.
 """
 
 from __future__ import annotations
