@@ -194,7 +194,8 @@ def op(*versions: int, name: str | None = None) -> Callable[[T], T]:
     """
 
     def define(definition: T) -> T:
-        dataclass(frozen=True, kw_only=True)(definition)
+        if not _inherits_every_field(definition):  # making a dataclass takes half a millisecond of every start
+            dataclass(frozen=True, kw_only=True)(definition)
         definition.type_name = name or definition.__name__
         if versions:
             definition.versions = versions
@@ -202,6 +203,11 @@ def op(*versions: int, name: str | None = None) -> Callable[[T], T]:
         return definition
 
     return define
+
+
+def _inherits_every_field(definition: type[Op]) -> bool:
+    """Say whether a class adds no field and merges none from several bases, so that its parent's methods serve it."""
+    return not inspect.get_annotations(definition) and all(len(each.__bases__) <= 1 for each in definition.__mro__)
 
 
 def as_list(results: Any) -> list[Any]:
