@@ -80,9 +80,10 @@ class Bench:
 
     def first_answer_row(self, workload: Workload) -> list[str]:
         with tempfile.TemporaryDirectory() as cache:
-            cold, warm = (self.fresh(OURS, workload, cache=cache)[0] for _ in range(2))
-            peer = [self.fresh(PEER, workload, cache=cache)[0] for _ in range(2)][-1]
-        times = f"{cold:.1f}", verdict(cold, 30), f"{warm:.1f}", f"{peer:.1f}"
+            starts = range(1 + self.rounds)
+            first, *later = ([self.fresh(name, workload, cache=cache)[0] for name in (OURS, PEER)] for _ in starts)
+        cold, (warm, peer) = first[0], map(statistics.median, zip(*later, strict=True))
+        times = f"{cold:.1f}", verdict(cold, 30), f"{warm:.2f}", f"{peer:.2f}"
         return [workload.name, *times, f"{warm / peer:.2f}", verdict(warm / peer, 2)]
 
     def batch_row(self, workload: Workload) -> list[str]:
